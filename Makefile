@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TESTS := pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test lint setup
+.PHONY: demo test coverage lint setup
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/$(TESTS)
+
+coverage: setup
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m $(TESTS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 lint: setup
 	$(BIN)/ruff check .
