@@ -1,0 +1,60 @@
+"""The arithmetic of a reduction or a scan whose steps a kernel shares out for itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hlow.codegen.buffers import Buffer
+from hlow.codegen.convert import convert
+from hlow.codegen.elemental import Elemental
+from hlow.codegen.reductions import Reducer
+from hlow.codegen.values import Value
+from hlow.index import Index, Position
+from hlow.index.lines import Lines
+from hlow.ir import Node, Op
+from hlow.passes.reducers import monoid_ops
+
+Values = Sequence[Value]  # one for each array of a variadic op
+
+
+class Fold:
+    """Nothing is assumed of a reducer but that it is associative: it needs no identity. Narrow floats sum in f32."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.inputs = node.operands[: len(node.operands) // 2]
+        self.ops = monoid_ops(node.attrs["to_apply"]) or ()  # if there are any, they commute
+        sums = [op is Op.ADD for op in self.ops] or [False] * len(self.inputs)
+        self.dtypes = [x.dtype.accumulator if is_sum else x.dtype for x, is_sum in zip(self.inputs, sums)]
+
+    def read(self, e: Elemental, at: Position) -> Values:
+        return [convert(e(x, at), dtype) for x, dtype in zip(self.inputs, self.dtypes)]
+
+    def initial(self, e: Elemental) -> Values:
+        return [convert(e(x, ()), dtype) for x, dtype in zip(self.node.operands[len(self.inputs) :], self.dtypes)]
+
+    def combine(self, e: Elemental, earlier: Values, later: Values) -> Values:
+        lanes = max(x.lanes for x in (*earlier, *later))
+        return [x.spread(lanes) for x in Reducer(e, self.node).combine(earlier, later)]
+
+    def rounded(self, totals: Values) -> Values:
+        return [convert(total, x.dtype) for total, x in zip(totals, self.inputs)]
+
+
+class Scan(Fold):
+    """Steps count in the direction of the scan."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.lines, self.is_reverse = Lines(self.inputs[0].dims, *node.attrs["dimensions"]), node.attrs["is_reverse"]
+
+    def position(self, line: Index, step: Index) -> Position:
+        return self.lines.position(line, self.lines.length - 1 - step if self.is_reverse else step)
+
+    def combine(self, e: Elemental, earlier: Values, later: Values) -> Values:
+        return super().combine(e, later, earlier) if self.is_reverse else super().combine(e, earlier, later)
+
+    def store(self, e: Elemental, outputs: Sequence[Buffer], line: Index, step: Index, totals: Values) -> None:
+        """The initial value is joined on last, since it may be no identity, and on the left in either direction."""
+        for output, value in zip(outputs, self.rounded(super().combine(e, self.initial(e), totals))):
+            output[self.position(line, step)] = value

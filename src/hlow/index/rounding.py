@@ -1,0 +1,19 @@
+"""Sizes rounded to whole tiles and to powers of two."""
+
+
+def ceil_div(n: int, divisor: int) -> int:
+    return -(-n // divisor)
+
+
+def round_up(n: int, multiple: int) -> int:
+    return ceil_div(n, multiple) * multiple
+
+
+def power_above(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def power_below(n: int) -> int:
+    """The greatest power of two that is at most `n`; 1 for 0."""
+    return 1 << max(n.bit_length() - 1, 0)
