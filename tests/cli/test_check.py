@@ -99,3 +99,22 @@ def test_each_part_of_each_file_runs_by_itself(command):
     status, out, _ = command("check a.mlir b.mlir")
     assert status == 1 and "at [0], got 1.0, expected 1.0000002" in out and "a.mlir:9:" in out
     assert out.endswith("FAIL a.mlir: 1 of 3 passed\nok b.mlir: 2 of 2 passed\n3 passed, 2 failed\n")
+
+
+@pytest.mark.parametrize("comment", ["// -----// IR Dump After Canonicalizer //----- //", "// ------------"])
+def test_a_comment_of_dashes_does_not_make_a_test_file(command, comment):
+    Path("dump.mlir").write_text(
+        f"{comment}\nfunc.func @main(%x: tensor<f32>) -> tensor<f32> {{ return %x : tensor<f32> }}"
+    )
+    assert command("check dump.mlir -d cpu").out == "ok: every result of main agrees with the interpreter's\n"
+
+
+def test_a_check_that_cannot_fail_says_so(command):
+    Path("p.hlo").write_text("x = f32[4] parameter(0)")
+    assert "compares the interpreter with itself" in command("check p.hlo").err
+
+
+def test_an_unknown_device_is_not_a_failed_test(command):
+    Path("t.mlir").write_text(spec_test("check.expect_eq %x, %x : $T"))
+    status, out, err = command("check t.mlir -d tpu")
+    assert (status, out) == (1, "") and "tpu" in err

@@ -135,3 +135,26 @@ def test_replicas_have_their_own_files(command):
     assert outcome.status == 0
     assert "replica 1: out0" in outcome.out
     assert [np.load(f"y.{replica}.npz")["out0"].tolist() for replica in (0, 1)] == [[6], [5]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "shown"),
+    [("f4e2m1fn", 6.9, "6."), ("f4e2m1fn", 100.0, None), ("f8e4m3fn", np.inf, None), ("f8e5m2", np.inf, "inf")],
+)
+def test_a_small_float_may_round_but_not_overflow(command, dtype, value, shown):
+    Path("same.hlo").write_text(f"x = {dtype}[] parameter(0)")
+    np.save("value.npy", value)
+    status, out, err = command("run same.hlo value.npy")
+    assert (status, out) == ((0, f"out0: {dtype}[]\n{shown}\n") if shown else (1, ""))
+    assert shown or f"holds {value}, which {dtype} cannot" in err
+
+
+def test_results_with_one_name_are_all_kept(command):
+    Path("twins.mlir").write_text(PROGRAM.replace("tensor<2xi8>) {", 'tensor<2xi8> {jax.result_info = "file"}) {'))
+    assert command("run twins.mlir both.npz -o out.npz").out == PRINTED.replace("file", "out0")
+    assert list(np.load("out.npz")) == ["out0", "out1"]
+
+
+def test_what_is_sent_to_the_outfeed_is_printed(command):
+    Path("out.hlo").write_text("x = f32[2] parameter(0)\no = token[] outfeed(x, token[] after-all())")
+    assert command("run out.hlo w.npy") == (0, "outfeed 0: f32[2]\n[1., 2.]\n", "")

@@ -44,7 +44,7 @@ def test_kernels_copies_and_reasons_are_listed():
     assert (dot["flops"], dot["bytes"]) == (2 * 64 * 128 * 96, 4 * (64 * 96 + 96 * 128 + 64 * 128))
     assert (dot["lines"], dot["sources"], dot["outputs"]) == ([7], ["net.py:7"], ["f32[64,128]"])
     assert negate["after"] == [sort["number"]]
-    assert data["unfused"][-1]["reason"] == "nothing fuses after a sort"
+    assert data["unfused"][-1]["reason"] == "nothing fuses after the sort"
     (copy,) = (x for x in data["steps"] if x["kind"] == "copy")
     assert copy["outputs"] == ["f32[64,96]"] and copy["reason"] in str(report) and "net.py:7" in str(report)
     memory = data["memory"]
@@ -77,6 +77,52 @@ def test_a_program_with_side_effects_is_profiled_in_one_call():
         f"HloModule m\nENTRY e {{\n x = f32[] parameter(0)\n ROOT y = f32[] {call} }}", "cpu"
     ).profile(3.0)
     assert calls == [3] and "profiled" in str(report)
+
+
+def test_a_step_with_no_result_is_explained_and_profiled():
+    run = hlow.compile("x = f32[2] parameter(0)\no = token[] outfeed(x, token[] after-all())", "cpu")
+    assert [(step.ops, step.inputs, step.outputs) for step in run.explain().steps] == [(["outfeed"], ["f32[2]"], [])]
+    assert [timing.runs for timing in run.profile(np.float32([1, 2])).timings] == [1]
+    assert run.outfeed.get().tolist() == [1, 2]
+
+
+def reasons_in(f, *shapes):
+    run = hlow.compile(hlow.lower(f, *(np.ones(shape, np.float32) for shape in shapes)), "cpu")
+    return [each.reason for each in run.explain().unfused]
+
+
+def test_each_stored_value_has_its_reason():
+    assert "the cholesky reads it from memory" in reasons_in(lambda x: jnp.linalg.cholesky(jnp.exp(x)), (64, 64))
+    assert reasons_in(lambda x, i: jnp.exp(x).at[i.astype(int)].add(1, wrap_negative_indices=False), 999, 9) == [
+        "the scatter updates it in memory"
+    ]
+    assert reasons_in(lambda x: x - x.sum(), 100_000) == [
+        "a reduce's result is read through a broadcast, not once for each element"
+    ]
+    assert reasons_in(lambda x: jnp.sort(x.sum(0)), (300, 300)) == [
+        "the sort needs loops of its own, as does the reduce before it"
+    ]
+
+
+def test_loops_and_branches_are_shown_around_their_steps():
+    def halve(x):
+        return lax.cond(x[0] > 9, lambda x: x / 3, jnp.sin, x)
+
+    module = hlow.lower(lambda x: lax.while_loop(lambda x: x[0] > 1, halve, x), np.ones(5000, np.float32))
+    report = hlow.compile(module, "cpu").explain()
+    places = {op: step.within for step in report.steps for op in step.ops}
+    assert places["sine"] == ["loop 1", "switch 2 case 0"] and places["divide"] == ["loop 1", "switch 2 case 1"]
+    heads = [line.split()[0] for line in report.emit("plan").splitlines() if line.endswith(":")]
+    assert heads == ["test:", "while", "case", "case"]
+
+
+def test_symbolic_sizes_are_settled_by_arguments():
+    run = hlow.compile("""func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
+        %y = stablehlo.negate %x : tensor<?xf32>
+        return %y : tensor<?xf32> }""")
+    assert [step.flops for step in run.explain(np.ones(77, np.float32)).steps] == [77]
+    with pytest.raises(hlow.ArgumentError, match="needs arguments"):
+        run.explain()
 
 
 def test_a_call_that_is_not_profiled_reads_no_clock():

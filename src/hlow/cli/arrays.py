@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from hlow.cli.output import show_notice, widened
 from hlow.errors import ArgumentError
 from hlow.frontends.files import read_bytes
 from hlow.ir import DType
+from hlow.runtime.files import replacing
 
 Array = NDArray[Any]
 
@@ -64,14 +64,8 @@ def check_destination(path: Path) -> None:
 def save(path: Path, arrays: dict[str, Array]) -> None:
     """Write the whole file, or leave what was there."""
     write = _write_npz if path.suffix.lower() == ".npz" else _write_safetensors
-    partial = path.with_name(f".hlow-{os.getpid()}.partial")
-    try:
-        write(partial, arrays)
-        partial.replace(path)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing([path]) as (draft,):
+        write(draft, arrays)
 
 
 def _in_wider_type(name: str, array: Array) -> Array:

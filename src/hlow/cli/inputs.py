@@ -17,6 +17,7 @@ from hlow.errors import ArgumentError, UnsupportedError
 from hlow.frontends.literals import random_array
 from hlow.ir import DType, Module, Shape
 from hlow.ir.shapes import UNKNOWN
+from hlow.runtime.signature import Signature
 
 _NUMPY_DEFAULTS = (DType.F64, DType.S64, DType.C128)
 
@@ -58,10 +59,10 @@ def gather_inputs(module: Module, paths: Sequence[Path], seed: int | None) -> tu
 def _parameters(module: Module) -> list[_Parameter]:
     leaves = [(node, shape) for node in module.entry.parameters for shape in node.type.leaves()]
     parameters = []
-    for i, ((node, shape), name) in enumerate(zip(leaves, module.input_names or [""] * len(leaves))):
+    for i, ((node, shape), spec) in enumerate(zip(leaves, Signature(module).inputs)):
         written = node.origin.name if node.origin else ""
-        others = (name, written, re.sub(r"\.[0-9]+$", "", written), f"arg{i}", f"in{i}", f"arr_{i}")
-        parameters.append(_Parameter(name or f"arg{i}", shape, others))
+        others = (spec.name, written, re.sub(r"\.[0-9]+$", "", written), f"arg{i}", f"in{i}", f"arr_{i}")
+        parameters.append(_Parameter(spec.name, shape, others))
     return parameters
 
 
@@ -113,10 +114,7 @@ def _fitted(parameter: _Parameter, given: _Given) -> Array:
     except UnsupportedError:
         raise ArgumentError(f"input {parameter.name} must be {wanted}, but {given.source} is {array.dtype}") from None
     mismatch = f"input {parameter.name} must be {wanted}, but {given.source} is {found}"
-    sizes = enumerate(zip(wanted.dims, found.dims))
-    if found.rank != wanted.rank or not all(
-        n in (m, UNKNOWN) or (d in wanted.dynamic and m < n) for d, (n, m) in sizes
-    ):
+    if not _has_room(wanted, found):
         raise ArgumentError(mismatch)
     if found.dtype is wanted.dtype:
         return np.asarray(array, wanted.dtype.numpy)
@@ -125,9 +123,24 @@ def _fitted(parameter: _Parameter, given: _Given) -> Array:
         raise ArgumentError(mismatch)
     with np.errstate(all="ignore"):
         converted = array.astype(wanted.dtype.numpy)
-        back = widened(converted)
-        lost = back != array if wanted.dtype.kind in "psu" else np.isfinite(back) != np.isfinite(array)
+        lost = _lost(array, widened(converted), wanted.dtype)
     if lost.any():
         raise ArgumentError(f"{mismatch}, and holds {array[lost].flat[0]}, which {wanted.dtype} cannot")
     show_notice(f"converted {given.source} from {array.dtype.name} to {wanted.dtype} for input {parameter.name}")
     return converted
+
+
+def _has_room(wanted: Shape, found: Shape) -> bool:
+    return found.rank == wanted.rank and all(
+        size in (n, UNKNOWN) or (axis in wanted.dynamic and n < size)
+        for axis, (size, n) in enumerate(zip(wanted.dims, found.dims))
+    )
+
+
+def _lost(old: Array, new: Array, dtype: DType) -> Array:
+    """Where converting to `dtype` did more than round. Some small floats overflow to NaN, and some saturate."""
+    if dtype.kind in "psu":
+        return np.asarray(new != old)
+    info = dtype.real.finfo
+    saturated = (abs(old) > float(info.max)) & (abs(new - old) > float(info.max) * float(info.eps) / 2)
+    return np.asarray((np.isnan(new) != np.isnan(old)) | (np.isinf(new) != np.isinf(old)) | saturated)

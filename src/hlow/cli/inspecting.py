@@ -11,12 +11,10 @@ import typer
 
 import hlow
 from hlow.cli.inputs import gather_inputs
-from hlow.cli.parameters import Inputs, Program, Seed, read_program
+from hlow.cli.parameters import Inputs, Program, Seed, parsed
 from hlow.errors import ArgumentError
-from hlow.frontends.files import parse_bytes
 from hlow.options import Options
 from hlow.runtime.files import replacing
-from hlow.runtime.progress import stage
 
 EXPLAIN_EXAMPLES = """Examples:
 
@@ -57,7 +55,7 @@ def explain(
 
     if emit and as_json:
         raise ArgumentError("--emit and --json both say what to print; give one of them")
-    options, module = Options.resolve(), _parsed(file, 0)
+    options, module = Options.resolve(), parsed(file, 0)
     module = gather_inputs(module, inputs, 0)[0] if inputs else module
     report = explanation.explain(module, target_named(target or ("sm_90" if emit == "ptx" else options.cpu)), options)
     text = report.emit(emit).rstrip("\n") if emit else json.dumps(report.data(), indent=1) if as_json else report
@@ -80,7 +78,7 @@ def profile(
     if against not in ("", "xla"):
         raise ArgumentError(f"--against takes only xla, not {against!r}")
     seed = 0 if seed is None and not inputs else seed
-    module, arguments = gather_inputs(_parsed(file, seed), inputs or [], seed)
+    module, arguments = gather_inputs(parsed(file, seed), inputs or [], seed)
     program = hlow.compile(module, "cpu")
     program.infeed.close()  # nothing here would ever feed it
     report = program.profile(*arguments)
@@ -93,12 +91,6 @@ def profile(
     _save(html, report.html)
     _save(trace, lambda: json.dumps(report.trace()))
     print(json.dumps(data, indent=1) if as_json else text)
-
-
-def _parsed(file: str, seed: int | None) -> hlow.Module:
-    data, path = read_program(file)
-    with stage("parse"):
-        return parse_bytes(data, path, seed=seed)
 
 
 def _save(path: Path | None, make_text: Callable[[], str]) -> None:

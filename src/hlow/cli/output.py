@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from hlow.errors import HlowError
 from hlow.ir import DType, Shape
+from hlow.runtime.inspection.tables import printable
 
 
 def tolerate_any_text() -> None:
@@ -23,7 +24,7 @@ def tolerate_any_text() -> None:
 
 def _print(text: str, styles: dict[str, str], stream: TextIO) -> None:
     """`styles` maps patterns to the styles of the text that they match."""
-    text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    text = "\n".join(map(printable, text.split("\n")))
     if not stream.isatty() or os.environ.get("NO_COLOR"):
         print(text, file=stream)
         return
@@ -54,7 +55,7 @@ def shape_of(array: NDArray[Any]) -> Shape:
 
 def show_result(name: str, array: NDArray[Any]) -> None:
     values = np.array2string(widened(array), separator=", ", max_line_width=120)
-    _print(f"{name}: {shape_of(array)}\n{values}", {r"^.*": "bold"}, sys.stdout)
+    _print(f"{printable(name)}: {shape_of(array)}\n{values}", {r"^.*": "bold"}, sys.stdout)
 
 
 def widened(array: NDArray[Any]) -> NDArray[Any]:

@@ -9,7 +9,9 @@ from typing import Annotated
 import typer
 
 from hlow.errors import ArgumentError
-from hlow.frontends.files import read_bytes
+from hlow.frontends.files import parse_bytes, read_bytes
+from hlow.ir import Module
+from hlow.runtime.progress import stage
 
 Program = Annotated[str, typer.Argument(metavar="FILE", help="An HLO or StableHLO program; - reads standard input.")]
 Inputs = Annotated[
@@ -31,3 +33,9 @@ def read_program(file: str) -> tuple[bytes, str]:
     if sys.stdin is None:
         raise ArgumentError("standard input is closed")
     return sys.stdin.buffer.read(), "<stdin>"
+
+
+def parsed(file: str, seed: int | None = None) -> Module:
+    data, path = read_program(file)
+    with stage("parse"):
+        return parse_bytes(data, path, seed=seed)

@@ -11,9 +11,8 @@ import typer
 import hlow
 from hlow.cli.inputs import gather_inputs
 from hlow.cli.output import show_notice
-from hlow.cli.parameters import Inputs, Program, read_program
+from hlow.cli.parameters import Inputs, Program, parsed
 from hlow.errors import ArgumentError
-from hlow.frontends.files import parse_bytes
 from hlow.runtime.cache import store
 
 EXPORT_EXAMPLES = """Examples:
@@ -43,7 +42,7 @@ def export(
 
     Inputs are needed only to settle symbolic sizes.
     """
-    module = parse_bytes(*read_program(file))
+    module = parsed(file)
     module = gather_inputs(module, inputs, 0)[0] if inputs else module
     with warnings.catch_warnings(record=True) as caught:
         paths = hlow.export(module, out, name, triple=triple, callbacks_fail=callbacks_fail, cpu=cpu, threads=threads)

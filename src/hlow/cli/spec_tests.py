@@ -17,15 +17,16 @@ from hlow.cli.output import shape_of, show_verdict
 from hlow.errors import ExecutionError, HlowError
 from hlow.frontends.text import parse_tests, split_tests
 
-_CHECK = re.compile(r'^[^/\n]*?[\s@"]check\.(?:expect_\w+|eq)\b|^[ \t]*(?:check\.expect_|// -----)', re.MULTILINE)
+_CHECK = re.compile(r'^[^/\n]*?[\s@"]check\.(?:expect_\w+|eq)\b|^[ \t]*check\.expect_', re.MULTILINE)
+_SPLIT = re.compile(r"^[ \t]*// -----[ \t\r]*$", re.MULTILINE)  # not a longer rule, nor the banner of an IR dump
 
 
 class _CheckFailed(Exception):
     pass
 
 
-def has_checks(text: str) -> bool:
-    return ("check." in text or "// -----" in text) and bool(_CHECK.search(text))
+def is_test_file(text: str) -> bool:
+    return any(hint in text and pattern.search(text) for hint, pattern in (("check.", _CHECK), ("// -----", _SPLIT)))
 
 
 def run_files(files: Sequence[tuple[str, str]], device: str | None) -> bool:

@@ -17,7 +17,8 @@ from hlow.options import Options
 from hlow.plan import Plan, make_plan
 from hlow.plan.thunks import Launch, Thunk, walk
 from hlow.runtime import driver
-from hlow.runtime.inspection.steps import Emitted, plan_text
+from hlow.runtime.inspection.listing import plan_text
+from hlow.runtime.inspection.steps import Emitted
 from hlow.target import Target
 from hlow.target.gpus import GPUS, Gpu
 

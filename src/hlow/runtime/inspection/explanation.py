@@ -17,7 +17,8 @@ from hlow.runtime.inspection import compilation, page
 from hlow.runtime.inspection.compilation import Compilation
 from hlow.runtime.inspection.limits import measure_limits
 from hlow.runtime.inspection.memory import memory_of
-from hlow.runtime.inspection.steps import Step, describe, unfused_in
+from hlow.runtime.inspection.reasons import unfused_in
+from hlow.runtime.inspection.steps import Step, describe
 from hlow.runtime.inspection.tables import amount, few, printable, ranges, table
 from hlow.target import Target
 from hlow.target.gpus import Gpu

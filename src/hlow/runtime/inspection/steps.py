@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import functools
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -31,7 +30,6 @@ from hlow.plan.thunks import (
     walk,
 )
 from hlow.runtime.inspection import work
-from hlow.runtime.inspection.reasons import why_stored
 
 _PLUMBING = (Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.BROADCAST, Op.RESHAPE)
 _WIDEST_EXCERPT = 200
@@ -61,13 +59,6 @@ class Step:
     reason: str = ""  # for a copy
 
 
-class Unfused(NamedTuple):
-    producer: int
-    consumer: int
-    shape: str
-    reason: str
-
-
 def leaves_of(plan: Plan) -> list[Leaf]:
     """The thunk of each step."""
     return [thunk for thunk in walk(plan.thunks) if isinstance(thunk, Leaf)]
@@ -88,7 +79,7 @@ def describe(plan: Plan, emitted: Mapping[Thunk, Emitted]) -> list[Step]:
     for number, (thunk, within) in enumerate(_placed(plan.thunks, [], count(1))):
         nbytes = work.bytes_of(thunk) if isinstance(thunk, Launch) else sum(x.nbytes for x in slices_of(thunk))
         kind = "kernel" if isinstance(thunk, Launch) else type(thunk).__name__.lower()
-        step = Step(number, kind, _emitter(thunk, emitted), within, nbytes)
+        step = Step(number, kind, emitter_of(thunk, emitted), within, nbytes)
         step.after = sorted({writers[each] for each in read_by(thunk) if each in writers})
         if isinstance(thunk, Launch | Call):
             _add_instructions(step, thunk)
@@ -111,7 +102,7 @@ def instructions_of(thunk: Leaf) -> list[Node]:
 def _add_instructions(step: Step, thunk: Launch | Call) -> None:
     nodes = instructions_of(thunk)
     origins = [x.origin for x in nodes if x.origin]
-    step.ops = [str(op) for op in dict.fromkeys(x.op for x in sorted(nodes, key=_weight, reverse=True))]
+    step.ops = list(dict.fromkeys(map(work.name_of, sorted(nodes, key=_weight, reverse=True))))
     step.inputs, step.outputs = [str(x.type) for x in thunk.node.operands], list(map(str, thunk.node.type.leaves()))
     step.flops = work.flops_of(thunk.node.attrs["calls"]) if isinstance(thunk, Launch) else 0
     step.lines = sorted({line_of(x.span) for x in origins if x.span})
@@ -125,7 +116,7 @@ def _weight(node: Node) -> tuple[bool, float]:
     return is_hero(node), work.flops_at(node) * max(node.op.row.cost, 1)
 
 
-def _emitter(thunk: Leaf, emitted: Mapping[Thunk, Emitted]) -> str:
+def emitter_of(thunk: Leaf, emitted: Mapping[Thunk, Emitted]) -> str:
     if thunk in emitted:
         return emitted[thunk].emitter
     if isinstance(thunk, Call):
@@ -161,59 +152,6 @@ def _labels(thunk: While | For | Switch, number: int) -> list[str]:
     if isinstance(thunk, Switch):
         return [f"switch {number} case {i}" for i, _ in enumerate(thunk.branches)]
     return [f"loop {number} x{thunk.count}"] if isinstance(thunk, For) else [f"loop {number} test", f"loop {number}"]
-
-
-def unfused_in(plan: Plan) -> list[Unfused]:
-    """Each value that passes from one kernel to another of the same loop or branch."""
-    numbers: dict[Thunk, int] = {thunk: i for i, thunk in enumerate(leaves_of(plan))}
-    found = []
-    for sequence in [plan.thunks, *(each for thunk in walk(plan.thunks) for each in sequences_in(thunk))]:
-        for (producer, result), readers in _readers(sequence).items():
-            each, kernels = producer.outputs[result], [x for x in readers if isinstance(x, Launch)]
-            is_kept = len(kernels) < len(readers)
-            for consumer in kernels:
-                ends = producer.node, result, consumer.node, consumer.inputs.index(each)
-                reason = why_stored(*ends, readers=len(kernels), is_kept=is_kept)
-                shape = producer.node.attrs["calls"].results[result].shape
-                found.append(Unfused(numbers[producer], numbers[consumer], str(shape), reason))
-    return sorted(set(found))
-
-
-def _readers(sequence: list[Thunk]) -> dict[tuple[Launch, int], list[Thunk | None]]:
-    """For each result of each kernel, the thunks that read it; and None if it is the program's own result."""
-    makers: dict[Slice, tuple[Launch, int]] = {}
-    readers: dict[tuple[Launch, int], list[Thunk | None]] = defaultdict(list)
-    for thunk in sequence:
-        inside = list(walk([thunk]))
-        for each in {each for x in inside for each in read_by(x) if each in makers}:
-            readers[makers[each]].append(thunk)
-        for each in [each for x in inside if isinstance(x, Leaf) for each in written_by(x)]:
-            makers.pop(each, None)
-        if isinstance(thunk, Launch):
-            makers |= {each: (thunk, i) for i, each in enumerate(thunk.outputs)}
-    for each, maker in makers.items():
-        readers[maker] += [None] * (each.space is Space.OUTPUT)
-    return readers
-
-
-def plan_text(plan: Plan, emitted: Mapping[Thunk, Emitted]) -> str:
-    numbers = count()
-
-    def lines(thunks: Sequence[Thunk], indent: str) -> Iterator[str]:
-        for thunk in thunks:
-            if isinstance(thunk, Leaf):
-                written, read = (", ".join(map(str, slices)) for slices in (written_by(thunk), read_by(thunk)))
-                yield f"{indent}#{next(numbers)} {written} = {_emitter(thunk, emitted)}({read})"
-                continue
-            if isinstance(thunk, Switch):
-                heads = [f"case {thunk.choice} = {i}" for i, _ in enumerate(thunk.branches)]
-            else:
-                heads = [f"{thunk.count} times"] if isinstance(thunk, For) else ["test", f"while {thunk.predicate}"]
-            for head, sequence in zip(heads, sequences_in(thunk)):
-                yield f"{indent}{head}:"
-                yield from lines(sequence, indent + "  ")
-
-    return "\n".join([f"scratch: {plan.scratch_bytes} bytes", *lines(plan.thunks, ""), ""])
 
 
 def line_of(span: Span) -> int:

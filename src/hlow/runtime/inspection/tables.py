@@ -11,11 +11,15 @@ def printable(text: str) -> str:
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    """A column whose head starts with > is set to the right."""
-    cells = [[head.lstrip(">") for head in heads], *([printable(str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    setters = [str.rjust if head.startswith(">") else str.ljust for head in heads]
-    return ["  ".join(fit(x, width) for fit, x, width in zip(setters, row, widths)).rstrip() for row in cells]
+    """A column whose head starts with > is set to the right. An empty one is left out."""
+    columns = []
+    for head, *cells in zip(heads, *rows):
+        texts, fit = [printable(str(cell)) for cell in cells], str.rjust if head.startswith(">") else str.ljust
+        if any(texts):
+            texts.insert(0, head.lstrip(">"))
+            width = max(map(len, texts))
+            columns.append([fit(text, width) for text in texts])
+    return ["  ".join(row).rstrip() for row in zip(*columns)]
 
 
 def few(items: Sequence[str], most: int) -> str:

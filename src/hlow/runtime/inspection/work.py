@@ -18,14 +18,21 @@ def instructions_in(fusion: Computation) -> list[Node]:
     return [x for node in fusion.nodes for x in (node.attrs["calls"].nodes if node.op is Op.FUSION else [node])]
 
 
+def name_of(node: Node) -> str:
+    """Its op, as a user would call it."""
+    if node.op is Op.HOST_CALL:
+        return str(node.attrs["request"].root.op)
+    return str(node.attrs["name"] if node.op is Op.ROUTINE else node.op)
+
+
 def flops_of(fusion: Computation) -> int:
     """A function such as exp counts as one. Sorts and library routines count as none."""
     return sum(map(flops_at, instructions_in(fusion)))
 
 
 def flops_at(node: Node) -> int:
-    result = next(node.type.leaves())
-    if not result.dtype.is_float or node.op in _NO_ARITHMETIC:
+    result = next(node.type.leaves(), None)
+    if result is None or not result.dtype.is_float or node.op in _NO_ARITHMETIC:
         return 0
     if node.op is Op.DOT:
         return 2 * result.size * math.prod(node.operands[0].dims[d] for d in node.attrs["lhs_contracting_dims"])
