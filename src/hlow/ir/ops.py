@@ -26,6 +26,7 @@ class OpDef:
     tuples: bool = False  # an operand may be a tuple or a token
     effect: bool = False
     own: bool = False  # not HLO: only hlow's passes make it
+    exact: bool = True  # it has one right answer, so it may be folded while compiling
     cost: int = 0  # roughly, vector instructions for each element
 
     @cached_property
@@ -38,6 +39,11 @@ def _each(text: str, arity: int, kinds: str, cost: int = 1, *, commutative: bool
     """An elementwise op whose operands and result are alike; `kinds` are those of `DType`."""
     rule = elementwise.same_shape(kinds)
     return OpDef(text, arity, rule, elementwise=True, commutative=commutative, cost=cost)
+
+
+def _function(text: str, arity: int, kinds: str, cost: int) -> OpDef:
+    """An elementwise op whose last bits may differ between devices."""
+    return OpDef(text, arity, elementwise.same_shape(kinds), elementwise=True, exact=False, cost=cost)
 
 
 def _word(*choices: str) -> Attr:
@@ -131,7 +137,7 @@ class Op(Enum):
     CEIL = _each("ceil", 1, "f")
     ROUND_NEAREST_AFZ = _each("round-nearest-afz", 1, "f", 4)
     ROUND_NEAREST_EVEN = _each("round-nearest-even", 1, "f")
-    FMA = _each("fma", 3, "f")  # only XLA's newest releases read it
+    FMA = _function("fma", 3, "f", 1)  # only XLA's newest releases read it
     ABS = OpDef("abs", 1, elementwise.real_valued("sufc"), elementwise=True, cost=1)
 
     # Bits.
@@ -147,27 +153,27 @@ class Op(Enum):
 
     # Functions.
     SQRT = _each("sqrt", 1, "fc", 10)
-    RSQRT = _each("rsqrt", 1, "fc", 18)
-    CBRT = _each("cbrt", 1, "fc", 40)
-    POWER = _each("power", 2, "sufc", 70)
-    EXPONENTIAL = _each("exponential", 1, "fc", 18)
-    EXPONENTIAL_MINUS_ONE = _each("exponential-minus-one", 1, "fc", 22)
-    LOG = _each("log", 1, "fc", 24)
-    LOG_PLUS_ONE = _each("log-plus-one", 1, "fc", 30)
-    LOGISTIC = _each("logistic", 1, "fc", 28)
-    SINE = _each("sine", 1, "fc", 28)
-    COSINE = _each("cosine", 1, "fc", 28)
-    TAN = _each("tan", 1, "fc", 36)
-    TANH = _each("tanh", 1, "fc", 26)
-    ATAN2 = _each("atan2", 2, "fc", 40)
-    ERF = _each("erf", 1, "f", 30)
-    ACOS = _each("acos", 1, "fc", 60)
-    ACOSH = _each("acosh", 1, "fc", 60)
-    ASIN = _each("asin", 1, "fc", 60)
-    ASINH = _each("asinh", 1, "fc", 60)
-    ATANH = _each("atanh", 1, "fc", 60)
-    COSH = _each("cosh", 1, "fc", 40)
-    SINH = _each("sinh", 1, "fc", 40)
+    RSQRT = _function("rsqrt", 1, "fc", 18)
+    CBRT = _function("cbrt", 1, "fc", 40)
+    POWER = _function("power", 2, "sufc", 70)
+    EXPONENTIAL = _function("exponential", 1, "fc", 18)
+    EXPONENTIAL_MINUS_ONE = _function("exponential-minus-one", 1, "fc", 22)
+    LOG = _function("log", 1, "fc", 24)
+    LOG_PLUS_ONE = _function("log-plus-one", 1, "fc", 30)
+    LOGISTIC = _function("logistic", 1, "fc", 28)
+    SINE = _function("sine", 1, "fc", 28)
+    COSINE = _function("cosine", 1, "fc", 28)
+    TAN = _function("tan", 1, "fc", 36)
+    TANH = _function("tanh", 1, "fc", 26)
+    ATAN2 = _function("atan2", 2, "fc", 40)
+    ERF = _function("erf", 1, "f", 30)
+    ACOS = _function("acos", 1, "fc", 60)
+    ACOSH = _function("acosh", 1, "fc", 60)
+    ASIN = _function("asin", 1, "fc", 60)
+    ASINH = _function("asinh", 1, "fc", 60)
+    ATANH = _function("atanh", 1, "fc", 60)
+    COSH = _function("cosh", 1, "fc", 40)
+    SINH = _function("sinh", 1, "fc", 40)
 
     # Elementwise ops that change or mix types.
     COMPARE = OpDef("compare", 2, elementwise.compare, _COMPARE, elementwise=True, cost=1)
