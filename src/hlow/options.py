@@ -26,6 +26,7 @@ class Options:
     matmul_precision: str = _choice("default", "highest")
     flush_subnormals: bool = False
     autotune: bool = False  # on a GPU, time the libraries' algorithms while compiling
+    excess_precision: bool = False  # on a GPU, let a library's epilogue skip the roundings of narrow floats
     trap_nans: bool = False  # stop at the first NaN that is made from operands with none
     dump: str = ""  # a folder for the module after each pass
     cpu: str = ""  # an LLVM processor name to compile for, in place of the host's
