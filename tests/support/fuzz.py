@@ -7,22 +7,18 @@ SEED.hlo, with its arguments' bytes in SEED.npz; `--replay SEED.hlo` runs it aga
 """
 
 import argparse
-import contextlib
-import multiprocessing
 import random
 import sys
-import traceback
 from pathlib import Path
 
 import numpy as np
 from support.random_programs import Program, random_program
+from support.workers import Isolated, outcome
 
 import hlow
 from hlow.host import flatten
 from hlow.interpreter import evaluate
 from hlow.ir import Computation, Module, Op, Shape, build
-
-_TIMEOUT = 120  # seconds, for one program
 
 
 def run_on_xla(program):
@@ -40,18 +36,22 @@ def run_on_xla(program):
 
 
 def difference(program, device):
-    """How the device's results differ from the interpreter's, or None. The sign of a zero or a NaN does not count."""
+    """How the device's results differ from the interpreter's, or None."""
     wanted = flatten(evaluate(program.module.entry, program.arguments))
     arguments = [x.copy() for x in program.arguments]
     donated = [i for i, x in enumerate(arguments) if x.size % 3 == 1]  # by a rule that shrinking leaves alone
     if device == "xla":
         results = run_on_xla(program)
     else:
-        results = hlow.compile(program.module, device=device, donate=donated, cache=False, matmul_precision="highest")(
-            *arguments
-        )
+        run = hlow.compile(program.module, device=device, donate=donated, cache=False, matmul_precision="highest")
+        results = run(*arguments)
     if any(x.tobytes() != program.arguments[i].tobytes() for i, x in enumerate(arguments) if i not in donated):
         return "an argument was overwritten"
+    return mismatch(results, wanted)
+
+
+def mismatch(results, wanted):
+    """The first difference, or None. The sign of a zero or a NaN does not count."""
     for i, (got, want) in enumerate(zip(map(np.asarray, results), wanted, strict=True)):
         if (got.dtype, got.shape) != (want.dtype, want.shape):
             return f"result {i} is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
@@ -65,45 +65,21 @@ def difference(program, device):
 
 def failure_of(program, device):
     """What kind of failure this is, and its details; or None."""
-    try:
-        found = difference(program, device)
-    except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        return f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}", str(error)[:300]
-    return found and ("wrong", found)
+    return outcome(lambda: (found := difference(program, device)) and ("wrong", found))
 
 
-def _serve(connection, device):
-    with contextlib.suppress(EOFError):
-        while True:
-            text, arguments = connection.recv()
-            connection.send(failure_of(Program(hlow.parse(text), arguments), device))
+def _failure_of_text(text, arguments, device):
+    return failure_of(Program(hlow.parse(text), arguments), device)
 
 
 class Worker:
-    """Runs programs in another process, and starts a new one whenever that dies."""
+    """Runs programs in another process."""
 
     def __init__(self, device):
-        self.device, self.process = device, None
+        self.device, self._check = device, Isolated(_failure_of_text)
 
     def failure(self, program):
-        if self.process is None:
-            self.connection, theirs = multiprocessing.Pipe()
-            self.process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, self.device))
-            self.process.daemon = True
-            self.process.start()
-            theirs.close()
-        try:
-            self.connection.send((str(program.module), program.arguments))
-            if self.connection.poll(_TIMEOUT):
-                return self.connection.recv()
-            kind = "hang"
-        except (EOFError, OSError):
-            kind = "crash"
-        self.process.kill()
-        self.process.join()
-        code, self.process = self.process.exitcode, None
-        return kind, f"exit status {code}"
+        return self._check(str(program.module), program.arguments, self.device)
 
 
 def _cut(program, results, inputs):
