@@ -22,11 +22,11 @@ _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 def call_c(address: int, convention: str, node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
     """Call a C function on copies of the arrays, each aligned and in the layout that the call declares."""
     operands = declared_operands(node)
-    sources, results = ([_buffer(shape) for shape in each.leaves()] for each in (operands, node.type))
+    given, aliased = [_memory_for(shape) for shape in operands.leaves()], dict(aliased_leaves(node))
+    made = [given[aliased[i]] if i in aliased else _memory_for(shape) for i, shape in enumerate(node.type.leaves())]
+    sources, results = list(map(_laid_out, operands.leaves(), given)), list(map(_laid_out, node.type.leaves(), made))
     for source, array in zip(sources, inputs):
         source[...] = array
-    for result, operand in aliased_leaves(node):
-        results[result] = sources[operand]
     tables: list[Any] = []
     arguments = [_pointer(node.type, iter(results), tables), _pointer(operands, iter(sources), tables)]
     if (failure := _invoke(address, convention, arguments, opaque_of(node))) is not None:
@@ -68,12 +68,15 @@ def _invoke(address: int, convention: str, pointers: list[Any], opaque: bytes) -
     return status.take_failure()
 
 
-def _buffer(shape: Shape) -> Array:
-    """A zeroed array of this shape, whose memory is in the order of the shape's layout."""
-    order = range(shape.rank) if shape.layout is None else shape.layout[::-1]
+def _memory_for(shape: Shape) -> Array:
     memory = np.zeros(shape.nbytes + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    stored = np.ndarray([shape.dims[d] for d in order], shape.dtype.numpy, memory, start)
+    return memory[-memory.ctypes.data % _ALIGNMENT :]
+
+
+def _laid_out(shape: Shape, memory: Array) -> Array:
+    """An array of this shape, whose elements lie in the order of the shape's layout."""
+    order = range(shape.rank) if shape.layout is None else shape.layout[::-1]
+    stored = np.ndarray([shape.dims[d] for d in order], shape.dtype.numpy, memory)
     return stored.transpose(inverse_permutation(order))
 
 

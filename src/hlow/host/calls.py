@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from hlow.errors import ExecutionError, ShapeError
+from hlow.errors import ExecutionError
 from hlow.host.c_calls import call_c, opaque_of
 from hlow.host.feeds import Feed
 from hlow.host.registry import Target, find_target
 from hlow.host.trees import Array, store, unflatten
-from hlow.ir import AnyShape, Computation, Node, Op, TupleShape, build
+from hlow.ir import Computation, Node, Op, TupleShape, build
 from hlow.ir.attributes import Config
 
 INITIAL_RNG_STATE = 0x7012395  # as in XLA
@@ -35,12 +36,17 @@ class Host:
         self._rng_state = INITIAL_RNG_STATE
         self._rng_lock = threading.Lock()
 
+    def on(self, device: str) -> Host:
+        """A host with the same feeds, for the same program on another device."""
+        other = copy.copy(self)
+        other.device = device
+        return other
+
     def check(self, request: Computation, device: str) -> None:
         """Refuse a request that cannot be served, while compiling. Later calls go to `device`'s targets."""
         self.device = device
         if request.root.op is Op.CUSTOM_CALL:
             find_target(request.root, device)
-            _check_buffers(request.root)
 
     def call(self, request: Computation, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Serve a request. The arrays are its operands' and its result's, depth first; `outputs` are written."""
@@ -106,23 +112,3 @@ def _call_python(target: Target, node: Node, inputs: Sequence[Array], outputs: l
 def _keywords(node: Node) -> dict[str, Any]:
     config = node.attrs["backend_config"]
     return config.as_dict() if isinstance(config, Config) else {"opaque": opaque_of(node)} if config else {}
-
-
-def _check_buffers(node: Node) -> None:
-    """C code trusts the declared layouts and aliases with its pointers, so they must fit the arrays."""
-    operands = TupleShape(tuple(x.type for x in node.operands))
-    constraints = node.attrs["operand_layout_constraints"]
-    if constraints and constraints != operands.elements:
-        raise ShapeError(f"the layout constraints {TupleShape(constraints)} do not fit operands {operands}", node.span)
-    for alias in node.attrs["output_to_operand_aliasing"]:
-        result = _part_at(node.type, alias.output)
-        if result is None or result != _part_at(operands, (alias.operand, *alias.path)):
-            raise ShapeError(f"result {list(alias.output)} cannot alias operand {alias.operand}", node.span)
-
-
-def _part_at(shape: AnyShape, path: Sequence[int]) -> AnyShape | None:
-    for index in path:
-        if not isinstance(shape, TupleShape) or not 0 <= index < len(shape.elements):
-            return None
-        shape = shape.elements[index]
-    return shape

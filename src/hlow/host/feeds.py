@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections import deque
 from typing import Any
 
 import numpy as np
 
 from hlow.errors import ArgumentError, ExecutionError
+from hlow.host import stopping
 
 DEFAULT_TIMEOUT = 60.0
+_LONGEST_WAIT = 0.2  # seconds, before looking whether the program is to stop
 
 
 class Feed:
@@ -44,9 +48,13 @@ class Feed:
     def get(self, timeout: float | None = None) -> Any:
         """Take the oldest value, waiting for one if need be."""
         timeout = self.timeout if timeout is None else timeout
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with self._changed:
-            if not self._changed.wait_for(lambda: self._values or self._is_closed, timeout):
-                raise ExecutionError(f"the {self.name} queue was still empty after {timeout:g} s")
+            while not self._values and not self._is_closed:
+                stopping.check()
+                if not (left := deadline - time.monotonic()) > 0:
+                    raise ExecutionError(f"the {self.name} queue was still empty after {timeout:g} s")
+                self._changed.wait(min(left, _LONGEST_WAIT))
             if not self._values:
                 raise ExecutionError(f"the {self.name} queue is closed and empty")
             return self._values.popleft()

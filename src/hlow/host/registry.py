@@ -7,6 +7,7 @@ import os
 from typing import Any, NamedTuple
 
 from hlow.errors import ArgumentError, UnsupportedError
+from hlow.host.capsules import pointer_in
 from hlow.host.status import export_setters
 from hlow.ir import Node
 
@@ -101,8 +102,4 @@ def _address_of(target: Any) -> int | None:
         return max(target, 0)
     if isinstance(target, _C_POINTERS):
         return ctypes.cast(target, ctypes.c_void_p).value or 0
-    if type(target).__name__ == "PyCapsule":
-        name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        return int(signature(("PyCapsule_GetPointer", ctypes.pythonapi))(target, name(target)))
-    return None
+    return pointer_in(target) if type(target).__name__ == "PyCapsule" else None

@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from hlow.ir import Computation
-
-ALIGNMENT = 64
+from hlow.target.alignment import ALIGNMENT as ALIGNMENT
 
 
 class Slot(IntEnum):

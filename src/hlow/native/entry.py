@@ -11,10 +11,10 @@ import numpy as np
 
 from hlow.codegen.values import Value
 from hlow.errors import DeviceError
+from hlow.host.capsules import pointer_in
 from hlow.ir import Shape
 from hlow.ir.dtypes import S32
 from hlow.native.abi import Status
-from hlow.native.capsules import pointer_in
 from hlow.native.invocation import invoke
 from hlow.native.loader import LoadedProgram
 from hlow.native.memory import LARGEST, LEAST_RECYCLED, allocate, release

@@ -5,18 +5,20 @@ A Python exception is left set on the calling thread, and the status says that t
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hlow.codegen.values import Value
+from hlow.host import stopping
 from hlow.ir.dtypes import S32
 from hlow.native.abi import ALIGNMENT, Slot, Status
 from hlow.native.context import Settings, set_flushing, settings_of
 from hlow.native.memory import allocate, release
 from hlow.native.records import Field, Record
-from hlow.native.routines import WORD, Routine, Word
+from hlow.native.routines import WORD, Routine, Word, immortal
 from hlow.native.threads import start_thread
 
 _STACK_ARENA = 1 << 13  # bytes
@@ -27,11 +29,11 @@ class Alarm(Record):
     """Python handles signals only on its main thread, and only when asked: this says when a loop there should ask."""
 
     is_due = Field(S32)
-    never = Field(S32)
     main_thread = Field()
 
 
 ALARM = Alarm.forever()
+_STOP_FLAG = ctypes.addressof(immortal(stopping.IS_ANY_ASKED))  # what a loop on any other thread watches
 
 
 def invoke(k: Routine, address: Value, inputs: Value, outputs: Value) -> Value:
@@ -46,8 +48,7 @@ def invoke(k: Routine, address: Value, inputs: Value, outputs: Value) -> Value:
 
     k.call("memcpy", context, settings.context, len(Slot) * WORD)
     k.store(context + Slot.LOCAL * WORD, scratch + settings.scratch_bytes)
-    is_main = k.call("pthread_self").eq(alarm.main_thread)
-    k.store(context + Slot.CANCEL * WORD, k.select(is_main, alarm.place_of("is_due"), alarm.place_of("never")))
+    k.store(context + Slot.CANCEL * WORD, k.choose(_is_main_thread(k), alarm.place_of("is_due"), _STOP_FLAG))
     with _flushing(k, settings.flushes):
         status = k.call(settings.run, context, inputs, outputs, scratch, returns=S32)
     with k.when(scratch.ne(small)):
@@ -56,14 +57,20 @@ def invoke(k: Routine, address: Value, inputs: Value, outputs: Value) -> Value:
 
 
 def call_host(k: Routine, context: Value, request: Value, addresses: Value) -> Value:
+    return _status_of_python(k, settings_of(k, context).server, request, addresses)
+
+
+def _status_of_python(k: Routine, function: Word, *numbers: Word) -> Value:
     with _flushing(k, 0), holding_gil(k):
-        result = call_python(k, settings_of(k, context).server, request, addresses)
+        result = call_python(k, function, *numbers)
         k.call("Py_DecRef", result)
     return k.choose(result.eq(0), Status.HOST_ERROR, Status.OK)
 
 
 def poll(k: Routine, context: Value) -> Value:
     """Run Python's signal handlers, and set the alarm again. So it ticks only while some loop is running."""
+    with k.when(~_is_main_thread(k)):
+        k.give(_status_of_python(k, id(immortal(stopping.check))))
     alarm = ALARM.seen_by(k)
     alarm.is_due = 0
     with k.when(~start_thread(k, _ring_later, 0)):
@@ -71,6 +78,10 @@ def poll(k: Routine, context: Value) -> Value:
     with _flushing(k, 0), holding_gil(k):
         has_raised = k.call("PyErr_CheckSignals", returns=S32).ne(0)
     return k.choose(has_raised, Status.INTERRUPTED, Status.OK)
+
+
+def _is_main_thread(k: Routine) -> Value:
+    return k.call("pthread_self").eq(ALARM.seen_by(k).main_thread)
 
 
 def _ring_later(k: Routine, unused: Value) -> None:

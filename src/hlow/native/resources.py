@@ -8,16 +8,18 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+_ROOT = Path("/")
 
-def usable_threads() -> int:
+
+def usable_threads(root: Path = _ROOT) -> int:
     """The processors that this thread may run on, or fewer if a container's quota says so."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([count, *processor_quotas(Path("/"))])
+    return min([count, *processor_quotas(root)])
 
 
-def usable_memory() -> int:
+def usable_memory(root: Path = _ROOT) -> int:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limits = (_numbers(group, "memory.max") or _numbers(group, "memory.limit_in_bytes") for group in _groups(Path("/")))
+    limits = (_numbers(group, "memory.max") or _numbers(group, "memory.limit_in_bytes") for group in _groups(root))
     return min([physical, *(limit[0] for limit in limits if limit)])
 
 
@@ -35,9 +37,10 @@ def _groups(root: Path) -> Iterator[Path]:
     """The folders of this process's control groups, of either version, and of all that hold them."""
     for line in _text(root / "proc/self/cgroup").strip().splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or {"cpu", "memory"} & set(controllers.split(",")):
-            group = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / each for each in (group, *group.parents))
+        group, wanted = Path(path.lstrip("/")), {"cpu", "memory"} & set(controllers.split(","))
+        # Version 1 mounts controllers under their joint name, in any order, and usually links each one's name to that.
+        for mount in {controllers, *wanted} if wanted or not controllers else ():
+            yield from (root / "sys/fs/cgroup" / mount / each for each in (group, *group.parents))
 
 
 def _numbers(group: Path, name: str) -> list[int]:
@@ -48,6 +51,6 @@ def _numbers(group: Path, name: str) -> list[int]:
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text()
+        return os.fsdecode(path.read_bytes())
     except OSError:
         return ""

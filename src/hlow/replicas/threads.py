@@ -8,30 +8,28 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from hlow.errors import ExecutionError, HlowError
+from hlow.host.stopping import Stopper
 from hlow.host.trees import Array
 from hlow.ir import Dims
 from hlow.replicas.transfers import Link, Transfer
 
 T = TypeVar("T")
-_PATIENCE = 1.0  # seconds: after a failure, a replica that is busy for longer is left to end by itself
+_PATIENCE = 0.5  # seconds: after a failure, a replica that is busy for longer is left to end by itself
 
 
 def run_together(jobs: Sequence[Callable[[], T]]) -> list[T]:
-    """Run each job as a replica. If one fails, the rest stop at their next collective, and its error is raised."""
+    """Run each job as a replica. If one fails, the rest stop at a loop or a collective, and its error is raised."""
     team = _Team(len(jobs))
-    for number, job in enumerate(jobs):
-        try:
-            threading.Thread(target=team.work, args=(number, job), name=f"hlow-replica-{number}", daemon=True).start()
-        except RuntimeError:
-            team.fail(ExecutionError(f"the system cannot start a thread for each of {len(jobs)} replicas"))
-            break
-    with team.changed:
-        try:
+    try:
+        team.start(jobs)
+        with team.changed:
             team.changed.wait_for(lambda: team.failure or team.has_ended())
-        except BaseException as interruption:
-            team.fail(interruption)
-            raise
-        team.changed.wait_for(team.has_ended, _PATIENCE)
+    except BaseException as interruption:
+        team.fail(interruption)
+        raise
+    finally:
+        with team.changed:
+            team.changed.wait_for(team.has_ended, _PATIENCE)
     if team.failure:
         raise team.failure
     return [team.results[number] for number in range(len(jobs))]
@@ -50,6 +48,14 @@ class _Team:
         self.results: dict[int, Any] = {}  # of the replicas that have ended
         self.meetings: dict[tuple[str, Dims], _Meeting] = {}  # those that still lack a member
         self.failure: BaseException | None = None
+        self._stopper = Stopper()
+
+    def start(self, jobs: Sequence[Callable[[], object]]) -> None:
+        try:
+            for i, job in enumerate(jobs):
+                threading.Thread(target=self.work, args=(i, job), name=f"hlow replica {i}", daemon=True).start()
+        except RuntimeError:
+            raise ExecutionError(f"the system cannot start a thread for each of {self.count} replicas") from None
 
     def has_ended(self) -> bool:
         return len(self.results) == self.count
@@ -57,7 +63,7 @@ class _Team:
     def work(self, number: int, job: Callable[[], object]) -> None:
         result = None
         try:
-            with _ThreadLink(number, self).in_use():
+            with self._stopper.watching(), _ThreadLink(number, self).in_use():
                 result = job()
         except BaseException as error:
             if isinstance(error, HlowError) and not self.failure:
@@ -70,16 +76,16 @@ class _Team:
     def fail(self, error: BaseException) -> None:
         with self.changed:
             self.failure = self.failure or error
+            self._stopper.stop()
             self.changed.notify_all()
 
     def meet(self, transfer: Transfer, group: Dims, number: int, given: Array) -> _Meeting:
         """Wait for the whole group. Once this returns, it returns for every member."""
         with self.changed:
             if not self.failure:
-                key = transfer.text, group
-                meeting = self.meetings.get(key) or self.meetings.setdefault(
-                    key, _Meeting(threading.Barrier(len(group)))
-                )
+                if (key := (transfer.text, group)) not in self.meetings:
+                    self.meetings[key] = _Meeting(threading.Barrier(len(group)))
+                meeting = self.meetings[key]
                 meeting.given[number] = given
                 if len(meeting.given) == len(group):
                     del self.meetings[key]

@@ -12,6 +12,7 @@ from hlow.options import Options
 from hlow.replicas.launcher import launched_ranks
 from hlow.runtime.cache import keys
 from hlow.runtime.cache.outlines import outline_of
+from hlow.runtime.compiling import compiling
 from hlow.runtime.devices import choose_device
 from hlow.runtime.executable import Executable
 
@@ -33,12 +34,13 @@ def compile(
     """
     donated = donate if isinstance(donate, Iterable) and not isinstance(donate, str) else [donate]
     chosen, is_alone = Options.resolve(**options), replicas is None and launched_ranks() is None
-    module = as_module(program, outlined=is_alone and choose_device(device) == "cpu" and keys.is_wanted(chosen))
-    if is_alone and module.spread.devices == 1:
-        return Executable(module, device, donated, chosen)
-    from hlow.runtime.replicated import replicas_for
+    with compiling():
+        module = as_module(program, outlined=is_alone and choose_device(device) == "cpu" and keys.is_wanted(chosen))
+        if is_alone and module.spread.devices == 1:
+            return Executable(module, device, donated, chosen)
+        from hlow.runtime.replicated import replicas_for
 
-    return Executable(module, device, donated, chosen, replicas_for(module, replicas))
+        return Executable(module, device, donated, chosen, replicas_for(module, replicas))
 
 
 def as_module(program: object, *, outlined: bool = False) -> Module:

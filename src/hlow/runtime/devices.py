@@ -33,7 +33,10 @@ def device_put(x: Any, device: str | None = None) -> Any:
     """A copy of an array, in the form that programs on `device` take with no more copying."""
     device = choose_device(device, [x])
     array = as_numpy(x, "the value")
-    return backend_of(device).put(np.require(array, DType.of(array.dtype).numpy, ["C", "A"]), device)
+    try:
+        return backend_of(device).put(np.require(array, DType.of(array.dtype).numpy, ["C", "A"]), device)
+    except MemoryError as error:
+        raise DeviceError(f"out of memory: {error}") from None
 
 
 def backend_of(device: str) -> Backend:

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hlow.errors import DeviceError
 from hlow.host import Feed, Host
 from hlow.ir import DType, Module, Shape
 from hlow.options import Options
 from hlow.passes.dynamic_shapes import DynamicSignature, has_dynamic_shapes
 from hlow.runtime.backend import Build, Compiled, Runner
 from hlow.runtime.cache.outlines import Outline, whole
-from hlow.runtime.collector import collector_paused
+from hlow.runtime.compiling import compiling
 from hlow.runtime.devices import backend_of, choose_device, device_holding
 from hlow.runtime.signature import ArraySpec, Signature
 
@@ -129,7 +130,12 @@ class _Variants:
         self._lock = threading.RLock()
 
     def call(self, /, *positional: Any, **named: Any) -> tuple[Any, ...]:
-        values = self.signature.bind(positional, named)
+        try:
+            return self._call(self.signature.bind(positional, named))
+        except MemoryError as error:
+            raise DeviceError(f"out of memory: {error}") from None
+
+    def _call(self, values: Sequence[Any]) -> tuple[Any, ...]:
         device = (self.follows_arguments and device_holding(values)) or self.device
         backend = self._backend if device == self.device else backend_of(device)
         arguments = []
@@ -146,7 +152,7 @@ class _Variants:
     def compiled(self, device: str, shapes: tuple[Shape, ...]) -> Compiled:
         if found := self._compiled.get((device, shapes)):
             return found
-        with self._lock, collector_paused():
+        with compiling(), self._lock:
             if (device, shapes) not in self._compiled:
                 if len(self._compiled) >= _MOST_VARIANTS:
                     del self._compiled[next(iter(self._compiled))]
@@ -155,10 +161,11 @@ class _Variants:
             return self._compiled[device, shapes]
 
     def _compile(self, module: Module, device: str) -> Compiled:
+        host = self.host.on(device)
         if isinstance(module, Outline) and device == "cpu":
             from hlow.runtime.on_cpu import compile_outline
 
-            return compile_outline(module, self.options, self.donated, self.host)
+            return compile_outline(module, self.options, self.donated, host)
         module = whole(module)
         backend, entry, dynamic = backend_of(device), module.entry, None
         if backend.needs_normal_form or self.replicas or self.options.trap_nans or has_dynamic_shapes(module):
@@ -167,7 +174,7 @@ class _Variants:
             entry, dynamic = driver.prepare(module, self.options)
         if self.replicas:
             entry = self.replicas.lower(entry, device, deterministic=self.options.deterministic)
-        compiled = backend.compile(Build(entry, device, self.options, self.donated, self.host))
+        compiled = backend.compile(Build(entry, device, self.options, self.donated, host))
         if dynamic is None:
             return compiled
         return Compiled(functools.partial(_run_padded, compiled.run, dynamic, [x.name for x in self.signature.inputs]))

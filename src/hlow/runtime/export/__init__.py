@@ -22,7 +22,7 @@ from hlow.options import Options
 from hlow.plan.thunks import Call, Switch, Thunk, sequences_in
 from hlow.runtime import driver
 from hlow.runtime.api import as_module
-from hlow.runtime.collector import collector_paused
+from hlow.runtime.compiling import compiling
 from hlow.runtime.export.header import header_for
 from hlow.runtime.export.standalone import Standalone
 from hlow.runtime.files import replacing
@@ -30,6 +30,7 @@ from hlow.runtime.progress import stage
 from hlow.runtime.signature import Signature
 
 _USUAL_MOST_THREADS = 32
+_TRIPLE = re.compile(r"(x86_64|aarch64)(-\w+)?-linux(-gnu|-musl|-android\d*)?", re.ASCII)  # ELF, 64-bit pointers
 _CALLBACK = re.compile(r"jax_callbacks_\d+|xla(_ffi)?(_partitioned)?_python_[cg]pu_callback")
 
 
@@ -52,16 +53,16 @@ def export(
         raise ArgumentError(f"the name must be a C identifier, not {name!r}")
     module, chosen = as_module(program), Options.resolve(**options)
     target = named_target(chosen.cpu, triple)
-    if not re.fullmatch(r"(x86_64|aarch64)(-\w+)?-linux(-\w+)?", target.triple, re.ASCII):
+    if not _TRIPLE.fullmatch(target.triple):
         raise UnsupportedError(f"hlow exports for Linux, such as aarch64-linux-gnu, and not for {target.triple}")
-    with collector_paused():
+    with compiling():
         fused = driver.optimise(_prepared(module, chosen), target, chosen)
         plan, code = cpu_backend.generate(fused, target, chosen, ())
-    _check_calls(plan.thunks, callbacks_fail, in_branch=False)
-    threads = min(chosen.threads or _USUAL_MOST_THREADS, MOST_THREADS) if code.is_parallel else 1
-    standalone = Standalone(name, code, target, threads, chosen.flush_subnormals)
-    with stage("machine code"):
-        image = emit_object(standalone.text(), target)
+        _check_calls(plan.thunks, callbacks_fail, in_branch=False)
+        threads = min(chosen.threads or _USUAL_MOST_THREADS, MOST_THREADS) if code.is_parallel else 1
+        standalone = Standalone(name, code, target, threads, chosen.flush_subnormals)
+        with stage("machine code"):
+            image = emit_object(standalone.text(), target)
     return _write(Path(folder), standalone, header_for(standalone, Signature(module)), image)
 
 

@@ -9,13 +9,14 @@ from hlow.codegen.kernel import Kernel, Unit
 from hlow.codegen.values import Value
 from hlow.host import INITIAL_RNG_STATE
 from hlow.ir.dtypes import S32, S64
-from hlow.native.abi import ALIGNMENT, Program, Slot, Status
+from hlow.native.abi import Program, Slot, Status
 from hlow.native.context import Settings, set_flushing
 from hlow.native.records import CACHE_LINE, Field, Record
 from hlow.native.routines import WORD, Function, Routine, Word
 from hlow.native.threads import POOL, parallel_for
 from hlow.runtime.cache.keys import bytes_of
 from hlow.target import Target
+from hlow.target.alignment import ALIGNMENT, aligned
 
 _CPU_SET_BYTES = 128
 _DECLARED = re.compile(r"^declare [^@]*(@[\w.]+)", re.MULTILINE)
@@ -62,7 +63,7 @@ class Standalone:
     @property
     def scratch_bytes(self) -> int:
         """With room to align it."""
-        return ALIGNMENT + _padded(self.program.scratch_bytes) + self.most_threads * _padded(self.program.local_bytes)
+        return ALIGNMENT + aligned(self.program.scratch_bytes) + self.most_threads * aligned(self.program.local_bytes)
 
     @property
     def libraries(self) -> list[str]:
@@ -83,9 +84,9 @@ class Standalone:
     def _run(self, k: _Portable) -> None:
         program, (inputs, outputs, given) = self.program, (k.parameter(S64) for _ in range(3))
         scratch, settings = (given + (ALIGNMENT - 1)) & -ALIGNMENT, Settings(k.stack(Settings.nbytes // WORD))
-        settings.fill(local_bytes=_padded(program.local_bytes), flushes=int(self.flushes))
+        settings.fill(local_bytes=aligned(program.local_bytes), flushes=int(self.flushes))
         slots: dict[Slot, Word] = {
-            Slot.LOCAL: scratch + _padded(program.scratch_bytes),
+            Slot.LOCAL: scratch + aligned(program.scratch_bytes),
             Slot.CONSTANTS: k.table("@constants", _constants(k, program)),
             Slot.IMPORTS: k.table("@imports", [_imported(k, name) for name in program.imports]),
             Slot.CALL_HOST: k.address_of(_fail),
@@ -143,7 +144,3 @@ def _imported(k: Kernel, name: str) -> str:
     symbol = f"@{name.partition('.')[2]}_"
     k.unit.globals[symbol] = f"declare void {symbol}()"
     return symbol
-
-
-def _padded(nbytes: int) -> int:
-    return nbytes + -nbytes % ALIGNMENT
