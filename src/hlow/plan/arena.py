@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections import defaultdict
 from itertools import count
 
@@ -42,14 +42,17 @@ def _lifetimes(thunks: list[Thunk]) -> dict[Slice, tuple[int, int]]:
     def visit(sequence: list[Thunk]) -> set[Slice]:
         touched: set[Slice] = set()
         for thunk in sequence:
-            start, own = next(clock), slices_of(thunk)
-            if not isinstance(thunk, While):
+            own, sequences = slices_of(thunk), sequences_in(thunk)
+            if not isinstance(thunk, While):  # its predicate is made inside it
                 touch(own)
-            inner = set[Slice]().union(*map(visit, sequences_in(thunk)))
-            if isinstance(thunk, While | For):
-                # What a loop is given from outside must last until its final trip.
-                touch([each for each in inner if each in lifetimes and lifetimes[each][0] < start])
-            touched.update(inner, own)
+            touched.update(own)
+            if sequences:
+                start = next(clock)
+                inner = set[Slice]().union(*map(visit, sequences))
+                if isinstance(thunk, While | For):
+                    # What a loop is given from outside must last until its final trip.
+                    touch([each for each in inner if each in lifetimes and lifetimes[each][0] < start])
+                touched.update(inner)
         return touched
 
     visit(thunks)
@@ -59,26 +62,34 @@ def _lifetimes(thunks: list[Thunk]) -> dict[Slice, tuple[int, int]]:
 class _Arena:
     def __init__(self) -> None:
         self.size = 0
-        self.holes: list[tuple[int, int]] = []  # (start, end), in order
+        self.holes: list[tuple[int, int]] = []  # (size, start), in order
+        self.end_of: dict[int, int] = {}  # each hole, by its start
+        self.start_of: dict[int, int] = {}  # and by its end
 
     def take(self, nbytes: int) -> int:
         """The smallest hole that fits; else the end, with any hole that reaches it."""
-        fitting = [(end - start, i) for i, (start, end) in enumerate(self.holes) if end - start >= nbytes]
-        if not fitting:
-            start = self.holes.pop()[0] if self.holes and self.holes[-1][1] == self.size else self.size
-            self.size = start + nbytes
-            return start
-        i = min(fitting)[1]
-        start, end = self.holes[i]
-        self.holes[i : i + 1] = [(start + nbytes, end)] if start + nbytes < end else []
+        fitting = bisect_left(self.holes, (nbytes, 0))
+        start = self.holes[fitting][1] if fitting < len(self.holes) else self.start_of.get(self.size, self.size)
+        if start in self.end_of and (end := self.close(start)) > start + nbytes:
+            self.open(start + nbytes, end)
+        self.size = max(self.size, start + nbytes)
         return start
 
     def give_back(self, start: int, nbytes: int) -> None:
         end = start + nbytes
-        i = bisect_left(self.holes, (start, end))
-        if i < len(self.holes) and self.holes[i][0] == end:
-            end = self.holes.pop(i)[1]
-        if i and self.holes[i - 1][1] == start:
-            i -= 1
-            start = self.holes.pop(i)[0]
-        self.holes.insert(i, (start, end))
+        if end in self.end_of:
+            end = self.close(end)
+        if start in self.start_of:
+            start = self.start_of[start]
+            self.close(start)
+        self.open(start, end)
+
+    def open(self, start: int, end: int) -> None:
+        self.end_of[start], self.start_of[end] = end, start
+        insort(self.holes, (end - start, start))
+
+    def close(self, start: int) -> int:
+        """Remove the hole that starts here, and return its end."""
+        end = self.end_of.pop(start)
+        del self.start_of[end], self.holes[bisect_left(self.holes, (end - start, start))]
+        return end

@@ -11,16 +11,17 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from hlow.ir import Computation, Node, Op
 from hlow.passes.simplify.constants import splat_value
+from hlow.plan.in_place import InPlace
 from hlow.plan.schedule import schedule
+from hlow.plan.stacking import stacked_state
 from hlow.plan.thunks import Call, Copy, Fill, For, Launch, Plan, Slice, Space, Switch, Thunk, While, sequences_in
-from hlow.plan.values import Value, first_in_place, may_overwrite, overwrites, results_of, value_of
+from hlow.plan.values import Value, results_of, stored_value
 
 _WORTH_ALTERNATING = 4096  # bytes
 
@@ -28,22 +29,21 @@ _WORTH_ALTERNATING = 4096  # bytes
 def assign_entry(entry: Computation, workspace: Callable[[Node], int], donated: Collection[int]) -> Plan:
     outputs = [Slice(x.shape.nbytes, Space.OUTPUT, i) for i, x in enumerate(entry.results)]
     inputs = [Slice(x.shape.nbytes, Space.INPUT, i) for i, x in enumerate(entry.parameters)]
-    donations = _match_donations(entry, donated)
+    program = _Program(workspace)
+    donations = _match_donations(entry, donated, program.in_place) if donated else {}
     for output, given in donations.items():
         inputs[given] = outputs[output]
-    program = _Program(workspace)
     thunks = _Sequence(program, entry, inputs, {inputs[i] for i in donated}, outputs).thunks()
     shapes = [tuple(x.shape for x in nodes) for nodes in (entry.parameters, entry.results)]
     return Plan(thunks, shapes[0], shapes[1], program.constants, 0, donations)
 
 
-def _match_donations(entry: Computation, donated: Collection[int]) -> dict[int, int]:
+def _match_donations(entry: Computation, donated: Collection[int], in_place: InPlace) -> dict[int, int]:
     """Pair outputs with donated inputs of their shape: first those that they are updates of, then in order."""
     spare = {entry.parameters[i]: i for i in sorted(donated)}
     pairs: dict[int, int] = {}
-    updates = cache(overwrites)
-    for i, result in enumerate(entry.results if spare else ()):
-        first = first_in_place(value_of(result), updates).node
+    for i, result in enumerate(entry.results):
+        first = in_place.first(stored_value(result)).node
         if first in spare and first.type == result.type:
             pairs[i] = spare.pop(first)
     by_shape: dict[Any, list[int]] = {}
@@ -59,7 +59,7 @@ class _Program:
     """What all the sequences of a plan share."""
 
     def __init__(self, workspace: Callable[[Node], int]) -> None:
-        self.workspace = workspace
+        self.workspace, self.in_place = workspace, InPlace()
         self.constants: list[np.ndarray[Any, Any]] = []
         self.slices: dict[Any, Slice] = {}
 
@@ -83,6 +83,8 @@ class _Storage:
 
 
 class _Sequence:
+    """The thunks of one computation. It may overwrite the `writable` ones among its `arguments`."""
+
     def __init__(
         self,
         program: _Program,
@@ -91,20 +93,22 @@ class _Sequence:
         writable: Collection[Slice],
         destinations: Sequence[Slice],
     ) -> None:
-        self.program, self.destinations = program, destinations
-        self.results = [value_of(x) for x in computation.results]
+        self.program, self.in_place, self.destinations = program, program.in_place, destinations
+        self.results = [stored_value(x) for x in computation.results]
         parameters = {argument: Value(x) for x, argument in zip(computation.parameters, arguments)}
         replaces = {result: parameters[to] for result, to in zip(self.results, destinations) if to in parameters}
-        self.steps = schedule(computation, replaces)
+        self.steps = schedule(computation, replaces, self.in_place)
+        self.operands = {step: [stored_value(x) for x in step.operands] for step in self.steps}
+        self.unset = {step: stacked_state(step) for step in self.steps if step.op is Op.LOOP}
+        self.last_use = self.last_uses()
 
-        self.last_use: dict[Value, float] = {value_of(x): i for i, step in enumerate(self.steps) for x in step.operands}
-        self.last_use |= dict.fromkeys(self.results, math.inf)
         self.storage: dict[Value, _Storage] = {}
-        for x, argument in zip(computation.parameters, arguments):
-            self.storage[Value(x)] = _Storage(argument, -1, self.last_use.get(Value(x), -1), argument in writable, True)
-        for x in computation.nodes:
-            if x.op is Op.CONSTANT:
-                self.storage[Value(x)] = _Storage(program.constant(x), -1, math.inf, False, True)
+        for x, argument in zip(map(Value, computation.parameters), arguments):
+            death = self.last_use.get(x, -1)
+            self.storage[x] = _Storage(argument, -1, death, is_writable=argument in writable, is_placed=True)
+        for constant in (x for x in computation.nodes if x.op is Op.CONSTANT):
+            home = program.constant(constant)
+            self.storage[Value(constant)] = _Storage(home, -1, math.inf, is_writable=False, is_placed=True)
         self.occupants = {argument: self.storage[value] for argument, value in parameters.items()}
         self.copied: dict[Value, Value] = {}  # results that start as a copy of an operand
 
@@ -113,25 +117,33 @@ class _Sequence:
         for result, destination in zip(self.results, destinations):
             self.move_into(self.storage[result], destination)
 
+    def last_uses(self) -> dict[Value, float]:
+        """For each value that is read, the number of the last step to do so."""
+        last: dict[Value, float] = {}
+        for i, (step, operands) in enumerate(self.operands.items()):
+            unset = self.unset.get(step, ())
+            last.update({x: i for number, x in enumerate(operands) if number not in unset})
+        return last | dict.fromkeys(self.results, math.inf)
+
     def place_results(self, i: int, step: Node) -> None:
-        reads = Counter(map(value_of, step.operands))
-        updated = overwrites(step)
+        operands, updates, unset = self.operands[step], self.in_place.updates(step), self.unset.get(step, ())
+        shared = {x for x, times in Counter(operands).items() if times > 1} if updates else set()
         for result in results_of(step):
-            death = self.last_use.get(result, i)
-            operand = updated.get(result.number)
-            if operand is not None and self.can_take_over(i, step, operand, result.number, reads):
-                storage = self.storage[result] = self.storage[value_of(step.operands[operand])]
+            death, number = self.last_use.get(result, i), None if result.number in unset else updates.get(result.number)
+            if number is not None and operands[number] not in shared and self.can_take_over(i, number, result):
+                storage = self.storage[result] = self.storage[operands[number]]
                 storage.death = death
             else:
                 self.storage[result] = _Storage(Slice(result.shape.nbytes), i, death)
-                if operand is not None and step.op is not Op.SWITCH:
-                    self.copied[result] = value_of(step.operands[operand])
+                if number is not None and step.op is not Op.SWITCH:  # a branch makes its own copies
+                    self.copied[result] = operands[number]
 
-    def can_take_over(self, i: int, step: Node, operand: int, result: int, reads: Counter[Value]) -> bool:
-        value = value_of(step.operands[operand])
-        if not self.storage[value].is_writable or self.last_use[value] != i or reads[value] > 1:
+    def can_take_over(self, i: int, operand: int, result: Value) -> bool:
+        step = result.node
+        value = self.operands[step][operand]
+        if not self.storage[value].is_writable or self.last_use[value] != i:
             return False
-        return step.op is not Op.FUSION or may_overwrite(step, operand, result)
+        return step.op is not Op.FUSION or self.in_place.may_overwrite(step, operand, result.number)
 
     def move_into(self, storage: _Storage, destination: Slice) -> None:
         """Have a result made in its destination, if what is there is no longer needed when it begins."""
@@ -144,26 +156,29 @@ class _Sequence:
         if old.death != new.birth:
             return old.death < new.birth
         step = self.steps[new.birth]
-        if step.op is not Op.FUSION or overwrites(step):
+        if step.op is not Op.FUSION or self.in_place.updates(step):
             return False
         result = next(value.number for value in results_of(step) if self.storage[value] is new)
-        reads = [j for j, x in enumerate(step.operands) if self.storage[value_of(x)] is old]
-        return all(may_overwrite(step, j, result) for j in reads)
+        reads = [j for j, x in enumerate(self.operands[step]) if self.storage[x] is old]
+        return all(self.in_place.may_overwrite(step, j, result) for j in reads)
 
     def thunks(self) -> list[Thunk]:
         thunks: list[Thunk] = []
-        for step in self.steps:
-            inputs = [self.storage[value_of(x)].slice for x in step.operands]
-            outputs = [self.storage[value].slice for value in results_of(step)]
-            for value, output in zip(results_of(step), outputs):
-                if (source := self.copied.get(value)) is None:
-                    continue
-                if (pattern := _fill_pattern(source.node)) is not None:
-                    thunks.append(Fill(output, pattern))
-                else:
-                    thunks += _copy(self.storage[source].slice, output, "it is updated, but still needed")
+        for step, operands in self.operands.items():
+            results = results_of(step)
+            if step.op is Op.FUSION and not any(x in self.last_use for x in results):
+                continue  # a fill that only unset state was to start from
+            inputs, outputs = [self.storage[x].slice for x in operands], [self.storage[x].slice for x in results]
+            for result, output in zip(results, outputs):
+                if result in self.copied:
+                    thunks += self.start_as(self.copied[result], output)
             thunks += self.loop(step, inputs, outputs) if step.op is Op.LOOP else [self.thunk(step, inputs, outputs)]
         return thunks + _parallel_copy([(self.storage[x].slice, to) for x, to in zip(self.results, self.destinations)])
+
+    def start_as(self, source: Value, destination: Slice) -> list[Thunk]:
+        if (pattern := _fill_pattern(source.node)) is not None:
+            return [Fill(destination, pattern)]
+        return _copy(self.storage[source].slice, destination, "it is updated, but still needed")
 
     def nested(self, callee: Computation, arguments: list[Slice], own: list[Slice], into: list[Slice]) -> list[Thunk]:
         return _Sequence(self.program, callee, arguments, set(own), into).thunks()
@@ -189,10 +204,11 @@ class _Sequence:
             return [While(self.nested(step.attrs["condition"], state + invariants, [], [predicate]), predicate, body)]
         # State that cannot be updated in place, such as a stencil's, goes to and fro between two slices.
         copied = {x.destination for x in body if isinstance(x, Copy) and x.source.nbytes >= _WORTH_ALTERNATING}
+        unset = [state[i] for i in sorted(self.unset[step])]
         if copied.isdisjoint(state) or any(map(sequences_in, body)):
-            return [For(count, body)]
+            return [For(count, body, unset)]
         other = [Slice(each.nbytes) if each in copied else each for each in state]
-        pairs = For(count // 2, [For(1, trip(state, other)), For(1, trip(other, state))])
+        pairs = For(count // 2, [For(1, trip(state, other)), For(1, trip(other, state))], unset)
         return [pairs, For(1, body)] if count % 2 else [pairs]
 
 

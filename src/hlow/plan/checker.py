@@ -7,10 +7,13 @@ value that its instruction asks for.
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import defaultdict
+from typing import NamedTuple
 
 from hlow.ir import Node, Op
+from hlow.plan.in_place import InPlace
 from hlow.plan.thunks import Call, Copy, Fill, For, Launch, Plan, Slice, Space, Switch, Thunk, While
-from hlow.plan.values import Value, overwrites, value_of
+from hlow.plan.values import Value, stored_value
 
 
 class OverlapError(AssertionError):
@@ -18,92 +21,140 @@ class OverlapError(AssertionError):
 
 
 def check_plan(plan: Plan) -> None:
-    _Memory(plan).run(plan.thunks, repeats=True)
+    _Checker(plan).run(plan.thunks, repeats=True)
+
+
+class _Contents(NamedTuple):
+    """What a slice holds. It has a name only while the run of the sequence that made it lasts."""
+
+    value: Value | None
+    run: int
+
+
+_NAMELESS = _Contents(None, -1)
 
 
 class _Memory:
+    """The slices that are intact, and a journal by which a branch's writes can be undone."""
+
+    def __init__(self, scratch_bytes: int) -> None:
+        self.scratch_bytes = scratch_bytes
+        self.holds: dict[Slice, _Contents] = {}
+        self.starts: list[int] = []  # the offsets of the scratch slices among them, in order
+        self.at: dict[int, Slice] = {}
+        self.journal: list[tuple[Slice, _Contents | None]] = []
+
+    def read(self, each: Slice) -> _Contents:
+        if (contents := self.holds.get(each)) is None and _takes_scratch(each):
+            raise OverlapError(f"{each} is read, but was never written or has been overwritten")
+        return contents or _NAMELESS
+
+    def write(self, each: Slice, contents: _Contents) -> None:
+        if each.space is Space.CONSTANT:
+            raise OverlapError(f"{each} is written")
+        if each not in self.holds and _takes_scratch(each):
+            if each.offset + each.nbytes > self.scratch_bytes:
+                raise OverlapError(f"{each} lies beyond the arena")
+            while below := bisect_left(self.starts, each.offset + each.nbytes):
+                other = self.at[self.starts[below - 1]]
+                if other.offset + other.nbytes <= each.offset:
+                    break
+                self.change(other, None)
+        self.change(each, contents)
+
+    def change(self, each: Slice, contents: _Contents | None) -> None:
+        """None destroys the slice."""
+        before = self.holds.pop(each, None)
+        self.journal.append((each, before))
+        if contents:
+            self.holds[each] = contents
+        if (before is None) != (contents is None) and _takes_scratch(each):
+            place = bisect_left(self.starts, each.offset)
+            if contents:
+                self.starts.insert(place, each.offset)
+                self.at[each.offset] = each
+            else:
+                del self.starts[place]
+
+    def undo(self, mark: int) -> dict[Slice, _Contents | None]:
+        """Go back to when the journal had this length. Returns how the slices that had changed since were left."""
+        changes = self.journal[mark:]
+        outcome = {each: self.holds.get(each) for each, _ in changes}
+        for each, before in reversed(changes):
+            self.change(each, before)
+        del self.journal[mark:]
+        return outcome
+
+
+def _takes_scratch(each: Slice) -> bool:
+    return each.space is Space.SCRATCH and each.nbytes > 0
+
+
+class _Checker:
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        # None stands for a value that no kernel of the current sequence made: a parameter, or a loop's result.
-        self.holds: dict[Slice, Value | None] = {}
-        self.intact: list[Slice] = []  # scratch, by offset
+        self.memory, self.in_place = _Memory(plan.scratch_bytes), InPlace()
+        self.runs = 0  # of sequences, so far
 
     def run(self, thunks: list[Thunk], *, repeats: bool) -> None:
-        made: set[Node] = set()
+        self.runs += 1
+        run, memory, made = self.runs, self.memory, set[Node]()
         trips = (True, False) if repeats else (False,)  # a second trip finds what the first one destroyed
         for thunk in thunks:
             match thunk:
-                case Launch(node, inputs, outputs) | Call(node, inputs, outputs):
-                    self.execute(thunk, made)
-                    made.add(node)
-                    for each in inputs:  # an output must not have landed on an input, except as its very self
-                        self.read(each)
-                    for each in outputs:
-                        self.read(each)
+                case Launch() | Call():
+                    self.execute(thunk, run, made)
                 case Copy(source, destination):
-                    self.write(destination, self.read(source))
-                    self.read(source)
+                    memory.write(destination, memory.read(source))
+                    memory.read(source)
                 case Fill(destination):
-                    self.write(destination, None)
+                    memory.write(destination, _NAMELESS)
                 case While(condition, predicate, body):
                     for again in trips:
                         self.run(condition, repeats=again)
-                        self.read(predicate)
+                        memory.read(predicate)
                         self.run(body, repeats=again)
-                case For(_, body):
+                case For(_, body, unset):
+                    for each in unset:
+                        memory.write(each, _NAMELESS)
                     for again in trips:
                         self.run(body, repeats=again)
                 case Switch(choice, branches):
-                    self.read(choice)
+                    memory.read(choice)
                     self.switch(branches, repeats)
-        for each, value in self.holds.items() if thunks is not self.plan.thunks else ():
-            if value and value.node in made:
-                self.holds[each] = None
 
     def switch(self, branches: list[list[Thunk]], repeats: bool) -> None:
-        before, outcomes = (self.holds, self.intact), []
+        """Afterwards a slice is intact if every branch leaves it so."""
+        memory, outcomes = self.memory, defaultdict[Slice, list[_Contents | None]](list)
         for branch in branches:
-            self.holds, self.intact = dict(before[0]), list(before[1])
+            mark = len(memory.journal)
             self.run(branch, repeats=repeats)
-            outcomes.append(self.holds)
-        kept = [
-            each for each in self.holds if all(each in other or each.space is not Space.SCRATCH for other in outcomes)
-        ]
-        self.holds = {x: self.holds[x] if all(o.get(x) == self.holds[x] for o in outcomes) else None for x in kept}
-        self.intact = [each for each in self.intact if each in self.holds]
+            for each, contents in memory.undo(mark).items():
+                outcomes[each].append(contents)
+        merged = {}
+        for each, found in outcomes.items():
+            cases = {*found, memory.holds.get(each)} if len(found) < len(branches) else set(found)
+            if None not in cases:
+                merged[each] = cases.pop() if len(cases) == 1 else _NAMELESS
+            memory.change(each, None)
+        for each, contents in merged.items():
+            memory.change(each, contents)
 
-    def execute(self, thunk: Launch | Call, made: set[Node]) -> None:
-        node = thunk.node
+    def execute(self, thunk: Launch | Call, run: int, made: set[Node]) -> None:
+        node, memory = thunk.node, self.memory
         for operand, each in zip(node.operands, thunk.inputs):
-            wanted, found = value_of(operand), self.read(each)
-            is_known = wanted.node in made
-            if each.nbytes and (
-                found != wanted if is_known else found and found.node in made and wanted.node.op is Op.PARAMETER
-            ):
+            wanted, contents = stored_value(operand), memory.read(each)
+            found = contents.value if contents.run == run else None
+            # The result of a loop, a branch or a fill has no name, and may be a copy of any value.
+            expected = wanted if wanted.node in made else None if wanted.node.op is Op.PARAMETER else found
+            if each.nbytes and found != expected:
                 raise OverlapError(f"{node} reads {each} for {wanted}, but finds {found}")
-        for i in overwrites(node):
-            self.read(thunk.outputs[i])
-        if isinstance(thunk, Launch):
-            self.write(thunk.workspace, None)
+        for i in self.in_place.updates(node):
+            memory.read(thunk.outputs[i])
+        workspace = [thunk.workspace] if isinstance(thunk, Launch) and thunk.workspace.nbytes else []
+        for each in workspace:
+            memory.write(each, _NAMELESS)
         for i, each in enumerate(thunk.outputs):
-            self.write(each, Value(node, i))
-        if isinstance(thunk, Launch):
-            self.read(thunk.workspace)
-
-    def read(self, each: Slice) -> Value | None:
-        if each.space is Space.SCRATCH and each.nbytes and each not in self.holds:
-            raise OverlapError(f"{each} is read, but was never written or has been overwritten")
-        return self.holds.get(each)
-
-    def write(self, each: Slice, value: Value | None) -> None:
-        if each.space is Space.CONSTANT:
-            raise OverlapError(f"{each} is written")
-        if each.space is Space.SCRATCH and each.nbytes and each not in self.holds:
-            if each.offset + each.nbytes > self.plan.scratch_bytes:
-                raise OverlapError(f"{each} lies beyond the arena")
-            first = bisect_left(self.intact, each.offset + 1, key=lambda other: other.offset + other.nbytes)
-            last = bisect_left(self.intact, each.offset + each.nbytes, key=lambda other: other.offset)
-            for destroyed in self.intact[first:last]:
-                del self.holds[destroyed]
-            self.intact[first:last] = [each]
-        self.holds[each] = value
+            memory.write(each, _Contents(Value(node, i), run))
+        for each in (*workspace, *thunk.inputs, *thunk.outputs):  # none landed on another, except as its very self
+            memory.read(each)
+        made.add(node)

@@ -4,83 +4,113 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from functools import cache
 from itertools import pairwise
 
 from hlow.ir import Computation, Node, Op
-from hlow.plan.values import Value, first_in_place, overwrites, results_of, steps_of, value_of
+from hlow.plan.in_place import InPlace
+from hlow.plan.values import Value, steps_of, stored_value, value_of
 
 
-def schedule(computation: Computation, replaces: dict[Value, Value]) -> list[Node]:
+def schedule(computation: Computation, replaces: dict[Value, Value], in_place: InPlace) -> list[Node]:
     """Depth first, except that a step that frees memory goes early, and one that overwrites a value goes late.
 
-    `replaces` maps a result to the parameter whose memory it should end up in, as a loop's state does.
+    `replaces` maps a result to the parameter whose memory it should end up in, as a loop's state does. Barriers have
+    done their work once the order is known, so they are left out of it.
     """
     steps = steps_of(computation)
-    place = {step: i for i, step in enumerate(steps)}
-    reads = {step: dict.fromkeys(map(value_of, step.operands)) for step in steps}
-    readers: dict[Value, set[Node]] = defaultdict(set)
-    followers: dict[Node, list[Node]] = defaultdict(list)
-    awaited = dict.fromkeys(steps, 0)
-    for step in steps:
-        for value in reads[step]:
-            readers[value].add(step)
-    edges = [(value.node, step) for step in steps for value in reads[step] if value.node in place]
-    for earlier, later in [*edges, *pairwise(computation.effects)]:
-        followers[earlier].append(later)
-        awaited[later] += 1
+    if len(steps) > 1:
+        steps = _Scheduler(computation, steps, replaces, in_place).run()
+    return [step for step in steps if step.op is not Op.OPT_BARRIER]
 
-    destroyers = _destroyers(steps, replaces)
-    endangered: dict[Node, set[Value]] = defaultdict(set)  # what a step would destroy while others have yet to read it
-    for value, destroying in destroyers.items():
-        for step in destroying:
-            endangered[step].add(value)
-    growth = {step: sum(value.shape.nbytes for value in results_of(step)) for step in steps}  # of memory, in bytes
-    kept = set(map(value_of, computation.results))
 
-    def note_readers(value: Value) -> list[Node]:
+class _Scheduler:
+    def __init__(
+        self, computation: Computation, steps: list[Node], replaces: dict[Value, Value], in_place: InPlace
+    ) -> None:
+        self.steps, self.place = steps, {step: i for i, step in enumerate(steps)}
+        self.kept = set(map(stored_value, computation.results))
+        self.followers: dict[Node, list[Node]] = {step: [] for step in steps}
+        self.awaited = dict.fromkeys(steps, 0)  # how many of the steps that it follows have yet to run
+        self.reads: dict[Node, dict[Value, None]] = {}
+        self.readers: dict[Value, set[Node]] = defaultdict(set)  # those that have yet to run
+        self.growth: dict[Node, int] = {}  # of the memory in use, in bytes, if the step ran now
+        self.released: set[Node] = set()  # the steps that follow a barrier
+        for step in steps:
+            self.add(step)
+        for earlier, later in pairwise(computation.effects):
+            self.require(earlier, later)
+
+        self.destroyers = _destroyers(steps, replaces, in_place)
+        self.endangered: dict[Node, set[Value]] = {}  # what a step would destroy while others have yet to read it
+        for value, destroyers in self.destroyers.items():
+            for step in destroyers:
+                self.endangered.setdefault(step, set()).add(value)
+        for value in self.readers.keys() | self.destroyers.keys():
+            self.note_readers(value)
+
+    def add(self, step: Node) -> None:
+        is_barrier = step.op is Op.OPT_BARRIER
+        operands = step.operands[0].operands if is_barrier else step.operands
+        for earlier in (value_of(x).node for x in operands):
+            if earlier in self.place:
+                self.require(earlier, step)
+                if not is_barrier and (earlier in self.released or earlier.op is Op.OPT_BARRIER):
+                    self.released.add(step)
+        self.reads[step] = {} if is_barrier else dict.fromkeys(map(stored_value, operands))
+        for value in self.reads[step]:
+            self.readers[value].add(step)
+        self.growth[step] = sum([shape.nbytes for shape in step.type.leaves()])
+
+    def require(self, earlier: Node, later: Node) -> None:
+        self.followers[earlier].append(later)
+        self.awaited[later] += 1
+
+    def note_readers(self, value: Value) -> list[Node]:
         """Take account of how few readers a value has left, and return the steps that this matters to."""
-        if len(left := readers[value]) > 1:
+        left, destroyers = self.readers[value], self.destroyers.get(value, ())
+        if len(left) > 1:
             return []
-        for step in left if value.node in place and value not in kept else ():
-            growth[step] -= value.shape.nbytes
-        for step in destroyers[value]:
+        if value.node in self.place and value not in self.kept:
+            for step in left:
+                self.growth[step] -= value.shape.nbytes
+        for step in destroyers:
             if left <= {step}:
-                endangered[step].discard(value)
-        return [*left, *destroyers[value]]
+                self.endangered[step].discard(value)
+        return [*left, *destroyers]
 
-    def priority(step: Node) -> tuple[bool, bool, int]:
+    def priority(self, step: Node) -> tuple[bool, bool, bool, int]:
+        """What one barrier releases is finished ahead of the next, so that what is recomputed is soon freed."""
         may_wait = step.op is Op.HOST_CALL and not step.operands and step.has_effects  # for a feed or a transfer
-        return may_wait or bool(endangered[step]), growth[step] > 0, place[step]
+        is_deferred = may_wait or bool(self.endangered.get(step))
+        return is_deferred, self.growth[step] > 0, step not in self.released, self.place[step]
 
-    for value in readers.keys() | destroyers.keys():
-        note_readers(value)
-    ready = sorted(priority(step) for step in steps if not awaited[step])
-    order: dict[Node, None] = {}
-    while ready:
-        step = steps[heapq.heappop(ready)[-1]]
-        if step in order:
-            continue  # a priority only ever improves, so this entry is an older one
-        order[step] = None
-        changed = list(followers[step])
-        for follower in followers[step]:
-            awaited[follower] -= 1
-        for value in reads[step]:
-            readers[value].discard(step)
-            changed += note_readers(value)
-        for each in dict.fromkeys(changed):
-            if not awaited[each] and each not in order:
-                heapq.heappush(ready, priority(each))
-    return list(order)
+    def run(self) -> list[Node]:
+        ready = sorted([self.priority(step) for step in self.steps if not self.awaited[step]])
+        order: dict[Node, None] = {}
+        while ready:
+            step = self.steps[heapq.heappop(ready)[-1]]
+            if step in order:
+                continue  # a priority only ever improves, so this entry is an older one
+            order[step] = None
+            changed = list(self.followers[step])
+            for follower in changed:
+                self.awaited[follower] -= 1
+            for value in self.reads[step]:
+                self.readers[value].discard(step)
+                changed += self.note_readers(value)
+            for each in dict.fromkeys(changed):
+                if not self.awaited[each] and each not in order:
+                    heapq.heappush(ready, self.priority(each))
+        return list(order)
 
 
-def _destroyers(steps: list[Node], replaces: dict[Value, Value]) -> dict[Value, list[Node]]:
+def _destroyers(steps: list[Node], replaces: dict[Value, Value], in_place: InPlace) -> dict[Value, list[Node]]:
     """The steps that would like to write over each value."""
-    updates, destroyers = cache(overwrites), defaultdict[Value, list[Node]](list)
+    destroyers: dict[Value, list[Node]] = defaultdict(list)
     for step in steps:
-        for i in updates(step).values():
-            destroyers[value_of(step.operands[i])].append(step)
+        for i in in_place.updates(step).values():
+            destroyers[stored_value(step.operands[i])].append(step)
     for result, parameter in replaces.items():
-        if (first := first_in_place(result, updates).node).op not in (Op.PARAMETER, Op.CONSTANT):
+        if (first := in_place.first(result).node).op not in (Op.PARAMETER, Op.CONSTANT):
             destroyers[parameter].append(first)
     return destroyers

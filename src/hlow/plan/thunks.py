@@ -81,6 +81,7 @@ class While:
 class For:
     count: int
     body: list[Thunk]
+    unset: list[Slice] = field(default_factory=list)  # state with no initial value, since the trips write all of it
 
 
 @dataclass(eq=False)
@@ -131,6 +132,8 @@ def slices_of(thunk: Thunk) -> list[Slice]:
             return [*inputs, *outputs]
         case Copy(source, destination):
             return [source, destination]
+        case For(_, _, unset):
+            return unset
         case Fill(only) | While(_, only) | Switch(only):
             return [only]
     return []
