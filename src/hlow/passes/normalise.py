@@ -7,18 +7,20 @@ After:
     out = (f32[8], s32[]) loop(x, i), condition=more, body=step
 
 Calls and XLA's own fusions are inlined, and layouts become transposes where they matter. Tokens vanish: side effects
-run in program order, which is one order that their tokens allow.
+run in program order, which is one order that their tokens allow. A barrier that stays takes a flat tuple.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from hlow.errors import UnsupportedError
 from hlow.host import request_for
 from hlow.ir import AnyShape, Computation, DType, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.rewrite import map_callees
+from hlow.passes.barriers import barrier, drop_idle_barriers
 from hlow.recipes import layouts
 from hlow.recipes.library_calls import as_ordinary
 
@@ -27,6 +29,13 @@ Tree = Any
 
 _FOR_DYNAMIC_SHAPES = ("PadToStatic", "SliceToDynamic")
 _BECOME_LOOPS = (Op.MAP, Op.SCAN)
+# These take arrays and make one, so they stay as they are.
+_PLAIN = {op for op in Op if not (op.row.tuples or op.row.effect or op.callee_attrs)} - {
+    Op.BITCAST,
+    Op.SELECT,
+    Op.CLAMP,
+}
+_MOST_IDLE_PARAMETERS = 256  # of a switch, in all its branches, beyond a few for each that is used
 
 
 def normalise(entry: Computation) -> Computation:
@@ -35,35 +44,40 @@ def normalise(entry: Computation) -> Computation:
 
 class _Normaliser:
     def __init__(self) -> None:
-        self.effects: list[Node] = []
+        self.effects: list[Node] = []  # of the computation being built
+        self.barriers = 0  # so far
         self.callees: dict[int, tuple[Computation, Computation]] = {}
 
     def flat(self, old: Computation, *, as_tuple: bool) -> Computation:
         """`old` with a parameter for each array that it takes."""
         own = [(shape, x.origin) for x in old.parameters for shape in x.type.leaves()]
         parameters = [build.parameter(i, _row_major(shape), origin) for i, (shape, origin) in enumerate(own)]
-        return self.on_parameters(old, parameters, iter(parameters), as_tuple=as_tuple)
+        leaves = iter(parameters)
+        arguments = [_assembled(x.type, leaves) for x in old.parameters]
+        return self.traced(old.name, parameters, lambda: self.inline(old, arguments), as_tuple=as_tuple)
 
-    def on_parameters(
-        self, old: Computation, parameters: Sequence[Node], leaves: Iterator[Node], *, as_tuple: bool
-    ) -> Computation:
-        """`old` with new parameters, of which `leaves` are the arrays that it took."""
-        outer, self.effects = self.effects, []
-        result = self.inline(old, [_assembled(x.type, leaves) for x in old.parameters])
+    def traced(self, name: str, parameters: Sequence[Node], body: Callable[[], Tree], *, as_tuple: bool) -> Computation:
+        outer, self.effects, barriers = self.effects, [], self.barriers
+        result = body()
         effects, self.effects = self.effects, outer
         root = result if isinstance(result, Node) and not as_tuple else build.tuple_of(_leaves(result))
-        return Computation(old.name, parameters, root, effects)
+        computation = Computation(name, parameters, root, effects)
+        return drop_idle_barriers(computation) if self.barriers > barriers else computation
 
     def callee(self, old: Computation) -> Computation:
+        """Remembered by id, since equal computations have different origins."""
         if id(old) not in self.callees:
             self.callees[id(old)] = old, self.flat(old, as_tuple=False)
         return self.callees[id(old)][1]
 
     def inline(self, computation: Computation, arguments: Sequence[Tree]) -> Tree:
         values: dict[Node, Tree] = dict(zip(computation.parameters, arguments))
-        for node in computation.nodes:
-            if node.op is not Op.PARAMETER:
-                values[node] = self.convert(node, [values[x] for x in node.operands])
+        for node in computation.nodes[len(arguments) :]:
+            operands = [values[x] for x in node.operands]
+            if node.op in _PLAIN and isinstance(node.type, Shape):
+                values[node] = Node(node.op, tuple(operands), node.attrs, _row_major(node.type), node.origin)
+            else:
+                values[node] = self.convert(node, operands)
         return values[computation.root]
 
     def convert(self, node: Node, operands: list[Tree]) -> Tree:
@@ -72,8 +86,11 @@ class _Normaliser:
                 return operands
             case Op.GET_TUPLE_ELEMENT:
                 return operands[0][node.attrs["index"]]
-            case Op.COPY | Op.OPT_BARRIER | Op.ADD_DEPENDENCY:
+            case Op.COPY | Op.ADD_DEPENDENCY:
                 return operands[0]
+            case Op.OPT_BARRIER:
+                self.barriers += 1
+                return self.emit(node, barrier(_leaves(operands)))
             case Op.AFTER_ALL:
                 return None
             case Op.CALL | Op.FUSION:
@@ -87,7 +104,8 @@ class _Normaliser:
                 body = self.flat(node.attrs["body"], as_tuple=True)
                 return self.emit(node, make(Op.LOOP, *_leaves(operands), condition=condition, body=body))
             case Op.CONDITIONAL:
-                return self.emit(node, self.switch(node, operands[0], operands[1:]))
+                which = build.convert(~operands[0], DType.S32) if operands[0].dtype is DType.PRED else operands[0]
+                return self.switch(node, which, list(zip(node.callees, operands[1:])))
             case Op.CUSTOM_CALL | Op.INFEED | Op.OUTFEED:
                 if node.attrs.get("custom_call_target") not in _FOR_DYNAMIC_SHAPES:
                     return self.external(node, operands)
@@ -95,9 +113,7 @@ class _Normaliser:
         new = Node(node.op, tuple(operands), node.attrs, shape, node.origin)
         if node.op.callee_attrs and node.op not in _BECOME_LOOPS and any(x.effects for x in node.callees):
             raise UnsupportedError(f"the computation that a {node.op} applies cannot have side effects", node.span)
-        if node.op.callee_attrs or node.op.row.effect or isinstance(shape, TupleShape):
-            return self.emit(node, map_callees(new, self.callee))
-        return new
+        return self.emit(node, map_callees(new, self.callee))
 
     def emit(self, old: Node, new: Node) -> Tree:
         new.origin = old.origin
@@ -105,15 +121,31 @@ class _Normaliser:
             self.effects.append(new)
         return _assembled(old.type, iter(build.elements(new)))
 
-    def switch(self, node: Node, which: Node, operands: list[Tree]) -> Node:
-        """Every branch takes every array. One that several branches want is passed once."""
-        passed, branches = list(dict.fromkeys(_leaves(operands))), []
-        for branch, operand in zip(node.callees, operands):
-            own = {x: build.parameter(i, x.type) for i, x in enumerate(passed)}
-            leaves = (own[x] for x in _leaves(operand))
-            branches.append(self.on_parameters(branch, list(own.values()), leaves, as_tuple=True))
-        choice = build.convert(~which, DType.S32) if which.dtype is DType.PRED else which
-        return make(Op.SWITCH, choice, *passed, branch_computations=branches)
+    def switch(self, node: Node, which: Node, cases: Sequence[tuple[Computation, Tree]]) -> Tree:
+        """Every branch takes every array. Many branches with arrays of their own are therefore chosen by halves."""
+        used = _leaves([operand for _, operand in cases])
+        passed, half = list(dict.fromkeys(used)), len(cases) // 2
+        if len(cases) * len(passed) <= 4 * len(used) + _MOST_IDLE_PARAMETERS:
+            branches = [self.branch(node, None, [case], passed) for case in cases]
+        else:
+            rest = which - half
+            passed = list(dict.fromkeys([which, rest, *passed]))
+            branches = [self.branch(node, which, cases[:half], passed), self.branch(node, rest, cases[half:], passed)]
+            which = build.convert(build.reinterpret(which, DType.U32) >= half, DType.S32)
+        return self.emit(node, make(Op.SWITCH, which, *passed, branch_computations=branches))
+
+    def branch(
+        self, node: Node, which: Node | None, cases: Sequence[tuple[Computation, Tree]], passed: list[Node]
+    ) -> Computation:
+        """A computation of the `passed` arrays: the only case, or the one that `which` picks."""
+        own = {x: build.parameter(i, x.type) for i, x in enumerate(passed)}
+        inner = [
+            (callee, _assembled(callee.parameters[0].type, map(own.__getitem__, _leaves(operand))))
+            for callee, operand in cases
+        ]
+        callee, operand = inner[0]
+        body = partial(self.switch, node, own[which], inner) if which else partial(self.inline, callee, [operand])
+        return self.traced(callee.name, list(own.values()), body, as_tuple=True)
 
     def external(self, node: Node, operands: list[Tree]) -> Tree:
         if node.op is Op.CUSTOM_CALL:

@@ -10,6 +10,7 @@ import numpy as np
 from hlow.ir import AnyShape, Computation, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.graph import post_order
 from hlow.ir.rewrite import map_callees
+from hlow.passes.barriers import barrier
 from hlow.recipes import complex_arithmetic, complex_functions
 from hlow.recipes.casts import complex_as_real, parts_of
 from hlow.recipes.complex_arithmetic import Pair
@@ -174,6 +175,8 @@ class _Splitter:
         op = node.op
         if op is Op.TUPLE:
             return list(operands)
+        if op is Op.OPT_BARRIER:
+            return _grouped(iter(build.elements(barrier(_flat(operands)))), node.type.leaves())
         if op is Op.GET_TUPLE_ELEMENT and isinstance(operands[0], list):
             elements: list[Array] = operands[0]
             return elements[int(node.attrs["index"])]

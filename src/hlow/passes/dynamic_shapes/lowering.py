@@ -56,9 +56,9 @@ def _size_rule(node: Node) -> Rule | None:
 
 
 def has_dynamic_shapes(module: Module) -> bool:
-    return any(leaf.dynamic for shape in module.entry.parameter_shapes for leaf in shape.leaves()) or any(
-        _size_rule(node) for computation in module.computations() for node in computation.nodes
-    )
+    if any(leaf.dynamic for shape in module.entry.parameter_shapes for leaf in shape.leaves()):
+        return True
+    return any(_size_rule(node) for computation in module.computations() for node in computation.nodes)
 
 
 def remove_dynamic_shapes(entry: Computation) -> tuple[Computation, DynamicSignature]:
@@ -106,7 +106,7 @@ def _lower(computation: Computation, arguments: Sequence[Padded], messages: dict
     faults, effects = Faults(messages), []
     for node in computation.nodes[len(arguments) :]:
         operands = [x for operand in node.operands for x in values[operand]]
-        if node.op is Op.TUPLE:
+        if node.op in (Op.TUPLE, Op.OPT_BARRIER):
             values[node] = operands
         elif node.op is Op.GET_TUPLE_ELEMENT:
             values[node] = [operands[node.attrs["index"]]]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 
 from hlow.ir import DType, Node, Op, build
 from hlow.ir.rewrite import Rules
 from hlow.passes.simplify.constants import splat_value
 
 rules = Rules()
+_identity_of = cache(build.identity_of)
 
 
 @rules.on(*(op for op in Op if op.elementwise))
@@ -22,8 +24,9 @@ def sink_broadcasts(node: Node) -> Node | None:
         n = f32[8] negate(x)
         y = f32[64,8] broadcast(n), dimensions={1}
     """
-    if not all(x.op is Op.BROADCAST for x in node.operands):
-        return None
+    for x in node.operands:
+        if x.op is not Op.BROADCAST:
+            return None
     axes = sorted({d for x in node.operands for d in x.attrs["dimensions"]})
     if len(axes) == len(node.dims):
         return None
@@ -51,7 +54,7 @@ def _is(node: Node, number: float | None) -> bool:
 @rules.on(Op.ADD, Op.MULTIPLY, Op.AND, Op.OR, Op.XOR, Op.MAXIMUM, Op.MINIMUM)
 def drop_identity(node: Node) -> Node | None:
     x, y = node.operands
-    return x if splat_value(y) is not None and _is(y, build.identity_of(node.op, node.dtype)) else None
+    return x if splat_value(y) is not None and _is(y, _identity_of(node.op, node.dtype)) else None
 
 
 @rules.on(Op.SUBTRACT, Op.SHIFT_LEFT, Op.SHIFT_RIGHT_LOGICAL, Op.SHIFT_RIGHT_ARITHMETIC)
@@ -61,7 +64,7 @@ def drop_zero(node: Node) -> Node | None:
 
 @rules.on(Op.MULTIPLY, Op.AND, Op.OR)
 def absorb(node: Node) -> Node | None:
-    absorbing = build.identity_of(Op.AND, node.dtype) if node.op is Op.OR else 0
+    absorbing = _identity_of(Op.AND, node.dtype) if node.op is Op.OR else 0
     return node.operands[1] if not node.dtype.is_float and _is(node.operands[1], absorbing) else None
 
 

@@ -20,6 +20,7 @@ _MOST_EXPANDED = 64  # elements of a broadcast or an iota that may be written ou
 
 _INEXACT = {Op.RSQRT, Op.CBRT, Op.POWER, Op.EXPONENTIAL, Op.EXPONENTIAL_MINUS_ONE, Op.LOG, Op.LOG_PLUS_ONE, Op.LOGISTIC}
 _INEXACT |= {Op.SINE, Op.COSINE, Op.TAN, Op.TANH, Op.ATAN2, Op.ERF, Op.FMA}
+_KNOWN = frozenset({Op.CONSTANT, Op.IOTA})
 _MOVES = (maps.MOVES | maps.CHOICES) - {Op.BROADCAST}
 _FOLDED = [op for op in Op if (op.elementwise and op not in _INEXACT) or op in _MOVES]
 
@@ -37,7 +38,7 @@ def broadcast_splat(node: Node) -> Node | None:
     if not value.ndim or not value.size:
         return None
     bits = value.reshape(-1).view(f"u{value.itemsize}")
-    if bits[0] != bits[-1] or (bits != bits[0]).any():
+    if bits[0] != bits[-1] or bits.min() != bits.max():
         return None
     return build.broadcast(build.constant(value.reshape(-1)[:1].reshape(())), node.dims)
 
@@ -58,17 +59,15 @@ def folding() -> Rules:
 
 
 def _is_foldable(node: Node) -> bool:
-    if not all(map(_is_known, node.operands)) or (node.op not in _MOVES and node.shape.size > _MOST_COMPUTED):
+    for x in node.operands:
+        if (x.operands[0] if x.op is Op.BROADCAST else x).op not in _KNOWN:
+            return False
+    if node.op not in _MOVES and node.shape.size > _MOST_COMPUTED:
         return False
     written = sum(x.shape.size for x in node.operands if x.op is Op.CONSTANT)
     if any(x.op is not Op.CONSTANT and x.shape.size > max(written, _MOST_EXPANDED) for x in node.operands):
         return False
     return node.shape.size <= max(2 * written, _MOST_EXPANDED)
-
-
-def _is_known(node: Node) -> bool:
-    source = node.operands[0] if node.op is Op.BROADCAST else node
-    return source.op in (Op.CONSTANT, Op.IOTA)
 
 
 def _value(node: Node) -> Any:

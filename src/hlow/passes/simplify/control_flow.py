@@ -13,20 +13,21 @@ from hlow.ir.rewrite import map_callees
 from hlow.passes.simplify.constants import splat_value
 from hlow.passes.simplify.invariants import hoistable
 
+_CONTROL_FLOW = frozenset({Op.LOOP, Op.SWITCH})
 _MOST_UNROLLED_TRIPS = 8
 _MOST_UNROLLED_NODES = 800
 
 
 def simplify_control_flow(computation: Computation) -> Computation:
     """The computation itself, if nothing changed."""
-    if not any(node.op in (Op.LOOP, Op.SWITCH) for node in computation.nodes):
+    if _CONTROL_FLOW.isdisjoint([node.op for node in computation.nodes]):
         return computation
     new: dict[Node, Node] = {}
     effects: list[Node] = []
     for old in computation.nodes:
         operands = tuple([new[x] for x in old.operands])
         node = old if operands == old.operands else old.with_operands(operands)
-        if node.op in (Op.LOOP, Op.SWITCH):
+        if node.op in _CONTROL_FLOW:
             users = computation.users[old]
             whole = old is computation.root
             used = set(range(len(list(old.type.leaves())))) if whole else {x.attrs["index"] for x in users}

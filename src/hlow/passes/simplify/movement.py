@@ -6,12 +6,15 @@ and so that other rules see through fewer layers.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from hlow.ir import Node, Op, build, make
 from hlow.ir.attributes import Range
 from hlow.ir.rewrite import Rules
 
 rules = Rules()
 _MOST_PARTS = 32  # of one concatenation, to keep a kernel's operands and branches few
+_MOST_LAYERS = 16  # that a slice looks through; with no bound, slices along a chain would take quadratic time
 
 
 @rules.on(Op.GET_TUPLE_ELEMENT)
@@ -78,19 +81,28 @@ def drop_reverse(node: Node) -> Node | None:
 
 @rules.on(Op.SLICE)
 def fold_slice(node: Node) -> Node | None:
+    """Take a slice from the array that its elements come from, if only a few slices and concatenations lie between."""
     (x,), ranges = node.operands, node.attrs["slice"]
-    if x.dims == node.dims:
-        return x
+    for _ in range(_MOST_LAYERS):
+        if x.dims == node.dims:
+            return x
+        if (behind := _slice_behind(x, ranges)) is None:
+            return None if x is node.operands[0] else make(Op.SLICE, x, slice=ranges)
+        x, ranges = behind
+    return None
+
+
+def _slice_behind(x: Node, ranges: Sequence[Range]) -> tuple[Node, Sequence[Range]] | None:
+    """The same elements as a slice of one of the operands of `x`."""
     if x.op is Op.SLICE:
         picked = [range(*inner)[slice(*outer)] for inner, outer in zip(x.attrs["slice"], ranges)]
-        return make(Op.SLICE, x.operands[0], slice=[Range(r[0], r[-1] + 1, r.step) for r in picked])
+        return x.operands[0], [Range(r[0], r[-1] + 1, r.step) for r in picked]
     if x.op is Op.CONCATENATE:
         (axis,), before = x.attrs["dimensions"], 0
         start, limit, stride = ranges[axis]
         for part in x.operands:
             if before <= start and limit <= before + part.dims[axis]:
-                within = Range(start - before, limit - before, stride)
-                return make(Op.SLICE, part, slice=(*ranges[:axis], within, *ranges[axis + 1 :]))
+                return part, [*ranges[:axis], Range(start - before, limit - before, stride), *ranges[axis + 1 :]]
             before += part.dims[axis]
     return None
 
