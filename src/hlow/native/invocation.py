@@ -38,7 +38,7 @@ _STOP_FLAG = ctypes.addressof(immortal(stopping.IS_ANY_ASKED))  # what a loop on
 
 def invoke(k: Routine, address: Value, inputs: Value, outputs: Value) -> Value:
     """Run the program whose Settings are at `address`, and give its Status. The GIL may be held or not."""
-    settings, alarm, context = Settings(address), ALARM.seen_by(k), k.stack(len(Slot))
+    settings, context = Settings(address), k.stack(len(Slot))
     small = k.stack(_STACK_ARENA // WORD, ALIGNMENT)
     nbytes, arena = settings.scratch_bytes + settings.threads * settings.local_bytes, k.variable(small)
     with k.when(nbytes > _STACK_ARENA):
@@ -48,7 +48,7 @@ def invoke(k: Routine, address: Value, inputs: Value, outputs: Value) -> Value:
 
     k.call("memcpy", context, settings.context, len(Slot) * WORD)
     k.store(context + Slot.LOCAL * WORD, scratch + settings.scratch_bytes)
-    k.store(context + Slot.CANCEL * WORD, k.choose(_is_main_thread(k), alarm.place_of("is_due"), _STOP_FLAG))
+    k.store(context + Slot.CANCEL * WORD, _flag_to_watch(k))
     with _flushing(k, settings.flushes):
         status = k.call(settings.run, context, inputs, outputs, scratch, returns=S32)
     with k.when(scratch.ne(small)):
@@ -78,6 +78,16 @@ def poll(k: Routine, context: Value) -> Value:
     with _flushing(k, 0), holding_gil(k):
         has_raised = k.call("PyErr_CheckSignals", returns=S32).ne(0)
     return k.choose(has_raised, Status.INTERRUPTED, Status.OK)
+
+
+def poll_if_due(k: Routine) -> Value:
+    """For a long loop that has no context. Gives a Status."""
+    k.give_if(k.load(_flag_to_watch(k), S32).eq(0), Status.OK)
+    return k.call(poll, 0)
+
+
+def _flag_to_watch(k: Routine) -> Value:
+    return k.choose(_is_main_thread(k), ALARM.seen_by(k).place_of("is_due"), _STOP_FLAG)
 
 
 def _is_main_thread(k: Routine) -> Value:
