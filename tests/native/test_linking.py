@@ -45,7 +45,7 @@ def test_a_split_module_does_the_same():
     for most in 1, 2, 3:
         parts = split("\n".join(["", *items]), most)
         assert len(parts) == most
-        assert call(Library([emit_object(x, host_target()) for x in parts], ["f"]), -5) == (405 * 7 + 200) * 7
+        assert call(Library([emit_object(x.text, host_target()) for x in parts], ["f"]), -5) == (405 * 7 + 200) * 7
 
 
 def test_threads_link_at_once():

@@ -16,6 +16,7 @@ from hlow.ir.dtypes import PRED, S64, DType
 from hlow.target import Target
 
 SUBROUTINE = '"subroutine"'  # an attribute that LLVM ignores
+COLD = "noinline optnone"  # the attributes of a function that is not worth optimising
 
 
 class Scoped(Protocol):

@@ -7,12 +7,12 @@ of a phase. `arguments` is an array of addresses: the imports, the shared scratc
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from hlow.codegen.buffers import Buffer
 from hlow.codegen.elemental import Elemental
-from hlow.codegen.kernel import Kernel, Unit
+from hlow.codegen.kernel import COLD, Kernel, Unit
 from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
 from hlow.cpu.select import strategy_for
@@ -41,6 +41,7 @@ class Kernels:
         self.strategies: dict[tuple[Computation, int, bool], Strategy] = {}
         self.first: dict[Computation, Computation] = {}  # of equal fusions; strategies refer to its nodes
         self.emitted: dict[tuple[object, ...], list[Function]] = {}
+        self.cold: Container[object] = ()
 
     def strategy(self, node: Node, rows: int = 0) -> Strategy:
         """How a fusion runs, alone or as a stage of a pipeline of so many rows."""
@@ -83,7 +84,7 @@ class Kernels:
 
         element = Elemental(k, dict(zip(fusion.parameters, inputs)))
         phase.emit(Frame(k, fusion, element, inputs, outputs, arguments.load_pointer(1), local, begin, end, imported))
-        k.finish(attributes="noinline optnone" * phase.only_calls)
+        k.finish(attributes=COLD * (phase in self.cold))
         return Function(f"@{symbol}", phase)
 
     def _pipeline(self, job: Job) -> Strategy:
@@ -124,7 +125,7 @@ class Kernels:
                     (function,) = self.functions(stage, rows)
                     call(k, function.symbol, arguments, top, k.min(top + tile, frame.end), frame.local.at(local_bytes))
 
-        phase = Phase(emit, rows, sum(phase.unit_cost for phase in phases), tile, only_calls=True)
+        phase = Phase(emit, rows, sum(phase.unit_cost for phase in phases), tile, own_share=0, stages=phases)
         names = " + ".join(strategy.name for strategy in strategies)
         return Strategy(f"rows ({names})", [phase], 0, local_bytes + max(each.local_bytes for each in strategies))
 

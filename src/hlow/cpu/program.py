@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
-from hlow.codegen.kernel import Kernel
+from hlow.codegen.kernel import COLD, Kernel
 from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
 from hlow.cpu.kernels import Function, Kernels, call, pack_arguments
+from hlow.cpu.tiers import cold_functions
 from hlow.cpu.transfers import transfer_function
 from hlow.errors import UnsupportedError
 from hlow.ir import Computation, DType, Op
@@ -34,11 +35,12 @@ Probe = Callable[[Thunk, Pointer], AbstractContextManager[None]]
 
 
 def emit_program(plan: Plan, kernels: Kernels, probe: Probe | None = None) -> Program:
+    kernels.cold = cold_functions(plan.thunks, kernels.strategy, kernels.unit.target.cores)
     requests: list[Computation] = []
     touches = Counter(each for thunk in walk(plan.thunks) for each in slices_of(thunk))
     runner = _Runner("run", plan.thunks, kernels, requests, touches, probe, is_loop=False)
     cost = runner.sequence(plan.thunks)
-    runner.finish(prefix="", attributes="noinline optnone")
+    runner.finish(prefix="", attributes=COLD)
     return Program(
         text=kernels.unit.text(),
         constants=tuple(plan.constants),
@@ -75,7 +77,7 @@ class _Runner:
         widest = max((len(slices_of(thunk)) for thunk in walk(thunks)), default=0)
         self.block = Pointer.stack(k, 8 * (widest + _TASK_HEADER + 1), 8)  # the arguments of one call at a time
         self.on_stack: dict[Slice, Pointer] = {}
-        self.inlined = 0
+        self.may_inline = 0  # more kernels
 
     def finish(self, *, prefix: str, attributes: str) -> None:
         self.k.ret(self.k.constant(Status.OK, DType.S32))
@@ -141,7 +143,9 @@ class _Runner:
         self.k.unit.globals[f"@{name}"] = ""
         inner = _Runner(name, [loop], self.kernels, self.requests, self.touches, self.probe, is_loop=True)
         touches = Counter(each for thunk in walk([loop]) for each in slices_of(thunk))
-        small = [each for each in touches if 0 < each.nbytes <= _SMALL_SLICE][:_MOST_STACK_SLICES]
+        is_cold = loop in self.kernels.cold
+        inner.may_inline = 0 if is_cold else _MOST_INLINED
+        small = [each for each in touches if 0 < each.nbytes <= _SMALL_SLICE and not is_cold][:_MOST_STACK_SLICES]
         inner.on_stack = {each: Pointer.stack(inner.k, each.nbytes, 32) for each in small}
         # Only these have memory of their own all through the loop; the others' may be shared.
         lasting = [each for each in small if each.space is not Space.SCRATCH or touches[each] < self.touches[each]]
@@ -151,7 +155,7 @@ class _Runner:
         cost = inner.thunk(loop)
         for each in filter(written.__contains__, lasting):
             inner.home(each).copy_from(inner.on_stack[each], each.nbytes)
-        inner.finish(prefix="internal", attributes="noinline")
+        inner.finish(prefix="internal", attributes=COLD if is_cold else "noinline")
         self.stop_unless_ok(f"@{name}", *self.parameters)
         return cost
 
@@ -166,17 +170,16 @@ class _Runner:
 
     def launch(self, function: Function, pointers: Sequence[Pointer]) -> float:
         k, phase = self.k, function.phase
-        cost, begin, end = phase.units * phase.unit_cost, k.constant(0, DType.S64), k.constant(phase.units, DType.S64)
+        cost, begin, end = phase.cost, k.constant(0, DType.S64), k.constant(phase.units, DType.S64)
         if phase.is_shared:
             self.block.store_pointer(Pointer(k.root, function.symbol))
             self.block.at(1, DType.S64).store(k.constant(phase.grain, DType.S64))
             self.block.at(2, DType.S64).store(end)
             pack_arguments(k, pointers, self.block.at(_TASK_HEADER, DType.S64))
-            parallel_for, tasks = self.context.load_pointer(Slot.PARALLEL_FOR), -(-phase.units // phase.grain)
-            task = k.unit.subroutine("task", _task)
-            k.do(f"call void {parallel_for.name}({self.context}, ptr {task}, {self.block}, i64 {tasks})")
-        elif self.is_loop and cost <= _SMALL_KERNEL and self.inlined < _MOST_INLINED:
-            self.inlined += 1
+            parallel_for, task = self.context.load_pointer(Slot.PARALLEL_FOR), k.unit.subroutine("task", _task)
+            k.do(f"call void {parallel_for.name}({self.context}, ptr {task}, {self.block}, i64 {phase.tasks})")
+        elif self.may_inline and cost <= _SMALL_KERNEL and phase not in self.kernels.cold:
+            self.may_inline -= 1
             call(k, function.symbol, pack_arguments(k, pointers), begin, end, self.local, "alwaysinline")
         else:
             call(k, function.symbol, pack_arguments(k, pointers, self.block), begin, end, self.local)

@@ -73,7 +73,7 @@ class Frame:
             output[choice.position] = value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Phase:
     """Independent units of work. How they are grouped into tasks depends on shapes alone, never on threads."""
 
@@ -81,7 +81,12 @@ class Phase:
     units: int = 1
     unit_cost: float = 0  # in vector instructions
     multiple: int = 1  # `begin` is always a multiple of this, and so is `end` unless it is the last
-    only_calls: bool = False  # its time is all in other functions, so LLVM need not optimise it
+    own_share: float = 1  # of the cost; the rest is in the subroutines, libraries or stages that it calls
+    stages: Sequence[Phase] = ()  # of a row pipeline
+
+    @property
+    def cost(self) -> float:
+        return self.units * self.unit_cost
 
     @property
     def grain(self) -> int:
@@ -91,7 +96,11 @@ class Phase:
     @property
     def is_shared(self) -> bool:
         """Whether there is enough work to involve other threads."""
-        return self.units > self.grain and self.units * self.unit_cost >= 1.5 * TASK_COST
+        return self.units > self.grain and self.cost >= 1.5 * TASK_COST
+
+    @property
+    def tasks(self) -> int:
+        return -(-self.units // self.grain) if self.is_shared else 1
 
 
 @dataclass(frozen=True)

@@ -169,6 +169,11 @@ def _compile_and_load(
     platform = _platforms.get(backend.platform)
     if platform is None:
         return original(backend, module, executable_devices, options, host_callbacks)
-    chosen = dict(options.env_option_overrides)
-    with platform.compiled(module, [device.id for device in executable_devices], host_callbacks, chosen) as stand_in:
-        return original(backend, stand_in, executable_devices, options, ())
+    device_ids, chosen = [device.id for device in executable_devices], dict(options.env_option_overrides)
+    return platform.compile(
+        module,
+        device_ids,
+        host_callbacks,
+        chosen,
+        lambda stand_in: original(backend, stand_in, executable_devices, options, ()),
+    )

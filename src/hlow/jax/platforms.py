@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from jax.extend.mlir import deserialize_portable_artifact
@@ -16,8 +16,9 @@ from hlow.jax.modules import Callback, Lowered, naming_source_lines, stand_in
 from hlow.jax.pjrt.executables import Loaded
 from hlow.jax.pjrt.placement import new_devices
 from hlow.jax.pjrt.table import make_table
+from hlow.native.beside import beside
 from hlow.options import Options
-from hlow.runtime.collector import collector_paused
+from hlow.runtime.compiling import compiling
 from hlow.runtime.devices import backend_of
 
 _MARK = re.compile(rb"hlow_compiled_(\d+)_")
@@ -34,35 +35,42 @@ class Platform:
         self._numbers = itertools.count()
         self.table = make_table(name, self._devices, self._load_bytecode)
 
-    @contextmanager
-    def compiled(
-        self, mlir: Any, device_ids: Sequence[int], callbacks: Sequence[Callback], options: Mapping[str, Any]
-    ) -> Iterator[Any]:
-        """Compile a module now, and give a stand-in for it that the plug-in will know.
+    def compile(
+        self,
+        mlir: Any,
+        device_ids: Sequence[int],
+        callbacks: Sequence[Callback],
+        chosen: Mapping[str, Any],
+        hand_to_jaxlib: Callable[[Any], Any],
+    ) -> Any:
+        """Compile a module, while jaxlib makes its executable of a stand-in that the plug-in will know.
 
         Through jaxlib, the program would be rewritten twice over, lose its CHLO ops and its callbacks, and have its
         errors made into jaxlib's.
         """
-        number = next(self._numbers)
-        self._ready[number] = self._load(
-            mlir, device_ids, callbacks, {k: v for k, v in options.items() if k in _OPTIONS}
-        )
-        try:
-            yield stand_in(mlir, f"hlow_compiled_{number}_")
-        finally:
-            del self._ready[number]
+        options, number = Options.resolve(**{k: v for k, v in chosen.items() if k in _OPTIONS}), next(self._numbers)
+        with naming_source_lines(mlir), compiling():
+            loaded = self._ready[number] = self._read(mlir, device_ids, callbacks, options)
+            try:
+                # An MLIR context is not for two threads at once; from here on, this one has no need of it.
+                stub = stand_in(mlir, f"hlow_compiled_{number}_")
+                with beside(partial(hand_to_jaxlib, stub), goes_first=True) as executable:
+                    loaded.compile(options)
+            finally:
+                del self._ready[number]
+        return executable.result()
 
     def _load_bytecode(self, code: bytes) -> Loaded:
         if (mark := _MARK.search(code)) and int(mark[1]) in self._ready:
             return self._ready[int(mark[1])]
         with make_ir_context() as context:
-            return self._load(deserialize_portable_artifact(code, context), [0], (), {})
+            mlir, options = deserialize_portable_artifact(code, context), Options.resolve()
+            with naming_source_lines(mlir), compiling():
+                loaded = self._read(mlir, [0], (), options)
+                loaded.compile(options)
+        return loaded
 
-    def _load(
-        self, mlir: Any, device_ids: Sequence[int], callbacks: Sequence[Callback], chosen: Mapping[str, Any]
-    ) -> Loaded:
-        options = Options.resolve(**chosen)
-        with naming_source_lines(mlir), collector_paused():
-            located = bool(options.dump) or options.trap_nans
-            lowered = Lowered(mlir, callbacks, with_locations=located, partitions=len(device_ids))
-            return Loaded(lowered, [self._devices[number] for number in device_ids], options)
+    def _read(self, mlir: Any, device_ids: Sequence[int], callbacks: Sequence[Callback], options: Options) -> Loaded:
+        located = bool(options.dump) or options.trap_nans
+        lowered = Lowered(mlir, callbacks, with_locations=located, partitions=len(device_ids))
+        return Loaded(lowered, [self._devices[number] for number in device_ids])

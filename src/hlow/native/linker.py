@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
-from hlow.codegen.kernel import SUBROUTINE
 from hlow.errors import DeviceError, UnsupportedError
+from hlow.native.beside import beside
 from hlow.native.machine_code import emit_object
 from hlow.native.processors import host_features
 from hlow.native.resources import usable_threads
-from hlow.native.splitting import split
+from hlow.native.splitting import Part, split
 from hlow.target import Target
 
-_MOST_PARTS = 8
+_MOST_THREADS = 8
 _MOST_SUBROUTINES = 512
+_LIBRARIES_TO_AN_ENGINE = 32
 # Subroutines are hlow's run-time library: each is compiled when a program first needs it, and kept for the rest.
 _SUBROUTINES: dict[tuple[str, Target], bytes] = {}
+_PLACES: deque[tuple[Any, str]] = deque()  # an engine, and a name that none of its libraries has
 
 
 class Library:
@@ -35,9 +37,9 @@ class Library:
             builder.export_symbol(name)
         for name, address in imports.items():
             builder.import_symbol(name, address)
-        engine = llvm.create_lljit_compiler()  # a shared one would keep a little of every library
+        engine, name = _place()
         try:
-            self._symbols = builder.link(engine, "hlow")
+            self._symbols = builder.link(engine, name)
         except RuntimeError as error:  # LLVM has written the function's name to standard error
             raise UnsupportedError(f"the compiled code needs a function that this process lacks: {error}") from None
         # At exit the code stays, since another thread may still be in it.
@@ -45,6 +47,23 @@ class Library:
 
     def address(self, name: str) -> int:
         return int(self._symbols[name])
+
+
+def _place() -> tuple[Any, str]:
+    """An engine is slow to make, but keeps a little of every library until it goes itself: so each takes a few."""
+    import llvmlite.binding as llvm
+
+    try:
+        return _PLACES.pop()
+    except IndexError:
+        engine = llvm.create_lljit_compiler()
+        _PLACES.extend((engine, f"hlow{i}") for i in range(1, _LIBRARIES_TO_AN_ENGINE))
+        return engine, "hlow"
+
+
+def _unload(symbols: Any, engine: Any) -> None:
+    """The engine is held until now, and goes with the last of its libraries."""
+    symbols.close()
 
 
 def link(
@@ -55,30 +74,30 @@ def link(
 
 
 def objects_of(text: str, target: Target, *, optimise: bool = True) -> list[bytes]:
-    """Object files for this process."""
+    """Object files for this process. Threads make them at the same time, the costliest first."""
     check_runs_here(target)
-    parts = split(text, min(usable_threads(), _MOST_PARTS))
-    new = [part for part in parts if (part, target) not in _SUBROUTINES]
-    made = dict(zip(new, _each_at_once(functools.partial(emit_object, target=target, optimise=optimise), new)))
-    if len(parts) > 1 and optimise and len(_SUBROUTINES) < _MOST_SUBROUTINES:
-        _SUBROUTINES.update({(part, target): image for part, image in made.items() if SUBROUTINE in part})
-    return [made.get(part) or _SUBROUTINES[part, target] for part in parts]
+    threads = min(usable_threads(), _MOST_THREADS)
+    parts = split(text, threads)
+    made = {part: _SUBROUTINES.get((part.text, target), b"") for part in parts}
+    new = sorted((part for part in parts if not made[part]), key=lambda part: -part.cost)
+    pending = iter(new)
 
+    def emit(part: Part) -> None:
+        made[part] = emit_object(part.text, target, optimise=optimise and not part.is_cold)
+        if part.is_subroutine and optimise and len(_SUBROUTINES) < _MOST_SUBROUTINES:
+            _SUBROUTINES[part.text, target] = made[part]
 
-def _each_at_once(emit: Callable[[str], bytes], parts: list[str]) -> list[bytes]:
-    with ThreadPoolExecutor(usable_threads()) as helpers:
-        try:
-            others = helpers.map(emit, parts[1:])
-        except RuntimeError:  # no thread can be started, as when Python is exiting
-            others = map(emit, parts[1:])
-        return [*map(emit, parts[:1]), *others]
+    def emit_pending() -> None:
+        while part := next(pending, None):
+            emit(part)
+
+    with ExitStack() as helpers:
+        for _ in new[1:threads]:
+            helpers.enter_context(beside(emit_pending))
+        emit_pending()
+    return list(made.values())
 
 
 def check_runs_here(target: Target) -> None:
     if lacking := sorted(name for name in target.features if not host_features().get(name, True)):
         raise DeviceError(f"code for {target.processor} cannot run on this machine, which lacks {', '.join(lacking)}")
-
-
-def _unload(symbols: Any, engine: Any) -> None:
-    symbols.close()
-    engine.close()

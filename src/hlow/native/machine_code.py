@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from hlow.codegen.kernel import COLD
 from hlow.errors import UnsupportedError
 from hlow.native.processors import host_features, host_target
 from hlow.target import Target
@@ -49,21 +50,35 @@ def _emit(text: str, target: Target, *, optimise: bool, is_object: bool) -> byte
     import llvmlite.binding as llvm
 
     _check_intrinsics(text, target)
-    api = llvm.ffi.lib
-    with (
-        _machine(target, optimise) as machine,
-        llvm.create_context() as context,
-        llvm.parse_assembly(text, context) as module,
-    ):
+    with _machine(target, optimise) as machine, llvm.create_context() as context, _parsed(text, context) as module:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
-        module.verify()
-        _tidy(module, machine)
-        # This is nine tenths of the work, so it goes round the lock that llvmlite holds during each of its calls.
-        buffer = api.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, is_object, ctypes.c_char_p())
+        with llvm.ffi.OutputString() as error:
+            is_invalid = _unlocked("VerifyModule")(module, error)
+            assert not is_invalid, str(error)
+        if optimise or COLD not in text:
+            _tidy(module, machine)
+        buffer = _unlocked("TargetMachineEmitToMemory")(machine, module, is_object, ctypes.c_char_p())
     assert buffer, f"LLVM cannot write this kind of file for {target.triple}"
+    api = llvm.ffi.lib
     data = ctypes.string_at(api.LLVMPY_GetBufferStart(buffer), api.LLVMPY_GetBufferSize(buffer))
     api.LLVMPY_DisposeMemoryBuffer(buffer)
     return data
+
+
+def _unlocked(name: str) -> Any:
+    """One of llvmlite's functions, without the one lock that it holds during every call."""
+    import llvmlite.binding as llvm
+
+    return getattr(llvm.ffi.lib, f"LLVMPY_{name}")._cfn
+
+
+def _parsed(text: str, context: Any) -> Any:
+    import llvmlite.binding as llvm
+
+    with llvm.ffi.OutputString() as error:
+        module = _unlocked("ParseAssembly")(context, text.encode(), error)
+        assert module, str(error)
+    return llvm.ModuleRef(module, context)
 
 
 def _tidy(module: Any, machine: Any) -> None:
@@ -76,7 +91,7 @@ def _tidy(module: Any, machine: Any) -> None:
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     with llvm.create_pipeline_tuning_options(speed_level=0) as tuning, llvm.PassBuilder(machine, tuning) as builder:
-        passes.run(module, builder)
+        _unlocked("RunNewModulePassManager")(passes, module, builder)
     # llvmlite's own `close` finds the wrong `_dispose`, and leaks the passes.
     llvm.newpassmanagers.NewPassManager._dispose(passes)
     passes.detach()

@@ -7,39 +7,57 @@ declared is repeated in each part that needs it.
 from __future__ import annotations
 
 import re
+from collections.abc import Container
+from typing import NamedTuple
 
-from hlow.codegen.kernel import SUBROUTINE
+from hlow.codegen.kernel import COLD, SUBROUTINE
 
 _ENTITY = re.compile(r"\n(?=define |declare |@)")
 _SYMBOL = re.compile(r"@[\w.]+")
 _CONSTANT = re.compile(r"@[\w.]+ = private constant ")
-_FUNCTION_COST = 30  # in lines, which each take LLVM some 50 microseconds
-_LEAST_PART = 80  # lines; a part costs as much as 25 by itself
+_FUNCTION_COST = 15  # in lines, which each take LLVM some 40 microseconds
+_LEAST_PART = 80  # lines; a part costs as much as 30 by itself
+_COLD_COST = 0.25  # of a line that is not optimised
 
 
-def split(text: str, most: int) -> list[str]:
-    """The text of a `Unit` as at most `most` modules of like size, and one more for each subroutine."""
+class Part(NamedTuple):
+    text: str
+    is_cold: bool = False
+    is_subroutine: bool = False
+    cost: float = 0
+
+
+def split(text: str, most: int) -> list[Part]:
+    """The text of a `Unit` as at most `most` modules of like size, as many of cold code, and one for each subroutine."""
     head, *items = _ENTITY.split(text)
     if any(item.startswith("@") and not _CONSTANT.match(item) for item in items):
-        return [text]
+        return [Part(text)]
     entities = {_SYMBOL.findall(item, 0, 200)[0]: item for item in items}
     inlined = _inlined(text)
-    placed = {symbol for symbol, item in entities.items() if item.startswith("define") and symbol not in inlined}
-    needs = {symbol: _needs(symbol, entities, placed) for symbol in entities if symbol in placed}
-    costs = {s: _FUNCTION_COST + sum(entities[x].count("\n") for x in {s} | (needs[s] - placed)) for s in needs}
-    alone = [symbol for symbol in needs if SUBROUTINE in entities[symbol]]
-    parts = _balanced({s: cost for s, cost in costs.items() if s not in alone}, most) + [[symbol] for symbol in alone]
-    if len(parts) < 2:
-        return [text]
+    headings = {s: x[: x.index(" {\n")] for s, x in entities.items() if x.startswith("define") and s not in inlined}
+    needs = {symbol: _needs(symbol, entities, headings) for symbol in headings}
+    hot: dict[str, float] = {}
+    cold: dict[str, float] = {}
+    subroutines: dict[str, float] = {}
+    for symbol, heading in headings.items():
+        lines = sum(entities[x].count("\n") for x in {symbol} | (needs[symbol] - headings.keys()))
+        kind = subroutines if SUBROUTINE in heading else cold if COLD in heading else hot
+        kind[symbol] = (_FUNCTION_COST + lines) * (_COLD_COST if kind is cold else 1)
+    groups = [*_balanced(hot, most), *_balanced(cold, most), *({s: cost} for s, cost in subroutines.items())]
 
-    def spelled(symbol: str, own: list[str]) -> str:
-        if symbol not in placed:
+    def spelled(symbol: str, own: Container[str]) -> str:
+        if symbol not in headings:
             return entities[symbol]
-        item = entities[symbol].replace("define internal", "define", 1)
-        return item if symbol in own else "declare" + item[len("define") : item.index(" {\n")].replace(SUBROUTINE, "")
+        if symbol in own:
+            return entities[symbol].replace("define internal", "define", 1)
+        return "declare" + headings[symbol].removeprefix("define").removeprefix(" internal").replace(SUBROUTINE, "")
 
-    used = [sorted(set(own).union(*map(needs.__getitem__, own))) for own in parts]
-    return ["\n".join([head, *(spelled(symbol, own) for symbol in symbols)]) for own, symbols in zip(parts, used)]
+    def part(own: dict[str, float]) -> Part:
+        symbols, first = sorted(set(own).union(*map(needs.__getitem__, own))), next(iter(own))
+        module = "\n".join([head, *(spelled(symbol, own) for symbol in symbols)])
+        return Part(module, first in cold, first in subroutines, sum(own.values()))
+
+    return [part(own) for own in groups if own] or [Part(text)]
 
 
 def _inlined(text: str) -> set[str]:
@@ -48,7 +66,7 @@ def _inlined(text: str) -> set[str]:
     return {symbol for line in lines for symbol in _SYMBOL.findall(line)[:1]}
 
 
-def _needs(function: str, entities: dict[str, str], placed: set[str]) -> set[str]:
+def _needs(function: str, entities: dict[str, str], placed: Container[str]) -> set[str]:
     """The symbols that a function uses, by itself or through what is repeated beside it."""
     found, pending = set[str](), [function]
     while pending:
@@ -59,13 +77,13 @@ def _needs(function: str, entities: dict[str, str], placed: set[str]) -> set[str
     return found
 
 
-def _balanced(costs: dict[str, int], most: int) -> list[list[str]]:
+def _balanced(costs: dict[str, float], most: int) -> list[dict[str, float]]:
     """Costliest first, each function joins the part that has the least so far."""
-    count = max(1, min(most, sum(costs.values()) // _LEAST_PART))
-    parts: list[list[str]] = [[] for _ in range(count)]
-    totals = [0] * count
+    count = max(1, min(most, int(sum(costs.values()) // _LEAST_PART)))
+    parts: list[dict[str, float]] = [{} for _ in range(count)]
+    totals = [0.0] * count
     for symbol in sorted(costs, key=costs.__getitem__, reverse=True):
         lightest = totals.index(min(totals))
-        parts[lightest].append(symbol)
+        parts[lightest][symbol] = costs[symbol]
         totals[lightest] += costs[symbol]
     return parts if count == 1 or min(totals) >= _LEAST_PART // 2 else _balanced(costs, count - 1)

@@ -21,6 +21,8 @@ _FEW_ROWS, _FEW_COLUMNS = 24, 64  # with no more, the other operand is read too 
 _ENOUGH_UNITS = 64  # for the largest machines
 _LEAST_PART = 1024  # steps; a sum is split among threads only in pieces this long
 _PACKING_COST = 6  # of a vector, in multiply-adds
+_COPY_COST = 3  # of a vector, leaving out the wait for memory
+_CALL_COST = 40  # of the inner loops
 
 
 class Blocking:
@@ -62,6 +64,16 @@ class Blocking:
         right = columns * (_PACKING_COST / 3 if self.panel_strides else _PACKING_COST + self.right.cost)
         steps = min(self.part_depth, self.product.depth) / self.word.elements
         return ((rows * columns + left + right) * steps + 4 * rows * columns) / self.lanes
+
+    def own_share(self, rows: int, columns: int) -> float:
+        """How much of that cost is outside the inner loops: packing, the epilogue and the calls."""
+        packing = rows * self.packs_left * (_COPY_COST + self.left.cost)
+        packing += columns * (not self.panel_strides) * (_COPY_COST + self.right.cost)
+        epilogue = sum(node.op.row.cost for node in self.job.fusion.nodes if node is not self.product.node)
+        finishing = rows * columns * (not self.sums_in_place) * (_COPY_COST + epilogue)
+        steps = min(self.part_depth, self.product.depth) / self.word.elements
+        calls = ceil_div(rows, self.group) * steps / self.steps
+        return ((packing * steps + finishing) / self.lanes + _CALL_COST * calls) / self.cost(rows, columns)
 
     def _is_narrow(self) -> bool:
         """Whether columns are too few to fill a vector, and vectors can run along the sums instead."""

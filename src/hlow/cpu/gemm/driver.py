@@ -26,11 +26,11 @@ _MANY_PANELS = 16  # with so many, a narrower tile for the last is not worth com
 def strategy(job: Job, product: Product) -> Strategy:
     b = Blocking(job, product)
     gemm = _Gemm(b)
-    name = f"{'small' if b.panel_strides else 'packed'} gemm"
+    name, own_share = f"{'small' if b.panel_strides else 'packed'} gemm", b.own_share(b.rows, b.columns)
     if job.rows:
         cost = b.cost(product.rows, product.columns) * product.batches / job.rows
-        return Strategy(name, [Phase(gemm.emit_rows, job.rows, cost)], 0, gemm.space.nbytes)
-    phases = [Phase(gemm.emit_units, math.prod(gemm.grid), b.cost(b.rows, b.columns))]
+        return Strategy(name, [Phase(gemm.emit_rows, job.rows, cost, own_share=own_share)], 0, gemm.space.nbytes)
+    phases = [Phase(gemm.emit_units, math.prod(gemm.grid), b.cost(b.rows, b.columns), own_share=own_share)]
     if b.parts > 1:
         phases.append(Phase(gemm.emit_join, product.batches * product.rows, b.parts * product.columns / b.lanes))
     return Strategy(name, phases, gemm.partial_sums.nbytes * (b.parts > 1), gemm.space.nbytes)

@@ -106,8 +106,12 @@ def strategy(hero: Node, routine: Routine) -> Strategy:
     side_by_side = routine.batch > 1 and (max(m, n) <= _LARGEST_SIDE_BY_SIDE or call.function == "gtsv")
     emit = partial(_emit, hero, routine, call, offsets, side_by_side)
     if side_by_side:
-        return Strategy(call.function, [Phase(emit, routine.batch, 1000 + m * n * min(m, n))], local_bytes=nbytes)
-    return Strategy(call.function, [Phase(emit, 1, routine.batch * m * n * min(m, n))], shared_bytes=nbytes)
+        return Strategy(
+            call.function, [Phase(emit, routine.batch, 1000 + m * n * min(m, n), own_share=0)], local_bytes=nbytes
+        )
+    return Strategy(
+        call.function, [Phase(emit, 1, routine.batch * m * n * min(m, n), own_share=0)], shared_bytes=nbytes
+    )
 
 
 def _emit(hero: Node, routine: Routine, call: _Call, offsets: dict[str, int], side_by_side: bool, frame: Frame) -> None:

@@ -103,14 +103,15 @@ class KeySort:
                     step(frame, line, scratch, start, k.min(start + chunk, self.blocks))
 
         if not shared_passes:
-            phase = Phase(partial(emit, [step for stage in stages for step in stage]), self.lines.count, cost)
+            steps = [step for stage in stages for step in stage]
+            phase = Phase(partial(emit, steps), self.lines.count, cost, own_share=1 / (own_passes + 4))
             return Strategy("key sort", [phase], local_bytes=self.line_bytes)
         phases = [
             Phase(
                 partial(emit, stage),
                 self.lines.count * chunks,
                 cost,
-                only_calls=0 < i % (shared_passes + 1) < shared_passes,
+                own_share=0 if 0 < i % (shared_passes + 1) < shared_passes else 0.5 / (own_passes + 4),
             )
             for i, stage in enumerate(stages)
         ]

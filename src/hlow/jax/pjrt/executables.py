@@ -33,13 +33,18 @@ _TOKEN_STAND_IN = Shape(DType.PRED, (0,))
 
 
 class Loaded:
-    """Its `table` says all that Execute needs to know."""
+    """Its `table` says all that Execute needs to know. jaxlib may ask about it at once, and run it after `compile`."""
 
-    def __init__(self, lowered: Lowered, devices: Sequence[Device], options: Options) -> None:
+    def __init__(self, lowered: Lowered, devices: Sequence[Device]) -> None:
         self.lowered, self._devices = lowered, [device.name for device in devices]
         self._memory: list[object] = []
-        self.table = table = Table.new(argument_count=len(lowered.arguments), result_count=len(lowered.results))
-        inputs, outputs = self._arrays = _arrays_among(lowered.arguments), _arrays_among(lowered.results)
+        self._arrays = _arrays_among(lowered.arguments), _arrays_among(lowered.results)
+        self.table = Table.new(argument_count=len(lowered.arguments), result_count=len(lowered.results))
+        self._place(devices)
+        self._describe()
+
+    def compile(self, options: Options) -> None:
+        lowered, table, (inputs, outputs) = self.lowered, self.table, self._arrays
         donated = frozenset(place for place, number in enumerate(inputs) if number in lowered.donated)
         donations: dict[int, int] = {}
         if self._devices == ["cpu"] and not has_dynamic_shapes(lowered.module):
@@ -52,8 +57,8 @@ class Loaded:
         donors = {outputs[output]: inputs[given] for output, given in donations.items()}
         table.arguments = self._rows(lowered.arguments, lowered.donated, {})
         table.results = self._rows(lowered.results, frozenset(), donors)
-        self._place(devices)
-        self._describe(sum(lowered.results[number].nbytes for number in donors))
+        table.aliased_bytes = sum(lowered.results[number].nbytes for number in donors)
+        table.peak_bytes = table.argument_bytes + table.result_bytes - table.aliased_bytes + table.scratch_bytes
 
     def new_handle(self) -> int:
         storage = make_storage(0)
@@ -98,7 +103,7 @@ class Loaded:
             signature = partitioned_signature(lowered.arguments, lowered.results, lowered.module.spread)
             table.signature, table.signature_length = self._kept_bytes(signature)
 
-    def _describe(self, aliased_bytes: int) -> None:
+    def _describe(self) -> None:
         arguments, results = self.lowered.arguments, self.lowered.results
         table = self.table
         table.name, table.name_length = self._kept_bytes(self.lowered.module.name.encode())
@@ -107,9 +112,7 @@ class Loaded:
             memory_kind_lengths=self._kept([len(MEMORY_KIND)] * len(results)),
             argument_bytes=sum(shape.nbytes for shape in arguments),
             result_bytes=sum(shape.nbytes for shape in results),
-            aliased_bytes=aliased_bytes,
         )
-        table.peak_bytes = table.argument_bytes + table.result_bytes - aliased_bytes + table.scratch_bytes
 
     def _kept(self, numbers: Sequence[int]) -> int:
         words = Words(numbers)
