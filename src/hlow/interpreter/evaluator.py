@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlow.errors import UnsupportedError
-from hlow.host import Host, flatten, request_for, unflatten
+from hlow.host import Host, flatten, request_for, stopping, unflatten
 from hlow.interpreter import batch_norm, collectives, elementwise, movement, products, reductions, sorting
 from hlow.interpreter.values import Array, Value, one_or_tuple
 from hlow.ir import Computation, DType, Module, Node, Op, build
@@ -178,12 +178,14 @@ class _Evaluator:
 
     def while_loop(self, state: Value, *, condition: Computation, body: Computation) -> Value:
         while self.run(condition, state):
+            stopping.check()
             state = self.run(body, state)
         return state
 
     def flat_loop(self, *operands: Array, condition: Computation, body: Computation, trip_count: int) -> Value:
         count = len(list(body.result_shape.leaves()))
         while self.run(condition, *operands):
+            stopping.check()
             operands = (*self.run(body, *operands), *operands[count:])
         return operands[:count]
 

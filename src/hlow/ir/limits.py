@@ -8,13 +8,19 @@ from hlow.ir.shapes import Shape, TupleShape
 MAX_NESTING = 64  # of calls, regions, tuples and attributes
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 48  # of one array, counting an empty axis as 1
-MAX_TUPLE_PARTS = 1_000_000
+MAX_TUPLE_PARTS = 250_000  # arrays and inner tuples, at any depth
 MAX_INSTRUCTIONS = 5_000_000  # once every call is inlined
+MAX_BYTES = 1 << 50  # of one run: its arguments, results, constants and scratch
+
+
+def check_rank(rank: int, span: Span | None = None) -> None:
+    """Call this ahead of making a shape from text, since the product of very many sizes takes long to find."""
+    if rank > MAX_RANK:
+        raise UnsupportedError(f"an array has rank {rank}; the limit is {MAX_RANK}", span)
 
 
 def check_size(shape: Shape, span: Span | None = None) -> Shape:
-    if shape.rank > MAX_RANK:
-        raise UnsupportedError(f"an array has rank {shape.rank}; the limit is {MAX_RANK}", span)
+    check_rank(shape.rank, span)
     elements = 1
     for size in shape.dims:
         elements *= max(size, 1)
@@ -30,6 +36,12 @@ def check_tuple(shape: TupleShape) -> TupleShape:
     if parts > MAX_TUPLE_PARTS:
         raise UnsupportedError(f"a tuple holds over {MAX_TUPLE_PARTS:,} arrays, the limit")
     return shape
+
+
+def check_memory(nbytes: int) -> None:
+    """Addresses are then far from overflowing. Whether a device has the memory is known only when the program runs."""
+    if nbytes > MAX_BYTES:
+        raise UnsupportedError(f"the program needs {nbytes:,} bytes of memory; the limit is 2^50")
 
 
 def too_deep(span: Span | None) -> UnsupportedError:

@@ -111,6 +111,7 @@ def collective_of_one(node: Node) -> Node:
     has_peers = any(map(any, groups)) if is_permute else any(len(group) > 1 for group in groups)
     is_dealt_out = node.op is Op.ALL_TO_ALL and not node.attrs["dimensions"] and len(node.operands) > 1
     if has_peers or is_dealt_out or list(node.type.leaves()) != [x.shape for x in node.operands]:
-        raise UnsupportedError(f"this {node.op} spans several devices; say how many with `replicas`", node.span)
+        remedy = "run it with hlow.compile(..., replicas=N) or hlow run --replicas N"
+        raise UnsupportedError(f"this {node.op} spans several devices; {remedy}", node.span)
     results = [build.full(x.shape, 0) if is_permute and not groups else x for x in node.operands]
     return build.tuple_of(results) if isinstance(node.type, TupleShape) else results[0]

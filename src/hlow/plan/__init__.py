@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from hlow.ir import Computation, Node
+from hlow.ir.limits import check_memory
 from hlow.plan.arena import lay_out_scratch
 from hlow.plan.assignment import assign_entry
 from hlow.plan.checker import check_plan
@@ -17,5 +18,6 @@ def make_plan(entry: Computation, workspace: Callable[[Node], int], donated: Col
     """A plan for a fused program. `workspace` says how many bytes of scratch a fusion's kernels need."""
     plan = assign_entry(entry, workspace, donated)
     plan.scratch_bytes = lay_out_scratch(plan.thunks)
+    check_memory(plan.scratch_bytes + sum(x.nbytes for x in (*plan.inputs, *plan.outputs, *plan.constants)))
     check_plan(plan)
     return plan

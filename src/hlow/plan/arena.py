@@ -6,7 +6,8 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from itertools import count
 
-from hlow.plan.thunks import ALIGNMENT, For, Slice, Space, Thunk, While, sequences_in, slices_of
+from hlow.plan.thunks import For, Slice, Space, Thunk, While, sequences_in, slices_of
+from hlow.target.alignment import aligned
 
 
 def lay_out_scratch(thunks: list[Thunk]) -> int:
@@ -19,14 +20,10 @@ def lay_out_scratch(thunks: list[Thunk]) -> int:
     arena = _Arena()
     for time in sorted(born.keys() | dying.keys()):
         for each in born[time]:
-            each.offset = arena.take(_padded(each))
+            each.offset = arena.take(aligned(each.nbytes))
         for each in dying[time]:
-            arena.give_back(each.offset, _padded(each))
+            arena.give_back(each.offset, aligned(each.nbytes))
     return arena.size
-
-
-def _padded(each: Slice) -> int:
-    return -(-each.nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def _lifetimes(thunks: list[Thunk]) -> dict[Slice, tuple[int, int]]:

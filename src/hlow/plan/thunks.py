@@ -11,8 +11,6 @@ import numpy as np
 
 from hlow.ir import Node, Shape
 
-ALIGNMENT = 64
-
 
 class Space(Enum):
     INPUT = auto()

@@ -18,11 +18,9 @@ _BUDGET_BYTES = 1 << 30  # enough to lay out a large model's weights
 _COST_OF_COMPUTING = 32  # a byte, in bytes moved
 _MOST_EXPANDED = 64  # elements of a broadcast or an iota that may be written out in order to fold its user
 
-_INEXACT = {Op.RSQRT, Op.CBRT, Op.POWER, Op.EXPONENTIAL, Op.EXPONENTIAL_MINUS_ONE, Op.LOG, Op.LOG_PLUS_ONE, Op.LOGISTIC}
-_INEXACT |= {Op.SINE, Op.COSINE, Op.TAN, Op.TANH, Op.ATAN2, Op.ERF, Op.FMA}
 _KNOWN = frozenset({Op.CONSTANT, Op.IOTA})
 _MOVES = (maps.MOVES | maps.CHOICES) - {Op.BROADCAST}
-_FOLDED = [op for op in Op if (op.elementwise and op not in _INEXACT) or op in _MOVES]
+_FOLDED = [op for op in Op if (op.elementwise and op.row.exact) or op in _MOVES]
 
 
 def splat_value(node: Node) -> Any:
