@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from hlow.errors import ParseError, Source, Span
@@ -12,7 +12,9 @@ from hlow.ir.limits import MAX_NESTING, too_deep
 T = TypeVar("T")
 
 BLANK = r"\s*+(?:/(?:/[^\n]*+|\*(?s:.*?)\*/)\s*+)*+"
-QUOTED = r'"(?:[^"\\\n]++|\\.)*+"'
+# These two are searched for, so neither may fail after a long scan and then start again inside what it scanned.
+COMMENT = r"//[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
+QUOTED = r'(?<!\\)"(?:[^"\\\n]++|\\.)*+"'
 DIGITS = r"[0-9]{1,20}+(?![0-9])"
 
 
@@ -22,11 +24,12 @@ def token(pattern: str) -> re.Pattern[str]:
 
 
 _BLANK = re.compile(BLANK)
+_COMMENT = re.compile(COMMENT)
 _INTEGER = token(rf"([-+]?{DIGITS})")
 _WORD = token(r"([A-Za-z_][\w.$]*)")
 _STRING = token(f"({QUOTED})")
 _NEXT = re.compile(r"[%@#!^]?[\w.-]{1,40}|\S")
-_BRACKET = re.compile(rf"{QUOTED}|->|<=|[][(){{}}<>]")
+_BRACKET = re.compile(rf"{QUOTED}|{COMMENT}|->|<=|[][(){{}}<>]")
 
 
 class Scanner:
@@ -90,7 +93,7 @@ class Scanner:
         """The text between quotes, with its escapes as written."""
         return self.take(_STRING, "a string in quotes")[1][1:-1]
 
-    def sequence(self, brackets: str, item: Callable[[], T]) -> list[T]:
+    def sequence(self, brackets: Sequence[str], item: Callable[[], T]) -> list[T]:
         """Items between the two `brackets`, with commas between them."""
         self.descend()
         self.expect(brackets[0])
@@ -121,6 +124,11 @@ class Scanner:
                 self.move_to(found.end())
                 return self.text[start : found.end()]
         raise ParseError("this bracket is never closed", self.span(start))
+
+
+def without_comments(text: str) -> str:
+    """For text that holds no strings."""
+    return _COMMENT.sub(" ", text) if "/" in text else text
 
 
 def unescape(text: str, escape: re.Pattern[bytes], byte_of: Callable[[bytes], int]) -> str:

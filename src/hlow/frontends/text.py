@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hlow.errors import ArgumentError, ParseError, Source
-from hlow.frontends.hlo.parser import parse_hlo
+from hlow.frontends.literals import StandIns
 from hlow.frontends.mlir.parser import parse_tree
 from hlow.frontends.scanner import BLANK, Scanner
 from hlow.frontends.stablehlo.entry import Entry, public_functions
@@ -35,12 +35,14 @@ def parse(
     """
     if not isinstance(text, str):
         raise ArgumentError(f"expected a program's text, not {type(text).__name__}; hlow.load reads a file")
-    source, start = find_program(text, path)
+    (source, start), stand_ins = find_program(text, path), StandIns(seed)
     if not _MLIR.match(source.text, start):
+        from hlow.frontends.hlo.parser import parse_hlo  # JAX's programs never need it
+
         if (scanner := Scanner(source, start)).finished:
             raise scanner.expected("an HLO or StableHLO program")
-        return parse_hlo(source, start, seed)
-    tree = parse_tree(source, start, seed, resources)
+        return parse_hlo(source, start, stand_ins)
+    tree = parse_tree(source, start, stand_ins, resources)
     tree.partitions = partitions
     names = public_functions(tree)
     if len(names) != 1:

@@ -12,7 +12,7 @@ from hlow.ir import attributes, build, dtypes
 from hlow.ir.attributes import Kind
 from hlow.ir.dtypes import DType
 from hlow.ir.graph import Computation, Module, Node, Origin, infer_shape, make
-from hlow.ir.limits import check_size
+from hlow.ir.limits import MAX_NESTING, check_rank, check_size, too_deep
 from hlow.ir.ops import Op
 from hlow.ir.shapes import AnyShape, Shape, TupleShape, other_axes
 from hlow.ir.verifier import verify
@@ -50,16 +50,19 @@ class Builder:
     def __init__(self, name: str = "main") -> None:
         self._name = name
         self._parameters: list[Node] = []
-        self._names: list[str] = []
+        self._named: dict[str, Node] = {}
         self._effects: list[Node] = []  # of the computation being built
+        self._depth = 1  # of that computation
 
     def parameter(self, dtype: Any, dims: Sequence[int] = (), *, name: str = "") -> Node:
         """The next argument. `dtype` is HLO's name for a type, such as "f32", or a NumPy dtype."""
-        if name and name in self._names:
+        if name in self._named:
             raise ArgumentError(f"there is already a parameter named {name}")
-        self._parameters.append(build.parameter(len(self._parameters), self.shape(dtype, dims), Origin(name)))
-        self._names += [name for _ in self._parameters[-1].type.leaves()]
-        return self._parameters[-1]
+        parameter = build.parameter(len(self._parameters), self.shape(dtype, dims), Origin(name))
+        self._parameters.append(parameter)
+        if name:
+            self._named[name] = parameter
+        return parameter
 
     def constant(self, value: Any, dtype: Any = None) -> Node:
         """A copy of `value`, of NumPy's type for it unless `dtype` is given."""
@@ -74,6 +77,7 @@ class Builder:
         """An array's type, for `shape=`. A tuple of these is a tuple's."""
         if not _is_integers(dims) or min(dims, default=0) < 0:
             raise ArgumentError(f"sizes must be a sequence of whole numbers, not {dims!r}")
+        check_rank(len(dims))
         return check_size(Shape(_dtype(dtype), map(int, dims)))
 
     def build(self, *results: Node, **named: Node) -> Module:
@@ -84,7 +88,8 @@ class Builder:
             label if isinstance(x.type, Shape) else "" for label, x in zip(labels, values) for _ in x.type.leaves()
         ]
         entry = Computation(self._name, self._parameters, build.tuple_unless_one(values), self._effects)
-        input_names, output_names = (tuple(names) if any(names) else () for names in (self._names, outputs))
+        inputs = [x.origin.name for x in self._parameters if x.origin and not x.type.holds_token]
+        input_names, output_names = (tuple(names) if any(names) else () for names in (inputs, outputs))
         module = Module(self._name, entry, input_names, output_names)
         verify(module)
         return module
@@ -112,9 +117,12 @@ class Builder:
         self._effects += [node] * node.has_effects
         return node
 
-    def _value(self, x: Any, dtype: DType | None = None) -> Node:
+    def _value(self, x: Any, dtype: DType | None = None, depth: int = 1) -> Node:
         if isinstance(x, tuple | list) and any(isinstance(each, Node | tuple) for each in x):
-            return build.tuple_of(map(self._value, x))
+            if depth > MAX_NESTING:
+                raise too_deep(None)
+            parts = {key: self._value(each, depth=depth + 1) for key, each in {id(each): each for each in x}.items()}
+            return make(Op.TUPLE, *[parts[id(each)] for each in x])
         return x if isinstance(x, Node) else self.constant(x, None if isinstance(x, np.ndarray | np.generic) else dtype)
 
     def _operands(self, op: Op, given: Sequence[Any]) -> list[Node]:
@@ -136,12 +144,14 @@ class Builder:
             return body.entry
         if not callable(body):
             raise ArgumentError(f"{name} must be a function or a module, not {body!r:.80}")
-        outer, self._effects = self._effects, []
+        if self._depth >= MAX_NESTING:
+            raise too_deep(None)
+        outer, self._effects, self._depth = self._effects, [], self._depth + 1
         try:
             parameters = [build.parameter(i, shape) for i, shape in enumerate(types)]
             computation = Computation(name, parameters, self._value(body(*parameters)), self._effects)
         finally:
-            self._effects = outer
+            self._effects, self._depth = outer, self._depth - 1
         if sum(node.op is Op.PARAMETER for node in computation.nodes) > len(parameters):
             raise ShapeError(f"{name} uses a value from outside; pass that value as an operand")
         return computation

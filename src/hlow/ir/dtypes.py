@@ -110,6 +110,7 @@ class DType(Enum):
 
 
 BY_TEXT = {dtype.text: dtype for dtype in DType}
+BY_MLIR = {dtype.mlir: dtype for dtype in DType if dtype is not DType.TOKEN}
 _BY_NUMPY = {dtype.numpy.name: dtype for dtype in DType if dtype is not DType.TOKEN}
 
 PRED, S8, S16, S32, S64 = DType.PRED, DType.S8, DType.S16, DType.S32, DType.S64

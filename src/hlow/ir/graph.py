@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hlow.errors import ShapeError, Span
 from hlow.ir.attributes import REQUIRED, Alias
+from hlow.ir.cached import cached
 from hlow.ir.dtypes import DType
 from hlow.ir.ops import Op
 from hlow.ir.shapes import AnyShape, Dims, Shape
@@ -228,11 +228,11 @@ class Computation:
     def __repr__(self) -> str:
         return f"<computation {self.name}>"
 
-    @cached_property
+    @cached
     def effects(self) -> list[Node]:
         return [node for node in self.nodes if node.has_effects]
 
-    @cached_property
+    @cached
     def parameter_shapes(self) -> tuple[AnyShape, ...]:
         return tuple(parameter.type for parameter in self.parameters)
 
@@ -245,7 +245,7 @@ class Computation:
         """The operands of a root that is a tuple instruction; else the root alone."""
         return self.root.operands if self.root.op is Op.TUPLE else (self.root,)
 
-    @cached_property
+    @cached
     def users(self) -> dict[Node, list[Node]]:
         """For each node, the nodes that take it, once for each time that they do."""
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
@@ -254,13 +254,13 @@ class Computation:
                 users[operand].append(node)
         return users
 
-    @cached_property
+    @cached
     def extent(self) -> tuple[int, int]:
         """How deeply calls nest, and how many instructions there would be with all of them inlined."""
         extents = [callee.extent for callee in _callees(self)]
         return 1 + max((depth for depth, _ in extents), default=0), len(self.nodes) + sum(n for _, n in extents)
 
-    @cached_property
+    @cached
     def _structure(self) -> tuple[int, tuple[Any, ...]]:
         place = {node: i for i, node in enumerate(self.nodes)}
         rows = [(n.op, n.type, n.attrs_key, tuple([place[x] for x in n.operands])) for n in self.nodes]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property
 
 from hlow.ir.attributes import API_VERSIONS, Attr, Kind
+from hlow.ir.cached import cached
 from hlow.ir.shapes import AnyShape
 from hlow.ir.typing_rules import collectives, control, elementwise, movement, products, reductions
 
@@ -29,7 +29,7 @@ class OpDef:
     exact: bool = True  # it has one right answer, so it may be folded while compiling
     cost: int = 0  # roughly, vector instructions for each element
 
-    @cached_property
+    @cached
     def least_operands(self) -> int:
         """As many as the rule has positional parameters."""
         return self.rule.__code__.co_argcount
@@ -306,9 +306,9 @@ class Op(Enum):
     REPLICA_ID = OpDef("replica-id", 0, collectives.device_number)
     PARTITION_ID = OpDef("partition-id", 0, collectives.device_number)
     ALL_REDUCE = OpDef("all-reduce", VARIADIC, collectives.same_arrays, _GLOBAL_GROUPS | _REDUCER)
-    ALL_GATHER = OpDef("all-gather", VARIADIC, collectives.resized_along, _GLOBAL_GROUPS | _AXES, declared=True)
+    ALL_GATHER = OpDef("all-gather", VARIADIC, collectives.all_gather, _GLOBAL_GROUPS | _AXES, declared=True)
     REDUCE_SCATTER = OpDef(
-        "reduce-scatter", VARIADIC, collectives.resized_along, _GLOBAL_GROUPS | _AXES | _REDUCER, declared=True
+        "reduce-scatter", VARIADIC, collectives.reduce_scatter, _GLOBAL_GROUPS | _AXES | _REDUCER, declared=True
     )
     ALL_TO_ALL = OpDef("all-to-all", VARIADIC, collectives.all_to_all, _GROUPS | {"dimensions": NO_INTS}, declared=True)
     COLLECTIVE_BROADCAST = OpDef("collective-broadcast", VARIADIC, collectives.same_arrays, _GROUPS)

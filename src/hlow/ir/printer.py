@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from hlow.ir.graph import Computation, Module, Node
 from hlow.ir.ops import Op
 from hlow.ir.shapes import AnyShape, Shape, TupleShape
 
+_MOST_WORDS = 1 << 16
 _NOT_IN_A_NAME = re.compile(r"[^\w.-]", re.ASCII)
 _NEEDS_ESCAPE = re.compile(rb'[^ -~]|["\\]')
 # XLA's lexer takes these for something else where they have no %, as a module's name has not.
@@ -121,12 +123,18 @@ class _Printer:
 
 def literal(value: NDArray[Any]) -> str:
     """Each float has just the digits that read back to the same value."""
+    if not value.size and math.prod(filter(None, value.shape)) > _MOST_WORDS:
+        return "{}"  # XLA wants a pair of braces for each empty row, but there could be 2^48 of them
+    if value.size > _MOST_WORDS:  # a word takes much more memory alone than in its text
+        step = _MOST_WORDS * len(value) // value.size
+        starts = range(0, len(value), step or 1)
+        return _braced((literal(value[i : i + step])[1:-1] if step else literal(value[i]) for i in starts), ", ")
     if value.dtype.kind == "c":
         words = [f"({a}, {b})" for a, b in zip(_words(value.real.ravel()), _words(value.imag.ravel()))]
     else:
         words = _words(value.ravel())
     for axis in reversed(range(value.ndim)):
-        size, count = value.shape[axis], int(np.prod(value.shape[:axis]))
+        size, count = value.shape[axis], math.prod(value.shape[:axis])
         words = [_braced(words[i * size : (i + 1) * size], ", ") for i in range(count)]
     return words[0]
 

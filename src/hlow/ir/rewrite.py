@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hlow.ir.graph import Computation, Node
@@ -15,12 +15,15 @@ class Rules:
     """Rules filed by the op that they match. A rule returns a node of the same type, or None."""
 
     def __init__(self, *parts: Rules) -> None:
-        self.by_op: dict[Op, list[Rule]] = {op: [rule for part in parts for rule in part.by_op[op]] for op in Op}
+        self.by_op: dict[Op, tuple[Rule, ...]] = {}
+        for part in parts:
+            for op, rules in part.by_op.items():
+                self.by_op[op] = self.by_op.get(op, ()) + rules
 
     def on(self, *ops: Op) -> Callable[[Rule], Rule]:
         def register(rule: Rule) -> Rule:
             for op in ops:
-                self.by_op[op].append(rule)
+                self.by_op[op] = (*self.by_op.get(op, ()), rule)
             return rule
 
         return register
@@ -64,45 +67,53 @@ class _Rewriter:
             self.finished[id(new)] = new, new
         return self.finished[id(old)][1]
 
-    def settle(self, nodes: Iterable[Node]) -> dict[Node, Node]:
+    def settle(self, nodes: Sequence[Node]) -> dict[Node, Node]:
         """Map each node to its final form."""
         settled: dict[Node, Node] = {}
-        unique: dict[tuple[Any, ...], Node] = {}
+        unique: dict[Any, Node] = {}
         replaced: dict[Node, tuple[Any, Node]] = {}  # nodes that wait for their replacement to settle
-        stack = list(nodes)[::-1]
+        stack = list(reversed(nodes))
         while stack:
-            old = stack[-1]
+            old = stack.pop()
             if old in settled:
-                stack.pop()
-            elif old in replaced:
+                continue
+            if old in replaced:
                 key, replacement = replaced.pop(old)
                 settled[old] = unique[key] = settled[replacement]
-            elif waiting := [x for x in old.operands if x not in settled]:
+                continue
+            operands: tuple[Any, ...] = tuple(map(settled.get, old.operands))
+            if None in operands:  # a rule made them
+                waiting = [x for x in old.operands if x not in settled]
                 for operand in waiting:
                     operand.origin = operand.origin or old.origin
-                stack += reversed(waiting)
+                stack += [old, *reversed(waiting)]
+                continue
+            node = old if operands == old.operands else old.with_operands(operands)
+            if node.op.callee_attrs and self.nested:
+                node = map_callees(node, self.computation)
+            key = _key_of(node)
+            if (final := unique.get(key)) is not None:
+                settled[old] = final
+            elif (new := self.first_replacement(node)) is not None:
+                replaced[old] = key, new
+                stack += [old, new]
             else:
-                node = self.updated(old, settled)
-                key = node if node.has_effects else (node.op, node.operands, node.attrs_key, node.type)
-                if key not in unique and (new := self.first_replacement(node)) is not None:
-                    replaced[old] = key, new
-                    stack.append(new)
-                else:
-                    final = settled[old] = unique.setdefault(key, node)  # type: ignore[arg-type]
-                    settled[final] = final
+                settled[old] = settled[node] = unique[key] = node
         return settled
 
-    def updated(self, node: Node, settled: dict[Node, Node]) -> Node:
-        operands = tuple([settled[x] for x in node.operands])
-        if operands != node.operands:
-            node = node.with_operands(operands)
-        return map_callees(node, self.computation) if node.op.callee_attrs and self.nested else node
-
     def first_replacement(self, node: Node) -> Node | None:
-        for rule in self.rules[node.op]:
+        for rule in self.rules.get(node.op, ()):
             new = rule(node)
             if new is not None and new is not node:
                 assert new.type == node.type, f"{rule.__name__} turned {node} into {new}"
                 new.origin = new.origin or node.origin
                 return new
         return None
+
+
+def _key_of(node: Node) -> Any:
+    """Equal for nodes that make the same value. A type is slow to hash, so it is left out where the rest settles it."""
+    if node.has_effects:
+        return node
+    is_open = node.op.row.declared or not node.operands
+    return node.op, node.operands, node.attrs_key if node.attrs else (), node.type if is_open else None

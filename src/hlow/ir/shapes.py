@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
+from hlow.ir.cached import cached
 from hlow.ir.dtypes import DType
 
 Dims = tuple[int, ...]
@@ -46,6 +46,10 @@ class Shape:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def holds_token(self) -> bool:
+        return self.dtype is DType.TOKEN
+
     def with_dtype(self, dtype: DType) -> Shape:
         return Shape(dtype, self.dims, dynamic=self.dynamic)
 
@@ -71,11 +75,15 @@ class TupleShape:
     def __repr__(self) -> str:
         return f"({', '.join(map(repr, self.elements))})"
 
-    @cached_property
+    @cached
     def extent(self) -> tuple[int, int]:
         """How deeply tuples nest here, and how many parts there are in all."""
         inner = [element.extent for element in self.elements if isinstance(element, TupleShape)]
         return 1 + max((depth for depth, _ in inner), default=0), len(self.elements) + sum(n for _, n in inner)
+
+    @property
+    def holds_token(self) -> bool:
+        return any(element.holds_token for element in self.elements)
 
     def admits(self, other: AnyShape) -> bool:
         if not isinstance(other, TupleShape) or len(other.elements) != len(self.elements):

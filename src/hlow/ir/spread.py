@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from hlow.errors import UnsupportedError
+
+MAX_DEVICES = 1 << 20
 NEEDS_PARTITIONING = "needs automatic partitioning, which hlow lacks; write the work of each device with jax.shard_map"
 
 
@@ -34,3 +37,11 @@ class Spread(NamedTuple):
 
 
 ONE_DEVICE = Spread()
+
+
+def checked_spread(replicas: int, partitions: int, is_automatic: bool) -> Spread:
+    """From the counts that a module declares, where less than 1 means none was given."""
+    spread = Spread(max(replicas, 1), max(partitions, 1), is_automatic)
+    if spread.devices > MAX_DEVICES:
+        raise UnsupportedError(f"the program is for {spread.devices} devices; the limit is {MAX_DEVICES:,}")
+    return spread

@@ -12,34 +12,36 @@ from hlow.frontends import literals
 from hlow.frontends.hlo import spellings
 from hlow.frontends.hlo.values import ARRAY, ValueParser, unescaped
 from hlow.frontends.names import leaf_names
-from hlow.frontends.scanner import DIGITS, QUOTED, token
-from hlow.ir import AnyShape, Computation, Module, Node, Op, Origin, Spread, TupleShape, build, make
+from hlow.frontends.scanner import BLANK, COMMENT, DIGITS, QUOTED, token, without_comments
+from hlow.frontends.surroundings import end_of_code
+from hlow.ir import AnyShape, Computation, Module, Node, Op, Origin, TupleShape, build, make
 from hlow.ir.attributes import Alias, Kind
 from hlow.ir.limits import check_expansion, check_size
-from hlow.ir.shapes import TOKEN
+from hlow.ir.spread import checked_spread
 from hlow.ir.typing_rules.checks import check_aliases
 
 _NAME = r"%?([\w.-]++)"
 NAME = token(_NAME)
-_ASSIGNMENT = token(rf"(ROOT\s+)?{_NAME}\s*=")
-_OPCODE = token(r"([a-z][\w-]*+)\s*\(")
+_ASSIGNMENT = token(rf"(ROOT\s{BLANK})?{_NAME}{BLANK}=")
+_OPCODE = token(rf"([a-z][\w-]*+){BLANK}\(")
 _PLAIN_OPERANDS = token(r"((?:%?[\w.-]++(?:, (?!\))|(?=\))))*+)\)")
-_ATTRIBUTE = token(r",\s*([\w-]++)\s*=")
+_ATTRIBUTE = token(rf",{BLANK}([\w-]++){BLANK}=")
 _METADATA = token(rf'\{{((?:{QUOTED}|[^{{}}"]++|\{{[^{{}}]*\}})*+)\}}')
 _METADATA_FIELD = re.compile(rf"\b(op_name|source_file|source_line|stack_frame_id)=({QUOTED}|{DIGITS})|{QUOTED}")
-_HEADER = token(r"HloModule\b[ \t]*(?:%?([^\s,]+))?")
+_HEADER = token(r"HloModule\b[ \t]*+(?:/\*.*?\*/[ \t]*+)?%?((?:(?!/[/*])[^\s,])*+)")
 _ENTRY = token(r"ENTRY\s")
 _TABLE = token(r"(FileNames|FunctionNames|FileLocations|StackFrames)\b(?!\s*[({=])")
 _TABLE_ROW = token(rf"({DIGITS})\s+({QUOTED}|\{{[^{{}}]*\}})")
-_TABLE_FIELD = re.compile(rf"(\w+)=({DIGITS})")
+_TABLE_FIELD = re.compile(rf"\b(\w++)=({DIGITS})")
 _SCALAR = token(r"([-+]?nan\(\w+\)|[\w.+-]+|\((?:[^()]|\(\w+\))*+\))")
-_DENSE = token(r"(\{(?:[^()]++|\((?:[^()]|\(\w+\))*+\))*+)(?=\))")
+_DENSE = token(rf"(\{{(?:[^()/]++|{COMMENT}|\((?:[^()]|\(\w+\))*+\))*+)(?=\))")
+_ELIDED = token(r"(\{\s*+\.\.\.\s*+\})")
 
 Metadata = tuple[str, str, int]
 
 
-def parse_hlo(source: Source, start: int = 0, seed: int | None = None) -> Module:
-    return _Parser(source, start, seed).module()
+def parse_hlo(source: Source, start: int, stand_ins: literals.StandIns) -> Module:
+    return _Parser(source, start, stand_ins).module()
 
 
 @dataclass
@@ -52,11 +54,12 @@ class _Body:
 
 
 class _Parser(ValueParser):
-    def __init__(self, source: Source, start: int, seed: int | None) -> None:
+    def __init__(self, source: Source, start: int, stand_ins: literals.StandIns) -> None:
         super().__init__(source, start)
-        self.seed = seed  # for elided constants
+        self.stand_ins = stand_ins
         self.computations: dict[str, Computation] = {}
-        self.tables: dict[str, dict[str, str]] = {}
+        self.file_names: dict[str, str] = {}
+        self.tables: dict[tuple[str, str], dict[str, str]] = {}  # the fields of each row of the stack frames' tables
         self._metadata: dict[str, Metadata] = {}
 
     def module(self) -> Module:
@@ -67,7 +70,7 @@ class _Parser(ValueParser):
             if attribute[1] == "input_output_alias":
                 aliases = self.aliases()
             elif attribute[1] in counts:
-                counts[attribute[1]] = max(self.integer(), 1)
+                counts[attribute[1]] = self.integer()
             else:
                 self.skip_value()
         entry = self._computations()
@@ -77,18 +80,17 @@ class _Parser(ValueParser):
             raise ShapeError(error.message, self.span(self.text.find("input_output_alias"))) from None
         name = header[1] if header and header[1] else entry.name
         replicas, partitions = counts.values()
-        spread = Spread(replicas, partitions, partitions > 1 and _is_unpartitioned(self.text))
+        spread = checked_spread(replicas, partitions, partitions > 1 and _is_unpartitioned(self.text))
         return Module(name, entry, _input_names(entry), aliases=aliases, spread=spread)
 
     def _computations(self) -> Computation:
         """Read them all, and give the entry: the one so marked, else the last."""
         entry = last = None
-        while not self.finished or last is None:
+        end = end_of_code(self.text, self.pos)
+        while self.pos < end or last is None:
             start = self.pos
             if table := self.match(_TABLE):
-                rows = self.tables.setdefault(table[1], {})
-                while row := self.match(_TABLE_ROW):
-                    rows[row[1]] = row[2]
+                self._table(table[1])
             elif _ASSIGNMENT.match(self.text, start):
                 last = self._instructions("main", closing="")
             elif self.match(_HEADER):
@@ -100,6 +102,13 @@ class _Parser(ValueParser):
             else:
                 last = self._named_computation()
         return entry or last
+
+    def _table(self, name: str) -> None:
+        while row := self.match(_TABLE_ROW):
+            if name == "FileNames":
+                self.file_names[row[1]] = unescaped(row[2][1:-1])
+            else:
+                self.tables[name, row[1]] = dict(_TABLE_FIELD.findall(row[2]))
 
     def _named_computation(self) -> Computation:
         start = self.pos
@@ -174,7 +183,7 @@ class _Parser(ValueParser):
             raise ShapeError(error.message, self._span_of(error.attr, start, span), attr=error.attr) from None
         for leaf in node.type.leaves() if shape is None else ():
             check_size(leaf, span)
-        if op.callee_attrs or op.row.effect:
+        if node.has_effects:
             body.keep.append(node)
         return node
 
@@ -199,6 +208,8 @@ class _Parser(ValueParser):
         if shape is None:
             raise ParseError(f"expected a shape before {op}", span)
         if op is Op.CONSTANT:
+            if shape.holds_token:
+                raise ShapeError("a token cannot be a constant")
             node = self._literal(shape, last=True)
         else:
             start, number = self.pos, self.integer()
@@ -211,6 +222,8 @@ class _Parser(ValueParser):
 
     def _literal(self, shape: AnyShape, *, last: bool = False) -> Node:
         """`last` says that a parenthesis follows, so that the end can be found without counting braces."""
+        if elided := self.match(_ELIDED):
+            return self._stand_in(shape, self.span(*elided.span(1)))
         if isinstance(shape, TupleShape):
             self.expect("(")
             parts = []
@@ -219,8 +232,6 @@ class _Parser(ValueParser):
                 self.accept(",")
             self.expect(")")
             return build.tuple_of(parts)
-        if shape == TOKEN:
-            raise ShapeError("a token cannot be a constant")
         self.match(ARRAY)  # older dumps repeat the shape
         start = self.pos
         if not self.at("{"):
@@ -228,8 +239,14 @@ class _Parser(ValueParser):
         else:
             text = self.take(_DENSE, "a constant in braces, then ')'")[1] if last else self.bracketed()
         span = self.span(start, start + len(text))
-        value = literals.elided(shape, span, self.seed) if "..." in text else literals.parse_array(text, shape, span)
-        return Node(Op.CONSTANT, (), {"value": value}, shape)
+        if "..." in text and "..." in without_comments(text):  # cut short by hand
+            return self._stand_in(shape, span)
+        return Node(Op.CONSTANT, (), {"value": literals.parse_array(text, shape, span)}, shape)
+
+    def _stand_in(self, shape: AnyShape, span: Span) -> Node:
+        if isinstance(shape, TupleShape):
+            return build.tuple_of(self._stand_in(element, span) for element in shape.elements)
+        return Node(Op.CONSTANT, (), {"value": self.stand_ins.next(shape, span)}, shape)
 
     def _operands(self, body: _Body) -> list[Node]:
         start, named = self.pos, body.named
@@ -286,17 +303,13 @@ class _Parser(ValueParser):
         text = self.take(_METADATA, "metadata in braces")[1]
         if text not in self._metadata:
             fields = dict(_METADATA_FIELD.findall(text))
-            file, line = fields.get("source_file", ""), fields.get("source_line", "")
-            if frame := fields.get("stack_frame_id"):
-                place = self._table_row("FileLocations", self._table_row("StackFrames", frame).get("file_location_id"))
-                file = file or self.tables.get("FileNames", {}).get(place.get("file_name_id", ""), "")
-                line = line or place.get("line", "")
-            name = unescaped(fields.get("op_name", "")[1:-1])
-            self._metadata[text] = name, unescaped(file[1:-1]), int(line) if line.isdigit() else 0
+            name, file = (unescaped(fields.get(key, "")[1:-1]) for key in ("op_name", "source_file"))
+            frame = self.tables.get(("StackFrames", fields.get("stack_frame_id", "")), {})
+            place = self.tables.get(("FileLocations", frame.get("file_location_id", "")), {})
+            file = file or self.file_names.get(place.get("file_name_id", ""), "")
+            line = fields.get("source_line") or place.get("line", "")
+            self._metadata[text] = name, file, int(line) if line.isdigit() else 0
         return self._metadata[text]
-
-    def _table_row(self, table: str, number: str | None) -> dict[str, str]:
-        return dict(_TABLE_FIELD.findall(self.tables.get(table, {}).get(number or "", "")))
 
     def callee(self) -> Computation:
         if self.at("{"):

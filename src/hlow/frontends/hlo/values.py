@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-import math
 import re
 from typing import Any
 
-import numpy as np
-
-from hlow.errors import ParseError, Source, UnsupportedError
+from hlow.errors import ParseError, Source, Span, UnsupportedError
+from hlow.frontends import groups
 from hlow.frontends.mlir.attributes import AttributeParser
-from hlow.frontends.scanner import DIGITS, Scanner, token, unescape
+from hlow.frontends.scanner import DIGITS, Scanner, token, unescape, without_comments
+from hlow.frontends.sizes import checked_shape
 from hlow.ir import AnyShape, Dims, Shape, TupleShape, dtypes
 from hlow.ir.attributes import WINDOW_FIELDS, Alias, Config, ConvAxes, Padding, Range, WindowAxis
-from hlow.ir.limits import MAX_RANK, check_size
+from hlow.ir.limits import check_tuple
 
 ARRAY = token(r"(([a-z]\w*+)\[([^][]*+)\](?:\{([0-9, ]*+)(?::[^{}]*+)?\})?)")
-_SIZE = re.compile(rf"\s*(<=)?\s*({DIGITS})\s*")
+_SIZE = re.compile(rf"\s*+(<=)?\s*+({DIGITS})\s*+")
 _INTEGERS = token(rf"\{{((?:{DIGITS}(?:,(?!\}})|(?=\}})))*+)\}}")
 _FLOAT = token(r"([-+]?(?:inf|nan|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?))")
 _BOOL = token(r"((?i:true|false))\b")
 _GRID = token(rf"(-?{DIGITS}(?:[_x]-?{DIGITS})*+)")
 _LABELS = token(r"([0-9a-z]+)_([0-9a-z]+)->([0-9a-z]+)")
 _BARE = token(r"[\w.%+?-]+(?:>[\w?]+)?|<=")
+_DEVICE_IDS = token(r",\s*+device_ids\s*+=")
 _ALIAS_KIND = token(r",\s*(?:may|must)[-_]alias")
 _ESCAPE = re.compile(rb"\\([0-7]{1,3}|x[0-9a-fA-F]{1,2}|.)")
 _ESCAPED = dict(zip(b"abfnrtv", b"\a\b\f\n\r\t\v"))
-_MOST_DEVICES = 1 << 20
 
 
 def _escaped_byte(code: bytes) -> int:
@@ -46,7 +45,7 @@ class ValueParser(Scanner):
 
     def shape(self) -> AnyShape:
         if self.at("("):
-            return TupleShape(tuple(self.sequence("()", self.shape)))
+            return check_tuple(TupleShape(tuple(self.sequence("()", self.shape))))
         found = self.take(ARRAY, "a shape, such as f32[2,3]")
         if found[1] not in self._arrays:
             self._arrays[found[1]] = self._array(found)
@@ -56,9 +55,10 @@ class ValueParser(Scanner):
         span = self.span(*found.span(1))
         if found[2] not in dtypes.BY_TEXT:
             raise ParseError(f"expected an element type, not {found[2]!r}", self.span(found.start()))
-        if "?" in found[3]:
+        listed = without_comments(found[3])
+        if "?" in listed:
             raise UnsupportedError(f"{found[1]} is an unbounded dynamic shape, which is not supported", span)
-        written = found[3].split(",") if found[3].strip() else []
+        written = listed.split(",") if listed.strip() else []
         sizes = [size for size in map(_SIZE.fullmatch, written) if size]
         if len(sizes) != len(written) or (found[2] == "token" and sizes):
             raise ParseError("expected sizes that are whole numbers, such as f32[2,3]", span)
@@ -66,9 +66,7 @@ class ValueParser(Scanner):
         if layout is not None and sorted(layout) != sorted(map(str, range(len(sizes)))):
             raise ParseError("a layout must name each axis once", span)
         dims, dynamic = [int(size[2]) for size in sizes], tuple(d for d, size in enumerate(sizes) if size[1])
-        return check_size(
-            Shape(dtypes.BY_TEXT[found[2]], dims, tuple(map(int, layout)) if layout else None, dynamic), span
-        )
+        return checked_shape(dtypes.BY_TEXT[found[2]], dims, span, dynamic, tuple(map(int, layout)) if layout else None)
 
     def number(self) -> float:
         return float(self.take(_FLOAT, "a number")[1])
@@ -91,17 +89,30 @@ class ValueParser(Scanner):
         return tuple(self.sequence("{}", self.shape))
 
     def groups(self) -> tuple[Dims, ...]:
-        """`{{0,1},{2,3}}`, or `[2,2]<=[2,2]T(1,0)`: an iota, reshaped, transposed and reshaped again."""
-        if not self.at("["):
+        """`{{0,1},{2,3}}`, `[2,2]<=[2,2]T(1,0)`, or `mesh['x'=2,'y'=2] {'x'}`."""
+        span = self.span(self.pos)
+        if self.at("["):
+            sizes = self.sequence("[]", self.integer)
+            self.expect("<=")
+            return groups.in_rows(self._iota(span), sizes, span)
+        if not self.accept("mesh"):
             return tuple(self.sequence("{}", self.integers))
-        start, sizes = self.pos, self.sequence("[]", self.integer)
-        self.expect("<=")
+        mesh = self.bracketed()
+        devices = self._device_ids(span) if self.match(_DEVICE_IDS) else []
+        return groups.along_mesh_axes(mesh, self.bracketed(), devices, span)
+
+    def _device_ids(self, span: Span) -> list[int]:
+        if not self.at("(["):
+            return self.sequence("()", self.integer)
+        self.expect("(")
+        devices = self._iota(span)
+        self.expect(")")
+        return devices
+
+    def _iota(self, span: Span) -> list[int]:
         dims = self.sequence("[]", self.integer)
-        order = self.sequence("()", self.integer) if self.accept("T") else list(range(len(dims)))
-        fits = len(sizes) == 2 and min(sizes + dims) > 0 and math.prod(sizes) == math.prod(dims) <= _MOST_DEVICES
-        if not fits or len(dims) > MAX_RANK or sorted(order) != list(range(len(dims))):
-            raise ParseError("expected groups such as [2,4]<=[4,2]T(1,0)", self.span(start, self.pos))
-        return tuple(map(tuple, np.arange(math.prod(dims)).reshape(dims).transpose(order).reshape(sizes).tolist()))
+        order = self.sequence("()", self.integer) if self.accept("T") else range(len(dims))
+        return groups.transposed_iota(dims, order, span)
 
     def ranges(self) -> tuple[Range, ...]:
         def bounds() -> Range:

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import re
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
 from hlow.errors import ParseError, Source, Span, UnsupportedError
 from hlow.frontends import literals
 from hlow.frontends.mlir.tree import Dense
-from hlow.frontends.scanner import DIGITS, QUOTED, Scanner, token, unescape
+from hlow.frontends.scanner import COMMENT, DIGITS, QUOTED, Scanner, token, unescape, without_comments
+from hlow.frontends.sizes import checked_shape
 from hlow.ir import AnyShape, DType, Shape, TupleShape
 from hlow.ir.attributes import Config, ConvAxes
-from hlow.ir.limits import check_size, check_tuple
+from hlow.ir.cached import cached
+from hlow.ir.dtypes import BY_MLIR
+from hlow.ir.limits import check_tuple
 from hlow.ir.shapes import TOKEN, UNKNOWN, tuple_unless_one
 
 Signature = tuple[list[AnyShape], list[AnyShape]]
 
-_ELEMENTS = {dtype.mlir: dtype for dtype in DType if dtype is not DType.TOKEN} | {"index": DType.S64}
+_ELEMENTS = BY_MLIR | {"index": DType.S64}
 _ELEMENTS |= {"s" + dtype.mlir: dtype for dtype in DType if dtype.is_signed}
 _TENSOR = token(r"(tensor<[\w?]++(?:<f\d\d>)?>)")
 _SIZES = token(rf"((?:(?:{DIGITS}|\?)\s*x\s*)*)")
@@ -27,13 +30,23 @@ _BOUNDS = token(r"#\w+\.(?:bounds|type_extensions<\s*bounds\s*=\s*)")
 _INTEGERS = token(rf"\[((?:-?{DIGITS}(?:, (?!\])|(?=\])))*+)\]")
 _NUMBER = token(r"(-?0x[0-9a-fA-F]{1,32}|[-+]?[0-9]{1,400}(\.[0-9]*(?:[eE][-+]?[0-9]+)?)?)")
 _ALIAS = token(r"([#!][\w.$-]+)")
-_ENUM = token(r"<\s*\w+\s+(\w+)\s*>")
+_ENUM = token(r'<\s*+"?\w++\s++(\w++)"?\s*+>')  # older text has the quotes
 _FIELDS = re.compile(r"<\s*(?:\w+\s*=|>)")
 _SYMBOL = token(rf"@(?:([\w.$-]+)|({QUOTED}))")
-_BLOB = re.compile(r'(?<![\w.$-])([\w.$-]++): ("0x\w*+")')
+_BLOB = re.compile(r'(?<![\w.$-])([\w.$-]++)\s*+:\s*+("0x[^"]*+")')
+_ELEMENTS_END = re.compile(rf"(?:[^>/]++|{COMMENT})*+")
 _CONV_LABEL = token(r"([bfio]|[0-9]{1,2})\b")
 _ESCAPE = re.compile(rb"\\([0-9a-fA-F]{2}|.)")
 _ESCAPED = {b"n": 10, b"t": 9}
+_RAW_CONV_FIELDS = [
+    f"{array}_{part}"
+    for array, first, second in (
+        ("input", "batch", "feature"),
+        ("kernel", "input_feature", "output_feature"),
+        ("output", "batch", "feature"),
+    )
+    for part in (f"{first}_dimension", f"{second}_dimension", "spatial_dimensions")
+]
 _CONFIGS = ("backend_config", "mhlo.backend_config")
 
 
@@ -44,7 +57,7 @@ def unescaped(text: str) -> str:
 class AttributeParser(Scanner):
     def __init__(self, source: Source, start: int = 0) -> None:
         super().__init__(source, start)
-        self.seed: int | None = None  # for elided constants
+        self.stand_ins = literals.StandIns()
         self.resources: dict[str, Any] = {}
         self.aliases: dict[str, Any] = {}
         self.type_aliases: dict[str, AnyShape] = {}
@@ -91,9 +104,9 @@ class AttributeParser(Scanner):
         bounds = self._bounds(len(dims)) if self.accept(",") else [UNKNOWN] * len(dims)
         self.expect(">")
         dynamic = tuple(d for d, size in enumerate(dims) if size == UNKNOWN and bounds[d] != UNKNOWN)
-        dims = [bounds[d] if d in dynamic else size for d, size in enumerate(dims)]
+        dims = [bound if size == UNKNOWN else size for size, bound in zip(dims, bounds)]
         self.has_unknown_sizes |= UNKNOWN in dims
-        return check_size(Shape(dtype, dims, dynamic=dynamic), self.span(start))
+        return checked_shape(dtype, dims, self.span(start), dynamic)
 
     def _element(self, what: str) -> DType:
         start = self.pos
@@ -146,7 +159,7 @@ class AttributeParser(Scanner):
             return self.type()
         return self._number(number) if (number := self.match(_NUMBER)) else self._keyword_attribute()
 
-    def dictionary(self, brackets: str = "{}") -> dict[str, Any]:
+    def dictionary(self, brackets: Sequence[str] = "{}") -> dict[str, Any]:
         return dict(self.sequence(brackets, self._entry))
 
     def config(self) -> Config:
@@ -156,6 +169,8 @@ class AttributeParser(Scanner):
         return Config(text, _frozen(self.dictionary()).items)
 
     def _entry(self) -> tuple[str, Any]:
+        if self.at('""'):
+            raise self.expected("an attribute's name")
         name = self.string() if self.at('"') else self.word()
         if not self.accept("="):
             return name, True
@@ -177,8 +192,8 @@ class AttributeParser(Scanner):
         if not self.text[start : start + 1].isalpha():
             raise self.expected("an attribute")
         word = self.word()
-        if word in ("dense", "dense_resource"):
-            return self._dense(start, elided=word != "dense")
+        if word in ("dense", "dense_resource", "opaque"):
+            return self._dense(word, start)
         if word == "array":
             return self._array()
         if self.at("<") or (word == "loc" and self.at("(")):
@@ -193,35 +208,38 @@ class AttributeParser(Scanner):
         self.expect(">")
         return []
 
-    def _dense(self, start: int, *, elided: bool) -> Dense:
+    def _dense(self, keyword: str, start: int) -> Dense:
         self.expect("<")
-        first, last = self.pos, self.text.find(">", self.pos)
+        is_hex, first = self.at('"'), self.pos
+        last = self.text.find(">", first) if is_hex else _ELEMENTS_END.match(self.text, first).end()  # type: ignore[union-attr]
         self.move_to(len(self.text) if last < 0 else last)
         self.expect(">")
         self.expect(":")
         shape, span = self.type(), Span(self.source, start, last + 1)
-        if not isinstance(shape, Shape) or UNKNOWN in shape.dims or shape == TOKEN:
+        if not isinstance(shape, Shape) or UNKNOWN in shape.dims or shape.dynamic or shape == TOKEN:
             raise ParseError(f"a constant must be an array of known sizes, not {shape}", span)
-        text = self.text[first:last].rstrip()
-        if elided:
+        if keyword == "dense" and is_hex:
+            data = literals.hex_bytes(Span(self.source, first, self.text.rfind('"', first, last) + 1))
+            return Dense(shape, literals.from_bytes(data, shape, span))
+        text = without_comments(self.text[first:last]).strip()
+        if keyword != "dense":  # `opaque` is how an elided constant used to be printed
             return Dense(shape, self._resource(text, shape, span))
-        if text.startswith('"'):
-            return Dense(shape, literals.from_bytes(_hex_bytes(text, span), shape, span))
         is_splat = text and not text.startswith("[")
         return Dense(shape, literals.parse_array(text, shape.with_dims(()) if is_splat else shape, span))
 
     def _resource(self, name: str, shape: Shape, span: Span) -> Any:
-        if name not in self.resources and name not in self._blobs:
-            return literals.elided(shape, span, self.seed)
-        # The first four bytes of a blob give an alignment.
-        data = self.resources[name] if name in self.resources else _hex_bytes(self._blobs[name], span)[4:]
-        return literals.from_bytes(data, shape, span)
+        if name not in self.resources and name in self._blobs:
+            self.resources[name] = memoryview(literals.hex_bytes(self._blobs[name]))[4:]  # past its alignment
+        if name not in self.resources:
+            return self.stand_ins.next(shape, span)
+        return literals.from_bytes(self.resources[name], shape, span)
 
-    @cached_property
-    def _blobs(self) -> dict[str, str]:
+    @cached
+    def _blobs(self) -> dict[str, Span]:
         """The resources at the end of the text."""
         trailer = self.text.rfind("{-#")
-        return {} if trailer < 0 else dict(_BLOB.findall(self.text, trailer))
+        blobs = () if trailer < 0 else _BLOB.finditer(self.text, trailer)
+        return {blob[1]: Span(self.source, *blob.span(2)) for blob in blobs}
 
     def _dialect_attribute(self) -> Any:
         start = self.pos
@@ -232,12 +250,25 @@ class AttributeParser(Scanner):
             return self.aliases.get(name, name)
         if enum := self.match(_ENUM):
             return enum[1]
-        if not name.startswith(("#stablehlo.", "#chlo.", "#mhlo.")):
+        if not name.startswith(("#stablehlo.", "#chlo.", "#mhlo.")) or name.endswith("_mesh_axes"):
             return name + self.bracketed()
         if name.endswith(".conv"):
             self.expect("<")
-            return self.conv_axes(">")
+            return self._raw_conv_axes() if self.at("raw") else self.conv_axes(">")
         return self.attribute()
+
+    def _raw_conv_axes(self) -> ConvAxes:
+        start, fields = self.pos, self.dictionary(("raw", ">"))
+        parts: list[Any] = []
+        for name in _RAW_CONV_FIELDS:
+            is_list = name.endswith("s")
+            axes = fields.get(name, []) if is_list else [fields.get(name, 0)]
+            if not isinstance(axes, list) or not all(type(axis) is int for axis in axes):
+                raise ParseError(
+                    f"expected {name} to be {'a list of axes' if is_list else 'an axis'}", self.span(start)
+                )
+            parts.append(tuple(axes) if is_list else axes[0])
+        return ConvAxes(*parts)
 
     def conv_axes(self, closing: str = "") -> ConvAxes:
         """`[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]`."""
@@ -248,15 +279,6 @@ class AttributeParser(Scanner):
         if (axes := ConvAxes.from_labels(*parts)) is None:
             raise ParseError("expected each of a convolution's axes to be labelled once", self.span(start, self.pos))
         return axes
-
-
-def _hex_bytes(quoted: str, span: Span) -> bytes:
-    try:
-        if quoted.startswith('"0x') and quoted.endswith('"'):
-            return bytes.fromhex(quoted[3:-1])
-    except ValueError:
-        pass
-    raise ParseError('expected "0x" and pairs of hexadecimal digits, in quotes', span)
 
 
 def _frozen(value: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from hlow.errors import Source, Span, UnsupportedError
 from hlow.ir import AnyShape, Shape
+from hlow.ir.cached import cached
 
 _LONGEST_LIST = 1 << 20
 
@@ -57,7 +57,7 @@ class Region:
     arguments: list[Argument]
     operations: list[Operation]
 
-    @cached_property
+    @cached
     def captured(self) -> list[str]:
         """The outer values that are used here."""
         defined = {argument.name for argument in self.arguments}

@@ -12,7 +12,6 @@ from hlow.frontends.stablehlo.site import Handler, Site
 from hlow.ir import Dims, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.attributes import ConvAxes, Padding, Range, WindowAxis
 from hlow.ir.dtypes import S32
-from hlow.ir.limits import check_size
 from hlow.ir.shapes import UNKNOWN
 
 _FORMAT = re.compile(r"e([0-9]{1,9})m([0-9]{1,9})")
@@ -30,18 +29,11 @@ def _per_axis(**lists: Sequence[Any]) -> list[tuple[Any, ...]]:
     return list(zip(*lists.values()))
 
 
-def _sized(site: Site, dims: Dims) -> Shape:
-    """The result's type, with sizes that were computed."""
-    if min(dims, default=0) < 0:
-        raise ShapeError(f"the sizes {list(dims)} must not be negative")
-    return check_size(site.shape.with_dims(dims), site.origin.span)
-
-
 def _sized_by(site: Site, sizes: Node) -> Shape:
     """The result's type, whose sizes an operand gives. As in XLA, that need not be known if they are written too."""
     if UNKNOWN not in site.shape.dims and not site.shape.dynamic and site.scope.program.fold(sizes) is None:
         return site.shape
-    return _sized(site, site.known(sizes, "the sizes"))
+    return site.sized(site.shape, site.known(sizes, "the sizes"))
 
 
 def broadcast_to(x: Node, shape: Shape, axes: Dims) -> Node:
@@ -56,7 +48,7 @@ def broadcast_to(x: Node, shape: Shape, axes: Dims) -> Node:
 
 def _broadcast(site: Site) -> Node:
     (x,), leading = site.arrays(1), site.ints("sizes", None) or site.ints("broadcast_sizes", ())
-    shape = _sized(site, leading + x.dims)
+    shape = site.sized(site.shape, leading + x.dims)
     return broadcast_to(x, shape, tuple(range(len(leading), shape.rank)))
 
 
@@ -79,7 +71,7 @@ def _dynamic_reshape(site: Site) -> Node:
 def _get_dimension_size(site: Site) -> Node:
     node = site.translate(Op.GET_DIMENSION_SIZE, *site.operands)
     (x,), (axis,) = node.operands, node.attrs["dimensions"]
-    if axis in x.shape.dynamic or x.dims[axis] > S32.max or not site.scope.program.specializing:
+    if axis in x.shape.dynamic or not site.scope.program.specializing:
         return node
     return build.constant(x.dims[axis], S32)
 
@@ -204,7 +196,7 @@ def _rng(site: Site) -> Node:
 def rng_bits(site: Site, state: Node, dims: Dims | None = None) -> Node:
     shape = site.type
     if dims is not None and isinstance(shape, TupleShape) and len(bits := list(shape.leaves())) == 2:
-        shape = TupleShape((state.type, bits[1].with_dims(dims)))
+        shape = TupleShape((state.type, site.sized(bits[1], dims)))
     algorithm = "rng_" + site.get("rng_algorithm", str).lower()
     return site.emit(Op.RNG_BIT_GENERATOR, state, shape=shape, algorithm=algorithm)
 

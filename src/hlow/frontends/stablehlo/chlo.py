@@ -62,9 +62,12 @@ def _broadcast_compare(site: Site) -> Node:
 
 def _constant_like(site: Site) -> Node:
     (x,) = site.arrays(1)
-    if x.dtype.is_integer and not x.dtype.min <= site.get("value", int) <= x.dtype.max:
+    if x.dtype.kind in "fc":
+        return build.full(x.shape, site.number("value"))
+    value = site.get("value", int if x.dtype.is_integer else (bool, int))
+    if not x.dtype.min <= value <= x.dtype.max:
         raise ShapeError(f"the value is out of range for {x.dtype}", attr="value")
-    return build.full(x.shape, site.get("value", (int, float)))
+    return build.full(x.shape, value)
 
 
 def _top_k(site: Site) -> Node:

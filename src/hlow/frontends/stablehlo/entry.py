@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from hlow.errors import ArgumentError, ParseError, Span, UnsupportedError
+from hlow.errors import ArgumentError, ParseError, ShapeError, Span, UnsupportedError
 from hlow.frontends.mlir.locations import Locations
 from hlow.frontends.mlir.tree import Tree
 from hlow.frontends.names import leaf_names
@@ -15,7 +15,7 @@ from hlow.frontends.stablehlo.scope import Program, Scope, check_results
 from hlow.frontends.stablehlo.shards import Shards
 from hlow.ir import AnyShape, Computation, Module, Node, Op, Shape, Spread, build
 from hlow.ir.attributes import Alias
-from hlow.ir.dtypes import S32
+from hlow.ir.dtypes import S32, S64
 from hlow.ir.shapes import UNKNOWN, tuple_unless_one
 
 
@@ -88,13 +88,15 @@ class Entry:
         if not all(isinstance(shape, Shape) for shape in self.types):
             raise UnsupportedError("a program with symbolic sizes cannot take tuples", self.span)
         remaining = iter(shapes)
-        return self._module(self._convert([next(remaining) if any(t.leaves()) else t for t in self.types]))
+        return self._module(self._convert([t if t.holds_token else next(remaining) for t in self.types]))
 
     def _convert(self, types: Sequence[AnyShape]) -> Computation:
         program = Program(self.tree, HANDLERS, specializing=self.tree.has_unknown_sizes or self.hidden > 0)
         if not self.hidden:
             return program.function(self.name, types, [None] * len(types), self.span)
-        index = build.constant(self.platform, next(self.arguments[0].type.leaves(), Shape(S32)).dtype)
+        if self.arguments[0].type not in (Shape(S32), Shape(S64)):
+            raise ShapeError(f"the platform's index must be s32[] or s64[], not {self.arguments[0].type}", self.span)
+        index = build.constant(self.platform, next(self.arguments[0].type.leaves()).dtype)
         inner = program.function(self.name, [index.type, *types], [index] + [None] * len(types), self.span)
         parameters = [build.parameter(i, shape) for i, shape in enumerate(types)]
         root = Node(Op.CALL, (index, *parameters), {"to_apply": inner}, inner.result_shape)
@@ -114,12 +116,13 @@ class Entry:
         )
 
     def _aliases(self) -> tuple[Alias, ...]:
-        aliases = []
+        """They are only hints, so one that cannot be followed is dropped."""
+        aliases: dict[int, Alias] = {}
         for i, attrs in enumerate(self.argument_attrs[self.hidden :]):
             output = attrs.get("tf.aliasing_output")
-            if isinstance(output, int) and self.results[output : output + 1] == [self.types[i]]:
-                aliases.append(Alias((output,) if len(self.results) > 1 else (), i, ()))
-        return tuple(aliases)
+            if type(output) is int and 0 <= output < len(self.results) and self.results[output] == self.types[i]:
+                aliases.setdefault(output, Alias((output,) if len(self.results) > 1 else (), i, ()))
+        return tuple(aliases.values())
 
 
 _SIGNATURE_ONLY = {name: attr.default for name, attr in Op.CUSTOM_CALL.row.attrs.items()}

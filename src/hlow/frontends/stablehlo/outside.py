@@ -53,7 +53,7 @@ def _with_result_sizes(site: Site) -> tuple[list[Node], list[AnyShape]]:
     count, shapes = len(site.arrays()) - len(places), list(site.type.leaves())
     if count < 0 or places != tuple(range(count, len(site.operands))) or len(shapes) != len(places):
         raise ShapeError("expected the last operands to be the shape of each result", attr="indices_of_shape_operands")
-    results = [shape.with_dims(site.known(x, "a shape")) for shape, x in zip(shapes, site.operands[count:])]
+    results = [site.sized(shape, site.known(x, "a shape")) for shape, x in zip(shapes, site.operands[count:])]
     return site.operands[:count], results
 
 

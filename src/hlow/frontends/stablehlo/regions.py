@@ -188,7 +188,7 @@ def function_for(site: Site, name: str, operands: Sequence[Node]) -> Computation
 
 def call(site: Site, name: str) -> Node | list[Node]:
     program = site.scope.program
-    if program.shards.is_manual and program.shards.is_in_function(name):  # shards must be seen to pass in and out
+    if program.shards.is_manual and name in program.shards.manual_functions:  # shards must be seen to pass in and out
         return site.scope.inline(program.body_of(name, site.origin.span), site.operands)
     return site.emit(Op.CALL, *site.operands, to_apply=function_for(site, name, site.operands))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,13 +15,14 @@ from hlow.frontends.mlir.locations import Locations
 from hlow.frontends.mlir.tree import Operation, Region, Tree
 from hlow.frontends.stablehlo.shards import Shards
 from hlow.frontends.stablehlo.site import Handler, Site
-from hlow.ir import AnyShape, Computation, Node, Op, Origin, Shape, TupleShape, build
-from hlow.ir.limits import MAX_NESTING, check_expansion, check_size, too_deep
+from hlow.ir import AnyShape, Computation, Module, Node, Op, Origin, Shape, TupleShape, build
+from hlow.ir.limits import check_expansion, check_size
 from hlow.ir.shapes import UNKNOWN
 
 _RETURNS = frozenset(["return", "func.return", "stablehlo.return", "mhlo.return", "sdy.return"])
 _LONGEST_CHAIN = 3  # a broadcast may take a reshape and a transpose
 _LARGEST_FOLD = 256  # elements; shape arithmetic is on scalars and short vectors
+_NEVER_FOLDED = frozenset([Op.WHILE, Op.CUSTOM_CALL, Op.REPLICA_ID, Op.PARTITION_ID])
 
 
 class Program:
@@ -36,9 +38,16 @@ class Program:
         self.chains: dict[tuple[int, ...], list[Node]] = {}
         self._functions: dict[tuple[Any, ...], Computation] = {}
         self._folded: dict[Node, Any] = {}
+        self._converted = 0  # operations
 
     def span(self, op: Operation) -> Span:
         return Span(self.tree.source, op.start, op.start + len(op.name))
+
+    def enter(self, region: Region, span: Span) -> None:
+        """A function may be converted again for each call, and those of a few lines can multiply past any bound."""
+        self.active.append(region)
+        self._converted += len(region.operations)
+        check_expansion(len(self.active), self._converted, span)
 
     def body_of(self, name: str, span: Span | None) -> Region:
         function = self.tree.functions.get(name)
@@ -86,9 +95,19 @@ class Program:
 
 
 def _is_foldable(node: Node) -> bool:
-    if node.op in (Op.PARAMETER, Op.CUSTOM_CALL, Op.WHILE, Op.REPLICA_ID, Op.PARTITION_ID) or node.has_effects:
+    """Whether it is sure to take little time, and to give the same value on every device."""
+    if node.op is Op.PARAMETER or not _is_small_and_pure(node):
         return False
-    return "channel_id" not in node.attrs and all(x.size <= _LARGEST_FOLD and not x.dynamic for x in node.type.leaves())
+    if any(callee.extent[1] > _LARGEST_FOLD for callee in node.callees):
+        return False
+    inner = [x for callee in node.callees for each in Module("", callee).computations() for x in each.nodes]
+    return all(_is_small_and_pure(x) and (x.op in (Op.CALL, Op.CONDITIONAL) or not x.op.callee_attrs) for x in inner)
+
+
+def _is_small_and_pure(node: Node) -> bool:
+    if node.op in _NEVER_FOLDED or node.has_effects or "channel_id" in node.attrs or "window" in node.attrs:
+        return False
+    return all(math.prod(filter(None, x.dims)) <= _LARGEST_FOLD and not x.dynamic for x in node.type.leaves())
 
 
 def check_results(function: Operation, results: Sequence[Node], span: Span) -> None:
@@ -136,9 +155,7 @@ class Scope:
         self._check_arguments(region, [x.type for x in arguments])
         if not region.operations or region.operations[-1].name not in _RETURNS:
             raise ParseError("a function or region must end with a return", self.span)
-        self.program.active.append(region)
-        if len(self.program.active) > MAX_NESTING:
-            raise too_deep(self.span)
+        self.program.enter(region, self.span)
         self.values.update(zip([argument.name for argument in region.arguments], arguments))
         for op in region.operations[:-1]:
             self._convert(op)
@@ -173,7 +190,7 @@ class Scope:
                 results = (Node(like.op, tuple(results), like.attrs, like.type, origin),)
         else:
             results = self._results_of(Site(self, op, operands, origin))
-            if len(results) == 1 and (chain := _chain(tuple(operands), results[0])):
+            if len(results) == 1 and not op.regions and (chain := _chain(tuple(operands), results[0])):
                 program.chains[key] = chain
         for name, node in zip(names, results):
             if name in self.values:

@@ -8,19 +8,22 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hlow.errors import ShapeError, Span, UnsupportedError
 from hlow.frontends.mlir.tree import Operation, Region, Tree
 from hlow.frontends.scanner import QUOTED
+from hlow.frontends.sizes import checked_shape
 from hlow.ir import AnyShape, Computation, Module, Node, Op, Shape, build, make
-from hlow.ir.spread import NEEDS_PARTITIONING, MeshAxis, Sharding, Spread
+from hlow.ir.cached import cached
+from hlow.ir.spread import MAX_DEVICES, NEEDS_PARTITIONING, MeshAxis, Sharding, Spread, checked_spread
 
 MANUAL = "sdy.manual_computation"
 _AXIS = re.compile(rf"({QUOTED})\s*=\s*([1-9][0-9]{{0,8}})")
-_SHARDING = re.compile(rf"<\s*(?:@([\w.$-]+)|mesh(<[^>]*+>))\s*,\s*\[((?:{QUOTED}|[^]\"])*+)\]")
-_DIMENSION = re.compile(rf"\{{((?:{QUOTED}|[^}}\"])*+)\}}")
+_SHARDING = re.compile(rf"<\s*(?:@([\w.$-]+)|mesh(<[^<>]*+>))\s*+,\s*+\[((?:{QUOTED}|[^][\"])*+)\]")
+_DIMENSION = re.compile(rf"\{{((?:{QUOTED}|[^{{}}\"])*+)\}}")
 _NAME = re.compile(rf"{QUOTED}[^,]*")
 
 Attrs = Mapping[str, Any]
@@ -35,7 +38,6 @@ class Shards:
         self.is_manual = tree.partitions > 1 or (self.count > 1 and MANUAL in tree.source.text)
         self.sharded: dict[Node, Sharding] = {}
         self._cuts: dict[tuple[Node, Sharding], Node] = {}
-        self._reaching: dict[str, bool] = {}
 
     def read(self, text: object, shapes: Sequence[AnyShape], span: Span | None) -> list[Sharding]:
         """The sharding of each of some values, from an attribute's text."""
@@ -48,6 +50,8 @@ class Shards:
             if unknown := [name for each in names for name in each if name not in mesh]:
                 raise UnsupportedError(f"{unknown[0]} is not a whole axis of its mesh", span)
             axes = [[mesh[name] for name in each] for each in names]
+            if len({name for each in names for name in each}) != sum(map(len, names)):
+                raise ShapeError("a sharding may name each axis of its mesh only once", span)
             shardings.append(tuple(tuple(axis for axis in each if axis.size > 1) for each in axes))
         if list(map(len, shardings)) != [shape.rank if isinstance(shape, Shape) else -1 for shape in shapes]:
             raise ShapeError(f"expected a sharding for each of {list(shapes)}", span)
@@ -68,23 +72,28 @@ class Shards:
     def whole_of(self, shard: Node, sharding: Sharding) -> Node:
         if not any(sharding):
             return shard
-        shape = shard.shape.with_dims(n * _parts(axes) for n, axes in zip(shard.dims, sharding))
+        shape = checked_shape(shard.dtype, [n * _parts(axes) for n, axes in zip(shard.dims, sharding)], shard.span)
         stand_in = make(Op.CUSTOM_CALL, shard, shape=shape, custom_call_target="SPMDShardToFullShape")
         self.sharded[stand_in] = sharding
         return stand_in
 
-    def is_in_function(self, name: str) -> bool:
-        """Whether a function holds a manual computation, or calls one that does."""
-        pending, seen = [name], {name}
-        while pending and name not in self._reaching:
-            function = self.tree.functions.get(pending.pop())
-            for op in _operations(function.regions if function else ()):
+    @cached
+    def manual_functions(self) -> set[str]:
+        """Those that hold a manual computation, or call one that does."""
+        found, callers = set(), defaultdict(set)
+        for name, function in self.tree.functions.items():
+            for op in _operations(function.regions):
                 if op.name == MANUAL:
-                    self._reaching[name] = True
-                called = set(map(str, [op.attrs.get("callee"), *op.attrs.get("", ())])) if "call" in op.name else set()
-                pending += called - seen
-                seen |= called
-        return self._reaching.setdefault(name, False)
+                    found.add(name)
+                elif op.name in ("call", "func.call"):
+                    for callee in [op.attrs.get("callee"), *op.attrs.get("", ())]:
+                        callers[str(callee)].add(name)
+        pending = list(found)
+        while pending:
+            new = callers[pending.pop()] - found
+            found |= new
+            pending += new
+        return found
 
     def declared(self, attrs: Attrs, shape: AnyShape, span: Span) -> Sharding | None:
         """The sharding in an argument's or a result's attributes, unless it is left open."""
@@ -130,9 +139,9 @@ class Shards:
     def spread(self, described: Sequence[Attrs]) -> Spread:
         """That of a module with no manual computation on several devices."""
         replicas, partitions = (self.tree.attrs.get(f"mhlo.num_{name}") for name in ("replicas", "partitions"))
-        replicas, partitions = (max(n, 1) if isinstance(n, int) else 1 for n in (replicas, partitions))
+        replicas, partitions = (n if type(n) is int else 1 for n in (replicas, partitions))
         is_sharded = self.count > 1 or any("devices=" in str(attrs.get("mhlo.sharding")) for attrs in described)
-        return Spread(replicas, max(partitions, self.count), is_sharded)
+        return checked_spread(replicas, max(partitions, self.count), is_sharded)
 
 
 def _axes_of(mesh: str) -> dict[str, MeshAxis]:
@@ -140,8 +149,8 @@ def _axes_of(mesh: str) -> dict[str, MeshAxis]:
     for name, size in reversed(_AXIS.findall(mesh)):
         axes[name] = MeshAxis(name, int(size), stride)
         stride *= int(size)
-    if stride >= 1 << 31:
-        raise UnsupportedError(f"a mesh of {stride} devices is too large")
+        if stride > MAX_DEVICES:
+            raise UnsupportedError(f"a mesh has over {MAX_DEVICES:,} devices, the limit")
     return axes
 
 

@@ -7,7 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hlow.errors import ParseError, ShapeError, Span, UnsupportedError
+from hlow.frontends.groups import along_mesh_axes
 from hlow.frontends.mlir.tree import Dense, Operation, Region
+from hlow.frontends.scanner import DIGITS
+from hlow.frontends.sizes import checked_shape
 from hlow.ir import AnyShape, Dims, Node, Op, Origin, Shape, make
 from hlow.ir.attributes import PYTHON_TYPES, REQUIRED, Kind
 from hlow.ir.shapes import tuple_unless_one
@@ -54,6 +57,11 @@ SPELLINGS = {name: (name, *others.split()) for name, others in _SPELLINGS.items(
 _GROUPS = {"channel_handle", "composite_attributes", "window"}
 _GROUPS |= {f"{prefix}dimension_numbers" for prefix in ("", "dot_", "scatter_", "ragged_dot_")}
 
+_MESH_GROUPS = re.compile(
+    r"#\w+\.replica_group_mesh_axes<\s*+mesh\s*+=\s*+(.*?),\s*+axes\s*+=\s*+\[([^][]*+)\]\s*+>", re.DOTALL
+)
+_DEVICE_IDS = re.compile(r"device_ids\s*+=\s*+(?:dense<)?\[([0-9,\s]*+)\]")
+
 
 class Site:
     __slots__ = ("attrs", "op", "operands", "origin", "scope")
@@ -75,7 +83,7 @@ class Site:
         if count is not None and len(self.operands) != count:
             raise ShapeError(f"expected {count} operand{'s' * (count != 1)}, not {len(self.operands)}")
         for x in self.operands:
-            if not isinstance(x.type, Shape) or x.dtype.kind == "t":
+            if not isinstance(x.type, Shape) or x.type.holds_token:
                 raise ShapeError(f"operands must be arrays, not {x.type}")
         return self.operands
 
@@ -91,7 +99,7 @@ class Site:
 
     @property
     def shape(self) -> Shape:
-        if not isinstance(shape := self.type, Shape) or shape.dtype.kind == "t":
+        if not isinstance(shape := self.type, Shape) or shape.holds_token:
             raise ShapeError(f"the result must be an array, not {shape}")
         return shape
 
@@ -104,12 +112,18 @@ class Site:
             raise UnsupportedError(f"{message}; an unbounded dynamic shape is not supported", self.origin.span)
         return tuple(value.ravel().tolist())
 
+    def sized(self, shape: Shape, dims: Dims) -> Shape:
+        """`shape` with sizes that were computed."""
+        if min(dims, default=0) < 0:
+            raise ShapeError(f"the sizes {list(dims)} must not be negative")
+        return checked_shape(shape.dtype, dims, self.origin.span)
+
     # Attributes.
 
     def get(self, name: str, kind: Any, default: Any = REQUIRED) -> Any:
         for spelling in SPELLINGS.get(name) or (name,):
             if spelling in self.attrs:
-                if not isinstance(value := self.attrs[spelling], kind) or (kind is int and isinstance(value, bool)):
+                if not isinstance(value := self.attrs[spelling], kind) or (kind is int and not _is_integer(value)):
                     raise self.malformed(name)
                 return value
         if default is REQUIRED:
@@ -125,6 +139,12 @@ class Site:
             raise self.malformed(name)
         return given[index]
 
+    def number(self, name: str, default: Any = REQUIRED) -> float:
+        value = self.get(name, (int, float), default)
+        if isinstance(value, int) and not _is_integer(value):
+            raise self.malformed(name)
+        return float(value)
+
     def ints(self, name: str, default: Any = REQUIRED) -> Dims:
         value = self.get(name, (list, int, Dense), default)
         return value if value is default else self.as_ints(value, name)
@@ -136,7 +156,7 @@ class Site:
     def as_ints(self, value: Any, name: str) -> Dims:
         values = self._listed(value)
         for each in values:
-            if not isinstance(each, int):
+            if not isinstance(each, int) or abs(each) >> 64:
                 raise self.malformed(name)
         return tuple(map(int, values))
 
@@ -162,7 +182,7 @@ class Site:
     def emit(self, op: Op, *operands: Node, shape: AnyShape | None = None, **attrs: Any) -> Node:
         """An instruction with exactly these attributes."""
         node = make(op, *operands, shape=shape, origin=self.origin, **attrs)
-        if op.callee_attrs or op.row.effect:
+        if node.has_effects:
             self.scope.keep.append(node)
         return node
 
@@ -177,5 +197,21 @@ class Site:
         if kind is Kind.INTS:
             return self.ints(name, ())  # MLIR leaves an empty list out
         if kind is Kind.GROUPS:
-            return tuple(tuple(i for i in row if i >= 0) for row in self.rows(name, ()))  # -1 pads a short group
+            return self._groups(name)
+        if kind is Kind.FLOAT:
+            return self.number(name, default)
         return self.get(name, PYTHON_TYPES[kind], default)
+
+    def _groups(self, name: str) -> tuple[Dims, ...]:
+        written = self.attrs.get(name)
+        if isinstance(written, str) and (found := _MESH_GROUPS.fullmatch(written)):
+            mesh = self.scope.program.tree.meshes.get(found[1].strip("@ "), found[1])
+            listed = _DEVICE_IDS.search(mesh)
+            devices = [int(number) for number in re.findall(DIGITS, listed[1])] if listed else []
+            return along_mesh_axes(mesh, found[2], devices, self.span_of(name))
+        return tuple(tuple(i for i in row if i != -1) for row in self.rows(name, ()))  # -1 pads a short group
+
+
+def _is_integer(value: object) -> bool:
+    """Whether it is a number, not a flag, that some integer type holds."""
+    return type(value) is int and not abs(value) >> 64

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from hlow.errors import ShapeError
 from hlow.ir.attributes import Alias, WindowAxis
+from hlow.ir.dtypes import S32
 from hlow.ir.limits import MAX_ELEMENTS
 from hlow.ir.shapes import AnyShape, Shape, TupleShape
 
@@ -70,6 +71,11 @@ def check_amounts(rows: Sequence[Sequence[int]], attr: str) -> None:
         raise ShapeError(f"an amount in {attr} is too large; the limit is 2^48", attr=attr)
 
 
+def check_fits_s32(size: int, role: str) -> None:
+    if size > S32.max:
+        raise ShapeError(f"{role} is an s32, which cannot hold {size}")
+
+
 def check_window(window: Sequence[WindowAxis]) -> None:
     check_amounts(window, "window")
     if any(w.size < 0 or min(w.stride, w.base_dilation, w.window_dilation) < 1 for w in window):
@@ -85,8 +91,9 @@ def check_call(callee: Callee, arguments: Sequence[AnyShape], result: AnyShape |
 
 
 def check_aliases(aliases: Sequence[Alias], operands: Sequence[AnyShape], result: AnyShape, attr: str) -> None:
+    every_operand = TupleShape(tuple(operands))
     for alias in aliases:
-        given = _part(TupleShape(tuple(operands)), (alias.operand, *alias.path), attr)
+        given = _part(every_operand, (alias.operand, *alias.path), attr)
         returned = _part(result, alias.output, attr)
         if [x.nbytes for x in given.leaves()] != [x.nbytes for x in returned.leaves()]:
             raise ShapeError(f"the result {returned} cannot share memory with the operand {given}", attr=attr)
@@ -103,6 +110,6 @@ def _part(shape: AnyShape, path: Sequence[int], attr: str) -> AnyShape:
 
 
 def as_array(shape: AnyShape, role: str = "the result") -> Shape:
-    if not isinstance(shape, Shape):
+    if not isinstance(shape, Shape) or shape.holds_token:
         raise ShapeError(f"{role} must be an array, not {shape}")
     return shape

@@ -7,8 +7,8 @@ from typing import Any
 
 from hlow.errors import ShapeError
 from hlow.ir.dtypes import U32
-from hlow.ir.shapes import AnyShape, Dims, Shape, tuple_unless_one
-from hlow.ir.typing_rules.checks import Callee, check_call, only_axis
+from hlow.ir.shapes import AnyShape, Dims, Shape, TupleShape, tuple_unless_one
+from hlow.ir.typing_rules.checks import Callee, as_array, check_call, only_axis
 
 
 def device_number() -> Shape:
@@ -30,7 +30,7 @@ def all_to_all(x: Shape, *others: Shape, result: AnyShape, dimensions: Dims, **a
     if dimensions:
         only_axis(x, dimensions)
     same = same_arrays(x, *others, **attrs)
-    return result if list(result.leaves()) == [x, *others] else same
+    return result if _parts_of(result) == (x, *others) else same
 
 
 def permute(x: Shape, *others: Shape, source_target_pairs: Sequence[Dims], channel_id: int) -> AnyShape:
@@ -46,14 +46,37 @@ def _check_distinct(devices: Sequence[int], attr: str) -> None:
         raise ShapeError(f"{attr} must name each device once at most, by a number from 0", attr=attr)
 
 
-def resized_along(first: Shape, *others: Shape, result: AnyShape, dimensions: Dims, **attrs: Any) -> AnyShape:
-    """The rule of all-gather and reduce-scatter, where one axis changes by the group's size."""
-    same_arrays(first, *others, **attrs)
-    operands, outputs = (first, *others), list(result.leaves())
+def all_gather(x: Shape, *others: Shape, result: AnyShape, dimensions: Dims, **attrs: Any) -> AnyShape:
+    same_arrays(x, *others, **attrs)
+    for part, whole in _paired([x, *others], result):
+        _check_part(part, whole, dimensions)
+    return result
+
+
+def reduce_scatter(x: Shape, *others: Shape, result: AnyShape, dimensions: Dims, **attrs: Any) -> AnyShape:
+    same_arrays(x, *others, **attrs)
+    for whole, part in _paired([x, *others], result):
+        _check_part(part, whole, dimensions)
+    return result
+
+
+def _paired(operands: Sequence[Shape], result: AnyShape) -> list[tuple[Shape, Shape]]:
+    outputs = _parts_of(result)
     if len(outputs) != len(operands):
         raise ShapeError(f"expected one result for each of {len(operands)} operands, not {result}")
-    for x, out in zip(operands, outputs):
-        axis = only_axis(x, dimensions)
-        if out.rank != x.rank or out != x.with_dims((*x.dims[:axis], out.dims[axis], *x.dims[axis + 1 :])):
-            raise ShapeError(f"{x} and {out} may differ only along axis {axis}")
-    return result
+    return list(zip(operands, map(as_array, outputs)))
+
+
+def _parts_of(result: AnyShape) -> tuple[AnyShape, ...]:
+    return result.elements if isinstance(result, TupleShape) else (result,)
+
+
+def _check_part(part: Shape, whole: Shape, dimensions: Dims) -> None:
+    axis = only_axis(part, dimensions)
+    if whole.rank != part.rank or whole != part.with_dims(
+        (*part.dims[:axis], whole.dims[axis], *part.dims[axis + 1 :])
+    ):
+        raise ShapeError(f"{part} and {whole} may differ only along axis {axis}")
+    small, large = part.dims[axis], whole.dims[axis]
+    if small != large and (min(small, large) == 0 or large % small):
+        raise ShapeError(f"along axis {axis}, {whole} must be a whole number of {part}")

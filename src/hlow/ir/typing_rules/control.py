@@ -24,7 +24,7 @@ def declared(*operands: AnyShape, result: AnyShape, **attrs: Any) -> AnyShape:
     return result
 
 
-def unchanged(x: AnyShape, *others: AnyShape, **attrs: Any) -> AnyShape:
+def unchanged(x: AnyShape, *others: AnyShape) -> AnyShape:
     return x
 
 
@@ -73,6 +73,8 @@ def conditional(which: AnyShape, *operands: AnyShape, branch_computations: Seque
 
 def switch(which: Shape, *operands: Shape, branch_computations: Sequence[Callee]) -> AnyShape:
     check_scalar_of(Shape(S32), which, "the choice")
+    if not branch_computations:
+        raise ShapeError("expected at least one branch", attr="branch_computations")
     for branch in branch_computations:
         check_call(branch, operands, branch_computations[0].result_shape, "branch_computations")
     return branch_computations[0].result_shape

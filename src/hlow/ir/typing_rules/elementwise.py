@@ -62,7 +62,6 @@ def clamp(low: Shape, x: Shape, high: Shape) -> Shape:
 
 
 def convert(x: Shape, *, result: AnyShape) -> Shape:
-    check_kind(as_array(result), "psufc")
     return x.with_dtype(as_array(result).dtype)
 
 
@@ -76,7 +75,6 @@ def stochastic_convert(x: Shape, random: Shape, *, result: AnyShape) -> Shape:
 
 def bitcast_convert(x: Shape, *, result: AnyShape) -> Shape:
     dtype = as_array(result).dtype
-    check_kind(as_array(result), "psufc")
     narrow, wide = sorted((x.dtype.bits, dtype.bits))
     if wide % narrow:
         raise ShapeError(f"the bits of {x.dtype} do not divide evenly into those of {dtype}")
@@ -98,6 +96,6 @@ def reduce_precision(x: Shape, *, exponent_bits: int, mantissa_bits: int) -> Sha
 
 def mapped(x: Shape, *others: Shape, to_apply: Callee, dimensions: tuple[int, ...]) -> Shape:
     check_same_dims(x, *others)
-    element = as_array(to_apply.result_shape)
+    element = as_array(to_apply.result_shape, f"the result of {to_apply.name}")
     check_call(to_apply, [Shape(each.dtype) for each in (x, *others)], Shape(element.dtype), "to_apply")
     return x.with_dtype(element.dtype)

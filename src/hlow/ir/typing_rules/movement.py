@@ -15,6 +15,7 @@ from hlow.ir.typing_rules.checks import (
     check_amounts,
     check_axes,
     check_call,
+    check_fits_s32,
     check_kind,
     check_per_axis,
     check_same_dims,
@@ -28,7 +29,6 @@ def constant(*, value: Any) -> Shape:
 
 
 def iota(*, result: AnyShape, iota_dimension: int) -> Shape:
-    check_kind(as_array(result), "psufc")
     check_axes(as_array(result), [iota_dimension], "iota_dimension")
     return as_array(result)
 
@@ -213,10 +213,11 @@ def scatter(
 
 
 def get_dimension_size(x: Shape, *, dimensions: Dims) -> Shape:
-    only_axis(x, dimensions)
+    check_fits_s32(x.dims[only_axis(x, dimensions)], "a size")
     return Shape(S32)
 
 
 def set_dimension_size(x: Shape, size: Shape, *, dimensions: Dims) -> Shape:
     check_scalar_of(Shape(S32), size, "the size")
-    return Shape(x.dtype, x.dims, dynamic=tuple(sorted({*x.dynamic, only_axis(x, dimensions)})))
+    get_dimension_size(x, dimensions=dimensions)
+    return Shape(x.dtype, x.dims, dynamic=tuple(sorted({*x.dynamic, *dimensions})))

@@ -24,7 +24,6 @@ def dot(
     rhs_group_dims: Dims = (),
     **precision: Any,
 ) -> Shape:
-    check_kind(as_array(result), "psufc")
     check_axes(x, lhs_batch_dims + lhs_contracting_dims, "lhs_contracting_dims")
     check_axes(y, rhs_batch_dims + rhs_contracting_dims + rhs_group_dims, "rhs_contracting_dims")
     pairs = {"batch": (lhs_batch_dims, rhs_batch_dims), "contracting": (lhs_contracting_dims, rhs_contracting_dims)}
@@ -43,8 +42,13 @@ def ragged_dot(x: Shape, y: Shape, group_sizes: Shape, *, lhs_ragged_dims: Dims,
     if len(lhs_ragged_dims) != 1 or group_sizes.rank == 0:
         raise ShapeError("expected one ragged axis, and an array of group sizes", attr="lhs_ragged_dims")
     out, groups = dot(x, y, **attrs), group_sizes.dims[-1]
-    contracted = lhs_ragged_dims[0] in attrs["lhs_contracting_dims"]
-    wanted = [] if contracted or lhs_ragged_dims[0] in attrs["lhs_batch_dims"] else [groups]
+    (ragged,), batch, summed = lhs_ragged_dims, attrs["lhs_batch_dims"], attrs["lhs_contracting_dims"]
+    contracted = ragged in summed
+    axes = batch + (summed if contracted else other_axes(x.rank, batch, summed))
+    leading = tuple(x.dims[d] for d in axes[: axes.index(ragged)])
+    if group_sizes.dims[:-1] not in ((), leading):
+        raise ShapeError(f"the group sizes must be {group_sizes.with_dims((*leading, groups))}, not {group_sizes}")
+    wanted = [] if contracted or ragged in batch else [groups]
     if [y.dims[d] for d in attrs["rhs_group_dims"]] != wanted:
         raise ShapeError(f"the group axes of {y} must have sizes {wanted}", attr="rhs_group_dims")
     return out.with_dims((groups, *out.dims)) if contracted else out
@@ -62,7 +66,6 @@ def convolution(
     **precision: Any,
 ) -> Shape:
     axes, every_axis = dim_labels, list(range(len(window) + 2))
-    check_kind(as_array(result), "psufc")
     check_window(window)
     labelled = [sorted((*axes[i : i + 2], *axes[i + 2])) for i in (0, 3, 6)]  # type: ignore[misc]
     if labelled != [every_axis] * 3 or not x.rank == kernel.rank == len(every_axis):

@@ -10,8 +10,10 @@ from hlow.ir.dtypes import PRED, S32
 from hlow.ir.shapes import AnyShape, Dims, Shape, TupleShape, other_axes, tuple_unless_one
 from hlow.ir.typing_rules.checks import (
     Callee,
+    as_array,
     check_axes,
     check_call,
+    check_fits_s32,
     check_kind,
     check_per_axis,
     check_same,
@@ -88,7 +90,9 @@ def scan(
         raise ShapeError(f"the inputs {list(inputs)} must have one size along axis {axis}")
     slices = [x.with_dims(x.dims[:axis] + x.dims[axis + 1 :]) for x in inputs]
     check_call(to_apply, [*slices, *carries], None, "to_apply")
-    returned = list(to_apply.result_shape.leaves())
+    result = to_apply.result_shape
+    parts = result.elements if isinstance(result, TupleShape) else [result]
+    returned = [as_array(part, f"a result of {to_apply.name}") for part in parts]
     outputs = returned[: len(returned) - num_carries]
     if returned[len(outputs) :] != list(carries) or any(y.rank < axis for y in outputs):
         raise ShapeError(f"{to_apply.name} must return slices of the outputs, then {list(carries)}", attr="to_apply")
@@ -107,6 +111,7 @@ def top_k(x: Shape, *, k: int, largest: bool) -> TupleShape:
     check_kind(x, "psuf")
     if x.rank == 0 or not 0 <= k <= x.dims[-1]:
         raise ShapeError(f"k must be from 0 to the size of the last axis of {x}, not {k}", attr="k")
+    check_fits_s32(x.dims[-1] - 1, "an index")
     dims = (*x.dims[:-1], k)
     return TupleShape((x.with_dims(dims), Shape(S32, dims)))
 
