@@ -12,7 +12,7 @@ from hlow.ir import Module
 from hlow.native import host_target
 from hlow.options import Options
 from hlow.runtime import driver
-from hlow.runtime.collector import collector_paused
+from hlow.runtime.compiling import compiling
 from hlow.runtime.inspection import compilation, page
 from hlow.runtime.inspection.compilation import Compilation
 from hlow.runtime.inspection.limits import measure_limits
@@ -83,7 +83,7 @@ class Explanation:
 def explain(module: Module, target: Target, options: Options, donated: frozenset[int] = frozenset()) -> Explanation:
     if module.specialize:
         raise ArgumentError(f"{module.name} has symbolic sizes, so it needs arguments to settle them")
-    with collector_paused():
+    with compiling():
         entry, _ = driver.prepare(module, options)
         if isinstance(target, Gpu):
             return Explanation(module.name, compilation.for_gpu(entry, target, options, donated), options)
