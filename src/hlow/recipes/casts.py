@@ -12,6 +12,7 @@ from hlow.ir.graph import Node
 from hlow.ir.ops import Op
 from hlow.ir.shapes import Shape
 from hlow.recipes.floats import bits_of, cases, check_float, floor, is_finite, is_nan, with_sign_of
+from hlow.recipes.slices import take
 
 
 def _six_bit_layout(dtype: DType) -> tuple[int, float]:
@@ -44,7 +45,7 @@ def from_bits(bits: Node, dtype: DType) -> Node:
 def _columns(x: Node, count: int, dims: tuple[int, ...]) -> list[Node]:
     """The first, second, ... of each run of `count` elements."""
     runs = build.reshape(x, (*dims, count))
-    return [build.reshape(build.slice_along(runs, len(dims), i, i + 1), dims) for i in range(count)]
+    return [take(runs, -1, i) for i in range(count)]
 
 
 def complex_as_real(real: Node, imaginary: Node) -> Node:

@@ -13,6 +13,7 @@ from hlow.recipes.casts import next_after
 from hlow.recipes.complex_arithmetic import Pair
 from hlow.recipes.complex_functions import arcsine_parts
 from hlow.recipes.floats import check_float, is_finite, is_inf, widened
+from hlow.recipes.linalg import conjugate
 
 
 def _parts(z: Node) -> Pair:
@@ -37,10 +38,6 @@ def square(z: Node) -> Node:
     return real.apply(Op.COMPLEX, 2 * (x * y))
 
 
-def conj(z: Node) -> Node:
-    return z.apply(Op.REAL).apply(Op.COMPLEX, -z.apply(Op.IMAG)) if z.dtype.is_complex else z
-
-
 def _classifier(test: Callable[[Node], Node]) -> Callable[[Node], Node]:
     def recipe(x: Node) -> Node:
         check_float(x)
@@ -53,7 +50,7 @@ RECIPES: dict[str, Callable[..., Node]] = {
     "_asin_acos_kernel": lambda z: make(Op.COMPLEX, *arcsine_parts(_parts(z))),
     "atan": atan,
     "bessel_i1e": special.bessel_i1e,
-    "conj": conj,
+    "conj": conjugate,
     "digamma": special.digamma,
     "erf_inv": special.erf_inv,
     "erfc": special.erfc,

@@ -3,37 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 from hlow.ir.build import convert, select
 from hlow.ir.graph import Node
 from hlow.ir.ops import Op
 from hlow.recipes import floats
 from hlow.recipes.floats import cases, hypot, is_inf, is_nan, with_sign_of
+from hlow.recipes.planar import Planar
 
 
-@dataclass(frozen=True)
-class Pair:
-    real: Node
-    imag: Node
-
-    def __iter__(self) -> Iterator[Node]:
-        return iter((self.real, self.imag))
-
-    def __add__(self, other: Pair) -> Pair:
-        return Pair(self.real + other.real, self.imag + other.imag)
-
-    def __sub__(self, other: Pair) -> Pair:
-        return Pair(self.real - other.real, self.imag - other.imag)
-
-    def __mul__(self, other: Pair) -> Pair:
-        (a, b), (c, d) = self, other
-        return Pair(a * c - b * d, a * d + b * c)
-
-    def __neg__(self) -> Pair:
-        return Pair(-self.real, -self.imag)
-
+class Pair(Planar[Node]):
     def __abs__(self) -> Node:
         return hypot(self.real, self.imag)
 
@@ -42,12 +21,6 @@ class Pair:
 
     def filled(self, value: float) -> Pair:
         return Pair(self.real.filled(value), self.real.filled(0))
-
-    def times_i(self) -> Pair:
-        return Pair(-self.imag, self.real)
-
-    def over_i(self) -> Pair:
-        return Pair(self.imag, -self.real)
 
     def larger_part(self) -> Node:
         return abs(self.real).apply(Op.MAXIMUM, abs(self.imag))
@@ -93,7 +66,7 @@ def _limit_of_quotient(z: Pair, w: Pair) -> Pair:
     """C99's infinity or zero where `w` is zero or just one operand is infinite."""
     u, v = _direction_if_infinite(z), _direction_if_infinite(w)
     size = select(z.is_inf(), math.inf, z.real.filled(1))
-    limit = (u * Pair(v.real, -v.imag)).scaled(select(w.is_inf(), size * 0, size))
+    limit = (u * v.conjugate()).scaled(select(w.is_inf(), size * 0, size))
     return choose(w.larger_part().eq(0), z.scaled(with_sign_of(w.real, math.inf)), limit)
 
 

@@ -12,14 +12,14 @@ The option of both is the kind of transform.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
 from hlow.ir import Dims, DType, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.rewrite import Rules
+from hlow.recipes.planar import Part
+from hlow.recipes.planar import Planar as Planar
 from hlow.recipes.routines import as_pairs, from_pairs
 from hlow.target import Target
 
@@ -28,42 +28,13 @@ _LARGEST_RADIX = 127  # a stage's work grows with its radix; past this, Bluestei
 _SHORTEST_SPLIT = 512  # a shorter transform is done whole, even if no others fill the lanes beside it
 _MOST_SCRATCH = 1 << 20  # bytes for each thread; with more, two steps that stay in cache are quicker
 
-Part = TypeVar("Part", bound=Any)
-
-
-@dataclass(frozen=True)
-class Planar(Generic[Part]):
-    """Complex numbers as two parts: instructions here, emitted values in a kernel."""
-
-    real: Part
-    imag: Part
-
-    def __add__(self, other: Planar[Part]) -> Planar[Part]:
-        return Planar(self.real + other.real, self.imag + other.imag)
-
-    def __sub__(self, other: Planar[Part]) -> Planar[Part]:
-        return Planar(self.real - other.real, self.imag - other.imag)
-
-    def __mul__(self, other: Planar[Part]) -> Planar[Part]:
-        return Planar(self.real * other.real - self.imag * other.imag, self.real * other.imag + self.imag * other.real)
-
-    def map(self, function: Callable[[Part], Part]) -> Planar[Part]:
-        return Planar(function(self.real), function(self.imag))
-
-    def conjugate(self) -> Planar[Part]:
-        return Planar(self.real, -self.imag)
-
-    def turned(self) -> Planar[Part]:
-        """Times -i."""
-        return Planar(self.imag, -self.real)
-
 
 def untangled(z: Planar[Part], mirror: Planar[Part], root: Planar[Part]) -> Planar[Part]:
     """Twice element j of a real transform, from elements j and -j of the transform of its neighbours paired up.
 
     With the root reflected in the imaginary axis, the same step leads back.
     """
-    return z + mirror.conjugate() + ((z - mirror.conjugate()) * root).turned()
+    return z + mirror.conjugate() + ((z - mirror.conjugate()) * root).over_i()
 
 
 def prime_factors(n: int) -> list[int]:

@@ -12,6 +12,7 @@ from hlow.ir.dtypes import S32
 from hlow.ir.rewrite import Rules
 from hlow.recipes import routines, small_solvers
 from hlow.recipes.routines import transposed
+from hlow.recipes.slices import take as take
 from hlow.target import Target
 
 _WORTH_TRANSPOSING = 128
@@ -91,16 +92,6 @@ def on_finite(name: str, a: Node, **options: Any) -> list[Node]:
     ok = build.reduce(Op.AND, finite[0] & finite[-1], range(a.shape.rank)[-2:])
     results = routines.call(name, where_items(ok, a, 0), **options)
     return [where_items(ok, x, -1 if x.dtype is S32 else nan_like(x)) for x in results]
-
-
-def take(x: Node, axis: int, at: Node) -> Node:
-    """The slice of `x` at one place along an axis, without that axis."""
-    axis %= x.shape.rank
-    starts = [at if d == axis else build.constant(0, S32) for d in range(x.shape.rank)]
-    sizes = [1 if d == axis else n for d, n in enumerate(x.dims)]
-    return build.reshape(
-        make(Op.DYNAMIC_SLICE, x, *starts, dynamic_slice_sizes=sizes), sizes[:axis] + sizes[axis + 1 :]
-    )
 
 
 def permutation_of(pivots: Node, size: int) -> Node:

@@ -7,27 +7,8 @@ from collections.abc import Sequence
 from hlow.ir import Computation, Node, Op, Shape, build, make
 from hlow.ir.dtypes import S32, S64
 from hlow.ir.shapes import other_axes
-
-
-def _starts(x: Node, axis: int, start: Node) -> list[Node]:
-    return [start if d == axis else start.filled(0) for d in range(len(x.dims))]
-
-
-def window_at(x: Node, axis: int, start: Node, size: int = 1) -> Node:
-    sizes = (*x.dims[:axis], size, *x.dims[axis + 1 :])
-    return make(Op.DYNAMIC_SLICE, x, *_starts(x, axis, start), dynamic_slice_sizes=sizes)
-
-
-def with_window_at(x: Node, axis: int, start: Node, window: Node) -> Node:
-    return make(Op.DYNAMIC_UPDATE_SLICE, x, window, *_starts(x, axis, start))
-
-
-def without_axis(x: Node, axis: int) -> Node:
-    return build.reshape(x, x.dims[:axis] + x.dims[axis + 1 :])
-
-
-def _with_axis(x: Node, axis: int) -> Node:
-    return build.reshape(x, (*x.dims[:axis], 1, *x.dims[axis:]))
+from hlow.recipes.slices import take, with_axis, with_window_at
+from hlow.recipes.slices import window_at as window_at
 
 
 def _stepwise(
@@ -42,10 +23,10 @@ def _stepwise(
     parameters = [build.parameter(i, x.type) for i, x in enumerate(operands)]
     count, stacks = parameters[0], parameters[1 : 1 + len(outputs)]
     at = length - 1 - count if back else count
-    slices = [without_axis(window_at(x, axis, at), axis) for x in parameters[1 + len(state) :]]
+    slices = [take(x, axis, at) for x in parameters[1 + len(state) :]]
     inlined = build.substitute(step, dict(zip(step.parameters, slices + parameters[1 + len(outputs) :])))
     results = build.elements(inlined[step.root])
-    stacks = [with_window_at(stack, axis, at, _with_axis(y, axis)) for stack, y in zip(stacks, results)]
+    stacks = [with_window_at(stack, axis, at, with_axis(y, axis)) for stack, y in zip(stacks, results)]
     root = build.tuple_of([count + 1, *stacks, *results[len(outputs) :]])
     body = Computation(step.name, parameters, root, [inlined[x] for x in step.effects])
     condition = build.trace("condition", body.parameter_shapes, lambda count, *_: count < length)
@@ -93,7 +74,7 @@ def _as_cumulative(node: Node) -> list[Node] | None:
     running = make(Op.CUMULATIVE, x, start, dimensions=(axis,), is_reverse=back, to_apply=combiner)
     running = build.broadcast(initial, x.dims, other_axes(len(x.dims), [axis])).apply(op, running)
     last = 0 if back else x.dims[axis] - 1
-    return [running, without_axis(build.slice_along(running, axis, last, last + 1), axis)]
+    return [running, take(running, axis, last)]
 
 
 def scan(node: Node) -> Node:

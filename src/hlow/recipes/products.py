@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from hlow.ir import Dims, DType, Node, Op, Shape, build, make
 from hlow.ir.dtypes import F32, S32
 from hlow.ir.shapes import other_axes
-from hlow.recipes.loops import window_at, with_window_at, without_axis
+from hlow.recipes.slices import take, window_at, with_window_at
 
 _TILE_SIZES = 32, 256  # the least and most of a ragged axis that one dot covers
 
@@ -54,7 +54,7 @@ def _over_tiles(node: Node, total: Node, step: Callable[..., Node]) -> Node:
         return [at + tile, step(total, *factors, group, start, (place >= begin) & (place < end))]
 
     def one_group(group: Node, begin: Node, total: Node, sizes: Node, *factors: Node) -> list[Node]:
-        end = (begin + without_axis(window_at(sizes, last, group), last)).apply(Op.MINIMUM, length)
+        end = (begin + take(sizes, last, group)).apply(Op.MINIMUM, length)
         first, stop = build.reduce(Op.MINIMUM, begin, range(last)), build.reduce(Op.MAXIMUM, end, range(last))
         invariants = [stop, group, begin, end, *factors]
         _, total = build.loop([first, total], lambda at, _, stop, *rest: at < stop, one_tile, invariants)
@@ -76,7 +76,7 @@ def _ragged_rows(node: Node, position: int) -> Node:
     def step(total: Node, x: Node, y: Node, group: Node, start: Node, member: Node) -> Node:
         old = window_at(total, position, start, member.dims[-1])
         rows = window_at(x, ragged, start, member.dims[-1])
-        matrix = without_axis(window_at(y, group_axis, group), group_axis)
+        matrix = take(y, group_axis, group)
         new = _plain_dot(node, rows, matrix, old.dims, node.dtype, (group_axis,))
         return with_window_at(total, position, start, _where_member(member, tuple(range(position + 1)), new, old))
 

@@ -85,10 +85,6 @@ def _philox(key: Node, low: Node, high: Node, dims: Dims, wide: bool) -> tuple[N
     return build.reshape(_interleaved(words, 0, size), dims), advanced(count)
 
 
-def _words(state: Node) -> list[Node]:
-    return [build.reshape(build.slice_along(state, 0, i, i + 1), ()) for i in range(state.dims[0])]
-
-
 def rng_bit_generator(node: Node) -> Node:
     """The state is a key and a counter, 64 bits each. Philox, the default, may have 64 more bits of counter."""
     assert isinstance(node.type, TupleShape)
@@ -96,7 +92,7 @@ def rng_bit_generator(node: Node) -> Node:
     state_bits = state.size * state.dtype.bits
     if state_bits not in (128, 192):
         raise UnsupportedError(f"rng-bit-generator needs a state of 128 or 192 bits, not {state}", node.span)
-    key, *counter = _words(bitcast(node.operands[0], Shape(U64, [state_bits // 64])))
+    key, *counter = build.scalars(bitcast(node.operands[0], Shape(U64, [state_bits // 64])))
     wide = result.dtype.bits == 64
     if node.attrs["algorithm"] == "rng_three_fry":
         bits, new = _threefry(key, counter[0], result.dims, wide)
@@ -107,7 +103,7 @@ def rng_bit_generator(node: Node) -> Node:
 
 
 def _fresh_bits(dims: Dims, wide: bool) -> Node:
-    low, high = _words(make(Op.RNG_GET_AND_UPDATE_STATE, delta=math.prod(dims)))
+    low, high = build.scalars(make(Op.RNG_GET_AND_UPDATE_STATE, delta=math.prod(dims)))
     return _philox(build.constant(_RNG_KEY, U64), low, high, dims, wide)[0]
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from hlow.ir import Node, Op, Shape, build, make
 from hlow.ir.dtypes import S32
 from hlow.recipes.routines import Routine
+from hlow.recipes.slices import take
 
 _LARGEST = 8
 
@@ -22,10 +23,6 @@ def expand(node: Node) -> Node | None:
     if routine.dtype.is_complex or max(node.operands[0].dims[1:]) > _LARGEST:
         return None
     return build.tuple_of(_SOLVERS[routine.name](routine, *node.operands))
-
-
-def _at(x: Node, axis: int, place: int) -> Node:
-    return build.reshape(build.slice_along(x, axis, place, place + 1), x.dims[:axis] + x.dims[axis + 1 :])
 
 
 def _over(x: Node, like: Node, *axes: int) -> Node:
@@ -43,9 +40,9 @@ def _first_failure(failures: list[Node]) -> Node:
 def _cholesky(routine: Routine, a: Node) -> list[Node]:
     column, row, failures = build.iota(a.dims, 1), build.iota(a.dims, 2), []
     for j in range(a.dims[1]):
-        here = _at(a, 1, j)
-        failures.append(~(_at(here, 1, j) > 0))
-        here /= _over(make(Op.SQRT, _at(here, 1, j)), here)
+        here = take(a, 1, j)
+        failures.append(~(take(here, 1, j) > 0))
+        here /= _over(make(Op.SQRT, take(here, 1, j)), here)
         new = build.select(column.eq(j), _over(here, a, 2), a - _over(here, a, 2) * _over(here, a, 1))
         a = build.select((column >= j) & (row >= column), new, a)
     return [a, _first_failure(failures)]
@@ -54,13 +51,13 @@ def _cholesky(routine: Routine, a: Node) -> list[Node]:
 def _lu(routine: Routine, a: Node) -> list[Node]:
     column, row, pivots, failures = build.iota(a.dims, 1), build.iota(a.dims, 2), [], []
     for j in range(min(a.dims[1:])):
-        old = best = _at(a, 2, j)
+        old = best = take(a, 2, j)
         place = build.full(Shape(S32, a.dims[:1]), j)
         for i in range(j + 1, a.dims[2]):
-            is_larger = abs(_at(_at(a, 2, i), 1, j)) > abs(_at(best, 1, j))
-            place, best = build.select(is_larger, i, place), build.select(_over(is_larger, best), _at(a, 2, i), best)
+            is_larger = abs(take(take(a, 2, i), 1, j)) > abs(take(best, 1, j))
+            place, best = build.select(is_larger, i, place), build.select(_over(is_larger, best), take(a, 2, i), best)
         a = build.select(row.eq(j), _over(best, a, 1), build.select(row.eq(_over(place, a)), _over(old, a, 1), a))
-        pivot, here = _at(best, 1, j), _at(a, 1, j)
+        pivot, here = take(best, 1, j), take(a, 1, j)
         factors = _over(here / _over(build.select(pivot.eq(0), 1, pivot), here), a, 2)
         a = build.select(
             (row > j) & (column >= j), build.select(column.eq(j), factors, a - factors * _over(best, a, 1)), a
@@ -71,17 +68,17 @@ def _lu(routine: Routine, a: Node) -> list[Node]:
 
 
 def _triangular_solve(routine: Routine, a: Node, b: Node) -> list[Node]:
-    has = routine.options.__contains__
-    axis = 2 if has("left") else 1  # along which the unknowns lie
+    left, lower, transpose, unit = (name in routine.options for name in ("left", "lower", "transpose", "unit"))
+    axis = 2 if left else 1  # along which the unknowns lie
     # Seen so, equation i has the coefficients a[:, i, :].
-    flipped = has("left") != has("transpose")
+    flipped = left != transpose
     a = build.transpose(a, (0, 2, 1)) if flipped else a
     found: dict[int, Node] = {}
-    for i in range(a.dims[1])[:: 1 if has("lower") == flipped else -1]:
-        equation, x = _at(a, 1, i), _at(b, axis, i)
+    for i in range(a.dims[1])[:: 1 if lower == flipped else -1]:
+        equation, x = take(a, 1, i), take(b, axis, i)
         for j, known in found.items():
-            x -= known * _over(_at(equation, 1, j), x)
-        found[i] = x if has("unit") else x / _over(_at(equation, 1, i), x)
+            x -= known * _over(take(equation, 1, j), x)
+        found[i] = x if unit else x / _over(take(equation, 1, i), x)
     return [build.stack([found[i] for i in sorted(found)], axis)]
 
 

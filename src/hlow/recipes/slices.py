@@ -1,0 +1,33 @@
+"""Reading and writing an array at one place along an axis."""
+
+from __future__ import annotations
+
+from hlow.ir import Node, Op, build, make
+
+
+def _starts(x: Node, axis: int, start: Node) -> list[Node]:
+    return [start if d == axis else start.filled(0) for d in range(len(x.dims))]
+
+
+def window_at(x: Node, axis: int, start: Node, size: int = 1) -> Node:
+    sizes = (*x.dims[:axis], size, *x.dims[axis + 1 :])
+    return make(Op.DYNAMIC_SLICE, x, *_starts(x, axis, start), dynamic_slice_sizes=sizes)
+
+
+def with_window_at(x: Node, axis: int, start: Node, window: Node) -> Node:
+    return make(Op.DYNAMIC_UPDATE_SLICE, x, window, *_starts(x, axis, start))
+
+
+def without_axis(x: Node, axis: int) -> Node:
+    return build.reshape(x, x.dims[:axis] + x.dims[axis + 1 :])
+
+
+def with_axis(x: Node, axis: int) -> Node:
+    return build.reshape(x, (*x.dims[:axis], 1, *x.dims[axis:]))
+
+
+def take(x: Node, axis: int, at: Node | int) -> Node:
+    """The slice of `x` at one place along an axis, without that axis."""
+    axis %= x.shape.rank
+    window = window_at(x, axis, at) if isinstance(at, Node) else build.slice_along(x, axis, at, at + 1)
+    return without_axis(window, axis)

@@ -1,0 +1,44 @@
+"""Recipes at the sizes and types where they have a case of their own, or are likeliest to lack one."""
+
+import numpy as np
+import pytest
+from support.pipeline import module_of, whole_numbers
+
+import hlow
+
+SOLVE = "triangular-solve(a, b), left_side=true, lower=true"
+SCAN = "step {{ x = s32[] parameter(0)  c = s32[] parameter(1)  s = {}(x, c)  r = tuple(s, s) }}"
+SCAN += " ENTRY e {{ x = s32[{}] parameter(0)  c = s32[] parameter(1)"
+SCAN += " y = scan(x, c), dimensions={{0}}, num_carries=1, is_reverse={}, to_apply=step }}"
+PROGRAMS = [
+    "a = f32[0,0] parameter(0)  y = cholesky(a), lower=true",
+    "a = f32[0,3,3] parameter(0)  y = cholesky(a), lower=true",
+    f"a = f32[0,0] parameter(0)  b = f32[0,2] parameter(1)  y = {SOLVE}",
+    f"a = f32[2,2] parameter(0)  b = f32[2,0] parameter(1)  y = {SOLVE}",
+    "x = c64[0,4] parameter(0)  y = fft(x), fft_type=FFT, fft_length={4}",
+    "x = f32[3,1] parameter(0)  y = fft(x), fft_type=RFFT, fft_length={1}",
+    "x = f32[3,2] parameter(0)  y = fft(x), fft_type=RFFT, fft_length={2}",
+    "x = c64[3,1] parameter(0)  y = fft(x), fft_type=IRFFT, fft_length={1}",
+    "x = c64[3,2] parameter(0)  y = fft(x), fft_type=IRFFT, fft_length={2}",
+    "x = f32[0] parameter(0)  z = f32[0] map(x, x), dimensions={0}, to_apply=add",
+    "x = u8[0,4] parameter(0)  y = f32[0] bitcast-convert(x)",
+    "x = c64[0] parameter(0)  y = u16[0,4] bitcast-convert(x)",
+    "x = u8[3,8] parameter(0)  y = f32[2,3]{0,1} bitcast(x)",
+    "x = s32[2,3]{0,1} parameter(0)  y = u8[4,6] bitcast(x)",
+    "x = f32[0,2] parameter(0)  s = f32[2] parameter(1) y = batch-norm-training(x, s, s), epsilon=0.1, feature_index=1",
+    "x = f32[5,3] parameter(0)  w = f32[0,3,2] parameter(1)  g = s32[0] parameter(2)  y = f32[5,2] ragged-dot(x, w, g),"
+    " lhs_contracting_dims={1}, rhs_contracting_dims={1}, lhs_ragged_dims={0}, rhs_group_dims={0}",
+    "x = bf16[2,3] parameter(0)  w = f16[3] parameter(1)"
+    " y = bf16[2] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}",
+    *(SCAN.format(op, n, back) for op in ("add", "subtract") for n, back in [(0, "false"), (1, "true"), (5, "true")]),
+]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_results_are_the_interpreter_s(program, device):
+    module = module_of(program)
+    arguments = whole_numbers(module.entry.parameter_shapes)
+    results = (hlow.compile(module, each)(*arguments) for each in (device, "interpreter"))
+    for got, wanted in zip(*results, strict=True):
+        np.testing.assert_array_equal(np.asarray(got), wanted, strict=True)
