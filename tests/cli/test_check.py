@@ -103,9 +103,8 @@ def test_each_part_of_each_file_runs_by_itself(command):
 
 @pytest.mark.parametrize("comment", ["// -----// IR Dump After Canonicalizer //----- //", "// ------------"])
 def test_a_comment_of_dashes_does_not_make_a_test_file(command, comment):
-    Path("dump.mlir").write_text(
-        f"{comment}\nfunc.func @main(%x: tensor<f32>) -> tensor<f32> {{ return %x : tensor<f32> }}"
-    )
+    program = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
+    Path("dump.mlir").write_text(f"{comment}\n{program}")
     assert command("check dump.mlir -d cpu").out == "ok: every result of main agrees with the interpreter's\n"
 
 

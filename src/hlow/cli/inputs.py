@@ -23,9 +23,9 @@ _NUMPY_DEFAULTS = (DType.F64, DType.S64, DType.C128)
 
 
 class _Parameter(NamedTuple):
-    name: str
+    name: str  # in messages
     shape: Shape
-    other_names: tuple[str, ...]
+    answers_to: tuple[str, ...]  # the first is `Executable.inputs`' name for it
 
     def __str__(self) -> str:
         return f"{self.name} ({self.shape})"
@@ -57,12 +57,13 @@ def gather_inputs(module: Module, paths: Sequence[Path], seed: int | None) -> tu
 
 
 def _parameters(module: Module) -> list[_Parameter]:
-    leaves = [(node, shape) for node in module.entry.parameters for shape in node.type.leaves()]
-    parameters = []
-    for i, ((node, shape), spec) in enumerate(zip(leaves, Signature(module).inputs)):
+    nodes = [node for node in module.entry.parameters for _ in node.type.leaves()]
+    signature, parameters = Signature(module), []
+    for i, (node, shape, spec) in enumerate(zip(nodes, signature.shapes, signature.inputs)):
         written = node.origin.name if node.origin else ""
-        others = (spec.name, written, re.sub(r"\.[0-9]+$", "", written), f"arg{i}", f"in{i}", f"arr_{i}")
-        parameters.append(_Parameter(spec.name, shape, others))
+        names = (spec.name, written, re.sub(r"\.[0-9]+$", "", written), f"arg{i}", f"in{i}", f"arr_{i}")
+        is_named_by_text = written and spec.name == f"arg{i}" and isinstance(node.type, Shape)
+        parameters.append(_Parameter(written if is_named_by_text else spec.name, shape, names))
     return parameters
 
 
@@ -77,8 +78,8 @@ def _as_path(name: str) -> tuple[str, ...]:
 
 
 def _by_name(parameters: Sequence[_Parameter], files: Sequence[tuple[Path, dict[str, Array]]]) -> dict[int, _Given]:
-    exact = {parameter.name: i for i, parameter in enumerate(parameters)}
-    pairs = {(_as_path(name), i) for i, parameter in enumerate(parameters) for name in parameter.other_names if name}
+    exact = {parameter.answers_to[0]: i for i, parameter in enumerate(parameters)}
+    pairs = {(_as_path(name), i) for i, parameter in enumerate(parameters) for name in parameter.answers_to if name}
     counts = Counter(key for key, _ in pairs)
     loose = {key: i for key, i in pairs if counts[key] == 1}
     given: dict[int, _Given] = {}
