@@ -20,7 +20,8 @@ def outputs(example, *arguments):
             runpy.run_path({str(EXAMPLES / example)!r}, run_name="__main__")
             assert jax.default_backend() == {platform!r}
         """
-        yield run_script(script, JAX_PLATFORMS=platform)
+        # Measuring coverage would slow the libraries' own Python, which is most of the time here.
+        yield run_script(script, JAX_PLATFORMS=platform, COVERAGE_PROCESS_CONFIG="")
 
 
 def test_gpt2_gives_xlas_tokens():
