@@ -1,16 +1,20 @@
 """Every kind of kernel gives the interpreter's results in the simulator, with warps of 32 lanes and of 64."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from support import fuzz
-from support.gpu_programs import CASES, Case, check, code_for, random_case, simulator, strategies_in
+from support.gpu_programs import CASES, Case, check, code_for, random_case, run_on, simulator, strategies_in
 from support.random_programs import random_program
 
 import hlow
 from hlow.gpu import compiler
+from hlow.ir import Op, Shape, build, make
+from hlow.ir.dtypes import S32
 from hlow.target.gpus import GFX942, SM_80
+from hlow.target.tuning import Tuning
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -27,15 +31,46 @@ def test_a_kernel_agrees_with_the_interpreter(name, gpu):
     check(CASES[name], simulator(CASES[name].target(gpu)))
 
 
-@pytest.mark.parametrize("name", ["loop that gathers", "columns in two stages", "sort of long keys", "convolution"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "loop that gathers",
+        "columns in two stages",
+        "sort of long keys",
+        "convolution",
+        "top-k",
+        "deterministic scatter",
+    ],
+)
 def test_kernels_work_with_64_bit_indices(name, monkeypatch):
     monkeypatch.setattr(compiler, "_MOST_ELEMENTS", 0)
     check(CASES[name], simulator(CASES[name].target(SM_80)))
 
 
-def test_a_radix_sort_of_more_tiles_than_a_block_has_threads():
-    body = "x = u16[530001] parameter(0); ROOT y = (u16[530001], s32[530001]) topk(x), k=530001, largest=false"
-    check(Case(body, set(), spread=30000), simulator(SM_80))
+def test_a_radix_sort_of_more_chunks_than_there_are_digits():
+    body = "x = u16[70001] parameter(0); ROOT y = (u16[70001], s32[70001]) topk(x), k=70001, largest=false"
+    check(Case(body, set(), spread=30000), simulator(replace(SM_80, tuning=Tuning(radix_words=1))))
+
+
+def test_a_reversed_scan_takes_its_initial_value_on_the_left():
+    last_set = hlow.parse(CASES["rows in order"].text).entry.root.attrs["to_apply"]
+    attrs = {"dimensions": (0,), "is_reverse": True, "to_apply": last_set}
+    entry = build.trace("m", [Shape(S32, [50])], lambda x: [make(Op.CUMULATIVE, x, build.constant(7, S32), **attrs)])
+    (got,) = run_on(simulator(SM_80), hlow.Module("m", entry), [np.int32([1] * 30 + [0] * 20)])
+    assert got.tolist() == [1] * 30 + [7] * 20
+
+
+@pytest.mark.parametrize("sizes", [(4, 33), (0, 50), (6, 50), (1, 1)])
+def test_slice_to_dynamic_and_pad_to_static_undo_each_other(sizes):
+    body = """x = f32[6,50] parameter(0); n = s32[] parameter(1); m = s32[] parameter(2)
+        d = f32[<=6,<=50] custom-call(x, n, m), custom_call_target="SliceToDynamic"; e = f32[<=6,<=50] add(d, d)
+        p = (f32[6,50], s32[], s32[]) custom-call(e), custom_call_target="PadToStatic"
+        ROOT r = (f32[<=6,<=50], (f32[6,50], s32[], s32[])) tuple(d, p)"""
+    x, within = np.arange(300, dtype=np.float32).reshape(6, 50), tuple(map(slice, sizes))
+    cropped, padded, *found = map(np.asarray, hlow.compile(Case(body, set()).text, "cuda-sim")(x, *sizes))
+    np.testing.assert_array_equal(cropped, x[within], strict=True)
+    np.testing.assert_array_equal(padded[within], 2 * x[within])
+    assert padded.shape == x.shape and found == list(sizes)
 
 
 def test_a_long_sum_stays_accurate():

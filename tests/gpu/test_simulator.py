@@ -1,22 +1,27 @@
 """The simulator catches each kind of planted bug, and passes the same kernels without them."""
 
+import signal
+import threading
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from support.gpu_programs import CASES, check, simulator
+from support.gpu_programs import CASES, check, code_for, simulator, strategies_in
 
 import hlow
 from hlow import native
 from hlow.codegen.buffers import Buffer
-from hlow.codegen.indices import as_index, value_of
+from hlow.codegen.indices import as_index, holds, value_of
 from hlow.codegen.kernel import Kernel, Unit
 from hlow.gpu import strategy
+from hlow.gpu.atomics import combine_atomically
 from hlow.gpu.dialects import dialect_of
 from hlow.gpu.driver import Memory, Parameter, Signature
 from hlow.gpu.kernels import reduce
 from hlow.gpu.simulator.thread import SimulatedThread
-from hlow.ir import Shape
+from hlow.index import Index
+from hlow.index.maps import Bound
+from hlow.ir import Op, Shape
 from hlow.ir.dtypes import F32, S32
 from hlow.target.gpus import GFX942, SM_80
 
@@ -62,11 +67,69 @@ def test_a_barrier_orders_shared_memory():
 @pytest.mark.parametrize("distance", [1, 16, -3])
 def test_a_shuffle_reads_another_lane_of_the_same_warp(gpu, distance):
     def body(thread, array):
-        array[thread.id] = thread.shuffle(array[thread.id], distance)
+        received = thread.shuffle(array[thread.id], distance)
+        with thread.k.when(holds(thread.k, [Bound(thread.id % gpu.warp_size + distance, 0, gpu.warp_size - 1)])):
+            array[thread.id] = received
 
-    source = np.arange(THREADS) + distance
-    exists = source // gpu.warp_size == np.arange(THREADS) // gpu.warp_size
-    np.testing.assert_array_equal(run(body, gpu)[exists], source[exists])
+    own = np.arange(THREADS)
+    exists = (own + distance) // gpu.warp_size == own // gpu.warp_size
+    np.testing.assert_array_equal(run(body, gpu), np.where(exists, own + distance, own))
+
+
+def test_using_a_lane_that_does_not_exist_is_reported():
+    def body(thread, array):
+        array[thread.id] = thread.shuffle(array[thread.id], 1)
+
+    with pytest.raises(hlow.ExecutionError, match="byte 124 of the array depends on the order"):
+        run(body)
+
+
+@pytest.mark.parametrize("gpu", [SM_80, GFX942], ids=lambda gpu: gpu.processor)
+def test_a_ballot_has_a_bit_for_each_lane(gpu):
+    def body(thread, array):
+        votes = thread.ballot((array[thread.id] % 3).eq(0))
+        array[thread.id] = (votes >> (gpu.warp_size - 31)).cast(S32)
+
+    warps = np.arange(THREADS).reshape(-1, gpu.warp_size)
+    wanted = ((warps[:, -31:] % 3 == 0) << np.arange(31)).sum(1)
+    np.testing.assert_array_equal(run(body, gpu), wanted.repeat(gpu.warp_size))
+
+
+def exchange(thread, array, meet, within):
+    """Reverses each stretch of `within` elements."""
+    shared = thread.shared(ARRAY)
+    shared[thread.id] = array[thread.id]
+    meet(thread)
+    array[thread.id] = shared[thread.id // within * within + (within - 1 - thread.id % within)]
+
+
+def test_a_warp_barrier_orders_only_a_warp():
+    got = run(lambda thread, array: exchange(thread, array, SimulatedThread.warp_barrier, 32))
+    np.testing.assert_array_equal(got, np.arange(THREADS) ^ 31)
+    with pytest.raises(hlow.ExecutionError, match="races with thread"):
+        run(lambda thread, array: exchange(thread, array, SimulatedThread.warp_barrier, 64))
+
+
+def test_counting_on_a_warp_to_run_in_step_is_reported():
+    """The results are right in both orders."""
+    with pytest.raises(hlow.ExecutionError, match="races with thread"):
+        run(lambda thread, array: exchange(thread, array, lambda _: thread.shuffle(array[thread.id], 1), 32))
+
+
+@pytest.mark.parametrize("others", ["store", "load", "atomic"])
+def test_a_race_in_shared_memory_that_changes_nothing_is_reported(others):
+    def body(thread, array):
+        k, shared, zero = thread.k, thread.shared(ARRAY), thread.k.constant(0, S32)
+        with k.when(value_of(k, thread.id).eq(70)):
+            shared[5] = zero
+        with k.otherwise():
+            if others == "atomic":
+                combine_atomically(thread, shared, Index.of(5), Op.ADD, zero)
+            else:
+                shared.load(Index.of(5)) if others == "load" else shared.store(Index.of(5), zero)
+
+    with pytest.raises(hlow.ExecutionError, match=r"races with thread \d+, .* byte 20 of shared array 0"):
+        run(body)
 
 
 @pytest.mark.parametrize(("shift", "thread", "byte"), [(1, 127, 512), (-1, 0, -4)])
@@ -129,7 +192,7 @@ def test_a_shuffle_that_some_lanes_miss_is_reported():
 
 
 def test_a_barrier_that_is_left_out_is_reported():
-    with pytest.raises(hlow.ExecutionError, match="depends on the order"):
+    with pytest.raises(hlow.ExecutionError, match=r"thread 63 of block \(0, 0\) races with thread 64"):
         run(lambda thread, array: reverse(thread, array, barrier=False))
 
 
@@ -155,9 +218,42 @@ def test_too_much_shared_memory_is_reported():
         run(lambda thread, array: thread.shared(Shape(S32, [20_000])))
 
 
-@pytest.mark.parametrize("name", ["transpose", "columns", "sort", "softmax", "dot"])
-def test_a_real_kernel_with_no_barriers_is_caught(name, monkeypatch):
-    monkeypatch.setattr(SimulatedThread, "barrier", lambda self: None)
+@pytest.mark.parametrize(
+    ("threads", "grid", "buffers", "words"),
+    [
+        (1025, (1, 1), 1, "1025 threads to a block"),
+        (1, (1 << 31, 1), 1, "blocks along x"),
+        (1, (1, 65536), 1, "blocks along y"),
+        (1, (1, 1), 513, "4104 bytes of parameters"),
+    ],
+)
+def test_a_launch_that_cuda_would_refuse_is_reported(threads, grid, buffers, words):
+    driver = simulator(SM_80)
+    text = emitted(lambda *_: None, driver.target, driver.dialect).k.unit.text()
+    (launch,) = driver.load(text, [Signature("planted", threads, grid, (Parameter("", 0, False),) * buffers, ())])
+    with pytest.raises(hlow.ExecutionError, match=words):
+        launch([0] * buffers, [])
+
+
+def test_a_signal_stops_an_endless_loop_in_one_kernel():
+    from jax import lax
+
+    module = hlow.lower(lambda x: lax.while_loop(lambda x: x > 0, lambda x: x * x, x), np.float32(1))
+    assert strategies_in(code_for(str(module))) == ["resident loop"]
+    endless = hlow.compile(module, "cuda-sim")
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+        endless(np.float32(1))
+    assert np.asarray(endless(np.float32(0.5))[0]) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "barrier"),
+    [(name, "barrier") for name in ("transpose", "columns", "sort", "softmax", "dot")]
+    + [("sort of long keys", "warp_barrier")],
+)
+def test_a_real_kernel_with_no_barriers_is_caught(name, barrier, monkeypatch):
+    monkeypatch.setattr(SimulatedThread, barrier, lambda self: None)
     with pytest.raises(hlow.ExecutionError, match="cuda-sim found a fault"):
         check(CASES[name], simulator(SM_80))
 

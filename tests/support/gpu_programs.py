@@ -17,35 +17,12 @@ from hlow.options import Options
 from hlow.runtime import on_gpu
 from hlow.runtime.driver import optimise, prepare
 from hlow.target.gpus import SM_80
+from hlow.target.tuning import Tuning
 
 # Two multiprocessors fill up so soon that small arrays reach wide loads and blocks that stride.
-SMALL = {"multiprocessors": 2, "resident_threads": 1024}
-_EDGES = [
-    1,
-    2,
-    3,
-    15,
-    16,
-    17,
-    31,
-    32,
-    33,
-    36,
-    63,
-    64,
-    65,
-    100,
-    128,
-    255,
-    256,
-    260,
-    1023,
-    2048,
-    2049,
-    4100,
-    16385,
-    70001,
-]
+SMALL = {"multiprocessors": 2, "resident_threads": 1024, "tuning": Tuning(waves=4, radix_blocks=6)}
+_EDGES = [n + d for n in (2, 16, 32, 64) for d in (-1, 0, 1)]
+_EDGES += [36, 100, 128, 255, 256, 260, 1023, 2048, 2049, 4100, 16385, 70001]
 
 
 def _combiner(name, op, dtype):
@@ -90,6 +67,11 @@ _LIBRARY = {
       j = s32[] parameter(3)
       ROOT c = pred[] compare(a, b), direction=GT, type=TOTALORDER
     }""",
+    "by_first_of_four": "by_first_of_four {\n"
+    + "".join(
+        f"p{i} = {dtype}[] parameter({i})\n" for i, dtype in enumerate(np.repeat(["f32", "s32", "f64", "s64"], 2))
+    )
+    + "ROOT c = pred[] compare(p0, p1), direction=LT\n}",
     "by_difference": """by_difference {
       a = f32[] parameter(0)
       b = f32[] parameter(1)
@@ -171,6 +153,13 @@ def _sort(dims, axis, comparator, strategy, **more):
     return Case(body, {strategy}, spread=300, **more)
 
 
+def _top_k(dtype, lines, length, random):
+    k = min(length, random.choice([1, 2, 5, 16, 100, 512, 513]))
+    body = f"""x = {dtype}[{lines},{length}] parameter(0)
+        ROOT y = ({dtype}[{lines},{k}], s32[{lines},{k}]) topk(x), k={k}, largest={random.choice(["true", "false"])}"""
+    return Case(body, set(), spread=random.choice([1, 100, 30000]))
+
+
 def _scan(dtype, dims, axis, reducer, strategy, reverse=False, **more):
     n, full = dims[axis], _shape(dtype, dims)
     size = "x".join(str(n if d == axis else 1) for d in range(len(dims)))
@@ -202,6 +191,13 @@ CASES = {
         {"loop"},
         True,
     ),
+    "loop of odd size": Case(
+        """x = f32[71,99] parameter(0); b = f32[99] parameter(1); c = f32[71,99] broadcast(b), dimensions={1}
+        i = f32[71,99] iota(), iota_dimension=0; s = f32[71,99] add(x, c); ROOT y = f32[71,99] multiply(s, i)""",
+        {"loop"},
+        True,
+    ),
+    "loop over short rows": _reduce("f32", [2000, 12], [1], "add_f32", "loop", fills_device=True),
     "loop that gathers": Case(
         """x = f64[500] parameter(0); i = s32[40,32] parameter(1)
         ROOT y = f64[40,32] gather(x, i), offset_dims={}, collapsed_slice_dims={0}, start_index_map={0},
@@ -296,6 +292,28 @@ CASES = {
     "deterministic scatter": _scatter(
         "f32", 17000, "add_f32", "scatter by sorted segments", rows=300, spread=300, options={"deterministic": True}
     ),
+    "scatter that crowds one place": _scatter(
+        "f64", 40000, "add_f64", "scatter by sorted segments", rows=1, spread=1, options={"deterministic": True}
+    ),
+    "scatter that misses most places": _scatter(
+        "f32", 600, "add_f32", "scatter by sorted segments", rows=900, spread=1, options={"deterministic": True}
+    ),
+    "scatter of scalars in order": Case(
+        """x = s32[3,700] parameter(0); i = s32[3,6000,1] parameter(1); u = s32[3,6000] parameter(2)
+        ROOT y = s32[3,700] scatter(x, i, u), update_window_dims={}, inserted_window_dims={1}, input_batching_dims={0},
+            scatter_indices_batching_dims={0}, scatter_dims_to_operand_dims={1}, index_vector_dim=2,
+            to_apply=last_set""",
+        {"scatter by sorted segments"},
+        spread=800,
+    ),
+    "scatter-add in batches": _scatter("f32", 1001, "add_f32", "scatter with atomics", rows=99, fills_device=True),
+    "select-and-scatter along features": Case(
+        """x = f32[17,20,16] parameter(0); g = f32[9,10,16] parameter(1); s = f32[9,10,16] multiply(g, g)
+        one = f32[] constant(1); ROOT y = f32[17,20,16] select-and-scatter(x, s, one),
+            window={size=3x3x1 stride=2x2x1 pad=1_1x0_1x0_0}, select=at_least, scatter=subtract_f32""",
+        {"select-and-scatter"},
+        True,
+    ),
     "select-and-scatter": Case(
         """x = f32[3,17,20] parameter(0); s = f32[3,9,7] parameter(1); one = f32[] constant(1)
         ROOT y = f32[3,17,20] select-and-scatter(x, s, one), window={size=1x3x4 stride=1x2x3 pad=0_0x1_1x0_2},
@@ -305,18 +323,32 @@ CASES = {
     "sort": _sort([37, 45], 0, "by_difference", "bitonic sort"),
     "sort of long rows": _sort([2, 9001], 1, "by_difference", "tiled bitonic sort", fills_device=True),
     "sort of long keys": _sort([2, 17001], 1, "by_key", "radix sort", fills_device=True),
+    "sort of wide records": Case(
+        """x = f32[16500] parameter(0); i = s32[16500] parameter(1); a = f64[16500] parameter(2)
+        b = s64[16500] parameter(3); ROOT y = (f32[16500], s32[16500], f64[16500], s64[16500]) sort(x, i, a, b),
+            dimensions={0}, is_stable=true, to_apply=by_first_of_four""",
+        {"radix sort"},
+        spread=3000,
+    ),
+    "top-k of most of a long line": Case(
+        "x = s8[2,5000] parameter(0); ROOT y = (s8[2,4000], s32[2,4000]) topk(x), k=4000, largest=true",
+        {"radix sort"},
+        spread=127,
+    ),
     "top-k": Case(
         "x = bf16[3,2500] parameter(0); ROOT y = (bf16[3,7], s32[3,7]) topk(x), k=7, largest=true",
-        {"top-k by tiles"},
+        {"top-k by tournament"},
         spread=200,
     ),
     "top-k in three rounds": Case(
         "x = u8[2,10241] parameter(0); ROOT y = (u8[2,500], s32[2,500]) topk(x), k=500, largest=false",
-        {"top-k by tiles"},
+        {"top-k by tournament"},
         spread=100,
     ),
     "top-k of equal elements that have padding's key": Case(
-        "x = u8[2050] parameter(0); ROOT y = (u8[9], s32[9]) topk(x), k=9, largest=true", {"top-k by tiles"}, spread=0
+        "x = u8[2050] parameter(0); ROOT y = (u8[9], s32[9]) topk(x), k=9, largest=true",
+        {"top-k by tournament"},
+        spread=0,
     ),
     "top-k of most of a line": Case(
         "x = f32[2500] parameter(0); ROOT y = (f32[900], s32[900]) topk(x), k=900, largest=true",
@@ -408,7 +440,18 @@ def random_case(random):
             dtype, sizes(rank, 5000), axis, reducer.replace("last_set", "add_s32"), "", random.random() < 0.5
         ),
         lambda: _sort(sizes(rank, 40_000), axis, random.choice(["by_key", "by_difference"]), "", **more),
-        lambda: _scatter("f32", *sizes(1, 5000), random.choice(["add_f32", "second_f32"]), "", rank, **more),
+        lambda: _top_k(dtype, *sizes(2), random),
+        lambda: _scatter(
+            "f32",
+            *sizes(1, 20_000),
+            random.choice(["add_f32", "second_f32", "subtract_f32"]),
+            "",
+            rank,
+            rows=random.choice([3, 9, 5000]),
+            spread=random.choice([1, 9, 300]),
+            options={"deterministic": random.random() < 0.5},
+            **more,
+        ),
         lambda: _dot(*random.choice([("f32", "f32"), ("f64", "f64"), ("s8", "s32")]), *sizes(3, 10**6), "", spread=1),
     ]
     return random.choice(makers)()

@@ -13,10 +13,11 @@ from typing import Any
 from hlow.gpu.kernels.select import strategy_for
 from hlow.gpu.kernels.slices import are_slices_of_one
 from hlow.gpu.kernels.stages import stages_of, steps_of
-from hlow.gpu.strategy import Kind, power_below
+from hlow.gpu.strategy import Kind
 from hlow.index import linearize
 from hlow.index.accesses import fresh_position, reads_only_at, trace
 from hlow.index.maps import Choice
+from hlow.index.rounding import power_below
 from hlow.ir import Computation, Node, Op, build
 from hlow.ir.rewrite import Rules, map_callees, rewrite
 from hlow.options import Options
@@ -26,7 +27,6 @@ from hlow.target.gpus import Gpu
 
 Cluster = tuple[Kind, Sequence[Node]]  # fusions to merge, each after those that it reads
 
-_LONGEST_LONE_ROW = 1 << 14  # elements that one block may go through while multiprocessors stand idle
 _MOST_MEMBERS = 8
 _VIEWS = (Op.RESHAPE, Op.GET_TUPLE_ELEMENT)
 
@@ -46,7 +46,7 @@ def _unpacked(node: Node, target: Gpu, options: Options) -> Node:
     rows = node.attrs["rows"] if node.op is Op.FUSION else 0
     if (
         0 < rows < target.multiprocessors
-        and max(map(steps_of, stages_of(node.attrs["calls"]))) > rows * _LONGEST_LONE_ROW
+        and max(map(steps_of, stages_of(node.attrs["calls"]))) > rows * target.tuning.lone_row
     ):
         return build.inline(node.attrs["calls"], node.operands)
     return node

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from hlow.gpu.dialects import ALIGNMENT
-from hlow.gpu.strategy import cost_of, power_below
+from hlow.gpu.strategy import Job, cost_of, row_length
 from hlow.index import Index, maps
 from hlow.index.accesses import Access
-from hlow.ir import Computation, Op
-
-_BUDGET = 600  # instructions for all of a thread's lanes; more would cost registers and compile time
+from hlow.index.rounding import power_below
+from hlow.ir import Node, Op
+from hlow.passes.dots.products import minor_axis
+from hlow.passes.fuse.heroes import is_long_reduction
 
 
 def is_contiguous(offset: Index, counter: Index) -> bool:
@@ -30,11 +30,22 @@ def bytes_along(loads: Iterable[Access], counter: Index) -> int:
     return sum(x.shape.nbytes for x, offset in loads if is_contiguous(offset, counter))
 
 
-def widest_lanes(fusion: Computation, *divides: int) -> int:
-    """How many neighbouring elements a thread should hold: those of one 16-byte access, unless that is costly."""
+def widest_lanes(job: Job, *divides: int) -> int:
+    """How many neighbouring elements a thread should hold: those of one whole access, unless that is costly."""
+    fusion, access = job.fusion, job.tuning.access_bytes
     stored = [*fusion.parameters, *fusion.results]
     largest = max(x.shape.size for x in stored)
-    lanes = ALIGNMENT // max(x.dtype.itemsize for x in stored if x.shape.size == largest)
+    lanes = max(1, access // max(x.dtype.itemsize for x in stored if x.shape.size == largest))
+    # An element that sums a short row fills accesses by itself, and more lanes would only part neighbouring threads.
+    rows = [access // math.gcd(access, _short_row_bytes(x)) for x in fusion.nodes if _short_row_bytes(x)]
     parts = sum(len(x.operands) for x in fusion.nodes if x.op is Op.CONCATENATE)
     burden = cost_of(fusion.nodes) + 16 * parts + 32 * sum(x.op in maps.REDUCTIONS for x in fusion.nodes)
-    return math.gcd(min(lanes, power_below(_BUDGET // max(burden, 1))), *divides)
+    return math.gcd(lanes, power_below(job.tuning.lane_budget // max(burden, 1)), max(rows, default=0), *divides)
+
+
+def _short_row_bytes(node: Node) -> int:
+    """The size of a row, if this is a short reduction along rows; else 0."""
+    if node.op is not Op.REDUCE or is_long_reduction(node):
+        return 0
+    source = node.operands[0]
+    return row_length(source.dims) * source.dtype.itemsize if minor_axis(source.dims) in node.attrs["dimensions"] else 0

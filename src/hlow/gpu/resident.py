@@ -2,42 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from hlow.codegen.buffers import Buffer
 from hlow.codegen.elemental import Elemental
-from hlow.codegen.indices import counting
+from hlow.codegen.indices import counting, lane_indices
 from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
 from hlow.gpu.dialects import ALIGNMENT, Thread
 from hlow.gpu.driver import Parameter
-from hlow.gpu.strategy import THREADS, Frame, Phase, Strategy, power_above, striding
+from hlow.gpu.strategy import Frame, Phase, Strategy, striding
 from hlow.index import ZERO
+from hlow.index.rounding import power_above, round_up
 from hlow.ir import DType, Node, Shape
 from hlow.ir.dtypes import PRED, S32, S64, U8, U32
 from hlow.plan.thunks import Call, Copy, Fill, For, Launch, Slice, Space, Switch, Thunk, While, slices_of, walk
+from hlow.target.tuning import Tuning
 
 _MOST_THUNKS, _MOST_BUFFERS = 64, 64
-_MOST_ITEMS = 1024  # in one thunk
+_UNTUNED = Tuning()
+_LEAST_THREADS = 32  # fewer would be no quicker, and would copy the arena more slowly
 _MOST_BLOCKS = 8  # of a kernel whose threads work together, which this one block takes in turn
 
 
 class ResidentLoop:
     """`chosen` gives a launch's fusion and strategy, or None if it is not for one of hlow's own kernels."""
 
-    def __init__(self, loop: While | For, chosen: Callable[[Launch], tuple[Node, Strategy] | None]) -> None:
-        self.loop, self.thunks = loop, list(walk([loop]))
+    def __init__(
+        self, loop: While | For, chosen: Callable[[Launch], tuple[Node, Strategy] | None], tuning: Tuning = _UNTUNED
+    ) -> None:
+        self.loop, self.thunks, self.tuning = loop, list(walk([loop])), tuning
         self.chosen = {x: chosen(x) for x in self.thunks if isinstance(x, Launch)}
         self.phases = [phase for x in self.chosen.values() if x for phase in x[1].phases]
         self.team_sizes = {phase.threads for phase in self.phases if not phase.items}
         most = max((phase.items[0] for phase in self.phases if phase.items), default=1)
-        self.threads = max(self.team_sizes, default=min(power_above(most), THREADS))
+        self.threads = max(self.team_sizes, default=min(max(power_above(most), _LEAST_THREADS), tuning.threads))
         # Scratch slices overlap as they are reused, so they are passed as the one stretch that holds them all.
         used = dict.fromkeys(x for thunk in self.thunks for x in slices_of(thunk) if x.nbytes)
         scratch = [x for x in used if x.space is Space.SCRATCH]
         start = min((x.offset for x in scratch), default=0)
-        self.arena = Slice(max((x.offset + x.nbytes for x in scratch), default=0) - start, offset=start)
+        self.arena = Slice(
+            round_up(max((x.offset + x.nbytes for x in scratch), default=0) - start, ALIGNMENT), offset=start
+        )
         self.slices = [self.arena, *[x for x in used if x.space is not Space.SCRATCH]]
 
     @property
@@ -47,20 +55,41 @@ class ResidentLoop:
             and len(self.slices) <= _MOST_BUFFERS
             and len(self.team_sizes) <= 1
             and all(self.chosen.values())
-            and all(map(_is_tiny, self.phases))
+            and all(map(self._is_tiny, self.phases))
             and not any(isinstance(x, Call) for x in self.thunks)
-            and all(x.destination.nbytes <= 8 * _MOST_ITEMS for x in self.thunks if isinstance(x, Copy | Fill))
+            and all(
+                x.destination.nbytes <= 8 * self.tuning.resident_items
+                for x in self.thunks
+                if isinstance(x, Copy | Fill)
+            )
         )
 
     def emit(self, thread: Thread) -> list[Parameter]:
         written = {x for thunk in self.thunks for x in _written_by(thunk)} | {self.arena}
         pointers = {x: thread.buffer(x.nbytes, readonly=x not in written) for x in self.slices}
-        _Emitter(self, thread, pointers).thunk(self.loop)
+        with self._near_arena(thread, pointers[self.arena]) as arena:
+            _Emitter(self, thread, pointers | {self.arena: arena}).thunk(self.loop)
         return [Parameter(repr(x), x.nbytes, x in written) for x in self.slices]
 
+    def _is_tiny(self, phase: Phase) -> bool:
+        if phase.items:
+            return phase.items[0] <= self.tuning.resident_items
+        return phase.blocks * phase.groups <= _MOST_BLOCKS
 
-def _is_tiny(phase: Phase) -> bool:
-    return phase.items[0] <= _MOST_ITEMS if phase.items else phase.blocks * phase.groups <= _MOST_BLOCKS
+    @contextmanager
+    def _near_arena(self, thread: Thread, arena: Pointer) -> Iterator[Pointer]:
+        """A small arena is worked on in shared memory, since each thunk waits for the stores of the one before."""
+        if not 0 < self.arena.nbytes <= self.tuning.resident_bytes:
+            yield arena
+            return
+        words = Shape(U32, (self.arena.nbytes // ALIGNMENT, ALIGNMENT // 4))
+        far, near, (lane,) = Buffer(arena, words, ALIGNMENT), thread.shared(words), lane_indices(words.dims[1])
+        with striding(thread.k, thread.id, words.dims[0], thread.threads) as i:
+            near[i, lane] = far[i, lane]
+        thread.barrier()
+        yield near.pointer
+        with striding(thread.k, thread.id, words.dims[0], thread.threads) as i:
+            far[i, lane] = near[i, lane]
 
 
 def _written_by(thunk: Thunk) -> list[Slice]:

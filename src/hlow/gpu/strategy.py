@@ -15,12 +15,11 @@ from hlow.codegen.kernel import Kernel
 from hlow.codegen.values import Value
 from hlow.gpu.dialects import ALIGNMENT, Thread
 from hlow.index import ZERO, Index, delinearize
+from hlow.index.rounding import ceil_div, round_up
 from hlow.ir import Computation, Dims, Node, Shape
 from hlow.options import Options
 from hlow.target.gpus import Gpu
-
-THREADS = 256  # to a block, unless an algorithm asks otherwise
-_WAVES = 4  # of blocks; past that, each block does the work of several
+from hlow.target.tuning import Tuning
 
 
 class Kind(StrEnum):
@@ -40,9 +39,13 @@ class Job:
     target: Gpu
     options: Options
 
+    @property
+    def tuning(self) -> Tuning:
+        return self.target.tuning
+
     def blocks_for(self, tiles: int, threads: int) -> int:
         """How many blocks should share some tiles evenly."""
-        return ceil_div(tiles, ceil_div(tiles, max(1, _WAVES * self.target.wave // threads)))
+        return ceil_div(tiles, ceil_div(tiles, max(1, self.tuning.waves * self.target.wave // threads)))
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,17 @@ class Frame:
         """A loop over this block's share of some tiles."""
         return striding(self.k, self.block, count, self.block.high + 1)
 
+    @contextmanager
+    def items(self, count: int) -> Iterator[Index]:
+        """A loop over this thread's share of the numbers below `count`."""
+        threads, own = self.thread.threads, self.thread.id
+        if count % threads == 0:  # by whole tiles, so that the index algebra sees the thread's place in one
+            with self.tiles(count // threads) as tile:
+                yield tile * threads + own
+        else:
+            with striding(self.k, self.block * threads + own, count, (self.block.high + 1) * threads) as number:
+                yield number
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -107,7 +121,7 @@ class Strategy:
     @property
     def scratch_offsets(self) -> list[int]:
         """Where each array starts in the workspace, and where the last one ends."""
-        return list(accumulate((ceil_div(x.nbytes, ALIGNMENT) * ALIGNMENT for x in self.scratch), initial=0))
+        return list(accumulate((round_up(x.nbytes, ALIGNMENT) for x in self.scratch), initial=0))
 
 
 @contextmanager
@@ -124,20 +138,41 @@ def below(k: Kernel, index: Index, limit: int) -> Iterator[Index]:
 @contextmanager
 def striding(k: Kernel, start: Index, stop: int, step: int) -> Iterator[Index]:
     """Count from `start`, which is below `step`, up to `stop`."""
-    with counting(k, 0, ceil_div(stop, step)) as i, below(k, i * step + start, stop) as index:
-        yield index
+    if stop <= step or stop % step == 0:
+        with counting(k, 0, ceil_div(stop, step)) as i, below(k, i * step + start, stop) as index:
+            yield index
+    else:
+        # A test inside the loop would keep the assembler from starting several rounds' loads together.
+        with k.loop(value_of(k, start), stop, step) as counter:
+            yield as_index(counter, 0, stop - 1)
 
 
-def spread(job: Job, count: int, emit: Callable[[Frame, Index], None], threads: int = THREADS) -> Phase:
+@contextmanager
+def between(k: Kernel, start: Value | int, stop: Value, limit: int) -> Iterator[Index]:
+    """A loop whose ends are known only at run time; `stop` is at most `limit`."""
+    with k.loop(start, stop) as i:
+        yield as_index(i, 0, limit - 1)
+
+
+def load_all(arrays: Sequence[Buffer], *at: Index) -> list[Value]:
+    return [array[at] for array in arrays]
+
+
+def store_all(arrays: Sequence[Buffer], at: Sequence[Index], values: Sequence[Value]) -> None:
+    for array, value in zip(arrays, values, strict=True):
+        array[at] = value
+
+
+def spread(job: Job, count: int, emit: Callable[[Frame, Index], None], threads: int = 0) -> Phase:
     """A launch that calls `emit` once for each number below `count`, neighbouring threads on neighbouring numbers."""
-    threads = min(threads, count)
-    tiles = ceil_div(count, threads)
+    threads = min(threads or job.tuning.threads, count)
+    blocks = job.blocks_for(ceil_div(count, threads), threads)
 
     def emit_all(frame: Frame) -> None:
-        with frame.tiles(tiles) as tile, below(frame.k, tile * threads + frame.thread.id, count) as number:
+        with frame.items(count) as number:
             emit(frame, number)
 
-    return Phase(emit_all, threads, job.blocks_for(tiles, threads), items=(count, emit))
+    return Phase(emit_all, threads, blocks, items=(count, emit))
 
 
 def cost_of(nodes: Sequence[Node]) -> int:
@@ -148,17 +183,3 @@ def cost_of(nodes: Sequence[Node]) -> int:
 def row_length(dims: Dims) -> int:
     """The size of the last axis that has more than one element."""
     return next((n for n in reversed(dims) if n > 1), 1)
-
-
-def ceil_div(n: int, divisor: int) -> int:
-    return -(-n // divisor)
-
-
-def power_above(n: int) -> int:
-    """The least power of two that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()
-
-
-def power_below(n: int) -> int:
-    """The greatest power of two that is at most `n`; 1 for 0."""
-    return 1 << max(n.bit_length() - 1, 0)

@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 
 from hlow.codegen import shuffles
 from hlow.codegen.buffers import Buffer
+from hlow.codegen.folds import Values
 from hlow.codegen.indices import holds, lane_indices
 from hlow.codegen.kernel import Kernel, Variable
-from hlow.codegen.values import Value
 from hlow.gpu.dialects import Thread
 from hlow.gpu.strategy import below
-from hlow.index import Index
+from hlow.index import ZERO, Index
 from hlow.index.maps import Bound
 from hlow.ir import Shape
 
-Values = Sequence[Value]  # one for each array of a variadic op
 Combine = Callable[[Values, Values], Values]  # associative; the earlier elements are on the left
 
 
@@ -39,20 +38,21 @@ class Team:
         self.thread.barrier()  # in a loop, the next round writes `totals` again
         return self._tree(values, combine, self.warps, warp, (count + self.width - 1) // self.width)
 
-    def scan(self, values: Values, combine: Combine, carry: Values) -> tuple[Values, Values]:
-        """`carry` combined with the values of the members before this one; and with those of all the members."""
+    def scan(self, values: Values, combine: Combine) -> tuple[Values, Values]:
+        """The combination of the earlier members' values, which in member 0 is anything; and that of all members'."""
         if self.size == 1:
-            return carry, combine(carry, values)
-        k, lane = self.k, self.rank % self.width
+            return values, values
+        k, lane, own_warp = self.k, self.rank % self.width, self.rank // self.width
         for distance in _doublings(self.width):
             earlier = self._shuffled(values, -distance)
             values = choose(k, lane - distance, combine(earlier, values), values)
-        totals, before = self._publish(values, lane=self.width - 1), carry
-        for warp in range(self.warps):
-            carry = combine(carry, self._collect(totals, Index.of(warp)))
-            before = choose(k, self.rank // self.width - warp - 1, carry, before)
+        totals, within = self._publish(values, lane=self.width - 1), self._shuffled(values, -1)
+        before = total = self._collect(totals, ZERO)
+        for warp in range(1, self.warps):
+            before = choose(k, own_warp - warp, total, before)
+            total = combine(total, self._collect(totals, Index.of(warp)))
         self.thread.barrier()
-        return choose(k, lane - 1, combine(before, self._shuffled(values, -1)), before), carry
+        return choose(k, own_warp - 1, choose(k, lane - 1, combine(before, within), before), within), total
 
     def _tree(self, values: Values, combine: Combine, width: int, rank: Index, count: Index) -> Values:
         for distance in _doublings(width):

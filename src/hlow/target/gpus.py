@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hlow.target.description import KIB, Target
+from hlow.target.tuning import Tuning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,7 @@ class Gpu(Target):
     multiprocessors: int
     resident_threads: int = 2048  # on one multiprocessor
     shared_bytes: int = 48 * KIB  # that a block may declare
+    tuning: Tuning = field(default_factory=Tuning)
 
     @property
     def wave(self) -> int:

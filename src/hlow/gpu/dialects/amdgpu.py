@@ -8,7 +8,7 @@ from hlow.codegen.indices import value_of
 from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
 from hlow.gpu.dialects.thread import Thread
-from hlow.ir.dtypes import S32, U32
+from hlow.ir.dtypes import S32, U32, U64
 
 
 class AmdThread(Thread):
@@ -16,9 +16,18 @@ class AmdThread(Thread):
     atomic_notes = ", !amdgpu.no.fine.grained.memory !{}"  # without it, a float add is a compare-and-swap loop
 
     def barrier(self) -> None:
-        self.k.do('fence syncscope("workgroup") release')
-        self.k.do(self.k.call_text("void", "@llvm.amdgcn.s.barrier"))
-        self.k.do('fence syncscope("workgroup") acquire')
+        self._fenced("workgroup", "@llvm.amdgcn.s.barrier")
+
+    def warp_barrier(self) -> None:
+        self._fenced("wavefront", "@llvm.amdgcn.wave.barrier")
+
+    def _fenced(self, scope: str, barrier: str) -> None:
+        self.k.do(f'fence syncscope("{scope}") release')
+        self.k.do(self.k.call_text("void", barrier))
+        self.k.do(f'fence syncscope("{scope}") acquire')
+
+    def ballot(self, vote: Value) -> Value:
+        return self.k.here(U64, 1, self.k.call_text("i64", "@llvm.amdgcn.ballot.i64", vote))
 
     def finish(self) -> None:
         bounds = f'"amdgpu-flat-work-group-size"="{self.threads},{self.threads}"'

@@ -10,6 +10,8 @@ from hlow.gpu.dialects.thread import Thread
 from hlow.ir import DType
 from hlow.ir.dtypes import BF16, F16, U32
 
+_ALL_LANES = "i32 -1"
+
 
 class NvidiaThread(Thread):
     atomic_scope = 'syncscope("device")'
@@ -17,6 +19,12 @@ class NvidiaThread(Thread):
 
     def barrier(self) -> None:
         self.k.do(self.k.call_text("void", "@llvm.nvvm.barrier.cta.sync.aligned.all", "i32 0"))
+
+    def warp_barrier(self) -> None:
+        self.k.do(self.k.call_text("void", "@llvm.nvvm.bar.warp.sync", _ALL_LANES))
+
+    def ballot(self, vote: Value) -> Value:
+        return self.k.here(U32, 1, self.k.call_text("i32", "@llvm.nvvm.vote.ballot.sync", _ALL_LANES, vote))
 
     def has_atomic_add(self, dtype: DType) -> bool:
         return super().has_atomic_add(dtype) or dtype is F16 or (dtype is BF16 and self.k.target.processor == "sm_90")
@@ -29,7 +37,7 @@ class NvidiaThread(Thread):
 
     def _shuffle(self, word: Value, distance: int) -> Value:
         way, last_lane = ("down", 31) if distance > 0 else ("up", 0)
-        arguments = "i32 -1", word, f"i32 {abs(distance)}", f"i32 {last_lane}"
+        arguments = _ALL_LANES, word, f"i32 {abs(distance)}", f"i32 {last_lane}"
         return self.k.here(U32, 1, self.k.call_text("i32", f"@llvm.nvvm.shfl.sync.{way}.i32", *arguments))
 
     def _printf(self, template: bytes, values: Sequence[Value]) -> None:

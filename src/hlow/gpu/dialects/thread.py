@@ -41,7 +41,7 @@ class GpuPointer(Pointer):
 class Thread(ABC):
     """One thread of a kernel under construction. Declare the buffers, then the numbers; emit; then `finish`.
 
-    Every thread of a block must reach each barrier, and every lane of a warp each shuffle.
+    Every thread of a block must reach each barrier, and every lane of a warp each shuffle, ballot and warp barrier.
     """
 
     atomic_scope = ""  # LLVM's name for the whole device
@@ -51,6 +51,7 @@ class Thread(ABC):
     def __init__(self, k: Kernel, threads: int, grid: tuple[int, int]) -> None:
         assert isinstance(k.target, Gpu)
         self.k, self.threads, self.warp_size = k, threads, k.target.warp_size
+        self.mask_type = DType.integer(self.warp_size, signed=False)
         self.shared_sizes: list[int] = []
         self.id = as_index(self._id("thread", "x", threads), 0, threads - 1)
         self.block, self.group = (as_index(self._id("block", axis, n), 0, n - 1) for axis, n in zip("xy", grid))
@@ -101,6 +102,14 @@ class Thread(ABC):
     @abstractmethod
     def barrier(self) -> None:
         """Wait for the block's other threads, and see what they have written."""
+
+    @abstractmethod
+    def warp_barrier(self) -> None:
+        """The same for the warp's other lanes. They do not run in step, and a shuffle orders no memory."""
+
+    @abstractmethod
+    def ballot(self, vote: Value) -> Value:
+        """A `mask_type` with a bit set for each lane of the warp that votes true."""
 
     @abstractmethod
     def finish(self) -> None:

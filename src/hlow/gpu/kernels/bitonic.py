@@ -7,36 +7,31 @@ Each element carries the place that it came from, which breaks ties and so makes
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from hlow.codegen.buffers import Buffer
 from hlow.codegen.indices import as_index, holds, value_of
 from hlow.codegen.values import Value
-from hlow.gpu.kernels.orderings import Ordering
-from hlow.gpu.strategy import (
-    THREADS,
-    Frame,
-    Job,
-    Phase,
-    Strategy,
-    below,
-    ceil_div,
-    power_above,
-    power_below,
-    spread,
-    striding,
-)
-from hlow.index import Index, delinearize
+from hlow.gpu.dialects import ALIGNMENT
+from hlow.gpu.kernels.orderings import ByOrigin, Ordering, Packed
+from hlow.gpu.strategy import Frame, Job, Phase, Strategy, below, load_all, spread, store_all, striding
+from hlow.index import Index, Position, delinearize
 from hlow.index.maps import Bound
+from hlow.index.rounding import ceil_div, power_above, power_below
 from hlow.ir import Shape
 from hlow.ir.dtypes import S32
 
-LONGEST_TILE = 2048
+
+class _Stage(NamedTuple):
+    distance: Value  # a pair's first place has this bit clear
+    mask: Value  # and its second differs by these bits
 
 
 def strategy(job: Job, ordering: Ordering) -> Strategy:
-    network = _Network(job, ordering)
+    network = _Network(job, Packed(ordering) if 0 < ordering.key_bits <= 32 else ByOrigin(ordering))
     levels, tile_levels = (power_above(n).bit_length() - 1 for n in (ordering.length, network.tile))
     if levels <= tile_levels:
         return Strategy("bitonic sort", [network.in_tiles(is_first=True, is_last=True)])
@@ -47,96 +42,80 @@ def strategy(job: Job, ordering: Ordering) -> Strategy:
             mask = 2 * distance - 1 if distance == 1 << (level - 1) else distance
             phases.append(across.launched_with(distance, mask))
         phases.append(finishing if level < levels else network.in_tiles(is_first=False, is_last=True))
-    return Strategy("tiled bitonic sort", phases, [Shape(x, (ordering.lines, ordering.length)) for x in network.dtypes])
+    records = [Shape(dtype, (ordering.lines, ordering.length)) for dtype in network.ordering.dtypes]
+    return Strategy("tiled bitonic sort", phases, records)
 
 
 class _Network:
-    def __init__(self, job: Job, ordering: Ordering) -> None:
-        self.job, self.ordering, self.dtypes = job, ordering, [*ordering.dtypes, S32]
-        room = power_below(job.target.shared_bytes // sum(dtype.itemsize for dtype in self.dtypes))
-        self.tile = max(2, min(power_above(ordering.length), LONGEST_TILE, room))
-        self.lines = min(max(1, min(2 * THREADS, room) // self.tile), ordering.lines)  # to a block
+    def __init__(self, job: Job, ordering: ByOrigin) -> None:
+        self.job, self.ordering, sizes = job, ordering, [dtype.itemsize for dtype in ordering.dtypes]
+        room = power_below((job.target.shared_bytes - ALIGNMENT * len(sizes)) // sum(sizes))
+        self.tile = max(2, min(power_above(ordering.length), job.tuning.sort_tile, room))
+        self.lines = min(max(1, min(2 * job.tuning.threads, room) // self.tile), ordering.lines)  # to a block
+        self.grid = ceil_div(ordering.lines, self.lines), ceil_div(ordering.length, self.tile)
 
     def _stored(self, frame: Frame) -> Sequence[Buffer]:
-        """The keys and the origins, between kernels. Any further scratch is the ordering's own."""
-        return frame.scratch[: len(self.dtypes)]
+        """The records, between kernels. Any further scratch is the ordering's own."""
+        return frame.scratch[: len(self.ordering.dtypes)]
 
     def across_tiles(self) -> Phase:
-        """One stage, in global memory. Its numbers are those of `_exchange`."""
-        grid = self.ordering.lines, power_above(self.ordering.length) // 2
+        """One stage, in global memory. Its numbers are a `_Stage`."""
+        lines, length = self.ordering.lines, self.ordering.length
 
         def emit(frame: Frame, number: Index) -> None:
-            line, pair = delinearize(number, grid)
-            self._exchange(frame, self._stored(frame), line, pair, Index.of(self.ordering.length), *frame.numbers)
+            at = delinearize(number, (lines, power_above(length) // 2))
+            self._exchange(frame, self._stored(frame), at, Index.of(length), _Stage(*frame.numbers))
 
-        return spread(self.job, grid[0] * grid[1], emit)
+        return spread(self.job, lines * power_above(length) // 2, emit)
 
     def in_tiles(self, *, is_first: bool, is_last: bool) -> Phase:
         """At first, all the levels that fit a tile; later, the end of one level."""
-        grid = ceil_div(self.ordering.lines, self.lines), ceil_div(self.ordering.length, self.tile)
-        threads = min(self.lines * self.tile // 2, 2 * THREADS)
-        emit = partial(self._emit_tiles, grid=grid, is_first=is_first, is_last=is_last)
-        return Phase(emit, threads, self.job.blocks_for(grid[0] * grid[1], threads))
+        threads = min(self.lines * self.tile // 2, self.job.tuning.sort_threads)
+        emit = partial(self._emit_tiles, is_first=is_first, is_last=is_last)
+        return Phase(emit, threads, self.job.blocks_for(self.grid[0] * self.grid[1], threads))
 
-    def _emit_tiles(self, frame: Frame, grid: tuple[int, int], is_first: bool, is_last: bool) -> None:
-        k, thread, ordering, dims = frame.k, frame.thread, self.ordering, (self.lines, self.tile)
-        arrays = [thread.shared(Shape(dtype, dims)) for dtype in self.dtypes]
-        with frame.tiles(grid[0] * grid[1]) as number:
-            top, left = (i * n for i, n in zip(delinearize(number, grid), dims))
-
-            def move(is_load: bool) -> None:
-                with striding(k, thread.id, self.lines * self.tile, thread.threads) as cell:
-                    at = delinearize(cell, dims)
-                    with below(k, top + at[0], ordering.lines) as line, below(k, left + at[1], ordering.length) as i:
-                        if is_load and is_first:
-                            _put(arrays, at, [*ordering.keys(frame, line, i), value_of(k, i, S32)])
-                        elif is_load:
-                            _put(arrays, at, [x[line, i] for x in self._stored(frame)])
-                        elif is_last:
-                            ordering.place(frame, line, i, as_index(arrays[-1][at], 0, ordering.length - 1))
-                        else:
-                            _put(self._stored(frame), (line, i), [x[at] for x in arrays])
-                thread.barrier()
-
-            move(is_load=True)
+    def _emit_tiles(self, frame: Frame, is_first: bool, is_last: bool) -> None:
+        ordering, stored = self.ordering, self._stored(frame)
+        arrays = [frame.thread.shared(Shape(dtype, (self.lines, self.tile))) for dtype in ordering.dtypes]
+        with frame.tiles(self.grid[0] * self.grid[1]) as number:
+            top, left = (i * n for i, n in zip(delinearize(number, self.grid), (self.lines, self.tile)))
+            with self._cells(frame, top, left, ordering.length) as (at, line, i):
+                store_all(arrays, at, ordering.read(frame, line, i) if is_first else load_all(stored, line, i))
             self._emit_stages(frame, arrays, top, ordering.length - left, is_first)
-            move(is_load=False)
+            with self._cells(frame, top, left, ordering.kept if is_last else ordering.length) as (at, line, i):
+                if is_last:
+                    ordering.write(frame, line, i, load_all(arrays, *at))
+                else:
+                    store_all(stored, (line, i), load_all(arrays, *at))
+
+    @contextmanager
+    def _cells(self, frame: Frame, top: Index, left: Index, length: int) -> Iterator[tuple[Position, Index, Index]]:
+        """Visit a tile: each cell's place in it, its line, and its place in that. Ends with a barrier."""
+        k, thread = frame.k, frame.thread
+        with striding(k, thread.id, self.lines * self.tile, thread.threads) as cell:
+            at = delinearize(cell, (self.lines, self.tile))
+            with below(k, top + at[0], self.ordering.lines) as line, below(k, left + at[1], length) as i:
+                yield at, line, i
+        thread.barrier()
 
     def _emit_stages(self, frame: Frame, arrays: Sequence[Buffer], top: Index, count: Index, is_first: bool) -> None:
         k, thread, levels = frame.k, frame.thread, self.tile.bit_length() - 1
-        with k.loop(k.constant(1 if is_first else levels, S32), levels + 1) as level, k.loop(0, level) as stage:
-            distance = 1 << (level - 1 - stage)
-            mask = k.select(stage.eq(0), 2 * distance - 1, distance) if is_first else distance
-            with striding(k, thread.id, self.lines * self.tile // 2, thread.threads) as number:
-                line, pair = delinearize(number, (self.lines, self.tile // 2))
-                with k.when(holds(k, [Bound(top + line, 0, self.ordering.lines - 1)])):
-                    self._exchange(frame, arrays, line, pair, count, distance, mask)
+        with k.loop(k.constant(1 if is_first else levels, S32), levels + 1) as level, k.loop(0, level) as number:
+            distance = 1 << (level - 1 - number)
+            stage = _Stage(distance, k.select(number.eq(0), 2 * distance - 1, distance) if is_first else distance)
+            with striding(k, thread.id, self.lines * self.tile // 2, thread.threads) as cell:
+                at = delinearize(cell, (self.lines, self.tile // 2))
+                with k.when(holds(k, [Bound(top + at[0], 0, self.ordering.lines - 1)])):
+                    self._exchange(frame, arrays, at, count, stage)
             thread.barrier()
 
-    def _exchange(
-        self,
-        frame: Frame,
-        arrays: Sequence[Buffer],
-        line: Index,
-        pair: Index,
-        count: Index,
-        distance: Value,
-        mask: Value,
-    ) -> None:
-        """Order one pair among a line's first `count` elements. The two places differ by the bits of `mask`."""
-        k, number = frame.k, value_of(frame.k, pair, S32)
-        low = number + (number & -distance)
-        with k.when((low ^ mask) < value_of(k, count, S32)):
-            places = [(line, as_index(i, 0, arrays[0].shape.dims[1] - 1)) for i in (low, low ^ mask)]
-            x, y = ([array[at] for array in arrays] for at in places)
-            # As in a merge sort, the element that came later goes first only if the comparator says so.
-            is_swapped = y[-1] < x[-1]
-            earlier, later = ([k.select(is_swapped, b, a) for a, b in zip(*each)][:-1] for each in ((x, y), (y, x)))
-            with k.when(self.ordering.precedes(frame, later, earlier) ^ is_swapped):
-                _put(arrays, places[0], y)
-                _put(arrays, places[1], x)
-
-
-def _put(arrays: Sequence[Buffer], at: Sequence[Index], values: Sequence[Value]) -> None:
-    for array, value in zip(arrays, values, strict=True):
-        array[at] = value
+    def _exchange(self, frame: Frame, arrays: Sequence[Buffer], at: Position, count: Index, stage: _Stage) -> None:
+        """Order a pair, given by its line and its number, if it lies among the line's first `count` records."""
+        k, line, pair = frame.k, at[0], value_of(frame.k, at[1], S32)
+        low = pair + (pair & -stage.distance)
+        with k.when((low ^ stage.mask) < value_of(k, count, S32)):
+            first, second = ((line, as_index(i, 0, arrays[0].shape.dims[1] - 1)) for i in (low, low ^ stage.mask))
+            x, y = load_all(arrays, *first), load_all(arrays, *second)
+            with k.when(self.ordering.comes_first(frame, y, x)):
+                store_all(arrays, first, y)
+                store_all(arrays, second, x)

@@ -7,11 +7,14 @@ from collections.abc import Callable
 
 from hlow.codegen.indices import lane_indices
 from hlow.gpu.reads import widest_lanes
-from hlow.gpu.strategy import THREADS, Frame, Job, Phase, Strategy, row_length, spread
+from hlow.gpu.strategy import Frame, Job, Phase, Strategy, below, row_length, spread
 from hlow.index import Index
+from hlow.index.rounding import ceil_div, power_below
 from hlow.ir import Computation, Dims, Op
+from hlow.passes.fuse import hero_of
 
 _ROW_THREADS = range(96, 513)  # block sizes at which whole rows to a block still fill a multiprocessor
+_LEAST_COPIES = 8  # of a broadcast array, for it to be cheap to read element by element
 
 
 def strategy(job: Job) -> Strategy:
@@ -23,27 +26,29 @@ def strategy(job: Job) -> Strategy:
 def over_elements(job: Job, dims: Dims, emit: Callable[[Frame, Index], None], divides: int = 0) -> Phase:
     """A launch that calls `emit` on every offset in an array. The lanes of one call are a factor of `divides`."""
     size, row = math.prod(dims), row_length(dims)
-    lanes = math.gcd(lanes_for(job.fusion, dims), divides)
     # Lanes take threads away, which a small array has too few of already.
-    while lanes > 1 and size // lanes < job.target.multiprocessors * job.target.warp_size:
-        lanes //= 2
-    (lane,) = lane_indices(lanes)
-    threads = row // lanes if _suits_whole_rows(job, row // lanes) else THREADS
-    return spread(job, size // lanes, lambda frame, run: emit(frame, run * lanes + lane), threads)
+    most = power_below(size // (job.target.multiprocessors * job.tuning.busy_threads))
+    lanes = widest_lanes(job, most, divides, 0 if _may_span_rows(job.fusion) else row)
+    runs, left_over = divmod(size, lanes)
+
+    def emit_run(frame: Frame, run: Index) -> None:
+        with below(frame.k, run, runs) as whole:
+            emit(frame, whole * lanes + lane_indices(lanes)[0])
+        if left_over:
+            with frame.k.otherwise():
+                emit(frame, runs * lanes + lane_indices(left_over)[0])
+
+    threads = row // lanes if row % lanes == 0 and _suits_whole_rows(job, row // lanes) else 0
+    return spread(job, ceil_div(size, lanes), emit_run, threads)
 
 
-def lanes_for(fusion: Computation, dims: Dims | None = None) -> int:
-    """The most lanes that a thread can hold and still access each array in one run."""
-    dims = fusion.results[0].dims if dims is None else dims
-    return widest_lanes(fusion, math.prod(dims) if _is_flat(fusion) else row_length(dims))
-
-
-def _is_flat(fusion: Computation) -> bool:
-    """Whether every array is read at the offset that is written, or is a scalar."""
-    return all(
+def _may_span_rows(fusion: Computation) -> bool:
+    """Whether every array is read at the offset that is written, but for small ones that are broadcast."""
+    size = fusion.results[0].shape.size
+    return not hero_of(fusion) and all(
         node.op.elementwise
-        or node.op in (Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.RESHAPE)
-        or (node.op is Op.BROADCAST and node.operands[0].shape.size == 1)
+        or node.op in (Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.RESHAPE, Op.IOTA)
+        or (node.op is Op.BROADCAST and node.operands[0].shape.size * _LEAST_COPIES <= size)
         for node in fusion.nodes
     )
 

@@ -14,22 +14,26 @@ from hlow.codegen.buffers import Buffer
 from hlow.codegen.convert import convert
 from hlow.codegen.indices import counting, holds, lane_indices
 from hlow.codegen.values import Value
+from hlow.gpu.kernels import direct_convolution
 from hlow.gpu.reads import bytes_along, is_contiguous
-from hlow.gpu.strategy import Frame, Job, Phase, Strategy, below, ceil_div, power_above, spread, striding
+from hlow.gpu.strategy import Frame, Job, Phase, Strategy, below, spread, striding
 from hlow.index import Index, delinearize, linearize, maps
 from hlow.index.accesses import fresh_position, trace
+from hlow.index.rounding import ceil_div, power_above
 from hlow.ir import Node, Shape
 from hlow.passes.dots.products import Convolution, Product
 
 _THREADS_ACROSS = 16
-_WIDEST_TILE = 64
 _STEP_BYTES = 64  # of each operand's row that a block holds at a time
 _LEAST_SPLIT = 256  # steps
 _MOST_SPLITS = 64
 
 
 def strategy(job: Job, hero: Node) -> Strategy:
-    gemm = _Gemm(job, Product.of(hero))
+    product = Product.of(hero)
+    if isinstance(product, Convolution) and product.is_thin:
+        return direct_convolution.strategy(job, product)
+    gemm = _Gemm(job, product)
     phase = Phase(gemm.emit, gemm.threads, job.blocks_for(math.prod(gemm.grid), gemm.threads))
     if gemm.splits == 1:
         return Strategy("tiled product", [phase])
@@ -41,7 +45,7 @@ class _Gemm:
     def __init__(self, job: Job, product: Product) -> None:
         self.job, self.product, self.dtype = job, product, product.accumulator
         self.sizes = product.rows, product.columns
-        widest = _WIDEST_TILE
+        widest = job.tuning.product_side
         if product.batches * math.prod(ceil_div(n, widest) for n in self.sizes) < job.target.multiprocessors:
             widest //= 2
         self.tile = [min(widest, power_above(n)) for n in self.sizes]
@@ -86,8 +90,7 @@ class _Gemm:
         at = (product.right if side else product.left)(batch, line, step)
         if side or not isinstance(product, Convolution):
             return maps.Choice(operand, at)
-        apart = {d: w.base_dilation for d, w in zip(product.axes.input_spatial, product.node.attrs["window"])}
-        return maps.undilated(operand, [(index, apart.get(d, 1)) for d, index in enumerate(at)])
+        return direct_convolution.input_element(product, at)
 
     def _fill(self, frame: Frame, panel: Buffer, side: int, batch: Index, first_line: Index, first_step: Index) -> None:
         k, lines, depth = frame.k, self.sizes[side], self.product.depth

@@ -11,34 +11,24 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
+from hlow.codegen.folds import Fold, Values
 from hlow.codegen.indices import holds, lane_indices
 from hlow.gpu.atomics import combine_atomically
 from hlow.gpu.dialects import ALIGNMENT
-from hlow.gpu.folds import Fold, accumulate, parts_in_use
+from hlow.gpu.folds import accumulate, parts_in_use
 from hlow.gpu.reads import bytes_along, widest_lanes
-from hlow.gpu.strategy import (
-    THREADS,
-    Frame,
-    Job,
-    Phase,
-    Strategy,
-    below,
-    ceil_div,
-    cost_of,
-    power_above,
-    power_below,
-    row_length,
-    spread,
-)
-from hlow.gpu.teams import Running, Team, Values
-from hlow.index import Index, Position, delinearize, linearize
+from hlow.gpu.strategy import Frame, Job, Phase, Strategy, below, cost_of, load_all, row_length, spread
+from hlow.gpu.teams import Running, Team
+from hlow.index import Index, Position, delinearize, linearize, maps
 from hlow.index.accesses import fresh_position, trace
 from hlow.index.maps import Bound, Choice
+from hlow.index.rounding import ceil_div, power_above, power_below
 from hlow.ir import Node, Shape
 
 _TILE_WIDTH = 32
-_LEAST_SHARE = 16  # steps to a thread, below which splitting does not pay for a second kernel
+_LEAST_SHARE = 2  # steps to a thread of a reduction that is split
 _LONGEST_CHAIN = 1024  # steps that one thread adds up; rounding errors grow with it
 _MOST_SPLITS = 1024
 _CHEAP = 40  # instructions; little enough to fit the registers that a block of 1024 threads leaves each
@@ -86,7 +76,15 @@ class Reduction:
         self.job, self.node, self.fold, self.is_transposed = job, node, Fold(node), is_transposed
         self.dims = next(node.type.leaves()).dims
         self.count = math.prod(self.dims)
+        self.sizes = maps.reduced_sizes(node)  # of the axes that the steps run over
+        self.length = math.prod(self.sizes)
         self.itemsize = sum(dtype.itemsize for dtype in self.fold.dtypes)
+
+    def position(self, offset: Index, step: Index) -> Position:
+        """Where in the inputs one step of a result lies."""
+        choice = maps.reduced(self.node, delinearize(offset, self.dims), delinearize(step, self.sizes))
+        assert choice is not None
+        return choice.position
 
     @property
     def suits_atomics(self) -> bool:
@@ -98,43 +96,48 @@ class Reduction:
     # Choosing a layout.
 
     def choose_layout(self) -> Layout:
-        result, step = fresh_position((self.count, self.fold.length))
-        position = self.fold.position(delinearize(result, self.dims), step)
+        result, step = fresh_position((self.count, self.length))
+        position = self.position(result, step)
         loads = trace(self.job.fusion, [Choice(x, position) for x in self.fold.inputs]).loads
         layout = self._by_column() if bytes_along(loads, result) > bytes_along(loads, step) else self._by_row()
-        steps = self.fold.length // layout.step_lanes // layout.team
-        idle = self.job.target.wave // (ceil_div(self.count // layout.result_lanes, layout.teams) * layout.threads)
-        splits = min(max(min(idle, steps // _LEAST_SHARE), ceil_div(steps, _LONGEST_CHAIN), 1), _MOST_SPLITS)
-        return replace(layout, splits=ceil_div(self._parts(replace(layout, splits=splits)), layout.team))
+        split = replace(layout, splits=self._splits(layout))
+        return replace(layout, splits=ceil_div(self._parts(split), layout.team))
 
-    def row_lanes(self) -> int:
-        return widest_lanes(self.job.fusion, row_length(self.fold.sizes))
+    def _splits(self, layout: Layout) -> int:
+        """Enough to fill an idle device, and to keep each thread's chain of roundings short."""
+        tuning, wave = self.job.tuning, self.job.target.wave
+        steps = self.length // layout.step_lanes // layout.team
+        threads = ceil_div(self.count // layout.result_lanes, layout.teams) * layout.threads
+        pays = steps >= tuning.split_steps and 4 * threads <= 3 * wave
+        filling = min(tuning.split_waves * wave // threads, steps // _LEAST_SHARE) if pays else 1
+        return min(max(filling, ceil_div(steps, _LONGEST_CHAIN), 1), _MOST_SPLITS)
 
     def _by_row(self) -> Layout:
-        target, lanes = self.job.target, self.row_lanes()
-        runs = self.fold.length // lanes
+        target, lanes = self.job.target, widest_lanes(self.job, row_length(self.sizes))
+        runs = self.length // lanes
         # A warp reads whole lines of memory; more threads are for when there are few rows, or very long ones.
         wanted = max(target.warp_size, target.wave // self.count, runs // _LONGEST_CHAIN)
-        team = power_below(min(wanted, THREADS, runs if runs <= 2 * target.warp_size else runs // 2))
+        team = power_below(min(wanted, self.job.tuning.threads, runs if runs <= 2 * target.warp_size else runs // 2))
         return Layout(False, team, self._teams(team), lanes)
 
     def _teams(self, team: int) -> int:
-        return max(min(THREADS, power_above(self.count * team)), self.job.target.warp_size) // team
+        return max(min(self.job.tuning.threads, power_above(self.count * team)), self.job.target.warp_size) // team
 
     def _by_column(self) -> Layout:
         target = self.job.target
-        lanes = min(4, power_below(self.count // _TILE_WIDTH), widest_lanes(self.job.fusion, row_length(self.dims)))
+        lanes = min(4, power_below(self.count // _TILE_WIDTH), widest_lanes(self.job, row_length(self.dims)))
         width = min(_TILE_WIDTH, power_above(self.count // lanes))
         is_light = cost_of(self.job.fusion.nodes) * lanes <= _CHEAP and self.itemsize * lanes <= 16
-        threads = 1024 if is_light and self.count // lanes * _TILE_WIDTH < target.wave else THREADS
+        is_narrow = self.count // lanes * _TILE_WIDTH < target.wave
+        threads = target.tuning.column_threads if is_light and is_narrow else target.tuning.threads
         while threads > target.warp_size and 2 * threads * lanes * self.itemsize > target.shared_bytes:
             threads //= 2
-        team = min(threads // width, power_below(self.fold.length // 2))
+        team = min(threads // width, power_below(self.length // 2))
         return Layout(True, team, max(width, target.warp_size // team), lanes)
 
     def _parts(self, layout: Layout) -> int:
         """How many of the threads that share a result get any steps."""
-        return parts_in_use(self.fold, self.fold.length // layout.step_lanes, layout.team * layout.splits)
+        return parts_in_use(self.fold, self.length // layout.step_lanes, layout.team * layout.splits)
 
     # Emitting.
 
@@ -164,14 +167,13 @@ class Reduction:
         return Phase(emit, layout.threads, self.job.blocks_for(math.prod(grid), layout.threads))
 
     def accumulate(self, frame: Frame, totals: Running, offset: Index, part: Index, lanes: int) -> None:
-        fold, at = self.fold, delinearize(offset, self.dims)
-
         def read(step: Index) -> Values:
-            values, source = fold.step(frame.element, at, step), fold.inputs[0].shape
-            frame.store_results(linearize(fold.position(at, step), source.dims), source.size)
+            at, source = self.position(offset, step), self.fold.inputs[0].shape
+            values = self.fold.read(frame.element, at)
+            frame.store_results(linearize(at, source.dims), source.size)
             return values
 
-        accumulate(frame.element, fold, totals, read, fold.length, part, lanes)
+        accumulate(frame.element, self.fold, totals, read, self.length, part, lanes)
 
     def join(self, frame: Frame, team: Team, values: Values, count: Index) -> Values:
         return team.reduce(values, lambda x, y: self.fold.combine(frame.element, x, y), count)
@@ -200,7 +202,9 @@ class Reduction:
                 array[first + lane, split] = total
 
     def second_stage(self, first: Layout) -> Phase:
-        size = power_below(min(first.splits, THREADS if self.count < self.job.target.multiprocessors else 32))
+        size = power_below(
+            min(first.splits, self.job.tuning.threads if self.count < self.job.target.multiprocessors else 32)
+        )
         teams = self._teams(size)
         tiles = ceil_div(self.count, teams)
 
@@ -209,9 +213,7 @@ class Reduction:
             with frame.tiles(tiles) as tile:
                 totals, row = Running(k, self.fold.initial(e)), tile * teams + team.number
                 with below(k, row, self.count) as i:
-                    accumulate(
-                        e, self.fold, totals, lambda j: [x[i, j] for x in frame.scratch], first.splits, team.rank
-                    )
+                    accumulate(e, self.fold, totals, partial(load_all, frame.scratch, i), first.splits, team.rank)
                 values = self.join(frame, team, totals.get(), Index.of(parts_in_use(self.fold, first.splits, size)))
                 with k.when(holds(k, [Bound(team.rank, 0, 0)])), below(k, row, self.count) as i:
                     self.finish(frame, i, values)

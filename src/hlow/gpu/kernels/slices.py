@@ -10,6 +10,7 @@ from hlow.gpu.strategy import Frame, Job, Strategy
 from hlow.index import Index, delinearize, maps
 from hlow.ir import Computation, Node, Op
 from hlow.ir.attributes import Range
+from hlow.passes.dots.products import minor_axis
 
 
 def are_slices_of_one(fusion: Computation) -> bool:
@@ -23,22 +24,20 @@ def are_slices_of_one(fusion: Computation) -> bool:
 def slices_strategy(job: Job) -> Strategy:
     """One pass over the input computes each element once, and stores it in every slice that holds it."""
     (source,) = job.fusion.results[0].operands
-    axis = max(d for d, n in enumerate(source.dims) if n > 1)
+    axis = minor_axis(source.dims)
     minor: list[Range] = [x.attrs["slice"][axis] for x in job.fusion.results]
     # The lanes of a thread must lie all inside or all outside each slice.
     edges = math.gcd(source.dims[axis], *[math.gcd(r.start, r.limit) if r.stride == 1 else 1 for r in minor])
 
     def emit(frame: Frame, offset: Index) -> None:
         lane, first = offset.partition(lambda atom: lanes_of(atom) > 1)
-        value = frame.element(source, delinearize(offset, source.dims))
+        value, lanes = frame.element(source, delinearize(offset, source.dims)), lanes_of(offset)
         for result, output in zip(job.fusion.results, frame.outputs):
             spread = [(i - r.start, r.stride) for i, r in zip(delinearize(first, source.dims), result.attrs["slice"])]
             if choice := maps.undilated(result, spread):
                 with frame.k.when(holds(frame.k, choice.bounds)):
-                    runs = output.offset_of(choice.position) // (
-                        lane.high + 1
-                    )  # so that the store is seen to be aligned
-                    output.store(runs * (lane.high + 1) + lane, value)
+                    # Spelled in whole runs, so that the store is seen to be aligned.
+                    output.store(output.offset_of(choice.position) // lanes * lanes + lane, value)
 
     return Strategy("slices", [over_elements(job, source.dims, emit, edges)])
 

@@ -11,18 +11,17 @@ from hlow.codegen.elemental import Elemental
 from hlow.codegen.indices import counting, holds, lane_indices
 from hlow.codegen.values import Value
 from hlow.gpu.folds import parts_in_use
-from hlow.gpu.kernels.loop import lanes_for
 from hlow.gpu.kernels.reduce import Reduction
-from hlow.gpu.strategy import THREADS, Frame, Job, Phase, Strategy, below, ceil_div, power_above, power_below, striding
+from hlow.gpu.reads import widest_lanes
+from hlow.gpu.strategy import Frame, Job, Phase, Strategy, below, row_length, striding
 from hlow.gpu.teams import Running, Team
 from hlow.index import Index
 from hlow.index.maps import Bound
+from hlow.index.rounding import ceil_div, power_above, power_below
 from hlow.ir import Computation, Node, Op, Shape, build
 from hlow.passes.fuse import long_reduction_of
 from hlow.plan.values import Value as Array
 from hlow.plan.values import results_of, value_of
-
-_RUNS = 4  # of lanes that a thread takes in a row, when there are rows enough
 
 
 def stages_of(fusion: Computation) -> list[Node]:
@@ -83,11 +82,12 @@ def pipeline_strategy(job: Job, rows: int) -> Strategy:
     target, stages = job.target, stages_of(job.fusion)
     read = {value_of(x) for stage in stages for x in stage.operands}
     passed = [x for stage in stages for x in results_of(stage) if x in read]
-    runs = max(steps_of(stage) // lanes_for(stage.attrs["calls"]) for stage in stages) // rows
-    size = power_below(min(THREADS, runs, max(target.warp_size, target.wave // rows, runs // _RUNS)))
+    runs = max(steps_of(stage) // _lanes(replace(job, fusion=stage.attrs["calls"])) for stage in stages) // rows
+    wanted = max(target.warp_size, target.wave // rows, runs // job.tuning.pipeline_runs)
+    size = power_below(min(job.tuning.threads, runs, wanted))
     room = power_below(target.row_bytes * rows // max(1, sum(x.shape.nbytes for x in passed)))
     size = max(size, target.warp_size // room)
-    threads = max(target.warp_size, min(THREADS, size * min(room, power_above(rows))))
+    threads = max(target.warp_size, min(job.tuning.threads, size * min(room, power_above(rows))))
     tiles = ceil_div(rows, threads // size)
 
     def emit(frame: Frame) -> None:
@@ -111,10 +111,14 @@ def steps_of(stage: Node) -> int:
     return (reduction.operands[0] if reduction else stage.attrs["calls"].results[0]).shape.size
 
 
+def _lanes(stage: Job) -> int:
+    return widest_lanes(stage, row_length(stage.fusion.results[0].dims))
+
+
 def _emit_loop(job: Job, frame: Frame, team: Team, row: Index, rows: int) -> None:
     size = job.fusion.results[0].shape.size
     length = size // rows
-    lanes = math.gcd(lanes_for(job.fusion), length, power_below(length // team.size))
+    lanes = math.gcd(_lanes(job), length, power_below(length // team.size))
     (lane,) = lane_indices(lanes)
     with below(frame.k, row, rows) as row, striding(frame.k, team.rank, length // lanes, team.size) as run:
         frame.store_results(row * length + run * lanes + lane, size)
@@ -133,7 +137,7 @@ def _emit_reduction(job: Job, frame: Frame, team: Team, row: Index, rows: int) -
         number, totals = sweep * inners + team.rank // inner.size, Running(k, reduction.fold.initial(frame.element))
         with below(k, row, rows) as i, below(k, number, count) as j:
             reduction.accumulate(frame, totals, i * count + j, inner.rank, lanes)
-        parts = parts_in_use(reduction.fold, reduction.fold.length // lanes, inner.size)
+        parts = parts_in_use(reduction.fold, reduction.length // lanes, inner.size)
         values = reduction.join(frame, inner, totals.get(), Index.of(parts))
         with below(k, inner.rank, 1), below(k, row, rows) as i, below(k, number, count) as j:
             reduction.finish(frame, i * count + j, values)

@@ -1,62 +1,114 @@
-"""The first few of a long line: each tile of it is sorted and keeps only its own first few, until one tile is left."""
+"""The first k of a long line, by a tournament, which reads the line once and sorts very little of it.
+
+Deal a line into groups, and find the best of each. The first k of the line all lie in the k groups whose best come
+first. Finding those is the same problem on a much shorter line; then only their members have to be sorted.
+"""
 
 from __future__ import annotations
 
-from hlow.codegen.indices import as_index, holds, value_of
+from collections.abc import Sequence
+from functools import partial
+
+from hlow.codegen.buffers import Buffer
+from hlow.codegen.folds import Values
+from hlow.codegen.indices import as_index, counting, holds
 from hlow.gpu.kernels import bitonic
-from hlow.gpu.kernels.orderings import LONGEST, Ordering
-from hlow.gpu.strategy import Frame, Job, Strategy, below, ceil_div
-from hlow.gpu.teams import Values
+from hlow.gpu.kernels.orderings import ByOrigin, Ordering
+from hlow.gpu.strategy import Frame, Job, Strategy, load_all, spread, store_all
+from hlow.gpu.teams import Running
 from hlow.index import Index, delinearize
 from hlow.index.maps import Bound
+from hlow.index.rounding import ceil_div, power_above
 from hlow.ir import Shape
 from hlow.ir.dtypes import S32
 
-_TILE = bitonic.LONGEST_TILE
+_LEAST_GROUP, _LARGEST_GROUP = 4, 32
+_LARGEST_TILE = 2048  # entrants of 64-bit keys that fit shared memory
 
 
-def suits(ordering: Ordering, wanted: int) -> bool:
-    return 4 * wanted <= _TILE < ordering.length <= LONGEST
+def suits(job: Job, ordering: Ordering) -> bool:
+    tile = _tile(job, ordering)
+    return tile <= min(job.tuning.sort_tile, _LARGEST_TILE) and 2 * tile < ordering.length
 
 
-def strategy(job: Job, ordering: Ordering, wanted: int) -> Strategy:
-    rounds = [_Round(ordering, wanted, 0, ordering.length)]
-    while rounds[-1].tiles > 1:
-        rounds.append(_Round(ordering, wanted, len(rounds), rounds[-1].tiles * wanted))
-    phases = [phase for each in rounds for phase in bitonic.strategy(job, each).phases]
-    return Strategy("top-k by tiles", phases, [Shape(S32, (ordering.lines, each.entrants)) for each in rounds[1:]])
+def _tile(job: Job, ordering: Ordering) -> int:
+    return max(job.tuning.top_k_tile, power_above(_LEAST_GROUP * ordering.kept))
+
+
+def strategy(job: Job, ordering: Ordering) -> Strategy:
+    draw = _Draw(ordering, _tile(job, ordering))
+    levels = range(len(draw.lengths))
+    phases = [spread(job, ordering.lines * draw.lengths[n], partial(draw.promote, n)) for n in levels[1:]]
+    phases += [phase for n in reversed(levels) for phase in bitonic.strategy(job, _Round(draw, n)).phases]
+    return Strategy("top-k by tournament", phases, draw.scratch())
+
+
+class _Draw:
+    """Level 0 is the line, and each other level the best of each group of the one below.
+
+    An entrant is a key and its place in the line, so no two tie. Entrant i of a level is in group i modulo the number
+    of groups, so that neighbouring threads read neighbouring memory.
+    """
+
+    def __init__(self, whole: Ordering, tile: int) -> None:
+        self.line, self.group, self.lengths = ByOrigin(whole), min(tile // whole.kept, _LARGEST_GROUP), [whole.length]
+        while self.lengths[-1] > tile:
+            self.lengths.append(ceil_div(self.lengths[-1], self.group))
+
+    def scratch(self) -> list[Shape]:
+        """For each level but the lowest: its keys, its places, and the places of its winners."""
+        line = self.line
+        return [
+            shape
+            for n in self.lengths[1:]
+            for shape in (
+                *[Shape(dtype, (line.lines, n)) for dtype in line.dtypes],
+                Shape(S32, (line.lines, line.kept)),
+            )
+        ]
+
+    def arrays(self, frame: Frame, level: int) -> Sequence[Buffer]:
+        return frame.scratch[3 * level - 3 : 3 * level]
+
+    def entrant(self, frame: Frame, level: int, line: Index, i: Index) -> Values:
+        """Past the level's end, one that loses to all."""
+        k, last = frame.k, self.lengths[level] - 1
+        at = line, i.clamp(0, last)
+        found = load_all(self.arrays(frame, level)[:2], *at) if level else self.line.read(frame, *at)
+        return [k.select(holds(k, [Bound(i, 0, last)]), x, x.dtype.max) for x in found]
+
+    def promote(self, level: int, frame: Frame, number: Index) -> None:
+        """Find one of a level's entrants."""
+        k, groups = frame.k, self.lengths[level]
+        line, group = delinearize(number, (self.line.lines, groups))
+        best = Running(k, [k.constant(dtype.max, dtype) for dtype in self.line.dtypes])
+        with counting(k, 0, self.group) as member:
+            old, new = best.get(), self.entrant(frame, level - 1, line, member * groups + group)
+            wins = self.line.precedes(frame, new, old)
+            best.set([k.select(wins, x, y) for x, y in zip(new, old)])
+        store_all(self.arrays(frame, level)[:2], (line, group), best.get())
 
 
 class _Round(Ordering):
-    """Its lines are tiles. It leaves the winners' places in the whole line, where those past the end are padding.
+    """The entrants of one level that can still win: all of the top level, and below it the winning groups' members."""
 
-    Padding has the last key and comes after every element, so a stable sort never prefers it.
-    """
+    def __init__(self, draw: _Draw, level: int) -> None:
+        self.draw, self.level, self.is_top = draw, level, level == len(draw.lengths) - 1
+        self.lines, self.kept = draw.line.lines, draw.line.kept
+        self.length = draw.lengths[level] if self.is_top else self.kept * draw.group
+        self.dtypes = self.key_dtypes = draw.line.dtypes
 
-    def __init__(self, whole: Ordering, wanted: int, number: int, entrants: int) -> None:
-        self.whole, self.wanted, self.number, self.entrants = whole, wanted, number, entrants
-        self.tiles, self.length = ceil_div(entrants, _TILE), min(entrants, _TILE)
-        self.lines, self.dtypes = whole.lines * self.tiles, whole.dtypes
+    def read(self, frame: Frame, line: Index, i: Index) -> Values:
+        draw, above = self.draw, self.level + 1
+        if not self.is_top:
+            group = as_index(draw.arrays(frame, above)[2][line, i // draw.group], 0, draw.lengths[0] - 1)
+            for groups in draw.lengths[1 : above + 1]:
+                group %= groups
+            i = i % draw.group * draw.lengths[above] + group
+        return draw.entrant(frame, self.level, line, i)
 
-    def _entrant(self, frame: Frame, tile: Index, i: Index) -> tuple[Index, Index]:
-        """Its line, and its place there."""
-        line, part = delinearize(tile, (self.whole.lines, self.tiles))
-        at, end = part * _TILE + i, self.whole.length
-        if self.number == 0:
-            return line, at
-        place = frame.scratch[self.number - 1][line, at.clamp(0, self.entrants - 1)]
-        is_entrant = holds(frame.k, [Bound(at, 0, self.entrants - 1)])
-        return line, as_index(frame.k.select(is_entrant, place, end), 0, end)
-
-    def keys(self, frame: Frame, line: Index, i: Index) -> Values:
-        (line, place), last = self._entrant(frame, line, i), self.whole.length - 1
-        (key,) = self.whole.keys(frame, line, place.clamp(0, last))
-        return [frame.k.select(holds(frame.k, [Bound(place, 0, last)]), key, key.dtype.max)]
-
-    def place(self, frame: Frame, line: Index, rank: Index, origin: Index) -> None:
-        with below(frame.k, rank, self.wanted) as rank:
-            (whole_line, place), end = self._entrant(frame, line, origin), self.whole.length
-            if self.tiles == 1:
-                self.whole.place(frame, whole_line, rank, place.clamp(0, end - 1))
-            else:
-                frame.scratch[self.number].store(line * self.wanted + rank, value_of(frame.k, place.clamp(0, end), S32))
+    def write(self, frame: Frame, line: Index, rank: Index, record: Values) -> None:
+        if self.level:
+            self.draw.arrays(frame, self.level)[2][line, rank] = record[-1]
+        else:
+            self.draw.line.write(frame, line, rank, record)

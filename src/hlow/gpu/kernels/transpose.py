@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from hlow.codegen.indices import counting, lane_indices
-from hlow.gpu.strategy import THREADS, Frame, Job, Phase, Strategy, below, ceil_div
+from hlow.gpu.strategy import Frame, Job, Phase, Strategy, below
 from hlow.index import Index, delinearize, linearize
+from hlow.index.rounding import ceil_div
 from hlow.ir import Computation, Node, Op, Shape
 from hlow.ir.graph import post_order
 
 _LEAST_SIDE = 16
-_SIDE = 32  # in threads; one more column in shared memory keeps a tile's columns out of each other's banks
 
 
 class Swap(NamedTuple):
@@ -33,7 +33,7 @@ def strategy(job: Job) -> Strategy | None:
     swap = max(found, key=lambda each: sum(x.dtype.itemsize for x in found[each]))
     nodes, itemsizes = found[swap], [x.dtype.itemsize for x in found[swap]]
     lanes = math.gcd(max(4 // max(itemsizes), 1), swap.rows, swap.columns)  # narrow elements pack into words
-    side = _SIDE * lanes
+    side = job.tuning.transpose_side * lanes
     while side >= _LEAST_SIDE * lanes and side * (side + lanes) * sum(itemsizes) > job.target.shared_bytes:
         side //= 2
     if side < _LEAST_SIDE * lanes:
@@ -44,22 +44,24 @@ def strategy(job: Job) -> Strategy | None:
         with frame.tiles(math.prod(grid)) as tile:
             _emit_tile(frame, nodes, swap, delinearize(tile, grid), side, lanes)
 
-    return Strategy("transpose", [Phase(emit, THREADS, job.blocks_for(math.prod(grid), THREADS))])
+    threads = min(job.tuning.threads, side * side // lanes)
+    return Strategy("transpose", [Phase(emit, threads, job.blocks_for(math.prod(grid), threads))])
 
 
 def _emit_tile(frame: Frame, nodes: Sequence[Node], swap: Swap, corner: Sequence[Index], side: int, lanes: int) -> None:
     """Each transpose's operand is computed on the way into its tile, and the rest of the fusion on the way out."""
     outer, top, middle, left = corner[0], corner[1] * side, corner[2], corner[3] * side
-    tiles = [frame.thread.shared(Shape(x.dtype, (side, side + lanes))) for x in nodes]
+    # Threads read lines that are `lanes` apart. Those lie together, each a word longer, and so in different banks.
+    tiles = [frame.thread.shared(Shape(x.dtype, (lanes, side // lanes, side + lanes))) for x in nodes]
     with _cells(frame, side, lanes, (left, swap.columns), (top, swap.rows)) as (j, i, column, row):
         offset = linearize((outer, row, middle, column), swap)
         for node, tile in zip(nodes, tiles):
-            tile[j, i] = frame.element(node, delinearize(offset, node.dims))
+            tile[j % lanes, j // lanes, i] = frame.element(node, delinearize(offset, node.dims))
     frame.thread.barrier()
     with _cells(frame, side, lanes, (top, swap.rows), (left, swap.columns)) as (i, j, row, column):
         offset = linearize((outer, row, middle, column), swap)
         for node, tile in zip(nodes, tiles):
-            frame.assume(node, tile[j, i])
+            frame.assume(node, tile[j % lanes, j // lanes, i])
         frame.store_results(offset, math.prod(swap))
     frame.thread.barrier()
 
@@ -73,7 +75,7 @@ def _cells(
     Gives the slow and the fast index within the tile, and then both within the array.
     """
     k, across, (lane,) = frame.k, side // lanes, lane_indices(lanes)
-    x, height = frame.thread.id % across, THREADS // across
+    x, height = frame.thread.id % across, frame.thread.threads // across
     with below(k, fast[0] // lanes + x, fast[1] // lanes) as run, counting(k, 0, side // height) as sweep:
         y = sweep * height + frame.thread.id // across
         with below(k, slow[0] + y, slow[1]) as line:

@@ -20,14 +20,17 @@ from hlow.gpu.dialects import ALIGNMENT
 from hlow.gpu.driver import Driver, Function, HostArray, LibraryCall, PtxKernel, Signature
 from hlow.gpu.offload.descriptions import Description, description_of
 from hlow.gpu.simulator import products, scheduler
-from hlow.gpu.simulator.scheduler import Fault
+from hlow.gpu.simulator.checks import SHADOW_BYTES
+from hlow.gpu.simulator.state import FINISHED, MOST_THREADS, STATE, Fault
 from hlow.gpu.simulator.thread import SimulatedThread
 from hlow.host import flatten
+from hlow.index.rounding import round_up
 from hlow.interpreter import evaluate_node
 from hlow.ir import Node
 from hlow.target.gpus import SM_80, Gpu
 
 _RUBBISH = 0xCD  # in fresh memory, so that nothing can count on zeros
+_PARAMETER_BYTES, _LARGEST_GRID = 4096, ((1 << 31) - 1, 65535)  # CUDA's limits
 _WORTH_OPTIMISING = 1 << 20  # bytes that a program's largest buffer holds
 
 
@@ -44,7 +47,9 @@ class Simulator(Driver):
         )
         self._allocations: dict[int, HostArray] = {}
         self._shared = _aligned(gpu.shared_bytes)
-        self._state = _aligned(scheduler.STATE.itemsize).view(scheduler.STATE)
+        self._shadow = np.zeros(gpu.shared_bytes * SHADOW_BYTES // 8, np.int64)
+        self._state = _aligned(STATE.itemsize).view(STATE)
+        self._state[0], self._state["shadow"] = 0, self._shadow.ctypes.data
         self._state["warp_size"], self._state["shared"] = gpu.warp_size, self._shared.ctypes.data
         self._lock = threading.Lock()
 
@@ -140,9 +145,16 @@ class Simulator(Driver):
 
     def _describe(self, kernel: Signature, addresses: Sequence[int], numbers: Sequence[int]) -> None:
         state = self._state[0]
-        *offsets, shared_bytes = accumulate((-(-n // ALIGNMENT) * ALIGNMENT for n in kernel.shared_sizes), initial=0)
-        if shared_bytes > self.target.shared_bytes:
-            raise _error(kernel, f"it needs {shared_bytes} bytes of shared memory, of {self.target.shared_bytes}")
+        *offsets, shared_bytes = accumulate((round_up(n, ALIGNMENT) for n in kernel.shared_sizes), initial=0)
+        for what, needed, most in (
+            ("bytes of shared memory", shared_bytes, self.target.shared_bytes),
+            ("bytes of parameters", 8 * len(addresses) + 4 * len(numbers), _PARAMETER_BYTES),
+            ("threads to a block", kernel.threads, MOST_THREADS),
+            ("blocks along x", kernel.grid[0], _LARGEST_GRID[0]),
+            ("blocks along y", kernel.grid[1], _LARGEST_GRID[1]),
+        ):
+            if needed > most:
+                raise _error(kernel, f"it needs {needed} {what}, of {most}")
         starts = [*addresses, *[state["shared"] + offset for offset in offsets]]
         state["starts"][: len(starts)] = starts
         state["sizes"][: len(starts)] = [buffer.nbytes for buffer in kernel.buffers] + list(kernel.shared_sizes)
@@ -160,23 +172,27 @@ class Simulator(Driver):
 
 @functools.cache
 def _run_grid() -> Callable[[int, int], None]:
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(scheduler.library().address("sim_grid"))
+    """Called with the GIL, so that ctypes raises whatever a signal handler has raised meanwhile."""
+    return ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(scheduler.library().address("sim_grid"))
 
 
 def _explained(state: np.void, kernel: Signature) -> str:
     culprit = f"thread {state['fault_thread']} of block ({state['block']}, {state['group']})"
     if state["fault"] == Fault.DIVERGED:
         sites = [state["sites"][state[name]] for name in ("fault_thread", "thread")]
-        ours, theirs = ("has finished" if site == scheduler.FINISHED else _waiting_at(site) for site in sites)
+        ours, theirs = ("has finished" if site == FINISHED else _waiting_at(site) for site in sites)
         return f"threads missed a barrier or a shuffle: {culprit} {ours}, but thread {state['thread']} {theirs}"
     names = [buffer.name for buffer in kernel.buffers] + [f"shared array {i}" for i in range(len(kernel.shared_sizes))]
-    region, kind = state["fault_region"], "out of bounds" if state["fault"] == Fault.OUT_OF_BOUNDS else "misaligned"
+    region = state["fault_region"]
     place = f"byte {state['fault_offset']} of {names[region]}, which has {state['sizes'][region]}"
+    if state["fault"] == Fault.RACE:
+        return f"{culprit} races with thread {state['fault_rival']}, with no barrier between them, for {place}"
+    kind = "out of bounds" if state["fault"] == Fault.OUT_OF_BOUNDS else "misaligned"
     return f"an access by {culprit} is {kind}: {place}"
 
 
 def _waiting_at(site: int) -> str:
-    return f"waits at {'barrier' if site > 0 else 'shuffle'} {abs(site)}"
+    return f"waits at {'barrier' if site > 0 else 'shuffle or warp barrier'} {abs(site)}"
 
 
 def _error(kernel: Signature, message: str) -> ExecutionError:

@@ -1,4 +1,4 @@
-"""The simulator's own machine code: it runs a grid, and checks what the threads do.
+"""The simulator's own machine code: it runs a grid, and checks that the threads meet where they should.
 
 A kernel is `ptr kernel(ptr state)`. One that never waits simply returns. One that does is a coroutine: it notes the
 site at which it waits, and suspends. Each warp runs as far as it can, through its shuffles, before the next starts,
@@ -10,59 +10,25 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from enum import IntEnum
-
-import numpy as np
 
 from hlow import native
 from hlow.codegen.kernel import Kernel, Unit
 from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
-from hlow.ir.dtypes import S64, U8
+from hlow.gpu.simulator.checks import emit_access
+from hlow.gpu.simulator.state import FINISHED, Fault, State
+from hlow.ir.dtypes import S32, S64, U8
+from hlow.native.pass_builders import pass_builder
 from hlow.target import Target
 
-MOST_THREADS, MOST_ARGUMENTS = 1024, 1024
-FINISHED = 0  # a site; those of barriers are positive, and those of shuffles negative
 SERVICES = ("sim_access", "sim_frame")  # the functions that kernels call
-
-_LAUNCH = ("threads", "warp_size", "blocks", "groups", "backward", "shared", "shared_bytes", "frames")
-_PROGRESS = ("group", "block", "thread", "fault", "fault_thread", "fault_region", "fault_offset")
-STATE = np.dtype(
-    [("sink", np.int64, 64)]  # where an access that is refused goes instead
-    + [(name, np.int64) for name in _LAUNCH + _PROGRESS]
-    + [(name, np.int64, MOST_THREADS) for name in ("sites", "handles", "sent", "received")]
-    + [(name, np.int64, MOST_ARGUMENTS) for name in ("starts", "sizes", "numbers")]  # buffers, then shared arrays
-)
-
-
-class Fault(IntEnum):
-    NONE = 0
-    OUT_OF_BOUNDS = 1
-    MISALIGNED = 2
-    DIVERGED = 3
-
-
-class State:
-    """The fields of a `STATE`, within a function."""
-
-    def __init__(self, k: Kernel) -> None:
-        self.k, self.pointer = k, Pointer.parameter(k)
-
-    def field(self, name: str, entry: Value | int = 0) -> Pointer:
-        assert STATE.fields is not None
-        return self.pointer.at(STATE.fields[name][1]).at(entry, S64)
-
-    def __getitem__(self, name: str) -> Value:
-        return self.field(name).load(S64)
-
-    def __setitem__(self, name: str, value: Value | int) -> None:
-        self.field(name).store(self.k.as_value(value, S64))
+_POLL_TICKS = 4096  # barriers between two looks for Ctrl-C
 
 
 @functools.cache
 def library() -> native.Library:
     unit = Unit(native.host_target())
-    for emit in (_emit_access, _emit_frame, _emit_block, _emit_grid):
+    for emit in (emit_access, _emit_frame, _emit_block, _emit_grid):
         emit(unit)
     return link(unit.text(), unit.target, ["sim_grid", *SERVICES], {})
 
@@ -85,30 +51,13 @@ def _without_coroutines(text: str) -> str:
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.data_layout = str(machine.target_data)
         module.verify()
-        with llvm.create_pipeline_tuning_options(speed_level=0) as tuning, llvm.PassBuilder(machine, tuning) as builder:
+        with pass_builder(machine) as builder:
             passes = builder.getModulePassManager()
             passes.add_strip_dead_prototype_pass()
             passes.run(module, builder)
         llvm.newpassmanagers.NewPassManager._dispose(passes)  # llvmlite's own `close` leaks them
         passes.detach()
         return str(module)
-
-
-def _emit_access(unit: Unit) -> None:
-    """`ptr sim_access(state, address, region, nbytes, alignment, slack)`: the address, if it may be used."""
-    k = Kernel(unit, "sim_access")
-    state, address = State(k), Pointer.parameter(k)
-    region, nbytes, alignment, slack = (k.parameter(S64) for _ in range(4))
-    place = k.here(S64, 1, f"ptrtoint {address} to i64")
-    offset = place - state.field("starts", region).load(S64)
-    outside = (offset < 0) | (offset > state.field("sizes", region).load(S64) + slack - nbytes)
-    with k.when(outside | (place & (alignment - 1)).ne(0), rarely=True):
-        with k.when(state["fault"].eq(Fault.NONE)):
-            state["fault"] = k.select(outside, k.constant(Fault.OUT_OF_BOUNDS, S64), Fault.MISALIGNED)
-            state["fault_thread"], state["fault_region"], state["fault_offset"] = state["thread"], region, offset
-        k.ret(state.field("sink"))
-    k.ret(address)
-    k.finish(prefix="", returns="ptr")
 
 
 def _emit_frame(unit: Unit) -> None:
@@ -138,6 +87,8 @@ def _emit_block(unit: Unit) -> None:
     with k.loop(0, threads) as thread:
         state.field("handles", thread).store(k.constant(0, S64))
     with k.repeat() as leave_if:
+        state["block_since"] = state["clock"] = state["clock"] + 1
+        _poll(state)
         with _in_turn(state, (threads + warp_size - 1) // warp_size) as warp:
             first = warp * warp_size
             _run_warp(state, kernel, first, k.min(warp_size, threads - first))
@@ -145,9 +96,31 @@ def _emit_block(unit: Unit) -> None:
     k.finish()
 
 
+def _poll(state: State) -> None:
+    """Now and then run Python's signal handlers, since a loop inside one kernel may never end."""
+    k = state.k
+    with k.when(state["clock"] >= state["next_poll"], rarely=True):
+        state["next_poll"] = state["clock"] + _POLL_TICKS
+        _take_gil(state)
+        has_raised = k.here(S32, 1, k.call_text("i32", "@PyErr_CheckSignals")).ne(0)
+        _drop_gil(state)
+        with k.when(has_raised):
+            state["fault"] = Fault.INTERRUPTED
+            k.ret()
+
+
+def _drop_gil(state: State) -> None:
+    state["python"] = state.k.here(S64, 1, state.k.call_text("i64", "@PyEval_SaveThread"))
+
+
+def _take_gil(state: State) -> None:
+    state.k.do(state.k.call_text("void", "@PyEval_RestoreThread", state["python"]))
+
+
 def _run_warp(state: State, kernel: Pointer, first: Value, lanes: Value) -> None:
     """Run a warp until it reaches a barrier or finishes."""
     k = state.k
+    state["warp_since"], state["at_warp_barrier"] = state["block_since"], 0
     with k.repeat() as leave_if:
         with _in_turn(state, lanes) as lane:
             state["thread"] = thread = first + lane
@@ -159,7 +132,20 @@ def _run_warp(state: State, kernel: Pointer, first: Value, lanes: Value) -> None
             with k.otherwise():
                 k.do(k.call_text("void", "@llvm.coro.resume", handle.load_pointer()))
         leave_if(_common_site(state, first, lanes) >= 0)
-        state.field("received", first).copy_from(state.field("sent", first), lanes * 8)
+        _meet(state, first, lanes)
+
+
+def _meet(state: State, first: Value, lanes: Value) -> None:
+    """What a warp's lanes have sent becomes what they can receive, and its lowest bits their votes."""
+    k = state.k
+    state["votes"] = 0
+    with k.loop(0, lanes) as lane:
+        word = state.field("sent", first + lane).load(S64)
+        state.field("received", first + lane).store(word)
+        state["votes"] |= (word & 1) << lane
+    with k.when(state["at_warp_barrier"].ne(0)):
+        state["warp_since"] = state["clock"] = state["clock"] + 1
+        state["at_warp_barrier"] = 0
 
 
 def _common_site(state: State, first: Value, count: Value) -> Value:
@@ -175,10 +161,11 @@ def _common_site(state: State, first: Value, count: Value) -> Value:
 
 
 def _emit_grid(unit: Unit) -> None:
-    """`sim_grid(state, kernel)`: run every block, or stop at the first that faults."""
+    """`sim_grid(state, kernel)`: run every block, or stop at the first that faults. Call it with the GIL."""
     k = Kernel(unit, "sim_grid")
     state, kernel = State(k), Pointer.parameter(k)
     state["fault"], state["frames"] = Fault.NONE, 0
+    _drop_gil(state)
     # The two orders start from different rubbish, so reading shared memory that nothing wrote changes the result.
     rubbish = k.select(state["backward"].ne(0), k.constant(0xA5, U8), 0x7F)
     with (
@@ -191,4 +178,5 @@ def _emit_grid(unit: Unit) -> None:
         k.do(k.call_text("void", "@llvm.memset.p0.i64", shared, rubbish, state["shared_bytes"], "i1 false"))
         k.do(k.call_text("void", "@sim_block", state.pointer, kernel))
     k.do(k.call_text("void", "@free", state.field("frames").load_pointer()))
+    _take_gil(state)
     k.finish(prefix="")

@@ -8,7 +8,8 @@ from hlow.codegen.kernel import Kernel
 from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
 from hlow.gpu.dialects.thread import GpuPointer, Thread
-from hlow.gpu.simulator.scheduler import State
+from hlow.gpu.simulator.checks import Access
+from hlow.gpu.simulator.state import State
 from hlow.ir import DType
 from hlow.ir.dtypes import S32, S64, U32
 
@@ -27,21 +28,21 @@ class CheckedPointer(GpuPointer):
 
     state: State
     region: int
+    is_shared = False
 
     def load(self, dtype: DType, lanes: int = 1, *, align: int = 0) -> Value:
-        return self._checked(dtype.itemsize * lanes, align or dtype.itemsize).load(dtype, lanes, align=align)
+        return self._checked(Access.READ, dtype.itemsize, lanes, align).load(dtype, lanes, align=align)
 
     def store(self, value: Value, *, align: int = 0) -> None:
         assert not self.readonly
-        size = value.dtype.itemsize
-        self._checked(size * value.lanes, align or size).store(value, align=align)
+        self._checked(Access.WRITE, value.dtype.itemsize, value.lanes, align).store(value, align=align)
 
     def for_atomic(self, nbytes: int) -> Pointer:
-        return self._checked(nbytes, nbytes, slack=3)  # the word that holds a narrow array's last element
+        return self._checked(Access.ATOMIC, nbytes, 1, nbytes)
 
-    def _checked(self, nbytes: int, align: int, slack: int = 0) -> Pointer:
-        k, numbers = self.k, (f"i64 {number}" for number in (self.region, nbytes, align, slack))
-        text = k.call_text("ptr", "@sim_access", self.state.pointer, self, *numbers)
+    def _checked(self, kind: Access, itemsize: int, lanes: int, align: int) -> Pointer:
+        k, numbers = self.k, (self.region, itemsize * lanes, align or itemsize, kind, itemsize * self.is_shared)
+        text = k.call_text("ptr", "@sim_access", self.state.pointer, self, *(f"i64 {number}" for number in numbers))
         # A check moves out of a loop exactly when its load does.
         address = k.pure(S64, 1, text, self) if self.readonly else k.here(S64, 1, text)
         return Pointer(address.scope, address.name, readonly=self.readonly)
@@ -56,7 +57,7 @@ class SimulatedThread(Thread):
         self.regions = self.numbers = self.sites = 0
         super().__init__(k, threads, grid)
 
-    def buffer(self, nbytes: int, *, readonly: bool) -> Pointer:
+    def buffer(self, nbytes: int, *, readonly: bool) -> CheckedPointer:
         with self.k.hoisted(self.k.root):
             start = self.state.field("starts", self.regions).load_pointer()
         pointer = CheckedPointer(start.scope, start.name, readonly=readonly)
@@ -70,6 +71,14 @@ class SimulatedThread(Thread):
 
     def barrier(self) -> None:
         self._wait(sign=1)
+
+    def warp_barrier(self) -> None:
+        self.state["at_warp_barrier"] = 1
+        self._wait(sign=-1)
+
+    def ballot(self, vote: Value) -> Value:
+        self._send(vote.cast(U32))
+        return self.state["votes"].cast(self.mask_type)
 
     def finish(self) -> None:
         k = self.k
@@ -97,13 +106,21 @@ class SimulatedThread(Thread):
         return self.state["group" if axis == "y" else of].cast(S32)
 
     def _shared(self, nbytes: int) -> Pointer:
-        return self.buffer(nbytes, readonly=False)
+        pointer = self.buffer(nbytes, readonly=False)
+        pointer.is_shared = True
+        return pointer
 
-    def _shuffle(self, word: Value, distance: int) -> Value:
+    def _send(self, word: Value) -> None:
         self.state.field("sent", self.place).store(word)
         self._wait(sign=-1)
+
+    def _shuffle(self, word: Value, distance: int) -> Value:
+        """For a lane that does not exist, one run gives the caller's own word, as NVIDIA does; one wraps, like AMD."""
+        self._send(word)
         within = self.warp_size - 1
-        return self.state.field("received", self.place & ~within | (self.place + distance) & within).load(U32)
+        lane = (self.place & within) + distance
+        received = self.state.field("received", self.place & ~within | lane & within).load(U32)
+        return self.k.select(lane.eq(lane & within) | self.state["backward"].ne(0), received, word)
 
     def _printf(self, template: bytes, values: Sequence[Value]) -> None:
         k = self.k
