@@ -117,3 +117,36 @@ def test_an_unknown_device_is_not_a_failed_test(command):
     Path("t.mlir").write_text(spec_test("check.expect_eq %x, %x : $T"))
     status, out, err = command("check t.mlir -d tpu")
     assert (status, out) == (1, "") and "tpu" in err
+
+
+@pytest.mark.parametrize(
+    ("dtype", "got", "wanted", "passes"),
+    [
+        ("i64", "9007199254740993", "9007199254740992", True),
+        ("i64", "9007199254740994", "9007199254740992", False),
+        ("f32", "0x80000001", "0.0", True),
+        ("f32", "0x80000001", "0x00000001", False),
+        ("f32", "0x7F7FFFFF", "0x7F800000", False),
+        ("complex<f32>", "(1.0, 0x3F800001)", "(1.0, 1.0)", True),
+        ("complex<f32>", "(1.0, 0x3F800002)", "(1.0, 1.0)", False),
+    ],
+)
+def test_closeness_is_counted_in_steps_of_any_type(command, dtype, got, wanted, passes):
+    Path("t.mlir").write_text(f"""func.func @test() {{
+      %x = stablehlo.constant dense<{got}> : tensor<{dtype}>
+      %y = stablehlo.constant dense<{wanted}> : tensor<{dtype}>
+      check.expect_close %x, %y : tensor<{dtype}>, tensor<{dtype}>
+      func.return }}""")
+    status, out, _ = command("check t.mlir")
+    assert (status, "the check failed" in out) == (not passes, not passes)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error", "shown"), [("s32", 1, "got 1, expected 0"), ("c64", 1j, "got 1j, expected 0j")]
+)
+def test_integers_and_both_parts_of_a_complex_number_are_compared(command, flaky, dtype, error, shown):
+    hlow.register_custom_call("flaky", lambda x: x + error, device="cpu")
+    Path("p.hlo").write_text(f'y = {dtype}[] custom-call({dtype}[] parameter(0)), custom_call_target="flaky"')
+    np.save("zero.npy", 0)
+    status, out, _ = command("check p.hlo zero.npy --device cpu")
+    assert status == 1 and shown in out

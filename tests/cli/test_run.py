@@ -89,6 +89,7 @@ def test_symbolic_sizes_come_from_the_files(command):
         ("feed.hlo", "closed"),
         ("p.mlir both.npz -o out.txt", ".npz or .safetensors"),
         ("p.mlir both.npz -o nowhere/out.npz", "no folder nowhere"),
+        (f"p.mlir both.npz -o {'long' * 99}/out.npz", "name too long"),
         ("p.mlir both.npz -o folder.npz", "cannot write folder.npz"),
     ],
 )
@@ -158,3 +159,13 @@ def test_results_with_one_name_are_all_kept(command):
 def test_what_is_sent_to_the_outfeed_is_printed(command):
     Path("out.hlo").write_text("x = f32[2] parameter(0)\no = token[] outfeed(x, token[] after-all())")
     assert command("run out.hlo w.npy") == (0, "outfeed 0: f32[2]\n[1., 2.]\n", "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize(
+    ("redirection", "outcome"), [(">/dev/full", (1, "error: [Errno 28] No space left on device\n")), (">&-", (0, ""))]
+)
+def test_output_with_nowhere_to_go_gives_no_traceback(redirection, outcome):
+    line = ["sh", "-c", f'"$0" -m hlow run p.mlir both.npz {redirection}', sys.executable]
+    done = subprocess.run(line, capture_output=True, text=True, env=os.environ | {"PYTHONUNBUFFERED": ""})
+    assert (done.returncode, done.stderr) == outcome

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hlow.cli import progress
-from hlow.runtime.cache import keys
+from hlow.runtime.cache import keys, store
 
 PROGRAM = """HloModule waves
 ENTRY main {
@@ -90,3 +90,25 @@ def test_progress_is_shown_only_on_a_terminal_and_then_wiped(command, monkeypatc
     monkeypatch.setattr(progress, "_PATIENCE", 0)
     command("run p.hlo --random 0 --device cpu")
     assert ("\rcompiling: machine code" in stream.getvalue()) == stream.getvalue().endswith(" \r") == is_terminal
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [
+        ("o = token[] outfeed(f32[] parameter(0), token[] after-all())", "side effects cannot be raced"),
+        ("y = reverse(f32[<=8] parameter(0)), dimensions={0}", "XLA cannot run this program"),
+    ],
+)
+def test_a_race_that_cannot_be_run_says_why(command, program, message):
+    Path("q.hlo").write_text(program)
+    status, _, err = command("profile q.hlo --against xla")
+    assert status == 1 and message in err
+
+
+def test_a_cache_that_cannot_be_cleared_is_an_error(command, monkeypatch):
+    def refuse():
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(store, "clear", refuse)
+    status, _, err = command("cache clear")
+    assert status == 1 and err.startswith("error: cannot clear") and "Permission denied" in err

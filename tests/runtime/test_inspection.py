@@ -104,6 +104,29 @@ def test_each_stored_value_has_its_reason():
     ]
 
 
+def test_a_value_that_is_read_again_or_kept_has_its_reason():
+    assert set(reasons_in(lambda x: lax.complex(x @ x, x.T @ x), (99, 99))) == {
+        "a dot's result is read through a reshape, not once for each element"
+    }
+    assert "it must be in memory anyway, as a result or for control flow or a call" in reasons_in(
+        lambda x: (y := x @ x, jnp.flip(y) + 1), (99, 99)
+    )
+
+
+@pytest.mark.parametrize(
+    ("f", "shapes", "flops"),
+    [
+        (lambda x, w: lax.conv(x, w, (1, 1), "VALID"), [(2, 16, 12, 12), (32, 16, 3, 3)], 2 * (2 * 32 * 100) * 16 * 9),
+        (lambda x, y: x @ y, [(200, 300), 300], 2 * 200 * 300),
+        (lambda x, u: x.at[jnp.arange(5) * 2].add(u), [(99, 7), (5, 7)], 5 * 7),
+        (jnp.sort, [999], 0),
+    ],
+)
+def test_flops_follow_from_the_shapes(f, shapes, flops):
+    report = hlow.compile(hlow.lower(f, *(np.ones(shape, np.float32) for shape in shapes)), "cpu").explain()
+    assert sum(step.flops for step in report.steps) == flops
+
+
 def test_loops_and_branches_are_shown_around_their_steps():
     def halve(x):
         return lax.cond(x[0] > 9, lambda x: x / 3, jnp.sin, x)
@@ -130,7 +153,10 @@ def test_a_call_that_is_not_profiled_reads_no_clock():
 
 
 def test_other_devices_explain_or_refuse():
-    assert "ptx_kernel" in hlow.compile(hlow.lower(jnp.sin, np.float32(0)), "cuda-sim").explain().emit("llvm")
+    report = hlow.compile(hlow.lower(jnp.sin, np.float32(0)), "cuda-sim").explain()
+    assert "ptx_kernel" in report.emit("llvm") and report.data()["target"] == "cuda-sim"
+    with pytest.raises(hlow.UnsupportedError, match="runs as replicas"):
+        hlow.compile(LAYERS, "cpu", replicas=2).explain()
     with pytest.raises(hlow.UnsupportedError, match="nothing to explain"):
         hlow.compile(LAYERS, "interpreter").explain()
     with pytest.raises(hlow.UnsupportedError, match="only on the device cpu"):

@@ -62,13 +62,15 @@ def devices() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    output.tolerate_any_text()
     try:
-        with progress_shown():
+        with output.streams_ready(), progress_shown():
             app(arguments, prog_name="hlow")
     except HlowError as error:
         output.show_error(error)
-        sys.exit(1)
     except MemoryError:
         output.show_error(HlowError("out of memory"))
-        sys.exit(1)
+    except BrokenPipeError:
+        pass  # its reader, such as `head`, has seen enough
+    except OSError as error:
+        output.show_error(HlowError(str(error)))
+    sys.exit(1)

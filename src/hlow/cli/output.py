@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
 import numpy as np
@@ -15,15 +17,27 @@ from hlow.ir import DType, Shape
 from hlow.runtime.inspection.tables import printable
 
 
-def tolerate_any_text() -> None:
-    """A name in the user's program must not fail to print, whatever the terminal's encoding."""
+@contextmanager
+def streams_ready() -> Iterator[None]:
+    """Any name prints, whatever the terminal's encoding; and output that is lost is an error here, not at exit."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    try:
+        yield
+    finally:
+        try:
+            print(end="", flush=True)
+        except OSError:
+            with suppress(OSError):
+                sys.stdout.close()  # or Python would try again
+            raise
 
 
-def _print(text: str, styles: dict[str, str], stream: TextIO) -> None:
-    """`styles` maps patterns to the styles of the text that they match."""
+def _print(text: str, styles: dict[str, str], stream: TextIO | None) -> None:
+    """`styles` maps patterns to the styles of the text that they match. A stream that was closed is None."""
+    if stream is None:
+        return
     text = "\n".join(map(printable, text.split("\n")))
     if not stream.isatty() or os.environ.get("NO_COLOR"):
         print(text, file=stream)

@@ -32,11 +32,16 @@ class Compilation(NamedTuple):
     text: str
     emitted: dict[Thunk, Emitted]
 
+    @property
+    def target_name(self) -> str:
+        is_simulated = self.target.is_gpu and self.target.processor not in GPUS
+        return "cuda-sim" if is_simulated else self.target.processor
+
     def emit(self, stage: str) -> str:
         if stage not in STAGES:
             raise ArgumentError(f"the stages are {', '.join(STAGES)}, not {stage!r}")
         if stage == "ptx" and not self.target.triple.startswith("nvptx"):
-            raise ArgumentError(f"{self.target.processor} has no PTX; choose a target such as sm_90")
+            raise ArgumentError(f"{self.target_name} has no PTX; choose a target such as sm_90")
         if stage == "hlo":
             return str(Module(self.fused.name, self.fused))
         if stage == "plan":

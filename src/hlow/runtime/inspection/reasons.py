@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from hlow.index import maps
-from hlow.ir import Node, Op
+from hlow.ir import Computation, Node, Op
 from hlow.passes.fuse import heroes
 from hlow.plan.thunks import Launch, Plan, Slice, Space, Thunk, sequences_in, walk
 from hlow.runtime.inspection.steps import Leaf, leaves_of, read_by, written_by
@@ -76,9 +76,16 @@ def _why_stored(producer: Node, result: int, consumer: Node, operand: int, *, re
         return f"{readers} kernels read it, and " + (
             f"a {first.op} is never repeated" if first else "storing it costs less than computing it in each"
         )
+    return _why_one_reader_does_not_compute(made, first, taker, parameter)
+
+
+def _why_one_reader_does_not_compute(made: Node, anchor: Node | None, taker: Computation, parameter: Node) -> str:
     users = taker.users[parameter]
-    if (first or made.op in maps.REDUCTIONS) and (moves := [x.op for x in users if not x.op.elementwise]):
-        return f"a {(first or made).op}'s result is read through a {moves[0]}, not once for each element"
+    moves = [x.op for x in users if not x.op.elementwise and x.op is not Op.FUSION]
+    if moves and (anchor or made.op in maps.REDUCTIONS):
+        return f"a {(anchor or made).op}'s result is read through a {moves[0]}, not once for each element"
+    if anchor:
+        return f"its reader does not make one result for each element of the {anchor.op}"
     if any(shape.size > made.shape.size for x in taker.nodes for shape in x.type.leaves()) or len(users) > 1:
         return "its elements are read many times, and storing them costs less than computing them each time"
     return "one kernel would be past a limit on size or operands, or could not update an array in place"
