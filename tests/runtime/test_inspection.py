@@ -139,6 +139,14 @@ def test_loops_and_branches_are_shown_around_their_steps():
     assert heads == ["test:", "while", "case", "case"]
 
 
+def test_what_a_scan_stacks_is_live_throughout_its_loop():
+    def stacked(x):
+        return jnp.sort(lax.scan(lambda y, _: (jnp.sort(y * 2),) * 2, x, length=9)[1], 0)
+
+    report = hlow.compile(hlow.lower(stacked, np.ones(1000, np.float32)), "cpu").explain()
+    assert min(report.memory.timeline[step.number] for step in report.steps if step.within) >= 9 * 1000 * 4
+
+
 def test_symbolic_sizes_are_settled_by_arguments():
     run = hlow.compile("""func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
         %y = stablehlo.negate %x : tensor<?xf32>

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hlow.codegen.kernel import Unit
+from hlow.cpu.caller import overwritten_by
 from hlow.cpu.kernels import Kernels
-from hlow.cpu.program import Probe, emit_program, overwritten_by
+from hlow.cpu.program import Probe, emit_program
 from hlow.errors import ArgumentError
 from hlow.ir import Computation, Module
 from hlow.native import emit_assembly

@@ -57,7 +57,9 @@ def _lives(plan: Plan, steps: Sequence[Step]) -> list[Live]:
                 lives.setdefault(each, Live(each.nbytes, shapes.get(each, "workspace"), i, i)).last = i
     for loop in walk(plan.thunks):
         inside = [thunk for thunk in walk([loop]) if isinstance(thunk, Leaf)] if isinstance(loop, For | While) else []
+        unset = loop.unset if isinstance(loop, For) else []
         for each in {each for thunk in inside for each in slices_of(thunk) if each in lives}:
-            if lives[each].first < numbers[inside[0]]:  # it must last until the final trip
-                lives[each].last = max(lives[each].last, numbers[inside[-1]])
+            live, first, last = lives[each], numbers[inside[0]], numbers[inside[-1]]
+            if live.first < first or each in unset:  # it must last from the first trip to the final one
+                live.first, live.last = min(live.first, first), max(live.last, last)
     return list(lives.values())
