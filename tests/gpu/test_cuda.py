@@ -14,6 +14,7 @@ from support.gpu_programs import CASES, Case, arguments_for
 
 import hlow
 from hlow.gpu import dlpack
+from hlow.gpu.cuda import api
 from hlow.runtime import on_gpu
 
 pytest.importorskip("nvmath.bindings", reason="NVIDIA has no bindings for this system")
@@ -33,6 +34,7 @@ def test_with_no_driver_the_error_says_so_and_other_devices_work():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
+    api.bindings.cache_clear()
     with pytest.raises(hlow.DeviceError, match=r'pip install "\.\[cuda\]"'):
         hlow.device_put(X, "cuda")
 
@@ -169,6 +171,23 @@ def test_a_cuda_array_may_have_any_strides_and_alignment(gpu, cut):
     assert 55 in [call[2] for call in gpu.calls if call[0] == "cuEventRecord"]
 
 
+@pytest.mark.parametrize(
+    ("change", "device", "message"),
+    [
+        ({"typestr": "what"}, "cuda", "has a faulty __cuda_array_interface__"),
+        ({"data": ()}, "cuda", "has a faulty __cuda_array_interface__"),
+        ({"data": (X.ctypes.data, False)}, "cuda", "is not in the memory of cuda:0"),
+        ({}, "cuda:1", "is not in the memory of cuda:1"),
+        ({"typestr": ">f4"}, "cuda", "the machine's byte order"),
+        ({"strides": (24, 3)}, "cuda", "strides of whole elements"),
+    ],
+)
+def test_a_cuda_array_that_cannot_be_read_is_refused(gpu, change, device, message):
+    gpu.devices, owner = 2, hlow.device_put(X, "cuda")
+    with pytest.raises(hlow.ArgumentError, match=message):
+        hlow.compile(SQUARE, device)(SimpleNamespace(__cuda_array_interface__=owner.__cuda_array_interface__ | change))
+
+
 def own_kernel(config):
     body = f"""a = f32[4,6] parameter(0); b = f32[4,6] parameter(1)
         ROOT c = f32[4,6] custom-call(a, b), custom_call_target="__gpu$xla.gpu.ptx", backend_config="{{{config}}}" """
@@ -214,66 +233,6 @@ def test_a_custom_call_gets_the_stream(gpu):
     hlow.register_custom_call("note_stream", function, device="cuda", convention="stream")
     (y,) = hlow.compile(Case('ROOT y = f32[2] custom-call(), custom_call_target="note_stream"', set()).text, "cuda")()
     assert streams == [y.__cuda_array_interface__["stream"]]
-
-
-def _library_calls():
-    import jax.numpy as jnp
-    from jax.lax import linalg
-
-    def rebuilt_from_svd(a, **options):
-        u, s, vt = jnp.linalg.svd(a, **options)
-        return u[..., : s.shape[-1]] * s[..., None, :] @ vt[..., : s.shape[-1], :]
-
-    def hermitian(a):
-        return a @ a.conj().mT
-
-    return {
-        "fft": lambda a: (jnp.fft.fft2(a), jnp.fft.ifft(a), jnp.fft.rfft2(a.real), jnp.fft.irfft(a + 1j, 13)),
-        "cholesky": lambda a: jnp.linalg.cholesky(hermitian(a)),
-        "solve": lambda a: linalg.triangular_solve(hermitian(a), a, left_side=True, transpose_a=True, conjugate_a=True),
-        "lu": lambda a: (linalg.lu(a), linalg.lu(a[..., :10])),
-        "qr": jnp.linalg.qr,
-        "ormqr": lambda a: linalg.ormqr(a.mT, a[..., 0] / 9, a, left=False, transpose=True),
-        "eigh": lambda a: jnp.linalg.eigh(hermitian(a)),
-        "tridiagonal": lambda a: linalg.tridiagonal(hermitian(a)),
-        "svd": lambda a: (rebuilt_from_svd(a), rebuilt_from_svd(a.mT, full_matrices=False), jnp.linalg.svdvals(a)),
-    }
-
-
-@pytest.mark.parametrize(("dtype", "batch"), [(np.float32, 2), (np.complex64, 2), (np.float32, 1)])
-@pytest.mark.parametrize("name", ["fft", "cholesky", "solve", "lu", "qr", "ormqr", "eigh", "tridiagonal", "svd"])
-def test_a_routine_is_a_call_to_a_library(gpu, name, dtype, batch):
-    parts = np.random.default_rng(0).normal(size=(2, batch, 10, 14))
-    a = (parts[0] + 1j * parts[1] if dtype is np.complex64 else parts[0]).astype(dtype)
-    module = hlow.lower(_library_calls()[name], a)
-    for got, want in zip(*(hlow.compile(module, device)(a) for device in ("cuda", "interpreter")), strict=True):
-        np.testing.assert_allclose(got, want, atol=2e-5 * np.abs(want).max())
-    assert any(library.calls for library in gpu.libraries.values())
-    batched = [x for library in gpu.libraries.values() for x in library.calls if x.endswith("_batched")]
-    assert len(batched) == (batch > 1 and name in ("cholesky", "solve", "lu"))
-
-
-def test_a_routine_that_no_library_has_is_refused_by_name(gpu):
-    import jax.numpy as jnp
-
-    with pytest.raises(hlow.UnsupportedError, match="hlow has no real eig on cuda"):
-        hlow.compile(hlow.lower(jnp.linalg.eigvals, X[:, :4]), "cuda")
-
-
-FFT = Case("x = c64[8] parameter(0); ROOT y = c64[8] fft(x), fft_type=FFT, fft_length={8}", set()).text
-
-
-def test_a_missing_library_is_named(gpu):
-    del gpu.libraries["cufft"]
-    with pytest.raises(hlow.DeviceError, match=r'<text>:.*cuFFT cannot be used .*: pip install .*"nvmath-python\[cu13'):
-        hlow.compile(FFT, "cuda")
-
-
-def test_equal_transforms_share_a_plan(gpu):
-    x = np.arange(8, dtype=np.complex64)
-    for text in (FFT, FFT.replace("ROOT y", "ROOT z")):
-        np.testing.assert_allclose(hlow.compile(text, "cuda")(x)[0], np.fft.fft(x), rtol=1e-6)
-    assert gpu.libraries["cufft"].calls.count("make_plan_many64") == 1
 
 
 def test_a_profiler_sees_the_names_of_instructions(gpu, monkeypatch):

@@ -89,6 +89,18 @@ def test_a_stream_call_sees_device_memory_in_its_layouts_with_its_aliases():
     np.testing.assert_array_equal(x, X)
 
 
+def test_a_stream_call_with_no_results_is_made_and_may_take_one_array_twice():
+    seen = []
+    call = StreamCall(lambda stream, buffers, *_: seen.extend(floats_at(buffers[i]).tolist() for i in (0, 1)))
+    hlow.register_custom_call("watching", call, device="cuda-sim", convention="stream")
+    text = program("""x = f32[2,3] parameter(0)
+        c = () custom-call(x, x), custom_call_target="watching", custom_call_has_side_effect=true,
+          operand_layout_constraints={f32[2,3]{0,1}, f32[2,3]{0,1}}
+        ROOT y = f32[2,3] negate(x)""")
+    hlow.compile(text, "cuda-sim")(X)
+    assert seen == [X.T.ravel().tolist()] * 2
+
+
 def test_a_stream_call_can_fail():
     export_setters()
     fail = ctypes.CDLL(None).XlaCustomCallStatusSetFailure

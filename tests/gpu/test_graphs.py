@@ -15,6 +15,7 @@ from support.random_programs import random_program
 
 import hlow
 from hlow.gpu import resident
+from hlow.gpu.cuda import graphs
 from hlow.target.gpus import GFX942, SM_80
 
 LARGE, TINY = 5000, 100  # elements of state: too many for one block, and few enough
@@ -100,6 +101,21 @@ def test_only_the_pieces_whose_addresses_change_are_captured_again(gpu):
     assert pieces > 3 and gpu.count("cuGraphExecChildGraphNodeSetParams") == 2  # the first and the last
 
 
+def test_addresses_that_take_turns_are_captured_once(gpu):
+    module, n = lowered("counted"), hlow.device_put(np.int32(0), "cuda")
+    run, arrays = hlow.compile(module, "cuda", donate=0), [hlow.device_put(state(i), "cuda") for i in range(2)]
+    arrays, captures = [run(x, n)[0] for x in arrays], gpu.count("cuStreamBeginCapture")
+    for i, x in enumerate(arrays):
+        assert_right(run(x, n), module, hlow.compile(module, "interpreter")(state(i), 0)[0], 0)
+    assert gpu.count("cuStreamBeginCapture") == captures and gpu.count("cuGraphInstantiate") == 1
+
+
+@pytest.mark.parametrize("trips", [7, 8, 9, 16, 17, 31, 32, 33, 50])
+def test_a_counted_loop_makes_every_trip_however_it_is_unrolled(trips, cuda):
+    module = hlow.lower(lambda x: lax.fori_loop(0, trips, lambda i, x: jnp.roll(x, 1) + i, x), state(0))
+    assert_right(hlow.compile(module, "cuda")(state(0)), module, state(0))
+
+
 def test_a_graph_whose_addresses_stay_is_only_launched(gpu):
     module, x, n = lowered("counted"), hlow.device_put(state(0), "cuda"), hlow.device_put(np.int32(1), "cuda")
     run = hlow.compile(module, "cuda", donate=0)
@@ -119,8 +135,21 @@ def test_a_graph_that_cannot_be_updated_is_built_again(gpu):
     assert gpu.count("cuGraphInstantiate") == 2 and len(gpu.executables) == 1
 
 
-@pytest.mark.parametrize("call", ["cuLaunchKernel", "cuGraphAddNode", "cuGraphInstantiate", "cuGraphLaunch"])
-def test_a_failure_while_building_is_reported_and_leaves_nothing_behind(call, gpu):
+@pytest.mark.parametrize("call", ["cuStreamBeginCapture", "cuGraphAddNode", "cuGraphInstantiate", "cuModuleLoadDataEx"])
+def test_the_host_runs_a_graph_that_the_driver_will_not_build(call, gpu):
+    module = lowered("nested")
+    run = hlow.compile(module, "cuda")
+    gpu.failures[call] = "NOT_SUPPORTED"
+    with pytest.warns(RuntimeWarning, match=f"cannot build a CUDA graph.*{call} failed") as caught:
+        results = [run(state(n), n) for n in range(3)]
+    assert len(caught) == gpu.count("cuGraphCreate") == 2 and not gpu.count("cuGraphLaunch")
+    for n, result in enumerate(results):
+        assert_right(result, module, state(n), n)
+
+
+@pytest.mark.filterwarnings("ignore:hlow cannot build")
+@pytest.mark.parametrize("call", ["cuLaunchKernel", "cuGraphLaunch"])
+def test_a_failure_to_launch_is_reported_and_leaves_nothing_behind(call, gpu):
     module = lowered("counted")
     run = hlow.compile(module, "cuda")
     gpu.failures[call] = "INVALID_VALUE"
@@ -148,11 +177,11 @@ def test_a_call_to_the_host_splits_the_graph_and_its_loop_is_driven_from_the_hos
     assert gpu.count("cuGraphAddNode") == 2
 
 
-def test_transforms_are_captured(gpu):
+def test_transforms_are_captured(cuda):
     x = np.arange(12, dtype=np.float32)
     run = hlow.compile(hlow.lower(lambda x: jnp.fft.irfft(jnp.fft.rfft(x) * 2), x), "cuda")
     np.testing.assert_allclose([run(x)[0], run(-x)[0]], [2 * x, -2 * x], atol=1e-5)
-    assert gpu.count("cuGraphLaunch") == 2
+    assert not cuda or cuda.count("cuGraphLaunch") == 2
 
 
 def test_a_driver_with_no_switch_nodes_gets_no_graphs(gpu):
@@ -161,7 +190,7 @@ def test_a_driver_with_no_switch_nodes_gets_no_graphs(gpu):
     assert gpu.count("cuGraphCreate") == 0
 
 
-def test_threads_share_a_graph(gpu):
+def test_threads_share_a_graph(cuda):
     module = lowered("few trips")
     run, arguments = hlow.compile(module, "cuda"), [(state(n), np.int32(n)) for n in range(8)]
     with ThreadPoolExecutor(4) as pool:
@@ -191,12 +220,13 @@ def test_random_programs_with_loops(is_resident, gpu, monkeypatch):
     assert any(name.startswith("resident_loop" if is_resident else "test_predicate") for name in gpu.functions.values())
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif("cuda:0" not in hlow.devices(), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("size", [TINY, LARGE])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_control_flow_on_a_real_gpu(name, size):
+def test_new_addresses_never_rebuild_a_graph(name, size, cuda, monkeypatch):
+    built, build = [], graphs._Built
+    monkeypatch.setattr(graphs, "_Built", lambda *arguments: built.append(name) or build(*arguments))
     module = lowered(name, size)
     run, calls = hlow.compile(module, "cuda"), [(state(n, size), np.int32(n)) for n in (4, 0, 1)]
     for results, arguments in zip([run(*arguments) for arguments in calls], calls):
         assert_right(results, module, *arguments)
+    assert len(built) == 1 or (size == TINY and not built)

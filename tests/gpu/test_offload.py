@@ -5,6 +5,7 @@ Arguments are small whole numbers, so every sum is exact, in TF32 too.
 
 import random
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -15,9 +16,11 @@ from support.gpu_programs import Case, arguments_for
 import hlow
 from hlow.gpu.compiler import routine_of
 from hlow.gpu.offload import Offload
-from hlow.gpu.offload.descriptions import description_of
+from hlow.gpu.offload.descriptions import Description, Kind, View, description_of
 from hlow.ir import Op
+from hlow.ir.dtypes import F32
 from hlow.options import Options
+from hlow.runtime import on_gpu
 from hlow.runtime.driver import optimise, prepare
 from hlow.target.gpus import SM_80
 
@@ -34,11 +37,15 @@ def offloaded(module, **options):
     return [description_of(x) for x in routines if x], routines.count(None)
 
 
-def check(module, device, **options):
-    arguments = [x + 1j * np.flip(x) if x.dtype.kind == "c" else x for x in arguments_for(module, 2)]
+def check(module, device, spread=2, **options):
+    arguments = [x + 1j * np.flip(x) if x.dtype.kind == "c" else x for x in arguments_for(module, spread)]
     results = hlow.compile(module, device, **{"dot_strategy": "blas"} | options)(*arguments)
     for got, want in zip(results, hlow.compile(module, "interpreter")(*arguments), strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
+
+
+def real_driver():
+    return on_gpu.BACKEND.driver_of("cuda:0")
 
 
 def einsum(text):
@@ -105,6 +112,7 @@ PROGRAMS = {
     "bias after a relu": (lambda a, b, c: relu(a @ b) + c, [A, B, (6,)], [f"relu({PLAIN})"], 1),
     "scale of zero": (lambda a, b: a @ b * 0, [A, B], [PLAIN], 1),
     "used twice": (lambda a, b: (lambda d: (d, relu(d)))(a @ b), [A, B], [PLAIN], 1),
+    "added to itself": (lambda a, b: (lambda d: d + d)(a @ b), [A, B], [PLAIN], 1),
     "thin": (jnp.matmul, [A, (8,)], [], 1),
     "convolution": (conv, [X, W], [CONV], 1),
     "fused convolution": (
@@ -124,7 +132,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_product_is_described_and_computed_from_that(name, gpu):
+def test_a_product_is_described_and_computed_from_that(name, cuda):
     function, shapes, descriptions, kernels = PROGRAMS[name]
     module = lowered(function, *shapes)
     found, left = offloaded(module)
@@ -147,18 +155,105 @@ def test_a_product_is_described_and_computed_from_that(name, gpu):
         ("s32", "s32", None),
     ],
 )
-def test_each_type_has_its_arithmetic(given, made, compute, gpu):
+def test_each_type_has_its_arithmetic(given, made, compute, cuda):
     body = f"""a = {given}[5,8] parameter(0); b = {given}[8,6] parameter(1)
         ROOT d = {made}[5,6] dot(a, b), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}"""
     for device in ("cuda-sim", "cuda"):
         check(hlow.parse(Case(body, set()).text), device)
-    used = [x.compute_type.name for x in gpu.libraries["cublasLt"].operations]
-    assert used == ([f"COMPUTE_{compute}"] if compute else [])
+    if cuda:
+        used = [x.compute_type.name for x in cuda.libraries["cublasLt"].operations]
+        assert used == ([f"COMPUTE_{compute}"] if compute else [])
 
 
-def test_a_narrow_float_rounds_before_its_bias():
-    (found,), kernels = offloaded(lowered(lambda a, b, c: a @ b + c, A, B, (6,), dtype=ml_dtypes.bfloat16))
-    assert not found.has_bias and kernels == 1
+NARROW = PLAIN.replace("f32", "bf16")
+
+
+def wide(x):
+    return x.astype(np.float32)
+
+
+def wide_dot(a, b):
+    return jnp.matmul(a, b, preferred_element_type=np.float32)
+
+
+@pytest.mark.parametrize(
+    ("function", "description", "kernels"),
+    [
+        (lambda a, b, c, d: relu(a @ b), f"relu({NARROW})", 0),
+        (lambda a, b, c, d: relu(a @ b + c), NARROW, 1),
+        (lambda a, b, c, d: wide_dot(a, b) + wide(c), f"{NARROW} + bias as f32", 1),
+        (
+            lambda a, b, c, d: relu(wide_dot(a, b) * 3 + wide(d) * 2 + wide(c)).astype(a.dtype),
+            f"relu(3.0 * {NARROW} + 2.0 * side + bias)",
+            0,
+        ),
+        (lambda a, b, c, d: relu((wide_dot(a, b) + wide(c)).astype(a.dtype)), f"relu({NARROW} + bias)", 0),
+        (lambda a, b, c, d: (wide_dot(a, b) + wide(c) / 4).astype(a.dtype), f"{NARROW} + bias as f32", 2),
+    ],
+)
+def test_narrow_floats_round_just_where_the_program_says(function, description, kernels, cuda):
+    module = lowered(function, A, B, (6,), C, dtype=ml_dtypes.bfloat16)
+    found, left = offloaded(module)
+    assert (list(map(str, found)), left) == ([description], kernels)
+    for device in ("cuda-sim", "cuda"):
+        check(module, device, spread=60)
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(ml_dtypes.bfloat16, 256), (np.float16, 2048)])
+@pytest.mark.parametrize("excess", [False, True])
+def test_excess_precision_lets_a_narrow_product_round_once(dtype, large, excess, cuda):
+    a, b, bias = np.ones((16, 16), dtype), np.zeros((16, 16), dtype), np.ones(16, dtype)
+    b[0], b[1] = large, 1  # their sum is a tie, which rounds down
+    module = hlow.lower(lambda a, b, bias: a @ b + bias, a, b, bias)
+    for device in ("cuda-sim", "cuda"):
+        (got,) = hlow.compile(module, device, dot_strategy="blas", excess_precision=excess)(a, b, bias)
+        assert (np.asarray(got) == large + 2 * excess).all()
+
+
+def test_a_narrow_convolution_with_a_wide_result_is_done_in_f32_if_it_must_be(cuda):
+    module = lowered(lambda x, w: conv(x, w, preferred_element_type=np.float32), X, W, dtype=np.float16)
+    if cuda:
+        cuda.libraries["cudnn"].refuses = lambda graph: "float16" in graph.types
+    check(module, "cuda", spread=60, matmul_precision="highest")
+    assert not cuda or [x.types for x in cuda.libraries["cudnn"].graphs] == [["float32"] * 2]
+
+
+def gelu_as_papers_have_it(x, cubic=0.044715):
+    return 0.5 * x * (1 + jnp.tanh(np.float32(np.sqrt(2 / np.pi)) * (cubic * x * x * x + x)))
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "description"),
+    [
+        (jax.nn.gelu, {}, f"gelu({PLAIN} in tf32 + bias)"),
+        (gelu_as_papers_have_it, {}, f"gelu({PLAIN} in tf32 + bias)"),
+        (lambda x: jax.nn.gelu(x * 1) + 1, {}, f"gelu({PLAIN} in tf32 + bias)"),
+        (jax.nn.gelu, {"matmul_precision": "highest"}, f"{PLAIN} + bias"),
+        (lambda x: jax.nn.gelu(x, approximate=False), {}, f"{PLAIN} in tf32 + bias"),
+        (lambda x: gelu_as_papers_have_it(x, 0.0447), {}, f"{PLAIN} in tf32 + bias"),
+        (lambda x: jax.nn.gelu(x) + x, {}, f"{PLAIN} in tf32 + bias"),
+        (lambda x: (jax.nn.gelu(x), x**3), {}, f"{PLAIN} in tf32 + bias"),
+    ],
+)
+def test_gelu_is_taken_where_the_product_may_be_approximate(function, options, description, cuda):
+    module = lowered(lambda a, b, c: function(a @ b + c), A, B, (6,))
+    options = {"dot_strategy": "blas", "matmul_precision": "default"} | options
+    assert list(map(str, offloaded(module, **options)[0])) == [description]
+    arguments = [x / 2 for x in arguments_for(module, 2)]
+    want = hlow.compile(module, "interpreter")(*arguments)
+    np.testing.assert_allclose(hlow.compile(module, "cuda-sim", **options)(*arguments), want, atol=1e-6)
+    np.testing.assert_allclose(hlow.compile(module, "cuda", **options)(*arguments), want, rtol=2**-10, atol=2**-10)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "excess", "activation"),
+    [(ml_dtypes.bfloat16, False, ""), (ml_dtypes.bfloat16, True, "gelu"), (np.float16, True, "gelu"), ("f8", True, "")],
+)
+def test_gelu_of_other_types(dtype, excess, activation):
+    with jax.enable_x64():
+        module = lowered(lambda a, b: jax.nn.gelu(a @ b), A, B, dtype=dtype)
+    (found,), kernels = offloaded(module, matmul_precision="default", excess_precision=excess)
+    assert (found.activation, kernels) == (activation, not activation)
 
 
 @pytest.mark.parametrize(
@@ -181,11 +276,24 @@ def test_only_large_products_go_to_a_library_unless_asked():
     assert counts == [0, 1, 0]
 
 
-def test_a_product_in_a_loop_is_a_node_of_its_graph(gpu):
+def test_very_many_or_tiny_matrices_are_left_to_a_generated_kernel(cuda):
+    assert not offloaded(lowered(jnp.matmul, (9999, 6, 6), (9999, 6, 6)), dot_strategy="auto")[0]
+    a, b = (View(F32, (n, 16, 16), (256, 16, 1)) for n in (65535, 65536))
+    assert [real_driver().accepts(Description(Kind.MATMUL, x, x, x)) for x in (a, b)] == [True, False]
+
+
+def test_a_convolution_in_a_loop_is_a_node_of_its_graph(cuda):
+    def trip(x, w):
+        return jnp.fft.fft(conv(x, w) % 3, axis=-1).real.round() % 2
+
+    check(lowered(lambda x, w: lax.fori_loop(0, 9, lambda i, x: trip(x, w), x), X, (3, 2, 4, 4)), "cuda")
+
+
+def test_a_product_in_a_loop_is_a_node_of_its_graph(cuda):
     module = lowered(lambda x, w, b: lax.fori_loop(0, 19, lambda i, x: relu(x @ w + b) % 3, x), A, (8, 8), (8,))
     check(module, "cuda-sim")
     check(module, "cuda")
-    assert gpu.count("cuGraphLaunch") == 1 and gpu.libraries["cublasLt"].calls.count("matmul") == 2  # and one trial
+    assert not cuda or (cuda.count("cuGraphLaunch") == 1 and cuda.count("cuGraphAddNode") == 1)
 
 
 @pytest.mark.parametrize(
@@ -198,12 +306,12 @@ def test_a_product_in_a_loop_is_a_node_of_its_graph(gpu):
         ([(1, 4, 5, 4, 6), (5, 4, 2, 1, 3)], {"strides": (1, 1, 2), "labels": ("NCHWD", "OIHWD", "NCHWD")}),
     ],
 )
-def test_gradients_of_a_convolution_are_recognised(shapes, window, gpu):
+def test_gradients_of_a_convolution_are_recognised(shapes, window, cuda):
     module = lowered(with_gradients(lambda x, w: conv(x, w, **window)), *shapes)
     assert sorted(x.kind for x in offloaded(module)[0]) == ["convolution", "filter_gradient", "input_gradient"]
     check(module, "cuda-sim")
     check(module, "cuda")
-    assert sorted(x.ops for x in gpu.libraries["cudnn"].graphs) == [["dgrad"], ["fprop"], ["wgrad"]]
+    assert not cuda or sorted(x.ops for x in cuda.libraries["cudnn"].graphs) == [["dgrad"], ["fprop"], ["wgrad"]]
 
 
 def random_convolution(random):
@@ -244,7 +352,7 @@ def test_random_convolutions():
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_random_dots(seed, gpu):
+def test_random_dots(seed, cuda):
     chance = random.Random(seed)
     sizes = {x: chance.choice([1, 2, 3]) for x in "abijk"} | {"m": 4, "n": 5, "d": 6}
     lhs, rhs, result = ("".join(chance.sample(x, len(x))) for x in ("abimkd", "abjnkd", "abimjn"))
@@ -255,7 +363,7 @@ def test_random_dots(seed, gpu):
         return jnp.einsum(f"{lhs},{rhs}->{result}", a, b) + lax.broadcast_in_dim(bias, side.shape, axes) + side
 
     check(lowered(function, *shapes), "cuda")
-    assert len(gpu.libraries["cublasLt"].operations) == 1
+    assert not cuda or len(cuda.libraries["cublasLt"].operations) == 1
 
 
 FUSED = {"cublasLt": "all of an epilogue", "cudnn": "fused convolution"}
@@ -318,10 +426,13 @@ def test_a_failure_that_is_no_refusal_is_reported(gpu):
         check(fused_program("cublasLt"), "cuda")
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif("cuda:0" not in hlow.devices(), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("autotune", [False, True])
-def test_products_on_a_real_gpu(autotune):
-    for function, shapes, *_ in PROGRAMS.values():
-        check(lowered(function, *shapes), "cuda", autotune=autotune)
-    check(lowered(with_gradients(conv), X, W), "cuda", autotune=autotune)
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16, np.float64])
+def test_the_libraries_take_the_products_of_a_network(dtype, autotune, cuda):
+    with jax.enable_x64():
+        dots = lowered(with_gradients(jnp.matmul), (2, 32, 48), (2, 48, 16), dtype=dtype)
+        convolutions = lowered(with_gradients(conv), (2, 6, 6, 8), (3, 3, 8, 8), dtype=dtype)
+    for module in (dots, convolutions):
+        found = offloaded(module, autotune=autotune, matmul_precision="default")[0]
+        assert len(found) == 3 and all(map(real_driver().accepts, found))
+        check(module, "cuda", spread=1, autotune=autotune)

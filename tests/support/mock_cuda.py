@@ -147,7 +147,9 @@ class Driver(Graphs):
         self.enqueue(stream, "free", lambda: self.memory.pop(address).fill(0xDD))
 
     def _PointerGetAttributes(self, count, attributes, address):
-        return [int(address in self.pinned)]
+        is_ours = any(start <= address < start + len(x) for start, x in list(self.memory.items()))
+        known = {"MEMORY_TYPE": 2 if is_ours else int(address in self.pinned), "DEVICE_ORDINAL": 0, "IS_MANAGED": 0}
+        return [known[x.name.removeprefix("CU_POINTER_ATTRIBUTE_")] for x in attributes]
 
     def _MemcpyHtoDAsync(self, destination, source, nbytes, stream):
         staged = source if source in self.pinned else ctypes.string_at(source, nbytes)

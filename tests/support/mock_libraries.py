@@ -17,11 +17,16 @@ def use_workspace(driver, address, nbytes):
     view(driver.check(address, nbytes), np.uint8, nbytes).fill(0xAB)
 
 
+class LibraryError(Exception):
+    """As nvmath-python's do, it names the status."""
+
+
 class Library:
     """One of nvmath-python's modules. Arguments are read by the names that the real binding gives them."""
 
     def __init__(self, module, driver):
         self.module, self.driver, self.version, self.calls, self.objects = module, driver, 130000, [], {}
+        self.failure = None  # the status that it answers with
 
     def __getattr__(self, name):
         found = getattr(self.module, name)
@@ -40,7 +45,11 @@ class Library:
         if "destroy" in name:
             del self.objects[arguments[0]]
             return None
-        return self.version if name == "get_version" else self.answer(name, given, self.objects[arguments[0]])
+        if name in ("get_version", "get_property"):
+            return self.version if name == "get_version" else self.version // 10000
+        if self.failure and not name.startswith("set_") and not name.endswith("set_attribute"):
+            raise LibraryError(self.failure)
+        return self.answer(name, given, self.objects[arguments[0]])
 
     def answer(self, name, given, owner):
         """`owner` is the handle or the plan that the call is made on."""
@@ -68,6 +77,8 @@ class Library:
             item["info"] = given.get("info_array", given.get("info", 0)) + 4 * i
             item["dev_ipiv"] = given.get("p", 0) + 4 * i * x.n
             _solve(name.removesuffix("_batched"), dtype, SimpleNamespace(**given | item))
+            if name == "potrf_batched":  # whose workspace is the other triangle
+                view(item["a"], dtype, x.n, x.n).T[np.triu_indices(x.n, 1)] = np.nan
 
     def _transform(self, kind, plan, call):
         assert cufft.Type(plan.type).name.lower() == kind and not plan.auto_allocate
@@ -77,10 +88,11 @@ class Library:
         assert x[0].size == plan.idist
         is_inverse = made[0] == "f" or getattr(call, "direction", -1) == 1
         function = getattr(np.fft, "i" * is_inverse + "r" * (given != made) + "fftn")
-        view(call.odata, made, plan.batch, *plan.onembed)[...] = function(
-            x, plan.n, axes, "forward" if is_inverse else None
-        )
+        y = view(call.odata, made, plan.batch, *plan.onembed)
+        y[...] = function(x, plan.n, axes, "forward" if is_inverse else None)
         if made[0] == "f":
+            if np.abs(np.fft.rfftn(y, plan.n, axes, "forward") - x).max() > 1e-4 * np.abs(x).max():
+                y.fill(np.nan)  # it is not the spectrum of real numbers, so the result is undefined
             x.fill(np.nan)  # as cuFFT may
 
 

@@ -7,11 +7,12 @@ import enum
 import functools
 from types import SimpleNamespace
 
+import jax
 import ml_dtypes
 import numpy as np
-from nvmath.bindings import cublas, cublasLt
+from nvmath.bindings import cublasLt
 from support.mock_cuda import view
-from support.mock_libraries import WORKSPACE, Library, use_workspace
+from support.mock_libraries import WORKSPACE, Library, LibraryError, use_workspace
 
 _TYPES = {0: "f4", 1: "f8", 2: "f2", 3: "i1", 4: "c8", 5: "c16", 10: "i4", 14: ml_dtypes.bfloat16}
 _MILLISECONDS = [5, 2, 7]
@@ -40,14 +41,9 @@ class _Products:
 
 
 class CublasLt(_Products, Library):
-    class cuBLASLtError(Exception):
-        def __init__(self, status):
-            super().__init__(status.name)
-            self.status = int(status)
-
     def __init__(self, driver):
         super().__init__(cublasLt, driver)
-        self.failure, self.operations = None, []
+        self.operations = []
 
     def answer(self, name, given, owner):
         if name.endswith("set_attribute"):
@@ -56,15 +52,13 @@ class CublasLt(_Products, Library):
             assert given.size_in_bytes == dtype.itemsize
             setattr(owner, given.attr.name.lower(), int(view(given.buf, dtype)))
             return
-        if self.failure:
-            raise self.cuBLASLtError(cublas.Status[self.failure])
         names = ["adesc", "bdesc", "cdesc", "ddesc"]
         operation = SimpleNamespace(**vars(self.objects[getattr(given, "operation_desc", 0) or given.compute_desc]))
         operation.layouts = [self.objects[getattr(given, x)] for x in names]
         if name == "matmul":
             scalars = [view(x, _TYPES[operation.scale_type]).copy() for x in (given.alpha, given.beta)]
             algorithm = int(view(given.algo, np.uint64))
-            assert given.workspace_size_in_bytes >= WORKSPACE
+            assert given.workspace_size_in_bytes >= WORKSPACE and operation.layouts[0].batch_count < 1 << 16
             self.operations.append(operation)
             self.driver.enqueue(given.stream, "kernel", lambda: self._multiply(operation, given, algorithm, *scalars))
         else:
@@ -76,7 +70,7 @@ class CublasLt(_Products, Library):
         a, b = operation.layouts[:2]
         is_odd = (operation.transa, operation.transb) != (1, 0) or a.ld % 4 or b.ld % 4
         if self.refuses(operation) or (_TYPES[a.type] == "i1" and is_odd):
-            raise self.cuBLASLtError(cublas.Status.NOT_SUPPORTED)
+            raise LibraryError("NOT_SUPPORTED (15)")
         found = view(given.heuristic_results_array, cublasLt.matmul_heuristic_result_dtype, 3)
         found["algo"]["data_"][:, 0], found["workspace_size"], found["state"] = range(3), WORKSPACE, 0
         view(given.return_algo_count, np.int32)[...] = 3
@@ -93,6 +87,8 @@ class CublasLt(_Products, Library):
         total, epilogue = alpha * (a @ b) + (beta * c if beta else 0), cublasLt.Epilogue(operation.epilogue).name
         if "BIAS" in epilogue:
             total += _strided(self.driver, operation.bias_pointer, d.dtype, (d.shape[1], 1), (1, 0))
+        if "GELU" in epilogue:
+            total = np.asarray(jax.nn.gelu(total))
         d[...] = self.relu(total) if "RELU" in epilogue else total
 
 
@@ -102,6 +98,8 @@ class Cudnn(_Products):
     numerical_note = enum.Enum(
         "numerical_note", "TENSOR_CORE DOWN_CONVERT_INPUTS REDUCED_PRECISION_REDUCTION FFT NONDETERMINISTIC WINOGRAD"
     )
+
+    behavior_note = enum.Enum("behavior_note", "RUNTIME_COMPILATION")
 
     class cudnnGraphNotSupportedError(Exception):
         pass
@@ -118,8 +116,8 @@ class Cudnn(_Products):
     def set_stream(self, handle, stream):
         handle.stream = stream
 
-    def pygraph(self, *, io_data_type, intermediate_data_type, compute_data_type, handle):
-        return _Graph(self, io_data_type)
+    def pygraph(self, *, intermediate_data_type, compute_data_type, handle):
+        return _Graph(self)
 
 
 class _Tensor:
@@ -137,17 +135,16 @@ class _Tensor:
 class _Graph:
     """Plan 0 is not deterministic. JAX differentiates the forward convolution to give the two gradients."""
 
-    def __init__(self, cudnn, dtype):
-        self.cudnn, self.dtype, self.ops, self.barred, self.built = cudnn, dtype, [], [], set()
+    def __init__(self, cudnn):
+        self.cudnn, self.ops, self.barred, self.built, self.types = cudnn, [], [], set(), []
 
-    def tensor(self, *, dim, stride, name):
+    def tensor(self, *, dim, stride, data_type, name):
+        self.types.append(np.dtype(data_type).name)
         assert len(dim) in (4, 5) and stride[1] == 1
         made = _Tensor(lambda arrays: arrays[made].astype(np.float32))
-        return made.set_dim(dim).set_stride(stride)
+        return made.set_dim(dim).set_stride(stride).set_data_type(data_type)
 
     def _convolve(self, op, missing, *given, pre_padding, post_padding, stride, dilation):
-        import jax
-
         def compute(arrays):
             values = [x.compute(arrays) for x in given]
             values.insert(missing, np.zeros(made.dim, np.float32))
@@ -175,7 +172,7 @@ class _Graph:
     def validate(self):
         pass
 
-    build_operation_graph = check_support = validate
+    build_operation_graph = validate
 
     def create_execution_plans(self, modes):
         if self.cudnn.refuses(self):
@@ -183,6 +180,11 @@ class _Graph:
 
     def deselect_numeric_notes(self, notes):
         self.barred += [note.name for note in notes]
+
+    deselect_behavior_notes = deselect_numeric_notes
+
+    def deselect_workspace_greater_than(self, nbytes):
+        assert nbytes >= WORKSPACE
 
     def get_execution_plan_count(self):
         return 4
@@ -198,7 +200,7 @@ class _Graph:
     def execute_plan_at_index(self, addresses, workspace, index, handle):
         def run():
             self.cudnn.spend(index - 1, workspace)
-            arrays = {x: _strided(self.cudnn.driver, at, self.dtype, x.dim, x.stride) for x, at in addresses.items()}
+            arrays = {x: _strided(self.cudnn.driver, at, x.dtype, x.dim, x.stride) for x, at in addresses.items()}
             (output,) = [x for x in arrays if getattr(x, "is_output", False)]
             arrays[output][...] = output.compute(arrays)
 

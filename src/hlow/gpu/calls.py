@@ -12,12 +12,12 @@ import numpy as np
 from hlow.errors import ExecutionError, ShapeError
 from hlow.frontends.hlo.values import as_dictionary
 from hlow.gpu.driver import Driver, PtxKernel, Work
+from hlow.gpu.replacing import each_replaced
 from hlow.host import Host
 from hlow.host.c_calls import aliased_leaves, declared_operands, opaque_of
 from hlow.host.registry import find_target
 from hlow.host.status import Status
 from hlow.ir import AnyShape, Computation, DType, Node, Op, Shape, TupleShape, build
-from hlow.ir.rewrite import Rules, rewrite
 from hlow.ir.shapes import inverse_permutation
 
 PTX_TARGET = "__gpu$xla.gpu.ptx"
@@ -55,20 +55,20 @@ def through_host(
 
 def in_declared_layouts(entry: Computation, device: str) -> Computation:
     """Transpose around the calls that see device memory, so that they find each array in the layout that they name."""
-    rules, done = Rules(), set[Node]()
 
-    @rules.on(Op.HOST_CALL)
-    def lay_out(call: Node) -> Node | None:
-        node = call.attrs["request"].root
-        if call in done or not _is_on_device(node, device):
-            return None
-        given, made = ([_major_to_minor(x) for x in each.leaves()] for each in (declared_operands(node), node.type))
-        shapes = [x.with_dims(x.dims[d] for d in order) for x, order in zip(call.type.leaves(), made)]
-        operands = tuple(map(build.transpose, call.operands, given))
-        done.add(new := Node(Op.HOST_CALL, operands, call.attrs, TupleShape(tuple(shapes)), call.origin))
-        return build.tuple_of(map(build.transpose, build.elements(new), map(inverse_permutation, made)))
+    def is_wanted(call: Node) -> bool:
+        return call.op is Op.HOST_CALL and _is_on_device(call.attrs["request"].root, device)
 
-    return rewrite(entry, rules)
+    return each_replaced(entry, is_wanted, _laid_out)
+
+
+def _laid_out(call: Node) -> Node:
+    node = call.attrs["request"].root
+    given, made = ([_major_to_minor(x) for x in each.leaves()] for each in (declared_operands(node), node.type))
+    shapes = [x.with_dims(x.dims[d] for d in order) for x, order in zip(call.type.leaves(), made)]
+    operands = tuple(map(build.transpose, call.operands, given))
+    new = Node(Op.HOST_CALL, operands, call.attrs, TupleShape(tuple(shapes)), call.origin)
+    return build.tuple_of(map(build.transpose, build.elements(new), map(inverse_permutation, made))) if shapes else new
 
 
 def _major_to_minor(shape: Shape) -> Sequence[int]:

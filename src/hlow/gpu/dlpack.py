@@ -10,6 +10,7 @@ import numpy as np
 
 from hlow.errors import ArgumentError
 from hlow.gpu.driver import Driver
+from hlow.host.capsules import pointer_in
 from hlow.ir import Dims, DType, Shape
 from hlow.ir.shapes import strides_of
 
@@ -23,9 +24,6 @@ _TYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()
 _VERSIONED_HEADER = 32  # bytes ahead of the tensor in a DLManagedTensorVersioned
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class _Tensor(ctypes.Structure):
@@ -52,8 +50,8 @@ class Foreign(NamedTuple):
 
 
 def _tensor_in(capsule: object) -> _Tensor:
-    name = _capsule_name(capsule)
-    return _Tensor.from_address(_capsule_pointer(capsule, name) + _VERSIONED_HEADER * (name == b"dltensor_versioned"))
+    is_versioned = _capsule_name(capsule) == b"dltensor_versioned"
+    return _Tensor.from_address(pointer_in(capsule) + _VERSIONED_HEADER * is_versioned)
 
 
 def export(array: Any, address: int, device: tuple[int, int], max_version: Any) -> object:
@@ -96,11 +94,16 @@ def _from_dlpack(value: Any, driver: Driver) -> Foreign:
 
 def _from_interface(value: Any, driver: Driver) -> Foreign:
     interface = value.__cuda_array_interface__
-    dtype = np.dtype(interface["typestr"])
-    shape, strides = Shape(DType.of(dtype), interface["shape"]), interface.get("strides")
+    try:
+        dtype, address = np.dtype(interface["typestr"]), int(interface["data"][0])
+        shape, strides = Shape(DType.of(dtype), interface["shape"]), interface.get("strides")
+    except (LookupError, TypeError, ValueError) as error:
+        raise ArgumentError(f"a {type(value).__name__} has a faulty __cuda_array_interface__: {error!r}") from error
+    if shape.size and not driver.reaches(address):
+        raise ArgumentError(f"a {type(value).__name__} is not in the memory of {driver.name}; move it there first")
     if interface.get("mask") is not None or not dtype.isnative or any(n % dtype.itemsize for n in strides or ()):
         raise ArgumentError("a CUDA array must have no mask, the machine's byte order, and strides of whole elements")
     if stream := interface.get("stream"):
         driver.follow(stream)
     strides = tuple(n // dtype.itemsize for n in strides) if strides else strides_of(shape.dims)
-    return Foreign(shape, interface["data"][0], strides, value)
+    return Foreign(shape, address, strides, value)

@@ -15,12 +15,15 @@ from hlow.errors import HlowError, Span
 from hlow.gpu.dialects import ALIGNMENT, Thread
 from hlow.gpu.offload.descriptions import Description
 from hlow.gpu.steps import Step
+from hlow.index.rounding import round_up
 from hlow.ir import Node
 from hlow.target.gpus import Gpu
 
 HostArray = np.ndarray[Any, Any]
 Function = Callable[[Sequence[int], Sequence[int]], None]  # launches a kernel on its buffers' addresses and numbers
 Work = Callable[[Sequence[int]], None]  # does an instruction on the addresses of its operands and then its results
+
+_QUIETLY = suppress(HlowError)  # after a kernel's fault every call fails, and that has been reported
 
 
 class Parameter(NamedTuple):
@@ -104,12 +107,16 @@ class Driver(ABC):
     def load_ptx(self, kernel: PtxKernel) -> Function: ...
 
     @abstractmethod
-    def routine(self, node: Node) -> LibraryCall:
-        """An FFT, a factorisation, or a product that `accepts` has taken."""
+    def routine(self, node: Node) -> LibraryCall | None:
+        """An FFT, a factorisation, or a product that `accepts` has taken; None if no library can do it."""
 
     @abstractmethod
     def accepts(self, description: Description) -> bool:
         """Whether a library can compute a product."""
+
+    def reaches(self, address: int) -> bool:
+        """Whether kernels can read the memory at an address."""
+        return True
 
     def with_graphs(self, steps: Sequence[Step], bases: int) -> Sequence[Step]:
         """The same steps, with as much as can be left to the device to run by itself."""
@@ -144,7 +151,7 @@ class Memory:
     """Device memory, freed when this is dropped. Its size is rounded up, so that any element's word lies in it."""
 
     def __init__(self, driver: Driver, nbytes: int) -> None:
-        self.address = driver.allocate(max(-(-nbytes // ALIGNMENT), 1) * ALIGNMENT)
+        self.address = driver.allocate(round_up(nbytes or 1, ALIGNMENT))
         weakref.finalize(self, _free, driver, self.address).atexit = False
 
     @staticmethod
@@ -155,5 +162,5 @@ class Memory:
 
 
 def _free(driver: Driver, address: int) -> None:
-    with suppress(HlowError), driver.current():  # after a kernel's fault every call fails, and that has been reported
+    with _QUIETLY, driver.current():
         driver.free(address)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from hlow.errors import UnsupportedError
 from hlow.gpu import calls
 from hlow.gpu.compiler import Code, Kernels, routine_of
-from hlow.gpu.driver import Driver, Function, Memory, Work
+from hlow.gpu.driver import Driver, Function, LibraryCall, Memory, Work
 from hlow.gpu.steps import Choose, Loop, Place, Repeat, Step, Task, run_each
 from hlow.host import INITIAL_RNG_STATE, Host
 from hlow.ir import Node, Op
@@ -23,8 +23,8 @@ _KEPT_SCRATCH = 16 << 20  # bytes; up to this it is kept between runs, so that a
 class Executor:
     """A program, loaded onto a device. Make it and run it within `driver.current()`."""
 
-    def __init__(self, code: Code, driver: Driver, host: Host) -> None:
-        self.code, self.driver, self.host, plan = code, driver, host, code.plan
+    def __init__(self, code: Code, driver: Driver, host: Host, call_for: Callable[[Node], LibraryCall]) -> None:
+        self.code, self.driver, self.host, self._call_for, plan = code, driver, host, call_for, code.plan
         counter = np.array(divmod(INITIAL_RNG_STATE, 1 << 64)[::-1], np.uint64)
         self._resident = [Memory.holding(driver, array) for array in (counter, *plan.constants)]
         inputs_at = 1 + len(self._resident)
@@ -57,7 +57,8 @@ class Executor:
     def _step(self, thunk: Thunk) -> Step:
         driver = self.driver
         if loop := self.code.loops.get(thunk):
-            return self._task(loop.slices, partial(_launch_each, [(self._functions[loop.number], ())]))
+            launch = partial(_launch_each, [(self._functions[loop.number], ())])
+            return self._task(loop.slices, driver.named(launch, self.code.signatures[loop.number].name))
         match thunk:
             case Copy(source, destination):
                 return self._task([destination, source], lambda at: driver.copy(at[0], at[1], source.nbytes))
@@ -83,7 +84,7 @@ class Executor:
     def _call(self, thunk: Launch | Call) -> Task:
         node = thunk.node
         if isinstance(thunk, Launch) and (routine := routine_of(node)):
-            call, inputs = self.driver.routine(routine), [thunk.inputs[x.attrs["number"]] for x in routine.operands]
+            call, inputs = self._call_for(routine), [thunk.inputs[x.attrs["number"]] for x in routine.operands]
             return self._task([*inputs, *thunk.outputs, thunk.workspace], call.work, is_capturable=call.is_capturable)
         if node.op is not Op.HOST_CALL:
             raise UnsupportedError(f"{node.op} cannot run on {self.driver.name}", node.span)

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from hlow.host import stopping
+
 if TYPE_CHECKING:
     from hlow.gpu.driver import Driver, Work
 
@@ -36,6 +38,7 @@ class Repeat(NamedTuple):
 
     def run(self, driver: Driver, bases: Bases) -> None:
         for _ in range(self.trips):
+            stopping.check()
             run_each(self.body, driver, bases)
 
 
@@ -51,6 +54,7 @@ class Loop(NamedTuple):
     def run(self, driver: Driver, bases: Bases) -> None:
         run_each(self.condition, driver, bases)
         while _read(driver, bases, self.predicate, np.bool_):
+            stopping.check()
             run_each([*self.body, *self.condition], driver, bases)
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from hlow.errors import ShapeError, UnsupportedError
 from hlow.ir import Dims, DType, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.dtypes import BY_TEXT, C64, C128, F32, F64, S32
+from hlow.recipes.slices import take
 
 
 class Signature(NamedTuple):
@@ -161,4 +162,4 @@ def as_pairs(x: Node) -> Node:
 
 
 def from_pairs(x: Node) -> Node:
-    return make(Op.COMPLEX, *[build.reshape(build.slice_along(x, -1, i, i + 1), x.dims[:-1]) for i in (0, 1)])
+    return make(Op.COMPLEX, take(x, -1, 0), take(x, -1, 1))

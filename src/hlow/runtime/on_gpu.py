@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import threading
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hlow.errors import DeviceError
 from hlow.gpu import array, cuda, dlpack
 from hlow.gpu.array import Array
-from hlow.gpu.calls import in_declared_layouts
+from hlow.gpu.calls import in_declared_layouts, through_host
 from hlow.gpu.compiler import Code
 from hlow.gpu.dialects import ALIGNMENT
-from hlow.gpu.driver import Driver, HostArray
+from hlow.gpu.driver import Driver, HostArray, LibraryCall
 from hlow.gpu.executor import Executor
 from hlow.gpu.offload import Offload
+from hlow.gpu.offload.routines import as_program, suited_to_libraries
 from hlow.gpu.simulator import Simulator
 from hlow.host import Host
 from hlow.ir import Computation, Dims, Node, Op, Shape, build, make
@@ -46,7 +48,9 @@ class Gpus(Backend):
             return self._drivers[device]
 
     def compile(self, build: Build) -> Compiled:
-        return Compiled(load(self.driver_of(build.device), build.entry, build.options, build.donated, build.host))
+        run = load(self.driver_of(build.device), build.entry, build.options, build.donated, build.host)
+        wanted = [(build.device, x.dtype.numpy, x.dims) for x in build.entry.parameters]
+        return Compiled(run, functools.partial(_with_shortcut, run, wanted))
 
     def put(self, array: HostArray, device: str) -> Array:
         return _uploaded(self.driver_of(device), array)
@@ -67,10 +71,38 @@ class Gpus(Backend):
 
 def load(driver: Driver, entry: Computation, options: Options, donated: Collection[int], host: Host) -> Runner:
     """Compile a prepared program for a device."""
-    fused = optimise(in_declared_layouts(entry, driver.name), driver.target, options, Offload(driver.accepts, options))
-    code = Code(fused, driver.target, options, donated, driver.dialect, lambda x: driver.routine(x).workspace_bytes)
+    entry = suited_to_libraries(in_declared_layouts(entry, driver.name))
+    fused = optimise(entry, driver.target, options, Offload(driver.accepts, options))
+    call_for = functools.cache(lambda routine: driver.routine(routine) or _on_host(driver, routine, options))
+    code = Code(fused, driver.target, options, donated, driver.dialect, lambda x: call_for(x).workspace_bytes)
     with driver.current():
-        return functools.partial(_run, Executor(code, driver, host), list(entry.result_shape.leaves()), donated)
+        executor = Executor(code, driver, host, call_for)
+    return functools.partial(_run, executor, list(entry.result_shape.leaves()), donated)
+
+
+def _on_host(driver: Driver, routine: Node, options: Options) -> LibraryCall:
+    """A routine that the device's libraries lack, compiled for the CPU and run on copies."""
+    from hlow.runtime import on_cpu
+
+    program = as_program(routine)
+    run = on_cpu.BACKEND.compile(Build(program, "cpu", replace(options, dump=""), frozenset(), Host("cpu"))).run
+
+    def compute(inputs: Sequence[HostArray], outputs: Sequence[HostArray]) -> None:
+        for output, result in zip(outputs, run(*inputs), strict=True):
+            output[...] = result
+
+    shapes = [x.shape for x in routine.operands], list(routine.type.leaves())
+    return LibraryCall(functools.partial(through_host, driver, *shapes, compute), is_capturable=False)
+
+
+def _with_shortcut(run: Runner, wanted: list[tuple[Any, ...]], general: Runner) -> Runner:
+    """Arrays that are on the device already, and are just what the program takes, need no more checks."""
+
+    def call(*positional: Any, **named: Any) -> tuple[Any, ...]:
+        given = [type(x) is Array and (x.hlow_device, x.dtype, x.shape) for x in positional]
+        return run(*positional) if given == wanted and not named else general(*positional, **named)
+
+    return call
 
 
 def _uploaded(driver: Driver, value: HostArray) -> Array:
@@ -82,22 +114,27 @@ def _run(executor: Executor, shapes: list[Shape], donated: Collection[int], *arg
     driver, donations = executor.driver, executor.code.plan.donations
     with driver.current():
         given = [x if isinstance(x, Array) else array.from_host(driver, x) for x in arguments]
-        times = Counter(map(array.address_of, given)) if donated else Counter()
-        inputs = [x if _is_usable(x, i in donated, times) else array.copy_of(x) for i, x in enumerate(given)]
-        outputs = [inputs[donations[i]] if i in donations else array.empty(driver, x) for i, x in enumerate(shapes)]
+        inputs = [x if array.address_of(x) % ALIGNMENT == 0 else array.copy_of(x) for x in given]
+        if donated:
+            _copy_what_is_shared(inputs, donated)
+        outputs = [
+            array.reshaped(inputs[donations[i]], x) if i in donations else array.empty(driver, x)
+            for i, x in enumerate(shapes)
+        ]
         try:
-            executor.run(*([array.address_of(x) for x in arrays] for arrays in (inputs, outputs)))
+            executor.run(list(map(array.address_of, inputs)), list(map(array.address_of, outputs)))
         finally:
-            if borrowed := [x for x in given if array.is_borrowed(x)]:
+            if borrowed := list(filter(array.is_borrowed, given)):
                 driver.hold(borrowed)
-    return tuple(map(array.reshaped, outputs, shapes))
+    return tuple(outputs)
 
 
-def _is_usable(x: Array, is_donated: bool, times: Counter[int]) -> bool:
-    """Kernels need alignment, and overwrite only memory that is hlow's own and is no other argument's."""
-    if is_donated:
-        return not array.is_borrowed(x) and times[array.address_of(x)] == 1
-    return array.address_of(x) % ALIGNMENT == 0
+def _copy_what_is_shared(inputs: list[Array], donated: Collection[int]) -> None:
+    """Kernels overwrite only memory that is hlow's own and is no other argument's."""
+    times = Counter(map(array.address_of, inputs))
+    for i in donated:
+        if array.is_borrowed(inputs[i]) or times[array.address_of(inputs[i])] > 1:
+            inputs[i] = array.copy_of(inputs[i])
 
 
 def _row_major(driver: Driver, foreign: dlpack.Foreign) -> Array:

@@ -20,47 +20,33 @@ if TYPE_CHECKING:
 
 _DATA_TYPES = {F32: 0, F64: 1, F16: 2, S8: 3, C64: 4, C128: 5, S32: 10, BF16: 14}  # cudaDataType_t
 _COMPUTE_TYPES = {F32: "32F", C64: "32F", F64: "64F", C128: "64F", S32: "32I"}
-_REFUSALS = ("NOT_SUPPORTED", "INVALID_VALUE", "ARCH_MISMATCH")
-_MOST_WORKSPACE = {"sm_80": 4 << 20, "sm_90": 32 << 20}  # as NVIDIA advises
 _MOST_ALGORITHMS = 8
+_MOST_BATCHES = 65535  # the heuristics may pass more, which then fail to launch
 
 
 def algorithms(driver: Cuda, handle: int, description: Description) -> list[LibraryCall]:
     """The ways that cuBLASLt has, best first."""
-    if max(*description.lhs.dims, *description.result.dims) > S32.max:
+    if max(*description.lhs.dims, *description.result.dims) > S32.max or description.result.dims[0] > _MOST_BATCHES:
         return []
-    try:
-        matmul = _Matmul(driver, handle, description)
-        found = matmul.heuristics()
-    except api.library("cublasLt").cuBLASLtError as error:
-        if api.library("cublas").Status(error.status).name not in _REFUSALS:
-            raise
-        return []
+    matmul = _Matmul(driver, handle, description)
+    found = matmul.heuristics()
     usable = [found[i : i + 1] for i in np.flatnonzero(found["state"] == 0)]
     return [LibraryCall(partial(matmul.run, x), int(x["workspace_size"][0])) for x in usable]
 
 
 class _Matmul:
     def __init__(self, driver: Cuda, handle: int, description: Description) -> None:
-        self.driver, self.handle, self.names, self.lt = (
-            driver,
-            handle,
-            list(description.arrays),
-            api.library("cublasLt"),
-        )
-        blas, scale = (
-            api.library("cublas"),
-            F32 if description.result.dtype.is_narrow_float else description.result.dtype,
-        )
+        self.driver, self.handle, self.names = driver, handle, list(description.arrays)
+        self.lt, blas = api.library("cublasLt"), api.library("cublas")
+        scale = F32 if description.result.dtype.is_narrow_float else description.result.dtype
         compute = blas.ComputeType[f"COMPUTE_{_COMPUTE_TYPES[scale]}{'_FAST_TF32' * description.may_use_tf32}"]
         self.alpha, self.beta = (np.array(x, scale.numpy) for x in (description.alpha, description.beta))
         self.operation = self._create("matmul_desc", compute, _DATA_TYPES[scale])
         self.a, self.b, self.d = map(self._layout, (description.rhs, description.lhs, description.result))
         a, b = (blas.Operation["N" if x.strides[2] == 1 else "T"] for x in (description.rhs, description.lhs))
-        steps = ["RELU"] * description.has_relu + ["BIAS"] * description.has_bias
-        self._set(
-            "matmul_desc", self.operation, TRANSA=a, TRANSB=b, EPILOGUE=self.lt.Epilogue["_".join(steps) or "DEFAULT"]
-        )
+        steps = filter(None, [description.activation.upper(), "BIAS" * description.has_bias])
+        epilogue = self.lt.Epilogue["_".join(steps) or "DEFAULT"]
+        self._set("matmul_desc", self.operation, TRANSA=a, TRANSB=b, EPILOGUE=epilogue)
         if description.has_bias:
             self._set("matmul_desc", self.operation, BIAS_POINTER=ALIGNMENT)  # the heuristics look at its alignment
 
@@ -85,7 +71,9 @@ class _Matmul:
     def heuristics(self) -> HostArray:
         """A split sum may meet only in a second pass, at full precision, so every result repeats."""
         wishes: dict[str, Any] = {f"MIN_ALIGNMENT_{matrix}_BYTES": ALIGNMENT for matrix in "ABCD"}
-        wishes["MAX_WORKSPACE_BYTES"] = _MOST_WORKSPACE[self.driver.target.processor]
+        wishes["MAX_WORKSPACE_BYTES"] = (
+            4 if self.driver.target.processor == "sm_80" else 32
+        ) << 20  # as NVIDIA advises
         preference = self._create("matmul_preference")
         self._set("matmul_preference", preference, REDUCTION_SCHEME_MASK=self.lt.ReductionScheme.COMPUTE_TYPE, **wishes)
         found, count = np.zeros(_MOST_ALGORITHMS, self.lt.matmul_heuristic_result_dtype), np.zeros((), np.int32)

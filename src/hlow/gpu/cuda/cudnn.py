@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,17 +23,12 @@ _MOST_WORKSPACE = 1 << 28
 
 def algorithms(driver: Cuda, handle: Any, description: Description) -> Iterator[LibraryCall]:
     """The ways that cuDNN has, best first. Each is built only when it is asked for."""
-    if description.alpha != 1 or description.beta not in (0, 1):
+    if description.alpha != 1 or description.beta not in (0, 1) or description.activation == "gelu":
         return
     cudnn = api.library("cudnn")
-    barred = [*_BARRED, *["TENSOR_CORE"] * (description.lhs.dtype is F32 and not description.may_use_tf32)]
     graph, tensors = _graph(handle, description)
     try:
-        graph.validate()
-        graph.build_operation_graph()
-        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        graph.deselect_numeric_notes([getattr(cudnn.numerical_note, name) for name in barred])
-        graph.check_support()
+        _plan(graph, description)
     except cudnn.cudnnGraphNotSupportedError:
         return
 
@@ -43,25 +37,44 @@ def algorithms(driver: Cuda, handle: Any, description: Description) -> Iterator[
         graph.execute_plan_at_index(dict(zip(tensors, addresses)), addresses[-1], plan, handle)
 
     for plan in range(graph.get_execution_plan_count()):
-        with suppress(cudnn.cudnnGraphNotSupportedError, NotImplementedError, ValueError):  # it is refused, or barred
+        try:
             graph.build_plan_at_index(plan)
-            if (workspace := graph.get_workspace_size_plan_at_index(plan)) <= _MOST_WORKSPACE:
-                yield LibraryCall(partial(run, plan), workspace)
+        except (cudnn.cudnnGraphNotSupportedError, NotImplementedError, ImportError, ValueError):
+            continue  # it is refused, or barred
+        yield LibraryCall(partial(run, plan), graph.get_workspace_size_plan_at_index(plan))
+
+
+def _plan(graph: Any, description: Description) -> None:
+    cudnn = api.library("cudnn")
+    graph.validate()
+    graph.build_operation_graph()
+    # The engines of last resort are slower than a good one and a kernel for the epilogue.
+    is_fused = description.beta or description.has_bias or description.activation
+    graph.create_execution_plans([cudnn.heur_mode.A] if is_fused else [cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+    barred = [*_BARRED, *["TENSOR_CORE"] * (description.lhs.dtype is F32 and not description.may_use_tf32)]
+    graph.deselect_numeric_notes([getattr(cudnn.numerical_note, name) for name in barred])
+    graph.deselect_workspace_greater_than(_MOST_WORKSPACE)
+    if is_fused and not description.is_tuned:
+        graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])  # each is a run of a C++ compiler
 
 
 def _graph(handle: Any, description: Description) -> tuple[Any, list[Any]]:
     """The graph, and its tensors in the order of the description's arrays."""
-    cudnn, dtype = api.library("cudnn"), description.result.dtype
-    stored, wide = (getattr(cudnn.data_type, _DATA_TYPES[x]) for x in (dtype, F64 if dtype is F64 else F32))
-    graph = cudnn.pygraph(io_data_type=stored, intermediate_data_type=wide, compute_data_type=wide, handle=handle)
+    cudnn = api.library("cudnn")
+    types = {dtype: getattr(cudnn.data_type, name) for dtype, name in _DATA_TYPES.items()}
     *operands, (_, result) = description.arrays.items()
-    tensors = [graph.tensor(dim=list(x.dims), stride=list(x.strides), name=name) for name, x in operands]
+    wide = types[F64 if result.dtype is F64 else F32]
+    graph = cudnn.pygraph(intermediate_data_type=wide, compute_data_type=wide, handle=handle)
+    tensors = [
+        graph.tensor(dim=list(x.dims), stride=list(x.strides), data_type=types[x.dtype], name=name)
+        for name, x in operands
+    ]
     window = dict(zip(("pre_padding", "post_padding", "stride", "dilation"), map(list, zip(*description.window))))
     total = getattr(graph, _METHODS[description.kind])(*tensors[:2], **window)
     total.set_dim(list(result.dims)).set_stride(list(result.strides))  # a gradient's size cannot be inferred
     for addend in tensors[2:]:
         total = graph.add(total, addend)
-    if description.has_relu:
+    if description.activation:
         total = graph.relu(total)
-    total.set_output(True).set_data_type(stored).set_dim(list(result.dims)).set_stride(list(result.strides))
-    return graph, [*tensors, total]
+    total.set_output(True).set_data_type(types[result.dtype])
+    return graph, [*tensors, total.set_dim(list(result.dims)).set_stride(list(result.strides))]

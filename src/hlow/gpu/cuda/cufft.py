@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from hlow.errors import HlowError
 from hlow.gpu.cuda import api
+from hlow.index.rounding import round_up
 from hlow.ir import Dims, Shape
 from hlow.ir.dtypes import F32, F64
 
@@ -32,7 +33,9 @@ class Transform:
         given, made = half if kind == "IRFFT" else whole, half if kind == "RFFT" else whole
         layouts = given, 1, math.prod(given), made, 1, math.prod(made)
         own = cufft.make_plan_many64(self.plan, len(lengths), whole, *layouts, cufft.Type[name], operand.dims[0])
-        self.spare_at = own + -own % 256  # a copy of the operand, for the transform that overwrites it
+        self.spare_at = round_up(
+            own, api.WORKSPACE_ALIGNMENT
+        )  # a copy of the operand, for the transform that overwrites it
         self.workspace_bytes = self.spare_at + self.nbytes * (kind == "IRFFT")
 
     def __call__(self, addresses: Sequence[int]) -> None:
@@ -41,12 +44,11 @@ class Transform:
             self.driver.copy(workspace + self.spare_at, source, self.nbytes)
             source = workspace + self.spare_at
         self.cufft.set_stream(self.plan, self.driver.queue)
-        if self.spare_at:
-            self.cufft.set_work_area(self.plan, workspace)
+        self.cufft.set_work_area(self.plan, workspace)
         self.execute(self.plan, source, destination, *{"FFT": [-1], "IFFT": [1]}.get(self.kind, []))
 
 
 def _destroy(driver: Cuda, cufft: Any, plan: int) -> None:
-    with suppress(HlowError), driver.current():
+    with suppress(HlowError, cufft.cuFFTError), driver.current():  # after a kernel's fault every call fails
         driver.wait()
         cufft.destroy(plan)

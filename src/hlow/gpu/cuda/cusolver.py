@@ -11,6 +11,7 @@ import numpy as np
 
 from hlow.gpu.cuda import api
 from hlow.gpu.driver import Driver
+from hlow.index.rounding import round_up
 from hlow.ir import Shape
 from hlow.ir.dtypes import C64, C128, F32, F64, S32
 from hlow.recipes.routines import Routine
@@ -22,12 +23,14 @@ _SMALL = 128  # rows or columns, up to which a batch goes in one call where the 
 class Factorisation:
     """A routine of `recipes.routines`. The method of its name takes the addresses of one item of the batch."""
 
-    def __init__(self, driver: Driver, blas_handle: int, solver_handle: int, routine: Routine) -> None:
+    def __init__(self, driver: Driver, handle_of: Callable[[str], int], routine: Routine) -> None:
         self.driver, self.routine, self.has = driver, routine, routine.options.__contains__
+        self.blas_handle = handle_of("cublas")
+        self.solver_handle = 0 if routine.name == "triangular_solve" else handle_of("cusolverDn")
         self.blas, self.solver = api.library("cublas"), api.library("cusolverDn")
-        self.blas_handle, self.solver_handle = blas_handle, solver_handle
-        self.blas.set_stream(blas_handle, driver.stream)
-        self.solver.set_stream(solver_handle, driver.stream)
+        self.blas.set_stream(self.blas_handle, driver.stream)
+        if self.solver_handle:
+            self.solver.set_stream(self.solver_handle, driver.stream)
         self.m, self.n, self.k, self.p, self.q = routine.sizes.values()
         self.prefix, is_complex = _PREFIXES[routine.dtype], routine.dtype.is_complex
         self.orthogonal, self.symmetric = ("un", "he") if is_complex else ("or", "sy")
@@ -46,25 +49,25 @@ class Factorisation:
     def measure(self) -> int:
         """The bytes of workspace, found by going through the steps for one item, and queueing nothing."""
         self._is_measuring, self._unused = True, 0
-        self._each(self._with_spares(dict.fromkeys(self.routine.results, 0)), 1)
+        self._each(self._arrays(dict.fromkeys(self.routine.operands, 0), dict.fromkeys(self.routine.results, 0)), 1)
         self._is_measuring = False
         return self._unused
 
     def __call__(self, addresses: Sequence[int]) -> None:
         routine, self._unused = self.routine, addresses[-1]
         given = dict(zip(routine.operands, addresses))
-        arrays = self._with_spares(dict(zip(routine.results, addresses[len(given) :])))
+        arrays = self._arrays(given, dict(zip(routine.results, addresses[len(given) :])))
         for name, address in arrays.items():
-            if name in given:
-                self.driver.copy(address, given[name], routine.batch * self.shapes[name].nbytes)
-            else:
+            if name not in given:
                 self.driver.zero(address, routine.batch * self.shapes[name].nbytes)  # some options leave it unwritten
+            elif address != given[name]:
+                self.driver.copy(address, given[name], routine.batch * self.shapes[name].nbytes)
         self._each(arrays, routine.batch)
 
-    def _with_spares(self, results: dict[str, int]) -> dict[str, int]:
-        """cuSOLVER may overwrite any operand."""
-        batch = self.routine.batch
-        return results | {x: self._take(batch * shape.nbytes) for x, shape in self.shapes.items() if x not in results}
+    def _arrays(self, given: dict[str, int], results: dict[str, int]) -> dict[str, int]:
+        """Where the library finds each array. cuSOLVER may overwrite any operand, so it gets copies."""
+        known, batch = (results if self.solver_handle else given | results), self.routine.batch
+        return known | {x: self._take(batch * shape.nbytes) for x, shape in self.shapes.items() if x not in known}
 
     def _each(self, arrays: dict[str, int], count: int) -> None:
         start, method = self._unused, getattr(self, self.routine.name)
@@ -73,7 +76,7 @@ class Factorisation:
             method(**{name: address + i * self.shapes[name].nbytes for name, address in arrays.items()})
 
     def _take(self, nbytes: int) -> int:
-        address, self._unused = self._unused, self._unused + nbytes + -nbytes % 256
+        address, self._unused = self._unused, self._unused + round_up(nbytes, api.WORKSPACE_ALIGNMENT)
         return address
 
     def _queue(self, function: Callable[..., None], *arguments: Any) -> None:
@@ -95,6 +98,8 @@ class Factorisation:
     def _workspace(self, name: str, *arguments: int) -> tuple[int, int]:
         """Its address, and its length in elements."""
         length = getattr(self.solver, f"{self.prefix}{name}_buffer_size")(self.solver_handle, *arguments)
+        if length < 0:
+            raise OverflowError("INVALID_SIZE: its workspace has too many elements to count in 32 bits")
         return self._take(length * self.routine.dtype.itemsize), length
 
     def _solve(self, name: str, *arguments: int, info: int) -> None:
@@ -141,7 +146,7 @@ class Factorisation:
         """By Jacobi's method, which alone takes wide matrices. It gives V, and wants room for U and V regardless."""
         m, n, itemsize, vectors = self.m, self.n, self.routine.dtype.itemsize, self.has("vectors")
         u, v = u if vectors else self._take(m * self.k * itemsize), self._take(n * max(self.k, self.q) * itemsize)
-        arguments = int(vectors), int(not self.has("full")), m, n, a, m, s, u, m, v, n
+        arguments = int(vectors), int(not (vectors and self.has("full"))), m, n, a, m, s, u, m, v, n
         self._solver("gesvdj", *arguments, *self._workspace("gesvdj", *arguments, self._jacobi), info, self._jacobi)
         if vectors:
             terms = self.one.ctypes.data, v, n, self.zero.ctypes.data, vt, self.q

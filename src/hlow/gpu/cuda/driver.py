@@ -57,9 +57,8 @@ class Cuda(Driver):
         cu, device = bindings(), call("cuDeviceGet", number)
 
         def attribute(name: str) -> int:
-            return int(
-                call("cuDeviceGetAttribute", getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
-            )
+            wanted = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(call("cuDeviceGetAttribute", wanted, device))
 
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         if capability < _OLDEST_CAPABILITY or not attribute("MEMORY_POOLS_SUPPORTED"):
@@ -67,19 +66,20 @@ class Cuda(Driver):
         sizes = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_THREADS_PER_MULTIPROCESSOR")
         self.target = describe_nvidia(capability, *sizes)
         self.context = call("cuDevicePrimaryCtxRetain", device)
+        self._current = _Current(self.context)
         self._held: deque[tuple[Any, object]] = deque()
         self._releasing = threading.Lock()
         with self.current():
             apart = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
             self.stream, self._capturing_stream = (int(call("cuStreamCreate", apart)) for _ in range(2))
-            self._pool = _create_pool(number)
+            self.pool = _create_pool(number)
         self._libraries, self._diversion = Libraries(self), threading.local()
         self.graph_lock = threading.Lock()  # a graph serves one call at a time, and so does the capturing stream
 
     @property
     def queue(self) -> int:
         """The stream that this thread's kernels and copies go to."""
-        return getattr(self._diversion, "stream", self.stream)
+        return int(vars(self._diversion).get("stream", self.stream))
 
     @contextmanager
     def diverted(self) -> Iterator[int]:
@@ -90,21 +90,17 @@ class Cuda(Driver):
         finally:
             del self._diversion.stream
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        call("cuCtxPushCurrent", self.context)
-        try:
-            yield
-        finally:
-            call("cuCtxPopCurrent")
+    def current(self) -> AbstractContextManager[None]:
+        return self._current
 
     def allocate(self, nbytes: int) -> int:
-        with suppress(DeviceError):
-            return int(call("cuMemAllocFromPoolAsync", nbytes, self._pool, self.stream))
-        self.wait()  # so that all that was freed is back in the pool, and can be given back to the system
-        call("cuMemPoolTrimTo", self._pool, 0)
         try:
-            return int(call("cuMemAllocFromPoolAsync", nbytes, self._pool, self.stream))
+            return int(call("cuMemAllocFromPoolAsync", nbytes, self.pool, self.stream))
+        except DeviceError:
+            self.wait()  # so that all that was freed is back in the pool, and can be given back to the system
+        call("cuMemPoolTrimTo", self.pool, 0)
+        try:
+            return int(call("cuMemAllocFromPoolAsync", nbytes, self.pool, self.stream))
         except DeviceError:
             free, total = call("cuMemGetInfo")
             sizes = f"{nbytes:,} bytes were asked for, and {free:,} of {total:,} are free"
@@ -119,8 +115,7 @@ class Cuda(Driver):
         if source.size:
             call("cuMemcpyHtoDAsync", destination, source.ctypes.data, source.nbytes, self.stream)
             # By now the driver has staged pageable memory, which has no type; pinned memory it reads later.
-            wanted = [bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE]
-            if call("cuPointerGetAttributes", 1, wanted, source.ctypes.data)[0]:
+            if _pointer_attribute("MEMORY_TYPE", source.ctypes.data):
                 self.wait()
 
     def download(self, destination: HostArray, source: int) -> None:
@@ -173,13 +168,19 @@ class Cuda(Driver):
             kernel.name, kernel.grid, kernel.block, kernel.shared_bytes
         )
 
-    def routine(self, node: Node) -> LibraryCall:
+    def routine(self, node: Node) -> LibraryCall | None:
         with self.current():
             return self._libraries.routine(node)
 
     def accepts(self, description: Description) -> bool:
         with self.current():
             return self._libraries.product(description) is not None
+
+    def reaches(self, address: int) -> bool:
+        kind = _pointer_attribute("MEMORY_TYPE", address)
+        if kind == bindings().CUmemorytype.CU_MEMORYTYPE_DEVICE and not _pointer_attribute("IS_MANAGED", address):
+            return _pointer_attribute("DEVICE_ORDINAL", address) == self.dlpack_device[1]
+        return bool(kind)
 
     def with_graphs(self, steps: Sequence[Step], bases: int) -> Sequence[Step]:
         if call("cuDriverGetVersion") < graphs.OLDEST_DRIVER:
@@ -196,6 +197,17 @@ class Cuda(Driver):
             with suppress(ImportError):
                 return functools.partial(_within, api.module("nvtx").annotate(name, domain="hlow"), work)
         return work
+
+
+class _Current:
+    def __init__(self, context: Any) -> None:
+        self.context = context
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent", self.context)
+
+    def __exit__(self, *error: object) -> None:
+        call("cuCtxPopCurrent")
 
 
 def _within(annotation: AbstractContextManager[object], work: Work, addresses: Sequence[int]) -> None:
@@ -248,13 +260,15 @@ def _create_pool(number: int) -> Any:
     properties.location.type, properties.location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, number
     pool = call("cuMemPoolCreate", properties)
     # By default a pool gives all its spare memory back at every wait.
-    call(
-        "cuMemPoolSetAttribute",
-        pool,
-        cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
-        cu.cuuint64_t(2**64 - 1),
-    )
+    threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+    call("cuMemPoolSetAttribute", pool, threshold, cu.cuuint64_t(2**64 - 1))
     return pool
+
+
+def _pointer_attribute(name: str, address: int) -> int:
+    """It is 0 for memory that the driver does not know."""
+    wanted = getattr(bindings().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+    return int(call("cuPointerGetAttributes", 1, [wanted], address)[0])
 
 
 def _recorded(stream: int) -> Any:

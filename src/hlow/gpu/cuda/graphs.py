@@ -1,28 +1,32 @@
 """Steps as one CUDA graph: built once, and then only pointed at new addresses.
 
 The graph is a chain. Its links are pieces, each a child graph captured from a few tasks, and conditional nodes, whose
-bodies are chains again. When addresses change, only the pieces that use them are captured afresh.
+bodies are chains again. When addresses change, only the pieces that use them are replaced.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hlow.errors import ExecutionError, HlowError
+from hlow.errors import ExecutionError, HlowError, UnsupportedError
 from hlow.gpu.cuda.api import bindings, call
 from hlow.gpu.driver import Memory
-from hlow.gpu.steps import Bases, Choose, Loop, Place, Repeat, Step, Task
+from hlow.gpu.steps import Bases, Choose, Loop, Place, Repeat, Step, Task, run_each
 
 if TYPE_CHECKING:
     from hlow.gpu.cuda.driver import Cuda
 
 OLDEST_DRIVER = 12080  # for switch nodes
 _PIECE = 16  # tasks
+_KEPT_CAPTURES = 4  # of each piece, since a caller's arrays tend to take turns at a few addresses
+_ATTEMPTS = 2  # at building; a library may do on its first call what no capture allows
 
 # Each kernel sets the value that a conditional node goes by. The driver supplies the function that they call.
 _SETTERS = {
@@ -62,19 +66,31 @@ class _Chain:
 
 
 class Graph:
-    """Call it, within `driver.current()`, to queue its steps."""
+    """Call it, within `driver.current()`, to queue its steps. If the driver will not build it, the host runs them."""
 
     def __init__(self, driver: Cuda, steps: Sequence[Step]) -> None:
         self.driver, self.steps = driver, steps
         self._built: _Built | None = None
+        self._failures = 0
 
     def __call__(self, bases: Bases) -> None:
         with self.driver.graph_lock:
             built, self._built = self._built, None  # one that fails half way through an update is of no more use
-            if built is None or not built.moved_to(bases):
-                built = _Built(self.driver, self.steps, bases)
-            self._built = built
-            call("cuGraphLaunch", built.executable, self.driver.stream)
+            self._built = built if built and built.moved_to(bases) else self._build(bases)
+            if self._built:
+                call("cuGraphLaunch", self._built.executable, self.driver.stream)
+                return
+        run_each(self.steps, self.driver, bases)
+
+    def _build(self, bases: Bases) -> _Built | None:
+        if self._failures < _ATTEMPTS:
+            try:
+                return _Built(self.driver, self.steps, bases)
+            except (ExecutionError, UnsupportedError) as error:
+                self._failures += 1
+                message = f"hlow cannot build a CUDA graph, so it launches each kernel from the host: {error.message}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return None
 
 
 class _Built:
@@ -120,15 +136,17 @@ class _Builder:
             chain.add("cuGraphAddEmptyNode")
 
     def _piece(self, chain: _Chain, tasks: Sequence[Task]) -> None:
-        driver = self.driver
-        with _captured(driver, tasks, self.bases) as child:
-            node = chain.add("cuGraphAddChildGraphNode", child)
+        uses = sorted({base for task in tasks for base, _ in task.places})
+        captured = functools.lru_cache(_KEPT_CAPTURES)(functools.partial(_Captured, self.driver, tasks, uses))
+
+        def child(bases: Bases) -> Any:
+            return captured(*[bases[base] for base in uses]).graph
 
         def update(executable: Any, bases: Bases) -> None:
-            with _captured(driver, tasks, bases) as child:
-                call("cuGraphExecChildGraphNodeSetParams", executable, node, child)
+            call("cuGraphExecChildGraphNodeSetParams", executable, node, child(bases))
 
-        self.links.append(_Link(frozenset(base for task in tasks for base, _ in task.places), update))
+        node = chain.add("cuGraphAddChildGraphNode", child(self.bases))
+        self.links.append(_Link(frozenset(uses), update))
 
     def _control(self, chain: _Chain, step: Repeat | Loop | Choose) -> None:
         handle = call("cuGraphConditionalHandleCreate", chain.graph, self.driver.context, 0, 0)
@@ -172,34 +190,34 @@ class _Builder:
 
 
 def _unrolled(steps: Sequence[Step]) -> Iterator[Step]:
-    """A few trips are cheaper written out than counted."""
+    """Counting a trip costs a kernel and a decision, so a short body is written out until it fills a piece."""
     for step in steps:
-        if isinstance(step, Repeat):
-            body = list(_unrolled(step.body))
-            is_short = step.trips * len(body) <= _PIECE and all(isinstance(x, Task) for x in body)
-            yield from body * step.trips if is_short or step.trips <= 1 else [step]
-        else:
+        if not isinstance(step, Repeat):
             yield step
+            continue
+        body = list(_unrolled(step.body))
+        copies = max(_PIECE // max(len(body), 1), 1) if all(isinstance(x, Task) for x in body) else 1
+        trips, rest = divmod(step.trips, copies)
+        yield from [Repeat(trips, body * copies), *body * rest] if trips > 1 else body * step.trips
 
 
-@contextmanager
-def _captured(driver: Cuda, tasks: Sequence[Task], bases: Bases) -> Iterator[Any]:
-    """A graph of what some tasks queue. Whatever takes it makes a copy."""
-    with driver.diverted() as stream:
-        # Relaxed, since a finaliser or another thread may call the driver at any moment.
-        call("cuStreamBeginCapture", stream, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        try:
-            for task in tasks:
-                task.run(driver, bases)
-        except BaseException:
-            with suppress(HlowError):
-                call("cuGraphDestroy", call("cuStreamEndCapture", stream))
-            raise
-        graph = call("cuStreamEndCapture", stream)
-    try:
-        yield graph
-    finally:
-        call("cuGraphDestroy", graph)
+class _Captured:
+    """A graph of what some tasks queue, given the addresses of the bases that they use. Whatever takes it copies it."""
+
+    def __init__(self, driver: Cuda, tasks: Sequence[Task], uses: Sequence[int], *addresses: int) -> None:
+        at = dict(zip(uses, addresses))
+        with driver.diverted() as stream:
+            # Relaxed, since a finaliser or another thread may call the driver at any moment.
+            call("cuStreamBeginCapture", stream, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                for task in tasks:
+                    task.work([at[base] + offset for base, offset in task.places])
+            except BaseException:
+                with suppress(HlowError):
+                    call("cuGraphDestroy", call("cuStreamEndCapture", stream))
+                raise
+            self.graph = call("cuStreamEndCapture", stream)
+        weakref.finalize(self, _destroy, driver, "cuGraphDestroy", self.graph).atexit = False
 
 
 def _setter(driver: Cuda, name: str, handle: Any, address: int, number: int = 0) -> Any:

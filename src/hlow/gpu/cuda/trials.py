@@ -10,13 +10,14 @@ import numpy as np
 from hlow.gpu.cuda.api import call
 from hlow.gpu.driver import Driver, LibraryCall, Memory
 from hlow.gpu.offload.descriptions import Description
+from hlow.index.rounding import ceil_div
 
 _NAN, _SMALL = 0xFFFFFFFF, 0x3C003C00  # words that are so in every float type
 _TIMED_RUNS = 3
 
 
 def best_of(driver: Driver, description: Description, candidates: Sequence[LibraryCall]) -> LibraryCall | None:
-    if description.has_relu:
+    if description.activation:
         candidates = [x for x in candidates if _Trial(driver, description, x, _NAN).gives_nan()]
     if len(candidates) <= 1:
         return next(iter(candidates), None)
@@ -24,15 +25,15 @@ def best_of(driver: Driver, description: Description, candidates: Sequence[Libra
 
 
 class _Trial:
-    """A call that has run once, on arrays of its own."""
+    """A call that has run once, on memory of its own. All its operands are the same memory, filled with one word."""
 
     def __init__(self, driver: Driver, description: Description, candidate: LibraryCall, word: int) -> None:
         self.driver, self.work, self.dtype = driver, candidate.work, description.result.dtype
-        sizes = [view.nbytes for view in description.arrays.values()]
-        self.memory = [Memory(driver, nbytes) for nbytes in (*sizes, candidate.workspace_bytes)]
-        self.addresses = [memory.address for memory in self.memory]
-        for address, nbytes in zip(self.addresses, sizes):
-            driver.fill(address, -(-nbytes // 4), word)
+        *operands, result = [view.nbytes for view in description.arrays.values()]
+        self.memory = [Memory(driver, nbytes) for nbytes in (max(operands), result, candidate.workspace_bytes)]
+        given, *others = [memory.address for memory in self.memory]
+        driver.fill(given, ceil_div(max(operands), 4), word)
+        self.addresses = [given] * len(operands) + others
         self.work(self.addresses)
 
     def gives_nan(self) -> bool:

@@ -15,10 +15,12 @@ from hlow.passes.dots.products import Convolution
 Operand = tuple[Node, Callable[[Node], Node]]
 Spacing = tuple[int, int, int]  # a `Sliding`, less the zeros after
 
+_RESULT_TYPES = {F16: (F16, F32), BF16: (BF16, F32), F32: (F32,), F64: (F64,)}
+
 
 def offer(conv: Convolution) -> Offer | None:
     node, window = conv.node, conv.node.attrs["window"]
-    if node.dtype not in (F16, BF16, F32, F64) or any(x.dtype is not node.dtype for x in node.operands):
+    if node.dtype not in _RESULT_TYPES.get(conv.input.dtype, ()) or conv.kernel.dtype is not conv.input.dtype:
         return None
     if not 1 <= len(window) <= 3 or conv.is_thin:
         return None
@@ -88,8 +90,8 @@ def _offer(
 ) -> Offer | None:
     node, stored = conv.node, tuple(conv.node.dims[d] for d in order)
     unit = (1,) * (len(spacings) == 1)  # cuDNN wants two axes or three
-    laid_out = [lay_out(x).dims for x, lay_out in (lhs, rhs)]
-    a, b, c = (View.features_last(node.dtype, (x[0], x[-1], *unit, *x[1:-1])) for x in (*laid_out, stored))
+    shapes = [*[lay_out(x).shape for x, lay_out in (lhs, rhs)], node.shape.with_dims(stored)]
+    a, b, c = (View.features_last(x.dtype, (x.dims[0], x.dims[-1], *unit, *x.dims[1:-1])) for x in shapes)
     x, w, y = {Kind.FORWARD: (a, b, c), Kind.INPUT_GRADIENT: (c, b, a), Kind.FILTER_GRADIENT: (a, c, b)}[kind]
     window = tuple(map(_sliding, x.dims[2:], w.dims[2:], y.dims[2:], [(0, 1, 1)] * len(unit) + list(spacings)))
     if any(min(axis) < 0 for axis in window):

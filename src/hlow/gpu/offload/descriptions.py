@@ -9,6 +9,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from hlow.ir import Dims, DType, Node, Op, Shape, TupleShape, build, make
+from hlow.ir.dtypes import F32
 from hlow.ir.shapes import inverse_permutation, strides_of
 
 
@@ -52,7 +53,10 @@ class Sliding(NamedTuple):
 
 @dataclass(frozen=True)
 class Description:
-    """`relu(alpha * product + beta * side + bias)`. The side input is laid out as the result is."""
+    """`activation(alpha * product + beta * side + bias)`, rounded once.
+
+    The side input and the bias have the result's type, and the side input has its layout.
+    """
 
     kind: Kind
     lhs: View
@@ -62,7 +66,7 @@ class Description:
     alpha: float = 1.0
     beta: float = 0.0  # 0 if there is no side input
     has_bias: bool = False
-    has_relu: bool = False
+    activation: str = ""  # or "relu", or "gelu" in its tanh form
     may_use_tf32: bool = False
     is_tuned: bool = False  # whether the library's algorithms are timed, or its first choice is taken
 
@@ -84,7 +88,8 @@ class Description:
         text = f"{self.alpha} * " * (self.alpha != 1) + f"{self.lhs} x {self.rhs}"
         text += "".join(f" {tuple(axis)}" for axis in self.window) + " in tf32" * self.may_use_tf32
         text += f" + {self.beta} * side" * bool(self.beta) + " + bias" * self.has_bias
-        return f"relu({text})" if self.has_relu else text
+        text = f"{self.activation}({text})" if self.activation else text
+        return text if self.result.dtype is self.lhs.dtype else f"{text} as {self.result.dtype}"
 
 
 def description_of(routine: Node) -> Description | None:
@@ -106,7 +111,7 @@ class Move(NamedTuple):
 
 @dataclass(frozen=True)
 class Offer:
-    """A library call that could stand for some instructions, each of which is all that uses the one before."""
+    """A library call that could stand for some instructions, of which only the last is used by any other."""
 
     description: Description
     covered: tuple[Node, ...]
@@ -116,6 +121,16 @@ class Offer:
 
     def described(self, **changes: Any) -> Offer:
         return replace(self, description=replace(self.description, **changes))
+
+    def widened(self) -> Offer:
+        """A product of narrow floats as one of f32. TF32 holds them exactly."""
+
+        def wide(lay_out: Callable[[Node], Node]) -> Callable[[Node], Node]:
+            return lambda x: build.convert(lay_out(x), F32)
+
+        lhs, rhs = (view._replace(dtype=F32) for view in (self.description.lhs, self.description.rhs))
+        operands = tuple((x, wide(lay_out)) for x, lay_out in self.operands)
+        return replace(self, operands=operands).described(lhs=lhs, rhs=rhs, may_use_tf32=True)
 
     def as_stored(self, x: Node) -> Node:
         """An array like the last instruction's result, laid out like the library's."""
@@ -128,7 +143,7 @@ class Offer:
         routine = make(
             Op.ROUTINE,
             *[lay_out(renewed(x)) for x, lay_out in self.operands],
-            shape=TupleShape((Shape(product.dtype, self.stored),)),
+            shape=TupleShape((Shape(described.result.dtype, self.stored),)),
             origin=product.origin,
             name=described.kind.value,
             options=(described,),

@@ -9,6 +9,7 @@ import numpy as np
 
 from hlow.gpu.driver import HostArray
 from hlow.gpu.offload.descriptions import Description, Kind, View
+from hlow.recipes.library_calls.products import GELU_CUBIC
 
 _DROPPED_BITS = 13  # of an f32's significand, in TF32
 
@@ -28,7 +29,9 @@ def compute(description: Description, addresses: Sequence[int]) -> None:
             total += description.beta * arrays["side"].astype(wide)
         if description.has_bias:
             total += arrays["bias"]
-        result[...] = np.maximum(total, 0) if description.has_relu else total
+        if description.activation == "gelu":
+            total *= (1 + np.tanh(np.sqrt(2 / np.pi) * (total + GELU_CUBIC * total**3))) / 2
+        result[...] = np.maximum(total, 0) if description.activation == "relu" else total
 
 
 def _at(address: int, view: View) -> HostArray:
@@ -56,11 +59,8 @@ def _convolved(description: Description, lhs: HostArray, rhs: HostArray) -> Host
         ]
         patch, weights = padded[:, :, *places], w[:, :, *tap]
         assert list(patch.shape[2:]) == points, "the window does not give the size of y"
-        xs, ws, ys = (
-            patch.reshape(n, groups, c, -1),
-            weights.reshape(groups, -1, c),
-            y.reshape(n, groups, k // groups, -1),
-        )
+        xs, ys = patch.reshape(n, groups, c, -1), y.reshape(n, groups, k // groups, -1)
+        ws = weights.reshape(groups, -1, c)
         if kind is Kind.FORWARD:
             y += (ws @ xs).reshape(y.shape)
         elif kind is Kind.INPUT_GRADIENT:

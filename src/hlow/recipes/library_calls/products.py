@@ -16,6 +16,7 @@ from hlow.recipes.library_calls.call import Call, Results, handles
 from hlow.recipes.routines import transposed
 
 T = TypeVar("T")
+GELU_CUBIC = 0.044715  # in the tanh form, which is cuBLASLt's
 
 
 class _Settings:
@@ -45,7 +46,7 @@ class _Settings:
 
 
 def _gelu(x: Node) -> Node:
-    return x * 0.5 * (make(Op.TANH, (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+    return x * 0.5 * (make(Op.TANH, (x + x * x * x * GELU_CUBIC) * math.sqrt(2 / math.pi)) + 1)
 
 
 _ACTIVATIONS: Mapping[str, Callable[[Node], Node]] = {
@@ -75,6 +76,11 @@ def _scaled(x: Node, factor: complex, dtype: DType) -> Node:
     return x if factor == 1 else x * (factor if dtype.is_complex else factor.real)
 
 
+def _precision(config: _Settings) -> tuple[str, ...]:
+    is_loose = config.get("algorithm", str, "ALG_UNSET") in ("ALG_UNSET", "ALG_DOT_TF32_TF32_F32")
+    return () if is_loose and "HIGHEST" not in config.get("operand_precision", str, "") else ("highest", "highest")
+
+
 def _with_workspace(call: Call, *results: Node) -> Results:
     return [*results, None] if len(call.results) > len(results) else results
 
@@ -86,12 +92,9 @@ def _gemm(call: Call, a: Node, b: Node, *addends: Node) -> Results:
     numbers, wide = settings.get("dot_dimension_numbers", _Settings, {}), result.dtype.accumulator
     sides = [f"{side}_{role}" for side in ("lhs", "rhs") for role in ("batch", "contracting")]
     axes: dict[str, Any] = {f"{side}_dims": numbers.axes(f"{side}_dimensions") for side in sides}
-    precision = settings.get("precision_config", _Settings, {}).get("operand_precision", str, "")
-    axes["operand_precision"] = ("highest",) * 2 if "HIGHEST" in precision else ()
-    alpha, beta = (
-        complex(settings.get("alpha_real", float), settings.get("alpha_imag", float)),
-        settings.get("beta", float),
-    )
+    axes["operand_precision"] = _precision(settings.get("precision_config", _Settings, {}))
+    alpha = complex(settings.get("alpha_real", float), settings.get("alpha_imag", float))
+    beta = settings.get("beta", float)
     steps = settings.get("epilogue", str, "DEFAULT").lower().split("_")
     if len(addends) != bool(beta) + ("bias" in steps):
         raise ShapeError(f"beta and the epilogue do not fit {len(addends) + 2} operands")
@@ -99,9 +102,8 @@ def _gemm(call: Call, a: Node, b: Node, *addends: Node) -> Results:
     if beta:
         total += _scaled(addends[0], beta, wide)
     if "bias" in steps:
-        total += build.broadcast(
-            build.convert(addends[-1], wide), result.dims, (result.layout or [result.rank - 1])[:1]
-        )
+        minor = result.layout[0] if result.layout else result.rank - 1
+        total += build.broadcast(build.convert(addends[-1], wide), result.dims, [minor])
     activation = next((step for step in steps if step not in ("default", "bias", "aux")), "none")
     results = [_activated(activation, total), *[total] * ("aux" in steps)]
     return _with_workspace(call, *[build.convert(x, result.dtype) for x in results])
@@ -135,10 +137,7 @@ def _convolution(call: Call, x: Node, y: Node, bias: Node | None = None, side_in
     """The window and the labels are always those of the forward convolution."""
     settings, result = _Settings.of(call, "cudnn_conv_backend_config"), call.result(0)
     window, axes, groups = (call.node.attrs[name] for name in ("window", "dim_labels", "feature_group_count"))
-    if (
-        axes is None
-        or not x.shape.rank == y.shape.rank == result.rank == len(window) + 2 == len(axes.input_spatial) + 2
-    ):
+    if axes is None or {x.shape.rank, y.shape.rank, result.rank, len(axes.input_spatial) + 2} != {len(window) + 2}:
         raise ShapeError("dim_labels and window must cover each axis once")
     wide = F32 if result.dtype.is_integer else result.dtype.accumulator
     kind = next((name for name in _GRADIENTS if call.target.endswith(name)), "")

@@ -6,7 +6,8 @@ from hlow.errors import ShapeError
 from hlow.ir import Node, Op, build, make
 from hlow.ir.dtypes import S32
 from hlow.recipes.library_calls.call import Call, Results, handles
-from hlow.recipes.linalg import permutation_of, take, where_items
+from hlow.recipes.linalg import permutation_of, where_items
+from hlow.recipes.slices import take, with_axis, with_window_at
 
 
 def _count_from(start: int) -> Node:
@@ -14,12 +15,12 @@ def _count_from(start: int) -> Node:
 
 
 def _with_row(x: Node, i: Node, row: Node) -> Node:
-    starts = [_count_from(0)] * (x.shape.rank - 2) + [i, _count_from(0)]
-    return make(Op.DYNAMIC_UPDATE_SLICE, x, build.reshape(row, (*row.dims[:-1], 1, row.dims[-1])), *starts)
+    axis = x.shape.rank - 2
+    return with_window_at(x, axis, i, with_axis(row, axis))
 
 
 def _entry(row: Node, j: int) -> Node:
-    return build.reshape(build.slice_along(row, -1, j, j + 1), row.dims[:-1])
+    return take(row, -1, j)
 
 
 def _times(row: Node, factor: Node) -> Node:
@@ -53,11 +54,8 @@ def _cholesky_update(call: Call, r: Node, w: Node) -> Results:
 @handles("tridiagonal_solve_perturbed_ffi", "(cu|hip)_tridiagonal_solve_perturbed")
 def _perturbed_tridiagonal_solve(call: Call, below: Node, diagonal: Node, above: Node, b: Node) -> Results:
     """Elimination with partial pivoting, in which a pivot too small to divide by is made just large enough."""
-    if (
-        b.dtype.kind not in "fc"
-        or b.shape.rank < 2
-        or {below.shape, diagonal.shape, above.shape} != {b.shape.with_dims(b.dims[:-1])}
-    ):
+    diagonals = {below.shape, diagonal.shape, above.shape}
+    if b.dtype.kind not in "fc" or b.shape.rank < 2 or diagonals != {b.shape.with_dims(b.dims[:-1])}:
         raise ShapeError(f"the diagonals {below.shape}, {diagonal.shape} and {above.shape} cannot solve {b.shape}")
     if not b.shape.size:
         return [b]
@@ -72,11 +70,8 @@ def _perturbed_tridiagonal_solve(call: Call, below: Node, diagonal: Node, above:
         row = take(rows, -2, i)
         pivot = _entry(row, 0)
         nudge = build.select(pivot.eq(0), 1, make(Op.SIGN, pivot)) * build.convert(least, b.dtype)
-        rest = (
-            build.slice_along(row, -1, 3, row.dims[-1])
-            - _times(next_x, _entry(row, 1))
-            - _times(later_x, _entry(row, 2))
-        )
+        rest = build.slice_along(row, -1, 3, row.dims[-1])
+        rest = rest - _times(next_x, _entry(row, 1)) - _times(later_x, _entry(row, 2))
         found = _times(rest, 1 / build.select(abs(pivot) < least, pivot + nudge, pivot))
         return [i - 1, _with_row(x, i, found), found, next_x]
 
@@ -89,12 +84,8 @@ def _eliminated(rows: Node) -> Node:
     m, width = rows.dims[-2:]
 
     def without_first(row: Node) -> Node:
-        parts = [
-            build.slice_along(row, -1, 1, 3),
-            build.slice_along(row, -1, 0, 1).filled(0),
-            build.slice_along(row, -1, 3, width),
-        ]
-        return build.concatenate(parts, row.shape.rank - 1)
+        first, coefficients, sides = (build.slice_along(row, -1, *span) for span in ((0, 1), (1, 3), (3, width)))
+        return build.concatenate([coefficients, first.filled(0), sides], row.shape.rank - 1)
 
     def step(i: Node, rows: Node, held: Node) -> list[Node]:
         new = build.select(i < m - 1, take(rows, -2, i + 1), 0)
@@ -103,6 +94,5 @@ def _eliminated(rows: Node) -> Node:
         factor = build.select(_entry(pivot, 0).eq(0), 0, _entry(other, 0) / _entry(pivot, 0))
         return [i + 1, _with_row(rows, i, pivot), without_first(other - _times(pivot, factor))]
 
-    return build.loop([_count_from(0), rows, without_first(take(rows, -2, _count_from(0)))], lambda i, *_: i < m, step)[
-        1
-    ]
+    start = [_count_from(0), rows, without_first(take(rows, -2, 0))]
+    return build.loop(start, lambda i, *_: i < m, step)[1]
