@@ -109,6 +109,30 @@ def test_an_error_before_a_rank_joins_ends_the_job():
     assert "TIMED OUT" not in job.stdout
 
 
+@pytest.mark.parametrize("start", ["", "from mpi4py import MPI"], ids=["before MPI starts", "after"])
+@pytest.mark.parametrize(
+    ("mishap", "seconds", "message"),
+    [("sys.exit(0)", 0, "has exited without joining"), ("time.sleep(1000)", 1, "has not joined the job after 1 s")],
+)
+def test_a_rank_that_never_joins_ends_the_job(monkeypatch, start, mishap, seconds, message):
+    monkeypatch.setenv("HLOW_JOIN_SECONDS", str(seconds))
+    script = f"import os, sys, time, hlow\n{start}\nif os.environ['PMI_RANK'] == '1': {mishap}\nhlow.compile({SUM!r})"
+    job = launch(2, "-c", script)
+    assert job.returncode != 0 and message in job.stderr, job
+
+
+@pytest.mark.parametrize("start", ["", "from mpi4py import MPI"], ids=["before MPI starts", "after"])
+def test_ranks_that_need_no_other_may_end_at_any_time(start):
+    job = launch(3, "-c", f"import os, time, hlow\n{start}\ntime.sleep(int(os.environ['PMI_RANK']) / 4)")
+    assert (job.returncode, job.stdout, job.stderr) == (0, "", "")
+
+
+def test_a_late_rank_is_waited_for():
+    script = f"import os, time, hlow\ntime.sleep(3 * int(os.environ['PMI_RANK']))\nhlow.compile({SUM!r}, 'interpreter')"
+    job = launch(2, "-c", script)
+    assert (job.returncode, job.stdout, job.stderr) == (0, "", "")
+
+
 def test_the_command_runs_a_replica_on_each_rank(tmp_path):
     (tmp_path / "sum.hlo").write_text(SUM)
     np.save(tmp_path / "x0.npy", np.float32([1, 2]))

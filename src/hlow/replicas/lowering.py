@@ -19,8 +19,8 @@ from hlow.ir import Computation, Dims, DType, Node, Op, Spread, TupleShape, buil
 from hlow.ir.attributes import Alias
 from hlow.ir.dtypes import F32, S32
 from hlow.ir.rewrite import map_callees
-from hlow.passes.expand import COLLECTIVES
-from hlow.recipes.loops import window_at
+from hlow.recipes.collectives import COLLECTIVES
+from hlow.recipes.slices import window_at
 from hlow.replicas import transfers
 from hlow.replicas.groups import Groups, chains_of, device_groups
 from hlow.replicas.scheduling import combine_all_reduces, overlap_transfers

@@ -24,6 +24,7 @@ from hlow.errors import ArgumentError, DeviceError, ExecutionError
 from hlow.host.trees import Array
 from hlow.ir import Dims, DType, Op
 from hlow.replicas.groups import Groups
+from hlow.replicas.launcher import ABSENCE, is_under_hydra, join_seconds
 from hlow.replicas.transfers import Link, Transfer
 
 try:
@@ -58,7 +59,7 @@ class Rank(Link):
         super().__init__(MPI.COMM_WORLD.rank)
         self.count: int = MPI.COMM_WORLD.size
         self._everyone = tuple(range(self.count))
-        self._farewells = MPI.COMM_WORLD.Dup()  # copies, so as not to meet the user's own messages
+        self._farewells = _copy_of_world()  # copies, so as not to meet the user's own messages
         self._communicators: dict[Dims, Any] = {self._everyone: MPI.COMM_WORLD.Dup()}
         self._known: set[Groups] = {(self._everyone,)}
         self._handshakes: Counter[Dims] = Counter()
@@ -192,7 +193,37 @@ class Rank(Link):
             self._say_farewell("")
             MPI.Request.Waitall(self._unfinished)  # type: ignore[arg-type]
             return
-        # Finalising would wait for ranks that may be busy for hours.
+        _abort(process)
+
+
+def _copy_of_world() -> Any:
+    """Wait for every rank to join, unless one is known to have exited or is too late."""
+    limit, start = join_seconds(), time.monotonic()
+    copy, request = MPI.COMM_WORLD.Idup()
+    try:
+        while not request.Test():
+            waited = time.monotonic() - start
+            if waited > _BUSY_SECONDS and (rank := _absent_rank()):
+                raise ExecutionError(f"rank {rank} has exited without joining the job, and the others still need it")
+            if 0 < limit < waited:
+                raise ExecutionError(f"some rank has not joined the job after {limit} s (HLOW_JOIN_SECONDS)")
+            time.sleep(min(waited / 10, _BUSY_SECONDS))
+    except BaseException:
+        atexit.register(_abort, os.getpid())
+        raise
+    return copy
+
+
+def _absent_rank() -> str | None:
+    try:
+        return MPI.Lookup_name(ABSENCE) if is_under_hydra() else None
+    except MPI.Exception:
+        return None
+
+
+def _abort(process: int) -> None:
+    """Finalising would wait for ranks that may be busy for hours."""
+    if not MPI.Is_finalized() and process == os.getpid():
         sys.stdout.flush()
         time.sleep(_LAST_WORDS_SECONDS)
         MPI.COMM_WORLD.Abort(1)

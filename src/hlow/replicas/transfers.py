@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from hlow.errors import ExecutionError
 from hlow.host import register_custom_call, request_for
 from hlow.host.trees import Array
 from hlow.ir import Dims, DType, Node, Op, Shape, TupleShape, build, make
+from hlow.ir.cached import cached
 from hlow.ir.dtypes import BY_TEXT, U32
 from hlow.replicas.groups import Groups
 
@@ -43,15 +44,15 @@ class Transfer:
     size: int
     rings: Dims = ()  # the first members of those groups
 
-    @cached_property
+    @cached
     def text(self) -> str:
         return json.dumps(astuple(self))
 
-    @cached_property
+    @cached
     def tag(self) -> int:
         return zlib.crc32(self.text.encode())
 
-    @cached_property
+    @cached
     def group_of(self) -> dict[int, Dims]:
         return {device: group for group in self.groups for device in group}
 
@@ -143,7 +144,8 @@ class Link(ABC):
 
     def _complete(self, transfer: Transfer, given: Array, result: Array) -> Array:
         group = transfer.group_of.get(self.number, ())
-        is_unsent = not group or (transfer.kind == "shift" and group[0] == self.number not in transfer.rings)
+        heads_a_chain = transfer.kind == "shift" and group[:1] == (self.number,) and self.number not in transfer.rings
+        is_unsent = not group or heads_a_chain
         filled = given.size * (len(group) if transfer.kind == "gather" else 1)
         if group:
             self.move(transfer, group, given, result[:filled])

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hlow.errors import ArgumentError
-from hlow.ir import Computation, Module, Op
+from hlow.ir import Computation, Module
 from hlow.replicas.groups import spread_over
 from hlow.replicas.launcher import launched_ranks, own_rank
 from hlow.replicas.lowering import ACROSS_DEVICES, Lowering
 from hlow.replicas.threads import run_together
 from hlow.replicas.transfers import TRANSFER, Link
+from hlow.runtime.cache.keys import program_digest
 
 if TYPE_CHECKING:
     from hlow.replicas.mpi import Rank
@@ -60,6 +62,10 @@ class Replicas:
             raise ArgumentError(f"one process can run {_MOST_THREADS} replicas at most, not {count}; use mpiexec")
         self.spread = spread_over(self.count, module.spread)
 
+    @property
+    def are_threads(self) -> bool:
+        return self.rank is None and self.count > 1
+
     def lower(self, entry: Computation, device: str, *, deterministic: bool) -> Computation:
         """A prepared program, with transfers for its collectives."""
         if self.rank is None:
@@ -101,15 +107,4 @@ def jobs_for(call: Callable[..., Results], arguments: Sequence[Any], count: int)
 
 
 def _digest(entry: Computation, *numbers: int) -> str:
-    """The same in any process for programs that differ only in names."""
-    digest, computations = hashlib.sha256(repr(numbers).encode()), Module("", entry).computations()
-    places: dict[int, int] = {id(computation): i for i, computation in enumerate(computations)}
-    for computation in computations:
-        places |= {id(node): i for i, node in enumerate(computation.nodes)}
-        for node in computation.nodes:
-            attrs = [value for name, value in node.attrs.items() if name not in node.op.callee_attrs]
-            if node.op is Op.CONSTANT:
-                digest.update(np.ascontiguousarray(attrs.pop()).reshape(-1).view(np.uint8).data)
-            links = [places[id(x)] for x in (*node.operands, *node.callees)]
-            digest.update(ascii((node.op, node.type, attrs, links, node is computation.root)).encode())
-    return digest.hexdigest()
+    return hashlib.sha256(ascii((program_digest(entry, room=math.inf), numbers)).encode()).hexdigest()

@@ -31,9 +31,10 @@ def text_digest(text: str | bytes) -> str:
     return f"{type(text).__name__} {hashlib.sha256(data).hexdigest()}"
 
 
-def program_digest(entry: Computation) -> str | None:
-    """The same for programs that differ only in names. None if its constants would not fit in an entry."""
-    digest, computations, room = hashlib.sha256(), Module("", entry).computations(), store.largest_entry()
+def program_digest(entry: Computation, room: float | None = None) -> str | None:
+    """The same for programs that differ only in names. None if its constants exceed `room`: by default, an entry's."""
+    digest, computations = hashlib.sha256(), Module("", entry).computations()
+    room = store.largest_entry() if room is None else room
     numbers = {id(computation): i for i, computation in enumerate(computations)}
     for computation in computations:
         places, rows = {node: i for i, node in enumerate(computation.nodes)}, list[object]()
