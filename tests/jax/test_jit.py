@@ -103,12 +103,40 @@ def test_every_type_goes_in_out_and_into_large_constants(dtype):
     assert [np.asarray(x).tolist() for x in (same.T, constant, other[::-1])] == [values.tolist()] * 3
 
 
-def test_a_large_constant_does_not_travel_as_text(monkeypatch):
-    lengths = []
-    monkeypatch.setattr(modules, "parse", lambda text, *a, **k: lengths.append(len(text)) or hlow.parse(text, *a, **k))
-    table = np.arange(100_000, dtype=np.float32)
-    assert hlow.jit(lambda i: jnp.asarray(table)[i])(77_777) == 77_777
-    assert 0 < max(lengths) < 10_000
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e5m2", "float4_e2m1fn", "int4", "complex64"])
+@pytest.mark.parametrize("size", [1025, 2_100_000])
+def test_a_large_constant_does_not_travel_as_text(monkeypatch, dtype, size):
+    lengths, get_asm = [], modules.ir.Operation.get_asm
+
+    def measured(*args, **kwargs):
+        text = get_asm(*args, **kwargs)
+        lengths.append(len(text))
+        return text
+
+    monkeypatch.setattr(modules.ir.Operation, "get_asm", measured)
+    table = np.resize(np.arange(-6, 7).astype(getattr(jnp, dtype)), size)
+    assert np.asarray(hlow.jit(lambda: (table, 1))()[0]).tobytes() == table.tobytes()
+    assert 0 < max(lengths) < 1000
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "complex64"])
+def test_a_large_constant_of_one_value_is_not_taken_for_another(dtype):
+    ones, table = np.ones(2000, getattr(jnp, dtype)), (np.arange(2000) % 7).astype(getattr(jnp, dtype))
+    assert [np.asarray(x).tolist() for x in hlow.jit(lambda: (ones, table))()] == [ones.tolist(), table.tolist()]
+
+
+def test_results_are_on_hlow_when_their_sharding_is_left_open():
+    assert on_hlow(hlow.jit(jnp.negative, out_shardings=None)(X))
+
+
+def test_a_callable_with_an_attribute_named_trace_is_not_taken_for_a_jitted_one():
+    class Model:
+        trace = 3.0
+
+        def __call__(self, x):
+            return -x
+
+    assert hlow.compile(hlow.lower(Model(), X))(X)[0].tolist() == (-X).tolist()
 
 
 @pytest.mark.parametrize("device", ["cpu", "interpreter"])

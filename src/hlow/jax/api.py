@@ -31,7 +31,7 @@ def lower(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Module:
     """
     if not callable(function):
         raise ArgumentError(f"hlow.lower takes a function, not {type(function).__name__}")
-    jitted: Any = function if hasattr(function, "trace") else jax.jit(function)
+    jitted: Any = function if isinstance(function, jax.stages.Wrapped | Jitted) else jax.jit(function)
     mlir, callbacks = internals.lower(jitted.trace(*args, **kwargs))
     with naming_source_lines(mlir):
         return Lowered(mlir, callbacks, with_locations=True).module
@@ -52,7 +52,9 @@ class Jitted:
         self._sharding, self._devices = sharding, sharding.device_set
         self._calls_on_trust = 0
         self._has_results: bool | None = None
-        self._jitted: Any = jax.jit(function, **{"out_shardings": sharding, **arguments})
+        if arguments.get("out_shardings") is None:
+            arguments = {**arguments, "out_shardings": sharding}
+        self._jitted: Any = jax.jit(function, **arguments)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Looking for arrays on other devices costs as much as a small call, so while there are none it is seldom done.

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import math
 import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from jax.extend.mlir import ir
@@ -17,6 +18,7 @@ from hlow.errors import HlowError
 from hlow.frontends import parse
 from hlow.host import register_custom_call
 from hlow.ir import AnyShape, Shape, TupleShape
+from hlow.ir.dtypes import BY_MLIR
 
 Callback = Callable[..., Sequence[Any]]
 
@@ -24,7 +26,7 @@ _MOST_PRINTED = 1024  # elements of a constant
 _ELIDED = "dense_resource<__elided__>"
 _CALLBACK_TARGET = re.compile(r"@xla_ffi(?:_partitioned)?_python_cpu_callback\b")
 _SOURCE_LINE = re.compile(r'"([^"\n]+)":(\d+):\d+')
-_HEX = re.compile(r'dense<"0x(\w+)"')
+_DENSE_ELEMENTS = 18  # the builtin dialect's code for that attribute
 _DONATION_MARKS = "tf.aliasing_output", "jax.buffer_donor"
 _numbers = itertools.count()
 
@@ -123,9 +125,27 @@ def _large_constants(mlir: Any) -> list[bytes]:
 
 def _bytes_of(constant: Any) -> bytes | None:
     """Its elements, unless they are all the same."""
-    try:
-        value = constant.attributes["value"]
-        return None if value.is_splat else memoryview(value).tobytes()
-    except (TypeError, ValueError, BufferError):  # a type that jaxlib cannot show as a buffer
-        digits = _HEX.search(constant.get_asm(use_local_scope=True, assume_verified=True))
-        return bytes.fromhex(digits[1]) if digits else None
+    if (dtype := BY_MLIR.get(str(constant.result.type.element_type))) is None:
+        return None
+    if not dtype.is_complex:  # merely to look at such an attribute is an error, with all of it in the message
+        with suppress(AttributeError, TypeError, ValueError, BufferError):  # jaxlib cannot show it as a buffer
+            value = constant.attributes["value"]
+            return None if value.is_splat else memoryview(value).tobytes()
+    return _bytes_in_bytecode(constant, math.prod(constant.result.type.shape) * dtype.itemsize)
+
+
+def _bytes_in_bytecode(constant: Any, nbytes: int) -> bytes | None:
+    """In a module with nothing else to mistake for them, they follow a code, their type's number and their count."""
+    nowhere, file = ir.Location.unknown(constant.context), io.BytesIO()
+    holder = ir.Module.create(nowhere)
+    constant.clone(ir.InsertionPoint(holder.body)).operation.location = nowhere
+    holder.operation.write_bytecode(file)
+    code = file.getvalue()
+    head = re.search(re.escape(_varint(_DENSE_ELEMENTS)) + b"." + re.escape(_varint(nbytes)), code, re.DOTALL)
+    return code[head.end() : head.end() + nbytes] if head and head.end() + nbytes <= len(code) else None
+
+
+def _varint(n: int) -> bytes:
+    """Seven bits to a byte, after as many zero bits as there are further bytes, and a one."""
+    length = max(1, -(-n.bit_length() // 7))
+    return ((n << 1 | 1) << length - 1).to_bytes(length, "little")
