@@ -82,6 +82,21 @@ def test_a_device_prefers_its_own_target(device):
     assert hlow.compile(simple(), device=device)(np.float32([1, 2]))[0].tolist() == [-1, -2]
 
 
+def test_an_executable_that_follows_its_arguments_calls_each_devices_own_target():
+    hlow.register_custom_call("f", lambda x: -x, device="cpu")
+    hlow.register_custom_call("f", lambda x: x * 2, device="cuda-sim")
+    run, x = hlow.compile(simple()), np.float32([1, 2])
+    results = [np.asarray(run(each)[0]).tolist() for each in (x, hlow.device_put(x, "cuda-sim"), x)]
+    assert results == [[-1, -2], [2, 4], [-1, -2]]
+
+
+def test_a_capsule_is_a_target(device):
+    target = ctypes.CFUNCTYPE(None, POINTER, POINTER)(lambda out, operands: floats(out, 2).fill(7))
+    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, POINTER, POINTER, POINTER)(("PyCapsule_New", ctypes.pythonapi))
+    hlow.register_custom_call("f", new_capsule(ctypes.cast(target, POINTER), None, None))
+    assert hlow.compile(simple(), device=device)(np.float32([1, 2]))[0].tolist() == [7, 7]
+
+
 def test_the_interpreter_borrows_the_cpus_target():
     hlow.register_custom_call("f", lambda x: -x, device="cpu")
     assert hlow.compile(simple(), device="interpreter")(np.float32([1, 2]))[0].tolist() == [-1, -2]
@@ -145,6 +160,13 @@ def test_an_aliased_output_starts_as_its_operand(device):
     assert (hlow.compile(simple(aliasing), device=device)(x)[0].tolist(), x.tolist()) == ([2, 2], [1, 2])
     with pytest.raises(ShapeError, match="alias"):
         hlow.compile(simple(aliasing.replace("(0", "(1")), device=device)
+
+
+def test_an_aliased_output_of_another_type_starts_as_its_operands_bytes(device):
+    hlow.register_custom_call("f", ctypes.CFUNCTYPE(None, POINTER, POINTER)(lambda out, operands: None))
+    text = simple(", output_to_operand_aliasing={{}: (0, {})}").replace("y = f32[2]", "y = u16[2,2]")
+    x = np.float32([1.1, -2.3])
+    assert hlow.compile(text, device=device)(x)[0].tobytes() == x.tobytes()
 
 
 def test_c_can_fill_the_status_itself(device):

@@ -112,6 +112,15 @@ def test_bad_arguments_are_named():
     assert [y.tolist() for (y,) in run.run_replicas([[X], {"arg0": X}])] == [[2, 4]] * 2
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
+def test_replicas_may_all_be_given_one_donated_array(device):
+    text, x = "x = f32[3] parameter(0)  y = add(x, x)", hlow.device_put(np.ones(3, np.float32), device)
+    results = hlow.compile(text, device, replicas=3, donate=0).run_replicas([[x]] * 3)
+    assert [np.asarray(y).tolist() for (y,) in results] == [[2, 2, 2]] * 3
+    with pytest.raises(hlow.ArgumentError, match="no argument 1"):
+        hlow.compile(text, device, replicas=3, donate=1)
+
+
 def test_one_replica_is_called_either_way():
     for run in (hlow.compile(of_x(f"y = all-reduce(x), {ADD}"), replicas=n) for n in (None, 1)):
         assert run(X)[0].tolist() == run.run_replicas([[X]])[0][0].tolist() == [1, 2]

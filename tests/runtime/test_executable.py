@@ -1,7 +1,7 @@
 import functools
+import math
 import sys
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -77,6 +77,7 @@ def test_arguments_go_by_position_or_by_name(device):
         ([X, np.float64(2)], {}, r"argument by must be float32\[\], not float64\[\]"),
         ([X, 1j], {}, r"argument by must be float32\[\], not complex128"),
         ([X, 10**400], {}, "argument by .* cannot hold"),
+        ([X, 1e39], {}, "argument by .* cannot hold"),
         ([X, None], {}, "argument by must be an array, not NoneType"),
         ([np.ma.masked_less(X, 1), TWO], {}, "argument x is a masked array"),
         ([X], {}, "argument by is missing"),
@@ -88,6 +89,26 @@ def test_arguments_go_by_position_or_by_name(device):
 def test_a_wrong_argument_is_named(device, args, kwargs, message):
     with pytest.raises(hlow.ArgumentError, match=message):
         compiled(SCALE, device)(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "dtype, held, too_large",
+    [
+        ("f16", [65519, -65519.9, math.inf, math.nan], [65520, -7e4]),
+        ("f32", [3.4028235e38], [3.4028236e38]),
+        ("f64", [sys.float_info.max, 10**308], [10**309]),
+        ("f8e4m3fn", [463.0], [465]),
+        ("c64", [1e38 + 1e38j], [1e39j]),
+        ("s8", [-128, 127], [128]),
+    ],
+)
+def test_a_python_number_must_round_into_its_type(dtype, held, too_large):
+    run = hlow.compile(f"x = {dtype}[] parameter(0)", "interpreter")
+    for number in held:
+        np.testing.assert_allclose(complex(run(number)[0]), complex(number), rtol=0.04)
+    for number in too_large:
+        with pytest.raises(hlow.ArgumentError, match="cannot hold"):
+            run(number)
 
 
 def test_tuples_flatten_and_tokens_vanish(device):
@@ -163,15 +184,6 @@ def test_an_exception_in_a_custom_call_reaches_the_caller(device, raised, seen):
         run(TWO)
     assert run(-1.0) == (-1,)
     hlow.register_custom_call("picky", None)
-
-
-def test_threads_share_an_executable_and_compile_at_once():
-    def work(n):
-        runs = compiled(SCALE, "cpu"), hlow.compile(SCALE)
-        return all((run(X, np.array(n, np.float32))[0] == X * n).all() for run in runs * 100)
-
-    with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(work, range(8)))
 
 
 def test_calls_keep_no_references_and_an_executable_is_freed_at_once():

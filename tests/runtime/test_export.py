@@ -145,6 +145,10 @@ def test_names_stay_text_and_two_exports_link_together(tmp_path):
         (DOUBLE % '"x"', {"name": "2nd"}, "must be a C identifier"),
         (DOUBLE % '"x"', {"triple": "riscv64-linux-gnu"}, "x86_64- or aarch64-"),
         (DOUBLE % '"x"', {"triple": "x86_64-pc-windows-msvc"}, "exports for Linux"),
+        (DOUBLE % '"x"', {"triple": "x86_64-unknown-linux-gnux32"}, "exports for Linux"),
+        (DOUBLE % '"x"', {"triple": "aarch64-unknown-linux-coff"}, "exports for Linux"),
+        (DOUBLE % '"x"', {"trap_nans": True}, "trap_nans needs Python"),
+        ("HloModule m, replica_count=2\nENTRY e { y = u32[] replica-id() }", {}, "is for 2 devices"),
         (DOUBLE % '"x"', {"triple": "aarch64-linux-gnu", "cpu": "haswell"}, "must be one of generic"),
         (DOUBLE.replace("[2]", "[<=2]") % '"x"', {}, "not fixed"),
         (DOUBLE.replace("add(x, x)", 'custom-call(x), custom_call_target="mine"') % '"x"', {}, '"mine" needs Python'),
@@ -156,10 +160,26 @@ def test_what_cannot_be_exported_is_refused(tmp_path, program, keywords, message
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("folder", [None, "a\0b"])
+def test_the_folder_must_be_a_path(folder):
+    with pytest.raises(hlow.ArgumentError, match="must be a path"):
+        hlow.export(DOUBLE % '"x"', folder)
+
+
 def test_a_callback_that_always_runs_is_no_error_report(tmp_path):
     module = hlow.lower(lambda x: jax.pure_callback(np.sin, jax.typeof(x), x), np.float32(0))
     with pytest.raises(hlow.UnsupportedError, match="JAX callback needs Python"):
         hlow.export(module, tmp_path, callbacks_fail=True)
+
+
+def test_a_library_that_cannot_be_linked_costs_warnings(tmp_path, monkeypatch):
+    (tmp_path / "libmodel.so").write_text("old")
+    failing = shutil.which("false")
+    monkeypatch.setattr(shutil, "which", lambda name: failing)
+    with pytest.warns(UserWarning, match="earlier export"), pytest.warns(UserWarning, match="could not be linked"):
+        assert [path.name for path in hlow.export(DOUBLE % '"x"', tmp_path)] == ["model.h", "model.o"]
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    assert [path.name for path in hlow.export(DOUBLE % '"x"', tmp_path / "new")] == ["model.h", "model.o"]
 
 
 def test_no_file_is_replaced_unless_all_can_be(tmp_path):

@@ -15,6 +15,7 @@ from hlow.runtime.cache.outlines import outline_of
 from hlow.runtime.compiling import compiling
 from hlow.runtime.devices import choose_device
 from hlow.runtime.executable import Executable
+from hlow.runtime.signature import Signature
 
 
 def compile(
@@ -40,7 +41,11 @@ def compile(
             return Executable(module, device, donated, chosen)
         from hlow.runtime.replicated import replicas_for
 
-        return Executable(module, device, donated, chosen, replicas_for(module, replicas))
+        team = replicas_for(module, replicas)
+        if team and team.are_threads:  # several may be given one array, so none may overwrite it
+            Signature(module).numbers_of(donated)  # a wrong name is still an error
+            donated = ()
+        return Executable(module, device, donated, chosen, team)
 
 
 def as_module(program: object, *, outlined: bool = False) -> Module:

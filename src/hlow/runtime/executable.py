@@ -123,7 +123,7 @@ class _Variants:
         self.replicas = replicas
         self.module, self.options, self.signature = module, options, Signature(module)
         self.device, self.follows_arguments = choose_device(device), device is None
-        self.donated = frozenset(map(self.signature.number_of, donate))
+        self.donated = self.signature.numbers_of(donate)
         self.host = Host(self.device)
         self._backend = backend_of(self.device)
         self._compiled: dict[tuple[str, tuple[Shape, ...]], Compiled] = {}

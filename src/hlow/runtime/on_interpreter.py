@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from hlow.errors import DeviceError
 from hlow.host import flatten, unflatten
 from hlow.host.trees import Array
 from hlow.interpreter import prepare
@@ -24,11 +23,8 @@ class Interpreter(Backend):
         function, parameters = prepare(build.entry, build.host), TupleShape(build.entry.parameter_shapes)
 
         def run(*arguments: Array) -> tuple[Any, ...]:
-            try:
-                results = function(*unflatten(parameters, arguments))
-                return tuple(np.array(x, order="C") for x in flatten(results))  # they may be views of anything
-            except MemoryError as error:
-                raise DeviceError(f"out of memory: {error}") from None
+            results = function(*unflatten(parameters, arguments))
+            return tuple(np.array(x, order="C") for x in flatten(results))  # they may be views of anything
 
         return Compiled(run)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import sys
+import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +47,9 @@ class Signature:
             return int(which)
         raise ArgumentError(f"there is no argument {which!r}; the program takes {self._listing()}")
 
+    def numbers_of(self, inputs: Iterable[object]) -> frozenset[int]:
+        return frozenset(map(self.number_of, inputs))
+
     def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """A value for each input, in order."""
         if len(positional) == len(self.inputs) and not named:
@@ -65,11 +69,9 @@ class Signature:
         """An argument as a contiguous, aligned NumPy array with the machine's byte order. It is copied if need be."""
         dtype = self.shapes[number].dtype
         if type(value) in _NUMBER_KINDS and dtype.kind in _NUMBER_KINDS[type(value)]:
-            least, most = (dtype.min, dtype.max) if dtype.is_integer else (-sys.float_info.max, sys.float_info.max)
-            if type(value) is int and not least <= value <= most:
-                raise ArgumentError(
-                    f"argument {self.inputs[number].name} is {dtype.numpy}, which cannot hold this number"
-                )
+            if not _holds(dtype, value):
+                name = self.inputs[number].name
+                raise ArgumentError(f"argument {name} is {dtype.numpy}, which cannot hold this number")
             value = np.asarray(value, dtype.numpy)
         array = value if type(value) is np.ndarray else as_numpy(value, f"argument {self.inputs[number].name}")
         self.check(number, array.dtype, array.shape)
@@ -95,6 +97,21 @@ class Signature:
         names = [spec.name for spec in self.inputs]
         shown = ", ".join(names if len(names) <= 8 else [*names[:8], "..."])
         return f"{len(names)} argument{'s' * (len(names) != 1)}" + f" ({shown})" * bool(names)
+
+
+def _holds(dtype: DType, number: Any) -> bool:
+    """Whether a Python number is within a type's range, or rounds into it."""
+    if dtype.kind not in "fc":
+        return type(number) is bool or bool(dtype.min <= number <= dtype.max)
+    return all(abs(part) < _overflow_of(dtype.real) or not abs(part) < math.inf for part in (number.real, number.imag))
+
+
+@functools.cache
+def _overflow_of(dtype: DType) -> float:
+    """Halfway from a float type's largest value to where the next would be; for f64, just past the largest."""
+    largest = float(dtype.finfo.max)
+    halfway = largest + math.ldexp(1, math.frexp(largest)[1] - dtype.finfo.nmant - 2)
+    return halfway if halfway < math.inf else int(largest) + 1
 
 
 def as_numpy(value: Any, what: str) -> Array:

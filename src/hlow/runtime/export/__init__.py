@@ -51,6 +51,8 @@ def export(
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ArgumentError(f"the name must be a C identifier, not {name!r}")
+    if not isinstance(folder, str | os.PathLike) or "\0" in os.fsdecode(folder):
+        raise ArgumentError(f"the folder must be a path, not {folder!r}")
     module, chosen = as_module(program), Options.resolve(**options)
     target = named_target(chosen.cpu, triple)
     if not _TRIPLE.fullmatch(target.triple):
