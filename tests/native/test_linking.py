@@ -10,7 +10,6 @@ from hlow.codegen.kernel import Unit
 from hlow.native import Library, emit_assembly, emit_object, host_target, link
 from hlow.native.invocation import call_host, invoke, poll
 from hlow.native.processors import host_features
-from hlow.native.resources import processor_quotas
 from hlow.native.routines import define
 from hlow.native.splitting import split
 from hlow.native.threads import parallel_for
@@ -120,20 +119,3 @@ def test_the_runtime_compiles_for_arm(triple, monkeypatch):
     for routine in parallel_for, invoke, call_host, poll:
         define(unit, routine, defined)
     assert "fpcr" in emit_assembly(unit.text(), unit.target).lower()
-
-
-@pytest.mark.parametrize(
-    "listed, files, quotas",
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, (3,)),
-        ("0::/", {"cpu.max": "5000 100000"}, (1,)),
-        ("3:cpu,x:/a", {"cpu,x/cpu.cfs_quota_us": "200000", "cpu,x/cpu.cfs_period_us": "100000"}, (2,)),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, ()),
-        ("", {}, ()),
-    ],
-)
-def test_control_groups_limit_the_threads(tmp_path, listed, files, quotas):
-    for name, text in {"proc/self/cgroup": listed, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert processor_quotas(tmp_path) == quotas

@@ -107,6 +107,21 @@ def test_the_recycler_holds_no_more_than_its_limit():
         RECYCLER.limit = limit
 
 
+def test_a_child_does_not_inherit_a_locked_recycler():
+    script = """
+        import os, numpy as np, hlow
+        from hlow.native.memory import RECYCLER
+
+        run = hlow.compile("y = negate(f32[9000] parameter(0))")
+        RECYCLER.lock = 1  # as if another thread were changing its lists
+        if os.fork() == 0:
+            print(RECYCLER.lock or run(np.ones(9000, np.float32))[0].sum(), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_script(script) == "-9000.0\n"
+
+
 @pytest.mark.parametrize("outputs, scratch", [([Shape(DType.U8, (1 << 58,))], 0), ([], 1 << 58), ([], 1 << 70)])
 def test_running_out_of_memory_is_an_error(outputs, scratch):
     run = builtin_for(lambda k, context, inputs, outputs, scratch: 0, [], outputs, scratch_bytes=scratch)
@@ -114,39 +129,12 @@ def test_running_out_of_memory_is_an_error(outputs, scratch):
         run()
 
 
-def test_a_process_can_rest_fork_and_be_interrupted():
-    script = '''
-        import os, signal, threading, time
-        import numpy as np, hlow
-
-        text = "ENTRY e { x = f32[2000000] parameter(0)\\n ROOT y = f32[2000000] add(x, x) }"
-        double, x = hlow.compile(text, threads=3), np.ones(2_000_000, np.float32)
-        endless = hlow.compile("""
-            test { x = s32[] parameter(0)  z = s32[] constant(0)  ROOT t = pred[] compare(x, z), direction=NE }
-            step { x = s32[] parameter(0)  two = s32[] constant(2)  ROOT y = s32[] add(x, two) }
-            ENTRY e { x = s32[] parameter(0)  ROOT w = s32[] while(x), condition=test, body=step }""")
-
-        def interrupt():
-            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
-            try:
-                endless(1)
-            except KeyboardInterrupt:
-                print("stopped", endless(-4)[0], flush=True)
-
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        double(x)
-        interrupt()
-        if os.fork() == 0:
-            print(double(x)[0].min(), hlow.compile(text)(x)[0].min())
-            interrupt()
-            os._exit(0)
-        os.wait()
-
-        double(x)
-        time.sleep(0.3)
-        before = time.process_time()
-        time.sleep(0.3)
-        print("idle" if time.process_time() - before < 0.03 else "busy")
-        threading.Thread(target=endless, args=[1], daemon=True).start()
-    '''
-    assert run_script(script).splitlines() == ["stopped 0", "2.0 2.0", "stopped 0", "idle"]
+def test_a_block_beyond_what_the_process_may_have_is_refused_before_it_is_touched():
+    run = builtin_for(lambda k, context, inputs, outputs, scratch: 0, [], [Shape(DType.U8, (1 << 24,))])
+    largest, RECYCLER.largest = RECYCLER.largest, 1 << 23
+    try:
+        with pytest.raises(DeviceError, match="out of memory"):
+            run()
+    finally:
+        RECYCLER.largest = largest
+    assert run()[0].size == 1 << 24

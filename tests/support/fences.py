@@ -12,13 +12,14 @@ import numpy as np
 
 from hlow.cpu import program as emitter
 from hlow.host import Host
-from hlow.native.abi import ALIGNMENT, Slot, Status
+from hlow.native.abi import Slot, Status
 from hlow.native.loader import LoadedProgram
 from hlow.native.records import Words, words_at
 from hlow.native.routines import address_in
 from hlow.options import Options
 from hlow.plan.thunks import Launch, Space, walk
 from hlow.runtime import driver
+from hlow.target.alignment import ALIGNMENT
 
 _WORD = ctypes.c_int64
 _protect = ctypes.CFUNCTYPE(ctypes.c_int, _WORD, _WORD, ctypes.c_int)(("mprotect", ctypes.CDLL(None)))

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from hlow.ir import Computation
-from hlow.target.alignment import ALIGNMENT as ALIGNMENT
 
 
 class Slot(IntEnum):

@@ -14,12 +14,13 @@ from contextlib import contextmanager
 from hlow.codegen.values import Value
 from hlow.host import stopping
 from hlow.ir.dtypes import S32
-from hlow.native.abi import ALIGNMENT, Slot, Status
+from hlow.native.abi import Slot, Status
 from hlow.native.context import Settings, set_flushing, settings_of
 from hlow.native.memory import allocate, release
 from hlow.native.records import Field, Record
 from hlow.native.routines import WORD, Routine, Word, immortal
 from hlow.native.threads import start_thread
+from hlow.target.alignment import ALIGNMENT
 
 _STACK_ARENA = 1 << 13  # bytes
 _POLL_MICROSECONDS = 200_000
@@ -78,12 +79,6 @@ def poll(k: Routine, context: Value) -> Value:
     with _flushing(k, 0), holding_gil(k):
         has_raised = k.call("PyErr_CheckSignals", returns=S32).ne(0)
     return k.choose(has_raised, Status.INTERRUPTED, Status.OK)
-
-
-def poll_if_due(k: Routine) -> Value:
-    """For a long loop that has no context. Gives a Status."""
-    k.give_if(k.load(_flag_to_watch(k), S32).eq(0), Status.OK)
-    return k.call(poll, 0)
 
 
 def _flag_to_watch(k: Routine) -> Value:

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hlow.codegen.values import Value
-from hlow.native.abi import ALIGNMENT
 from hlow.native.records import Field, Record, Space
-from hlow.native.resources import usable_memory
+from hlow.native.resources import swap_space, usable_memory
 from hlow.native.routines import WORD, Routine
+from hlow.target.alignment import ALIGNMENT
 
 LEAST_RECYCLED = 1 << 13  # bytes; malloc is as good for anything smaller
 LARGEST = 1 << 60
@@ -36,18 +36,25 @@ class Recycler(Record):
     lock = Field(atomic=True)
     held = Field()  # bytes on the lists
     lists = Space(_CLASSES * WORD)
-    limit = Field()
+    limit = Field()  # of `held`
+    largest = Field()  # of a block
 
 
-RECYCLER = Recycler.forever(limit=min(usable_memory() // 8, 4 << 30))
+def _new_recycler() -> Recycler:
+    memory, swap = usable_memory(), swap_space()
+    # Linux grants a block that is beyond a container's quota, and kills the process that then writes to it.
+    return Recycler.forever(limit=min(memory // 8, 4 << 30), largest=LARGEST if swap is None else memory + swap)
+
+
+RECYCLER = _new_recycler()
 
 
 def allocate(k: Routine, nbytes: Value) -> Value:
     """An aligned block, or 0 if there is no memory for it."""
     with k.when(nbytes < LEAST_RECYCLED):
         k.give(k.call(_fresh, nbytes, 0))
-    k.give_if(nbytes > LARGEST, 0)
     recycler = RECYCLER.seen_by(k)
+    k.give_if(nbytes > recycler.largest, 0)
     shift = 63 - _STEP_BITS - k.intrinsic("ctlz", nbytes - 1, flags=["i1 false"])
     steps = (nbytes - 1) >> shift  # from 8 to 15
     capacity, free_list = (steps + 1) << shift, recycler.lists + ((shift << _STEP_BITS) + steps) * WORD
@@ -116,9 +123,9 @@ def _locked(k: Routine) -> Iterator[None]:
 
 def _after_fork() -> None:
     if RECYCLER.lock:  # a thread that no longer exists was changing the lists
-        limit = RECYCLER.limit
+        limit, largest = RECYCLER.limit, RECYCLER.largest
         RECYCLER.clear()
-        RECYCLER.limit = limit
+        RECYCLER.fill(limit=limit, largest=largest)
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,9 +19,16 @@ def usable_threads(root: Path = _ROOT) -> int:
 
 
 def usable_memory(root: Path = _ROOT) -> int:
+    """The machine's memory, or less if a container's quota says so."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = (_numbers(group, "memory.max") or _numbers(group, "memory.limit_in_bytes") for group in _groups(root))
     return min([physical, *(limit[0] for limit in limits if limit)])
+
+
+def swap_space(root: Path = _ROOT) -> int | None:
+    """Its bytes, if the system tells."""
+    total = re.search(r"SwapTotal: *(\d+) kB", _text(root / "proc/meminfo"))
+    return int(total[1]) << 10 if total else None
 
 
 @functools.cache
