@@ -81,8 +81,15 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'hlow' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"hlow.{_HOMES[name]}"), name)
-        return value
+
+        def load() -> Any:
+            value = globals()[name] = getattr(importlib.import_module(f"hlow.{_HOMES[name]}"), name)
+            return value
+
+        try:
+            return load()
+        except UnsupportedError:  # without JAX only a call fails, so that `help(hlow)` and `import *` work
+            return lambda *args, **kwargs: load()(*args, **kwargs)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

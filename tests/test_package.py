@@ -1,0 +1,26 @@
+import pytest
+from support.processes import run_script
+
+import hlow
+
+
+def test_every_public_name_is_listed_and_documented():
+    assert set(hlow.__all__) < set(dir(hlow))
+    assert not [name for name in hlow.__all__ if not getattr(hlow, name).__doc__]
+    with pytest.raises(AttributeError, match="no attribute 'nonsense'"):
+        _ = hlow.nonsense
+
+
+def test_without_jax_only_the_calls_that_need_it_fail():
+    script = """
+        import pydoc, sys
+        sys.modules["jax"] = None
+        import hlow
+        from hlow import *
+        assert "register_custom_call" in pydoc.render_doc(hlow)
+        try:
+            jit(abs)
+        except UnsupportedError as error:
+            print(error)
+    """
+    assert "need JAX" in run_script(script)
