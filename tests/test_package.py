@@ -17,7 +17,7 @@ def test_without_jax_only_the_calls_that_need_it_fail():
         sys.modules["jax"] = None
         import hlow
         from hlow import *
-        assert "register_custom_call" in pydoc.render_doc(hlow)
+        assert "register_custom_call" in pydoc.render_doc(hlow, renderer=pydoc.plaintext)
         try:
             jit(abs)
         except UnsupportedError as error:
