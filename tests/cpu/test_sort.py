@@ -3,11 +3,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.lanes import edge_values, needs_x86, samples
-from support.lines import check_exactly, drawn, on_cpu
+from support.lines import check_exactly, drawn, on_cpu, strategy_names
+from support.lowering import traced
 
 from hlow.ir import DType, Op, Shape, build, make
 from hlow.ir.dtypes import BF16, F16, F32, F64, PRED, S8, S32, S64, U32, U64
 from hlow.native import host_target
+from hlow.passes.normalise import normalise
+from hlow.passes.simplify import simplify
 from hlow.runtime import driver
 
 
@@ -40,9 +43,7 @@ def test_lengths(length):
     check_exactly(sorting(as_jax), drawn(samples(F32), 2 if length < 100000 else 1, length))
 
 
-@pytest.mark.parametrize(
-    "pattern", [np.arange(66000), np.arange(66000)[::-1], np.zeros(66000), np.arange(66000) % 4097]
-)
+@pytest.mark.parametrize("pattern", [np.arange(6600), np.arange(6600)[::-1], np.zeros(6600), np.arange(6600) % 1025])
 def test_runs_that_do_not_interleave(pattern):
     check_exactly(sorting(total("LT")), pattern.astype(np.int32))
 
@@ -122,5 +123,46 @@ def test_narrow_vectors():
 def test_wide_vectors(monkeypatch):
     """The networks of AVX-512, which LLVM splits to fit this processor."""
     monkeypatch.setattr(driver, "host_target", lambda cpu: replace(host_target(cpu), vector_bytes=64))
-    check_exactly(sorting(as_jax), drawn(samples(F32), 66666))
+    check_exactly(sorting(as_jax), drawn(samples(F32), 6666))
     check_exactly(top(20), drawn(samples(F32), 9001))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dims", "name"),
+    [
+        (S8, (5, 3001), "radix sort"),
+        (PRED, (2, 700), "radix sort"),
+        (F16, (3, 40003), "radix sort"),
+        (F32, (300007,), "radix sort in chunks"),
+        (U64, (2, 270001), "radix sort in chunks"),
+        (F32, (66000,), "radix sort in chunks"),
+        (F32, (30000,), "key sort"),
+        (F32, (5, 3001), "key sort"),
+    ],
+    ids=str,
+)
+def test_long_lines_and_short_keys_go_by_digits(dtype, dims, name):
+    x = drawn(samples(dtype, 2000), *dims)
+    assert strategy_names(traced(sorting(total("GT")), x)) == [name]
+    check_exactly(sorting(total("GT")), x)
+
+
+@pytest.mark.parametrize("precedes", [as_jax, total("GT"), lambda a, b, *_: b < a])
+@pytest.mark.parametrize(("start", "limit", "stride"), [(0, 5, 1), (2, 8, 3), (195, 200, 1), (193, 199, 2), (0, 1, 1)])
+def test_the_end_of_a_sort_is_a_top_k(precedes, start, limit, stride):
+    def ends(x):
+        both = build.elements(sorting(precedes, 1)(x))
+        return build.tuple_of(build.slice_along(y, 1, start, limit, stride) for y in both)
+
+    x = drawn(np.float32([-0.0, 0, 1, 1, -2, np.inf, *[np.nan, -np.nan] * (precedes is as_jax)]), 3, 200, 2)
+    ops = [node.op for node in simplify(normalise(traced(ends, x))).nodes]
+    assert ops.count(Op.TOPK) == 1 and Op.SORT not in ops
+    check_exactly(ends, x)
+
+
+@pytest.mark.parametrize(("start", "limit"), [(99, 101), (0, 20)])
+def test_the_middle_of_a_sort_needs_all_of_it(start, limit):
+    def middle(x):
+        return build.slice_along(build.element(sorting(as_jax)(x), 0), 0, start, limit)
+
+    assert Op.SORT in [node.op for node in simplify(traced(middle, np.zeros(200, np.float32))).nodes]

@@ -63,7 +63,7 @@ CASES = {
     "depthwise": ("convolution", f"""y = f32[3,65,63,48] convolution({x("3,65,63,48")}, {x("3,3,1,48", 1)}), {SAME},
         feature_group_count=48"""),
     "short sorts": ("key sort", f"y = sort({x('1001,100')}), dimensions={{1}}, to_apply={LESS}"),
-    "long sort": ("key sort in", f"y = sort({x(300007)}), dimensions={{0}}, to_apply={LESS}"),
+    "long sort": ("radix sort in", f"y = sort({x(300007)}), dimensions={{0}}, to_apply={LESS}"),
     "merge sort": ("merge sort", f"y = sort({x('101,500')}), dimensions={{1}}, to_apply={BY_SUM}"),
     "top-k": ("top-k", f"y = topk({x('301,2003')}), k=7"),
     "long top-k": ("top-k in parts", f"y = topk({x(2000003)}), k=20"),

@@ -5,8 +5,13 @@ from support.lanes import assert_identical
 from support.lowering import traced
 
 import hlow
+from hlow.codegen.kernel import Unit
+from hlow.cpu.kernels import Kernels
 from hlow.interpreter import evaluate
-from hlow.ir import Module
+from hlow.ir import Module, Op
+from hlow.native import host_target
+from hlow.options import Options
+from hlow.runtime import driver
 
 
 def on_cpu(function, *arrays, **options):
@@ -21,3 +26,10 @@ def check_exactly(function, *arrays, **options):
 
 def drawn(values, *dims, seed=0):
     return np.random.default_rng(seed).choice(values, dims)
+
+
+def strategy_names(computation, **options):
+    """How the CPU runs each kernel."""
+    options, target = Options(**options), host_target()
+    kernels = Kernels(Unit(target), options)
+    return [kernels.strategy(x).name for x in driver.optimise(computation, target, options).nodes if x.op is Op.FUSION]

@@ -49,8 +49,13 @@ def order_key(x: Value) -> Value:
     """An integer that orders as `x` does, with -NaN < -inf < -0 < 0 < inf < NaN."""
     if not x.dtype.is_float:
         return x
-    bits = bits_of(x if x.dtype.bits >= 16 else widen(x))  # smaller floats spell NaN and zero in several ways
-    return bits ^ ((bits >> (bits.dtype.bits - 1)) & bits.dtype.max)
+    # Smaller floats spell NaN and zero in several ways.
+    return ordered_bits(bits_of(x if x.dtype.bits >= 16 else widen(x)))
+
+
+def ordered_bits(bits: Value) -> Value:
+    """Between a float's bits and a signed integer that sorts as the float does, in either direction."""
+    return bits ^ (integers.unsigned(bits >> (bits.dtype.bits - 1)) >> 1).bitcast(bits.dtype)
 
 
 def bitcast_convert(x: Value, dtype: DType) -> Value:

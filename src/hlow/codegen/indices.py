@@ -125,6 +125,8 @@ def holds(k: Kernel, bounds: Sequence[Bound]) -> Value:
     """Whether all the bounds hold."""
     tests = []
     for index, low, high in bounds:
+        if low <= index.low and index.high <= high:
+            continue
         if (numbers := lane_numbers(index)) is not None:
             tests.append(k.vector(np.atleast_1d((low <= numbers) & (numbers <= high)), PRED))
             continue

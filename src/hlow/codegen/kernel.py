@@ -17,6 +17,8 @@ from hlow.target import Target
 
 SUBROUTINE = '"subroutine"'  # an attribute that LLVM ignores
 COLD = "noinline optnone"  # the attributes of a function that is not worth optimising
+MOST_SUBROUTINES = 512  # that a process keeps
+_SUBROUTINES: dict[tuple[str, Target], dict[str, str]] = {}  # the text of each, and of all that it refers to
 
 
 class Scoped(Protocol):
@@ -37,20 +39,34 @@ class Unit:
         self.globals: dict[str, str] = {}  # by symbol: declarations, data and finished functions
         self.stack_space = ", addrspace(5)" if target.triple.startswith("amdgcn") else ""
 
+    def reserve(self, stem: str) -> str:
+        """A new name, for a function that will be finished later."""
+        name = f"{stem}{len(self.globals)}"
+        self.globals[f"@{name}"] = ""
+        return name
+
     def table(self, data: bytes) -> str:
         """The symbol of a few constant bytes. They go into the text, so this is not for a program's constants."""
         symbol = f"@table.{hashlib.blake2b(data, digest_size=12).hexdigest()}"
         if symbol not in self.globals:
-            escaped = "".join(f"\\{byte:02X}" for byte in data)
+            escaped = "\\" * bool(data) + data.hex("\\")
             self.globals[symbol] = f'{symbol} = private constant [{len(data)} x i8] c"{escaped}", align 16'
         return symbol
 
     def subroutine(self, name: str, define: Callable[[Kernel], None], attributes: str = "") -> str:
-        """The symbol of a function that is the same in any program, such as a GEMM's inner loop."""
+        """The symbol of a function that is the same in any program, such as a GEMM's inner loop.
+
+        Its name must say all that its text depends on, but for the target.
+        """
         if f"@{name}" not in self.globals:
-            k = Kernel(self, name)
-            define(k)
-            k.finish(attributes=f"noinline {attributes} {SUBROUTINE}")
+            if (written := _SUBROUTINES.get((name, self.target))) is None:
+                k = Kernel(Unit(self.target), name)
+                define(k)
+                k.finish(attributes=f"noinline {attributes} {SUBROUTINE}")
+                written = k.unit.globals
+                if len(_SUBROUTINES) < MOST_SUBROUTINES:
+                    _SUBROUTINES[name, self.target] = written
+            self.globals.update(written)
         return f"@{name}"
 
     def text(self) -> str:
@@ -88,7 +104,8 @@ class Kernel:
         return value
 
     def constant(self, value: Any, dtype: DType, lanes: int = 1) -> Value:
-        return Value(self.root, dtype, 1, literal(dtype, value), value).spread(lanes)
+        scalar = Value(self.root, dtype, 1, literal(dtype, value), value)
+        return scalar if lanes == 1 else scalar.spread(lanes)
 
     def vector(self, values: Iterable[Any], dtype: DType) -> Value:
         """A constant with a number for each lane."""
@@ -126,7 +143,8 @@ class Kernel:
         """Name an expression that depends only on its operands; asking again gives the same value."""
         value = self.known.get(expression)
         if value is None or not value.scope.is_open:
-            value = self.known[expression] = Value(self.home(*operands), dtype, lanes, self.fresh())
+            self.names += 1
+            value = self.known[expression] = Value(self.home(*operands), dtype, lanes, f"%v{self.names}")
             value.scope.lines.append(f"{value.name} = {expression}")
         return value if value.dtype is dtype else Value(value.scope, dtype, lanes, value.name)
 

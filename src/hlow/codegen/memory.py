@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlow.codegen.kernel import Kernel, mangled
-from hlow.codegen.values import Scope, Value, type_text
+from hlow.codegen.values import SCALAR_TYPES, Scope, Value, type_text
 from hlow.ir.dtypes import PRED, S64, U8, DType
 
 
@@ -49,9 +49,11 @@ class Pointer:
         """This address plus a number of elements."""
         if isinstance(offset, int) and offset == 0:
             return self
-        offset = self.k.as_value(offset, S64)
-        text = f"getelementptr {type_text(stored_type(dtype))}, {self}, {offset}"
-        address = self.k.pure(S64, 1, text, self, offset)
+        text = f"getelementptr {SCALAR_TYPES[stored_type(dtype)]}, {self.type} {self.name},"
+        if isinstance(offset, Value):
+            address = self.k.pure(S64, 1, f"{text} {offset.type} {offset.name}", self, offset)
+        else:
+            address = self.k.pure(S64, 1, f"{text} i64 {offset}", self)
         moved = object.__new__(type(self))  # a subclass keeps what it knows; `copy.copy` is too slow for this
         moved.__dict__.update(self.__dict__, scope=address.scope, name=address.name)
         return moved

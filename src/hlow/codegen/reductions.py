@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from hlow.codegen.convert import convert
-from hlow.codegen.elementwise import apply
+from hlow.codegen.elementwise import apply, ordered_bits
 from hlow.codegen.indices import as_index, counting, holds, lanes_of, scope_of
 from hlow.codegen.kernel import Variable
 from hlow.codegen.values import Value
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _MOST_UNROLLED_STEPS = 16
 _MOST_UNROLLED_COST = 160
-_LONGEST_CHAIN = 4096  # steps that one accumulator takes: rounding error grows with this
+LONGEST_CHAIN = 4096  # steps that one accumulator takes: rounding error grows with this
 
 
 class Reducer:
@@ -52,7 +52,7 @@ class Reducer:
         """An element, in the type of accumulator `i`."""
         value, dtype = self.e(x, at), self.dtypes[i]
         if value.dtype.is_float and dtype.is_integer:
-            return _ordered(value.bitcast(dtype)) + self._nan_shift(i)
+            return ordered_bits(value.bitcast(dtype)) + self._nan_shift(i)
         return convert(value, dtype)
 
     def _nan_shift(self, i: int) -> int:
@@ -97,17 +97,11 @@ class Reducer:
     def finish(self, total: Sequence[Value]) -> list[Value]:
         values = self.combine(self._initial(), total) if self.ops else total
         return [
-            _ordered(value - self._nan_shift(i)).bitcast(x.dtype)
+            ordered_bits(value - self._nan_shift(i)).bitcast(x.dtype)
             if x.dtype.is_float and value.dtype.is_integer
             else convert(value, x.dtype)
             for i, (value, x) in enumerate(zip(values, self.inputs))
         ]
-
-
-def _ordered(bits: Value) -> Value:
-    """Between a float's bits and an integer that sorts as the float does, in either direction."""
-    sign = (bits >> (bits.dtype.bits - 1)).bitcast(DType.integer(bits.dtype.bits, signed=False))
-    return bits ^ (sign >> 1).bitcast(bits.dtype)
 
 
 def _combined(op: Op, x: Value, y: Value) -> Value:
@@ -148,7 +142,7 @@ def emit_reduction(e: Elemental, node: Node, at: Position) -> list[Value]:
     with k.hoisted(scope_of(k, *at) if e.can_hoist_loops else k.scope):
         totals = [k.variable(value.spread(lanes_of(*at))) for value in reducer.start()]
         with ExitStack() as loops:
-            if reducer.ops and math.prod(sizes) > _LONGEST_CHAIN:
+            if reducer.ops and math.prod(sizes) > LONGEST_CHAIN:
                 outer, totals_now = loops.enter_context(_in_blocks(reducer, totals, sizes[:looped]))
             else:
                 outer, totals_now = tuple([loops.enter_context(counting(k, 0, n)) for n in sizes[:looped]]), totals
@@ -161,9 +155,9 @@ def emit_reduction(e: Elemental, node: Node, at: Position) -> list[Value]:
 def _in_blocks(reducer: Reducer, totals: list[Variable], sizes: Dims) -> Iterator[tuple[Position, list[Variable]]]:
     """Loop over every step, with fresh accumulators for each block of them, which then join `totals`."""
     k, count = reducer.e.k, math.prod(sizes)
-    with k.loop(0, count, _LONGEST_CHAIN) as first:
+    with k.loop(0, count, LONGEST_CHAIN) as first:
         block = [k.variable(value.spread(total.lanes)) for value, total in zip(reducer.start(), totals)]
-        with k.loop(first, k.min(first + _LONGEST_CHAIN, count)) as step:
+        with k.loop(first, k.min(first + LONGEST_CHAIN, count)) as step:
             yield delinearize(as_index(step, 0, count - 1), sizes), block
         for total, value in zip(totals, reducer.combine([x.get() for x in totals], [x.get() for x in block])):
             total.set(value)

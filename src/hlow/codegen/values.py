@@ -57,12 +57,16 @@ class Scope:
 
 def _binary(floats: str, signed: str, unsigned: str = "", *, reflected: bool = False) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Value | float) -> Value:
-        x, y = self.kernel.unify(self, other)
+        x, y = self, other if isinstance(other, Value) else self.kernel.constant(other, self.dtype, self.lanes)
+        if x.type != y.type or x.dtype is not y.dtype:
+            x, y = self.kernel.unify(x, y)
         x, y = (y, x) if reflected else (x, y)
         assert not x.dtype.is_narrow_float, "convert a narrow float to f32 first"
         opcode = floats if x.dtype.is_float else signed if x.dtype.is_signed else unsigned or signed
         assert opcode, f"not an operation on {x.dtype}"
-        return self.kernel.pure(PRED if "cmp" in opcode else x.dtype, x.lanes, f"{opcode} {x}, {y.name}", x, y)
+        return self.kernel.pure(
+            PRED if "cmp" in opcode else x.dtype, x.lanes, f"{opcode} {x.type} {x.name}, {y.name}", x, y
+        )
 
     return method
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from hlow.codegen.convert import convert
-from hlow.codegen.indices import as_index, holds, lane_indices
+from hlow.codegen.indices import as_index, holds, lane_indices, value_of
 from hlow.codegen.kernel import Variable
 from hlow.cpu import gemm
 from hlow.cpu.gemm.epilogue import store_line
-from hlow.cpu.gemm.spans import Span, blocks, ceil_div, each, even_block, shifted
+from hlow.cpu.gemm.spans import Span, blocks, each, even_block, shifted
 from hlow.cpu.strategy import Frame, Job, Phase, Strategy
 from hlow.index import Position, delinearize
+from hlow.index.rounding import ceil_div
 from hlow.passes.dots.products import Convolution
 
 _MOST_VECTORS = 12  # of sums at a time
@@ -42,21 +44,25 @@ class _Direct:
         chunk = even_block(self.length, _MOST_VECTORS * lanes, lanes)
         self.chunk = min(chunk, self.length)
         self.span = even_block(self.length, _LONGEST_SPAN, chunk)
+        self.vectors = list(_covering(self.chunk, self.lanes))
         self.grid = (*outer, ceil_div(self.length, self.span))
 
     def emit(self, frame: Frame) -> None:
         k, dtype, sums = frame.k, self.dtype, frame.local.at(self.chunk, self.dtype)
-        (lane,) = lane_indices(self.lanes)
         with k.loop(frame.begin, frame.end) as unit:
             *outer, number = delinearize(as_index(unit, 0, math.prod(self.grid) - 1), self.grid)
+            for index in outer:
+                value_of(k, index)  # or it would be worked out again for each tap, behind the test for padding
             span = Span.whole(self.length).block(number, self.span)
             with blocks(k, span, self.chunk) as chunk:
                 first = chunk.start.clamp(0, self.length - self.chunk)
-                starts = [first + min(i, self.chunk - self.lanes) for i in range(0, self.chunk, self.lanes)]
-                totals = {(*outer, start + lane): k.variable(k.constant(0, dtype, self.lanes)) for start in starts}
+                totals = {
+                    (*outer, first + start + lane_indices(lanes)[0]): k.variable(k.constant(0, dtype, lanes))
+                    for start, lanes in self.vectors
+                }
                 self._add_taps(frame, totals, (), self.conv.depth)
-                for start, total in zip(starts, totals.values()):
-                    shifted(sums, start - span.start, dtype).store(total.get())
+                for (start, _), total in zip(self.vectors, totals.values()):
+                    shifted(sums, first + start - span.start, dtype).store(total.get())
             store_line(frame, self.conv.node, sums, span, self.length, lambda last: (*outer, last))
 
     def _add_taps(self, frame: Frame, totals: dict[Position, Variable], taps: Position, terms: int) -> None:
@@ -71,7 +77,7 @@ class _Direct:
                 self._add_taps(frame, totals, (*taps, i), terms // size)
             return
         with blocks(k, Span.whole(size), max(1, _LONG_SUM * size // terms)) as block:
-            partial = {at: k.variable(k.constant(0, self.dtype, self.lanes)) for at in totals}
+            partial = {at: k.variable(k.constant(0, self.dtype, total.lanes)) for at, total in totals.items()}
             with each(k, block.size) as i:
                 self._add_taps(frame, partial, (*taps, block.start + i), terms // size)
             for at, total in totals.items():
@@ -83,10 +89,19 @@ class _Direct:
         for at in totals:
             feature = at[axes.output_feature]
             tap = (*taps[: axes.kernel_output], feature, *taps[axes.kernel_output :])
-            position, bounds = conv.undilated(conv.input_position(at, tap, feature // conv.columns))
+            position, bounds = conv.undilated(conv.input_position(at, tap, feature // conv.columns), clamped=False)
             products.append((position, tap))
         # Where there is padding the vectors run along features, so one test serves them all.
         with k.when(holds(k, bounds)):
             for (position, tap), total in zip(products, totals.values()):
                 x, y = frame.element(conv.input, position), frame.element(conv.kernel, tap)
                 total.set(k.multiply_add(convert(x, self.dtype), convert(y, self.dtype), total.get()))
+
+
+def _covering(length: int, lanes: int) -> Iterator[tuple[int, int]]:
+    """The start and width of a few wide vectors. Any width but a power of two makes slow code."""
+    start, registers = 0, ceil_div(length, lanes)
+    while start < length:
+        width = lanes << (min(registers, length // lanes).bit_length() - 1)
+        yield min(start, length - width), width
+        start, registers = start + width, registers - width // lanes

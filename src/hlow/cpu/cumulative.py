@@ -12,18 +12,16 @@ from functools import partial
 
 from hlow.codegen import shuffles
 from hlow.codegen.buffers import Buffer
-from hlow.codegen.convert import convert
+from hlow.codegen.folds import Scan, Values
 from hlow.codegen.indices import counting, lanes_of, value_of
 from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
-from hlow.cpu.lines import Lines, units, vectors
-from hlow.cpu.strategy import Frame, Job, Phase, Strategy, round_up
+from hlow.cpu.lines import units, vectors
+from hlow.cpu.strategy import Frame, Job, Phase, Strategy
 from hlow.index import Index
-from hlow.ir import Node, Op, Shape, build
+from hlow.index.rounding import ceil_div, round_up
+from hlow.ir import Node, Shape
 from hlow.ir.dtypes import PRED, S64
-from hlow.passes.reducers import monoid_ops
-
-Values = Sequence[Value]
 
 _LEAST_BLOCK_STEPS = 256  # vectors that are added one after another
 _LEAST_SHARED_LINE = 1 << 20  # threads read a line twice to share it, so it must be long
@@ -33,11 +31,11 @@ _STRIP = 512  # neighbouring lines that advance together, when the axis is not t
 def strategy(job: Job) -> Strategy:
     assert job.hero is not None
     scan = _Scan(job.hero, job)
-    lines, width = scan.lines, math.prod(scan.lines.dims[scan.lines.axis + 1 :])
-    cost = 4 * len(scan.inputs) * len(scan.combiner.nodes) / scan.lanes
+    lines, width = scan.lines, scan.lines.stride
+    cost = 4 * len(scan.inputs) * len(job.hero.attrs["to_apply"].nodes) / scan.lanes
     if width > 1:
         return _across_lanes(scan, width, cost)
-    block = scan.lanes * _block_steps(-(-lines.length // scan.lanes))
+    block = scan.lanes * _block_steps(ceil_div(lines.length, scan.lanes))
     if lines.count < 8 and lines.length >= _LEAST_SHARED_LINE:
         return _block_by_block(scan, block, cost)
     return Strategy("scan", [Phase(partial(_whole_lines, scan, block), lines.count, lines.length * cost)])
@@ -47,39 +45,22 @@ def _block_steps(steps: int) -> int:
     return max(_LEAST_BLOCK_STEPS, math.isqrt(steps))
 
 
-class _Scan:
-    """Steps count in the direction of the scan. The initial value is joined on last, since it may be no identity."""
-
+class _Scan(Scan):
     def __init__(self, node: Node, job: Job) -> None:
-        count = len(node.operands) // 2
-        self.inputs, self.initial = node.operands[:count], node.operands[count:]
-        self.lines = Lines(self.inputs[0].dims, node.attrs["dimensions"][0])
-        self.is_reverse, self.combiner = node.attrs["is_reverse"], node.attrs["to_apply"]
-        if monoid_ops(self.combiner) == (Op.ADD,):
-            self.combiner = build.combiner(Op.ADD, self.inputs[0].dtype.accumulator)
-        self.dtypes = [result.dtype for result in self.combiner.results]
+        super().__init__(node)
         self.lanes = min(16, *map(job.target.lanes, self.dtypes))
 
-    def position(self, line: Index, step: Index) -> tuple[Index, ...]:
-        return self.lines.position(line, self.lines.length - 1 - step if self.is_reverse else step)
-
-    def read(self, frame: Frame, line: Index, step: Index) -> Values:
-        at, lanes = self.position(line, step), lanes_of(line, step)
-        return [convert(frame.element(x, at), dtype).spread(lanes) for x, dtype in zip(self.inputs, self.dtypes)]
+    def step(self, frame: Frame, line: Index, step: Index) -> Values:
+        return [x.spread(lanes_of(line, step)) for x in self.read(frame.element, self.position(line, step))]
 
     def write(self, frame: Frame, line: Index, step: Index, totals: Values) -> None:
-        initial = [convert(frame.element(x, ()), dtype) for x, dtype in zip(self.initial, self.dtypes)]
-        for output, value in zip(frame.outputs, frame.element.call(self.combiner, [*initial, *totals])):
-            output[self.position(line, step)] = convert(value, output.shape.dtype)
-
-    def join(self, frame: Frame, earlier: Values, later: Values) -> Values:
-        return frame.element.call(self.combiner, [*later, *earlier] if self.is_reverse else [*earlier, *later])
+        self.store(frame.element, frame.outputs, line, step, totals)
 
     def onto(self, frame: Frame, exists: Value, earlier: Values, later: Values) -> Values:
         """`later`, joined on to what came earlier, if anything did."""
         results = [frame.k.variable(x) for x in later]
         with frame.k.when(exists):
-            for result, x in zip(results, self.join(frame, earlier, later)):
+            for result, x in zip(results, self.combine(frame.element, earlier, later)):
                 result.set(x)
         return [result.get() for result in results]
 
@@ -88,7 +69,7 @@ class _Scan:
         k, lanes = frame.k, values[0].lanes
         for half in [1 << level for level in range((lanes - 1).bit_length())]:
             ends = [min(i // (2 * half) * 2 * half + half - 1, lanes - 1) for i in range(lanes)]
-            joined = self.join(frame, [shuffles.shuffle(x, None, ends) for x in values], values)
+            joined = self.combine(frame.element, [shuffles.shuffle(x, None, ends) for x in values], values)
             is_upper = k.vector([i & half for i in range(lanes)], PRED)
             values = [k.select(is_upper, new, old) for new, old in zip(joined, values)]
         return values
@@ -109,7 +90,7 @@ def _run_block(
     k = frame.k
     carries = [k.variable(k.poison(dtype, scan.lanes)) for dtype in scan.dtypes]
     for step in vectors(k, start, start + size, scan.lines.length, scan.lanes):
-        values = scan.within_vector(frame, scan.read(frame, line, step))
+        values = scan.within_vector(frame, scan.step(frame, line, step))
         count, carry = values[0].lanes, [x.get() for x in carries]
         has_carry = value_of(k, step.partition(lambda atom: lanes_of(atom) > 1)[1]) > start
         # The carry has a join of its own, so that no shuffle lies on the chain from one vector to the next.
@@ -144,7 +125,7 @@ def _whole_lines(scan: _Scan, block: int, frame: Frame) -> None:
 
 def _block_by_block(scan: _Scan, block: int, cost: float) -> Strategy:
     """Find each block's total, run through those, and then go over the blocks again."""
-    grid = scan.lines.count, -(-scan.lines.length // block)
+    grid = scan.lines.count, ceil_div(scan.lines.length, block)
 
     def add_up(frame: Frame) -> None:
         for line, i in units(frame, *grid):
@@ -156,7 +137,7 @@ def _block_by_block(scan: _Scan, block: int, cost: float) -> Strategy:
         for (line,) in units(frame, grid[0]):
             with counting(frame.k, 1, grid[1]) as i:
                 before, own = ([x[line, j] for x in totals] for j in (i - 1, i))
-                _store(totals, (line, i), scan.join(frame, before, own))
+                _store(totals, (line, i), scan.combine(frame.element, before, own))
 
     def finish(frame: Frame) -> None:
         for line, i in units(frame, *grid):
@@ -171,7 +152,7 @@ def _block_by_block(scan: _Scan, block: int, cost: float) -> Strategy:
 def _across_lanes(scan: _Scan, width: int, cost: float) -> Strategy:
     """Neighbouring lines, of which there are `width`, take a lane each."""
     length, strip, block = scan.lines.length, min(_STRIP, round_up(width, scan.lanes)), _block_steps(scan.lines.length)
-    grid = scan.lines.count // width, -(-width // strip)
+    grid = scan.lines.count // width, ceil_div(width, strip)
 
     def emit(frame: Frame) -> None:
         k, totals = frame.k, scan.scratch(frame.local, 2, strip)
@@ -181,7 +162,7 @@ def _across_lanes(scan: _Scan, width: int, cost: float) -> Strategy:
                 place = value_of(k, step % block)
                 for inner in vectors(k, start, start + strip, width, scan.lanes):
                     line, own, before = outer * width + inner, (0, inner % strip), (1, inner % strip)
-                    values = scan.onto(frame, place > 0, [x[own] for x in totals], scan.read(frame, line, step))
+                    values = scan.onto(frame, place > 0, [x[own] for x in totals], scan.step(frame, line, step))
                     _store(totals, own, values)
                     if length > block:
                         values = scan.onto(frame, value_of(k, step) >= block, [x[before] for x in totals], values)

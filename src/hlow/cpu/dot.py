@@ -13,11 +13,12 @@ from hlow.cpu.gemm.epilogue import store_line
 from hlow.cpu.gemm.micro import Word
 from hlow.cpu.gemm.operands import Operand
 from hlow.cpu.gemm.spans import Span, each, shifted
-from hlow.cpu.strategy import Frame, Job, Phase, Strategy, round_up
+from hlow.cpu.strategy import Frame, Job, Phase, Strategy
 from hlow.index import ZERO, Index
+from hlow.index.rounding import round_up
 from hlow.ir.dtypes import F32, S32, U8
-from hlow.native.abi import ALIGNMENT
 from hlow.passes.dots.products import Dot
+from hlow.target.alignment import ALIGNMENT
 
 
 def strategy(job: Job) -> Strategy:

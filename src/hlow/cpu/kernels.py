@@ -16,7 +16,8 @@ from hlow.codegen.kernel import COLD, Kernel, Unit
 from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
 from hlow.cpu.select import strategy_for
-from hlow.cpu.strategy import Frame, Job, Phase, Strategy, round_up
+from hlow.cpu.strategy import Frame, Job, Phase, Strategy
+from hlow.index.rounding import round_up
 from hlow.ir import Computation, DType, Node
 from hlow.options import Options
 from hlow.passes.fuse import hero_of
@@ -61,9 +62,7 @@ class Kernels:
         return self.emitted[key]
 
     def _emit(self, fusion: Computation, phase: Phase, overwritten: frozenset[int], *, whole: bool) -> Function:
-        symbol = f"kernel{len(self.unit.globals)}"
-        self.unit.globals[f"@{symbol}"] = ""
-        k = Kernel(self.unit, symbol)
+        k = Kernel(self.unit, self.unit.reserve("kernel"))
         arguments = Pointer.parameter(k, readonly=True)
         begin, end, local = k.parameter(DType.S64), k.parameter(DType.S64), Pointer.parameter(k)
         if whole and not phase.is_shared:
@@ -85,7 +84,7 @@ class Kernels:
         element = Elemental(k, dict(zip(fusion.parameters, inputs)))
         phase.emit(Frame(k, fusion, element, inputs, outputs, arguments.load_pointer(1), local, begin, end, imported))
         k.finish(attributes=COLD * (phase in self.cold))
-        return Function(f"@{symbol}", phase)
+        return Function(f"@{k.name}", phase)
 
     def _pipeline(self, job: Job) -> Strategy:
         """Run every stage on a tile of rows, then go on to the next tile. What passes between them stays in cache."""

@@ -1,35 +1,15 @@
-"""An array seen as lines along one axis, for the kernels that sort, select or accumulate along it."""
+"""Loops over the lines of an array, and along one."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from hlow.codegen.indices import as_index, lane_indices
 from hlow.codegen.kernel import Kernel
 from hlow.codegen.values import Value
 from hlow.cpu.strategy import Frame
 from hlow.index import Index, Position, delinearize
-from hlow.ir import Dims
-
-
-@dataclass(frozen=True)
-class Lines:
-    dims: Dims
-    axis: int
-
-    @property
-    def length(self) -> int:
-        return self.dims[self.axis]
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.dims) // self.length
-
-    def position(self, line: Index, i: Index) -> Position:
-        others = delinearize(line, self.dims[: self.axis] + self.dims[self.axis + 1 :])
-        return (*others[: self.axis], i, *others[self.axis :])
 
 
 def units(frame: Frame, *counts: int) -> Iterator[Position]:

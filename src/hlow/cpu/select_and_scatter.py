@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 
-from hlow.codegen.indices import as_index, counting, holds, lanes_of, value_of
-from hlow.codegen.kernel import Kernel
-from hlow.codegen.values import Value
+from hlow.codegen.indices import as_index
+from hlow.codegen.selection import each_tap, selected_tap
 from hlow.cpu.loops.nest import Nest
 from hlow.cpu.strategy import Frame, Job, Phase, Strategy
-from hlow.index import ZERO, Position, delinearize, linearize, maps
-from hlow.ir import DType, Node
+from hlow.index import Position, delinearize
+from hlow.ir import Node
 from hlow.ir.attributes import WindowAxis
 
 
@@ -40,30 +37,8 @@ def strategy(job: Job) -> Strategy:
 
 
 def _emit_window(frame: Frame, node: Node, at: Position) -> None:
-    k, e, (output,), (operand, source, _) = frame.k, frame.element, frame.outputs, node.operands
-    lanes = lanes_of(*at)
-    best = k.variable(k.constant(0, operand.dtype, lanes))
-    chosen = k.variable(k.constant(-1, DType.S32, lanes))  # the step of the window that holds `best`
-    with _each_element(k, node, at) as (step, position):
-        value, so_far = e(operand, position), chosen.get()
-        stays = (so_far >= 0) & e.call(node.attrs["select"], [best.get(), value])[0]
-        best.set(k.select(stays, best.get(), value))
-        chosen.set(k.select(stays, so_far, step))
-    gradient, winner = e(source, at), chosen.get()
-    with _each_element(k, node, at) as (step, position):
+    k, e, (output,) = frame.k, frame.element, frame.outputs
+    winner, gradient = selected_tap(e, node, at), e(node.operands[1], at)
+    with each_tap(k, node, at) as (tap, position):
         old = output[position]
-        output[position] = k.select(winner.eq(step), e.call(node.attrs["scatter"], [old, gradient])[0], old)
-
-
-@contextmanager
-def _each_element(k: Kernel, node: Node, at: Position) -> Iterator[tuple[Value, Position]]:
-    """Loop over the elements of a window that are not padding, with each one's number in the window."""
-    window, operand = node.attrs["window"], node.operands[0]
-    sizes = [axis.size for axis in window]
-    with ExitStack() as scopes:
-        step = [scopes.enter_context(counting(k, 0, size)) for size in sizes]
-        spread = [(index * axis.stride + offset - axis.low, 1) for index, offset, axis in zip(at, step, window)]
-        nowhere = maps.Choice(operand, (ZERO,) * len(window), (maps.Bound(ZERO, 1, 1),))
-        _, position, bounds = maps.undilated(operand, spread) or nowhere
-        scopes.enter_context(k.when(holds(k, bounds)))
-        yield value_of(k, linearize(step, sizes), DType.S32), position
+        output[position] = k.select(winner.eq(tap), e.call(node.attrs["scatter"], [old, gradient])[0], old)

@@ -12,6 +12,7 @@ from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
 from hlow.index import Position
 from hlow.index.accesses import results_at
+from hlow.index.rounding import ceil_div, round_up
 from hlow.ir import Computation, Dims, Node
 from hlow.options import Options
 from hlow.target import Target
@@ -100,7 +101,7 @@ class Phase:
 
     @property
     def tasks(self) -> int:
-        return -(-self.units // self.grain) if self.is_shared else 1
+        return ceil_div(self.units, self.grain) if self.is_shared else 1
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,3 @@ class Strategy:
     phases: Sequence[Phase]
     shared_bytes: int = 0
     local_bytes: int = 0
-
-
-def round_up(n: int, multiple: int) -> int:
-    return -(-n // multiple) * multiple

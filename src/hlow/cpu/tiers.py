@@ -23,7 +23,7 @@ _ARGUMENT_COST = 3
 
 def cold_functions(thunks: Sequence[Thunk], strategy_of: Callable[[Node], Strategy], cores: int) -> set[Function]:
     """A function must be cold wherever it is called."""
-    regions = [_Region(thunks, None, _UNNOTICED)]
+    regions = [_Region(thunks, (), _UNNOTICED)]
     cold, hot = set[Function](), set[Function]()
     while regions:
         region = regions.pop()
@@ -39,28 +39,27 @@ def cold_functions(thunks: Sequence[Thunk], strategy_of: Callable[[Node], Strate
 class _Region:
     """Thunks that run a known number of times for each other. A `while` or a branch is judged against itself alone."""
 
-    def __init__(self, thunks: Sequence[Thunk], loop: For | While | None, allowance: float = 0) -> None:
-        self.pending = [(thunk, 1, loop) for thunk in thunks]  # with its trips, and the outermost loop around it
+    def __init__(self, thunks: Sequence[Thunk], loops: tuple[For | While, ...], allowance: float = 0) -> None:
+        self.pending = [(thunk, 1, loops) for thunk in thunks]  # with its trips, and the loops around it
         self.allowance, self.time = allowance, 0.0
         self.own_times: dict[Function, float] = defaultdict(float)
         self.inner: list[_Region] = []
 
     def survey(self, strategy_of: Callable[[Node], Strategy], cores: int) -> None:
         while self.pending:
-            thunk, trips, loop = self.pending.pop()
-            if isinstance(thunk, For | While):
-                loop = loop or thunk
-            if loop:
+            thunk, trips, loops = self.pending.pop()
+            loops = (*loops, thunk) if isinstance(thunk, For | While) else loops
+            for loop in loops:
                 self.own_times[loop] += trips * (_CALL_COST + _ARGUMENT_COST * len(slices_of(thunk)))
             match thunk:
                 case Launch():
                     self._add(strategy_of(thunk.node), trips, cores)
                 case For(count, body):
-                    self.pending += [(each, trips * count, loop) for each in body]
+                    self.pending += [(each, trips * count, loops) for each in body]
                 case While(condition, _, body):
-                    self.inner.append(_Region([*condition, *body], loop))
+                    self.inner.append(_Region([*condition, *body], loops))
                 case Switch():
-                    self.inner += [_Region(branch, loop) for branch in sequences_in(thunk)]
+                    self.inner += [_Region(branch, loops) for branch in sequences_in(thunk)]
 
     def _add(self, strategy: Strategy, trips: int, cores: int) -> None:
         for phase in strategy.phases:

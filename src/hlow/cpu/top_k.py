@@ -15,11 +15,15 @@ from hlow.codegen.elementwise import order_key
 from hlow.codegen.indices import as_index, lane_indices, value_of
 from hlow.codegen.kernel import Kernel
 from hlow.codegen.memory import Pointer
+from hlow.codegen.sorting import sortable
 from hlow.codegen.values import Value
-from hlow.cpu.lines import Lines, units, vectors
-from hlow.cpu.sort.by_keys import KeySelection, KeySort, sortable
-from hlow.cpu.strategy import Frame, Job, Phase, Strategy, round_up
+from hlow.cpu.lines import units, vectors
+from hlow.cpu.sort.by_keys import KeySort
+from hlow.cpu.sort.by_networks import Selection
+from hlow.cpu.strategy import Frame, Job, Phase, Strategy
 from hlow.index import Index
+from hlow.index.lines import Lines
+from hlow.index.rounding import round_up
 from hlow.ir import DType, Node, Shape
 from hlow.ir.dtypes import S32, S64, U64
 
@@ -37,8 +41,8 @@ def strategy(job: Job) -> Strategy:
     by_selection = n + count * (0.4 * n + 20) if dtype.bits <= 32 and n <= 4096 else math.inf
     if by_threshold < min(by_sorting, by_selection):
         return top.by_threshold(by_threshold)
-    sort = KeySort if by_sorting < by_selection else KeySelection
-    return sort(job.target, top.lines, [dtype], top.keys, top.move, kept=count).strategy()
+    ordering = None if by_sorting < by_selection else Selection(top.lines, job.target, count)
+    return KeySort(job, top.lines, [dtype], top.keys, top.move, count, ordering).strategy()
 
 
 class _TopK:

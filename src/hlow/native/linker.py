@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from hlow.codegen.kernel import MOST_SUBROUTINES
 from hlow.errors import DeviceError, UnsupportedError
 from hlow.native.beside import beside
 from hlow.native.machine_code import emit_object
@@ -17,7 +18,6 @@ from hlow.native.splitting import Part, split
 from hlow.target import Target
 
 _MOST_THREADS = 8
-_MOST_SUBROUTINES = 512
 _LIBRARIES_TO_AN_ENGINE = 32
 # Subroutines are hlow's run-time library: each is compiled when a program first needs it, and kept for the rest.
 _SUBROUTINES: dict[tuple[str, Target], bytes] = {}
@@ -84,7 +84,7 @@ def objects_of(text: str, target: Target, *, optimise: bool = True) -> list[byte
 
     def emit(part: Part) -> None:
         made[part] = emit_object(part.text, target, optimise=optimise and not part.is_cold)
-        if part.is_subroutine and optimise and len(_SUBROUTINES) < _MOST_SUBROUTINES:
+        if part.is_subroutine and optimise and len(_SUBROUTINES) < MOST_SUBROUTINES:
             _SUBROUTINES[part.text, target] = made[part]
 
     def emit_pending() -> None:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from hlow.host import INITIAL_RNG_STATE, Host
+from hlow.host.capsules import pointer_in
 from hlow.host.trees import Array
 from hlow.ir import Computation, Shape
-from hlow.native.abi import ALIGNMENT, Program, Slot
-from hlow.native.capsules import pointer_in
+from hlow.native.abi import Program, Slot
 from hlow.native.context import Settings
 from hlow.native.invocation import call_host, invoke, poll
 from hlow.native.linker import Library, link
@@ -26,6 +26,7 @@ from hlow.native.routines import WORD, address_in, addresses_of
 from hlow.native.threads import MOST_THREADS, parallel_for
 from hlow.options import Options
 from hlow.target import Target
+from hlow.target.alignment import ALIGNMENT, aligned
 
 _LARGEST_REALIGNED = 1 << 24  # bytes; a copy of a larger constant costs more than its alignment saves
 
@@ -104,4 +105,4 @@ def _aligned(constant: np.ndarray[Any, Any]) -> Array:
 
 def _padded(nbytes: int) -> int:
     """Whole cache lines. What could never be allocated stays so, but does not overflow a word."""
-    return min(nbytes + -nbytes % ALIGNMENT, LARGEST // MOST_THREADS)
+    return min(aligned(nbytes), LARGEST // MOST_THREADS)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,8 @@ from typing import Any
 
 from hlow.codegen.kernel import COLD
 from hlow.errors import UnsupportedError
+from hlow.host.forks import hold_while_forking
+from hlow.native.pass_builders import pass_builder
 from hlow.native.processors import host_features, host_target
 from hlow.target import Target
 
@@ -90,7 +91,7 @@ def _tidy(module: Any, machine: Any) -> None:
     passes.add_global_dead_code_eliminate_pass()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
-    with llvm.create_pipeline_tuning_options(speed_level=0) as tuning, llvm.PassBuilder(machine, tuning) as builder:
+    with pass_builder(machine) as builder:
         _unlocked("RunNewModulePassManager")(passes, module, builder)
     # llvmlite's own `close` finds the wrong `_dispose`, and leaks the passes.
     llvm.newpassmanagers.NewPassManager._dispose(passes)
@@ -133,9 +134,7 @@ def initialise_llvm() -> None:
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     # A fork waits for any other thread to leave LLVM, or the child could never compile.
-    lock = llvm.ffi.lib._lock
-    leave = functools.partial(lock.__exit__, None, None, None)
-    os.register_at_fork(before=lock.__enter__, after_in_parent=leave, after_in_child=leave)
+    hold_while_forking(llvm.ffi.lib._lock)
 
 
 def _check_intrinsics(text: str, target: Target) -> None:

@@ -40,14 +40,22 @@ def prepare(module: Module, options: Options | None = None) -> tuple[Computation
 
 def optimise(entry: Computation, target: Target, options: Options, offload: Offload | None = None) -> Computation:
     """From a prepared program to fusions. `offload` hands products to a device's libraries."""
+    simplified = None
+
+    def simplify_if_changed(x: Computation) -> Computation:
+        nonlocal simplified
+        if x is not simplified:
+            simplified = simplify(x)
+        return simplified
+
     passes: list[tuple[str, Callable[[Computation], Computation]]] = [
         ("expand", lambda x: expand(x, target)),
         *([("offload-complex", offload.complex_products)] if offload else []),
         ("split-complex", split_complex),  # after expand, whose recipes may use complex numbers
-        ("simplify", simplify),
+        ("simplify", simplify_if_changed),
         *([("offload", offload.real_products)] if offload else []),
         ("lower-dots", lambda x: lower_dots(x, target, options)),  # once transposes and constants have settled
-        ("simplify", simplify),  # hoists and folds the packing of dots' operands
+        ("simplify", simplify_if_changed),  # hoists and folds the packing of dots' operands
         ("contract-products", contract_products),  # after equal values merge, and before fusion repeats any
         ("fuse", lambda x: fuse(x, target)),
     ]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from hlow.cpu.gemm.micro import Word
 from hlow.cpu.gemm.operands import Operand
-from hlow.cpu.gemm.spans import ceil_div, even_block
-from hlow.cpu.strategy import TASK_COST, Job, round_up
+from hlow.cpu.gemm.spans import even_block
+from hlow.cpu.strategy import TASK_COST, Job
+from hlow.index.rounding import ceil_div, round_up
 from hlow.ir import Op
 from hlow.ir.dtypes import S32
 from hlow.passes.dots.products import Product

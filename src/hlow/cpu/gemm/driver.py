@@ -14,8 +14,9 @@ from hlow.cpu.gemm.blocking import Blocking
 from hlow.cpu.gemm.epilogue import store_line, store_sums
 from hlow.cpu.gemm.packing import Packer, Workspace
 from hlow.cpu.gemm.spans import Span, blocks, each, is_positive, shifted, vectors
-from hlow.cpu.strategy import Frame, Job, Phase, Strategy, round_up
+from hlow.cpu.strategy import Frame, Job, Phase, Strategy
 from hlow.index import ZERO, Index, delinearize, linearize
+from hlow.index.rounding import round_up
 from hlow.ir import Shape
 from hlow.passes.dots.products import Product
 from hlow.passes.dots.tiles import Tile

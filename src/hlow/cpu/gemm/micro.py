@@ -14,8 +14,8 @@ from hlow.codegen.values import Value
 from hlow.index import Index
 from hlow.ir import DType
 from hlow.ir.dtypes import S16, S32, S64
-from hlow.native.abi import ALIGNMENT
 from hlow.passes.dots.tiles import Tile
+from hlow.target.alignment import ALIGNMENT
 
 
 class Word(NamedTuple):

@@ -13,10 +13,11 @@ from hlow.codegen.values import Value
 from hlow.cpu.gemm import micro
 from hlow.cpu.gemm.blocking import Blocking
 from hlow.cpu.gemm.spans import Span, each, shifted, vectors
-from hlow.cpu.strategy import Frame, round_up
+from hlow.cpu.strategy import Frame
 from hlow.index import Index, Var
+from hlow.index.rounding import round_up
 from hlow.ir.dtypes import S64
-from hlow.native.abi import ALIGNMENT
+from hlow.target.alignment import ALIGNMENT
 
 _STEPS_AHEAD = 4  # short runs that are far apart defeat the processor's own prefetching
 

@@ -12,6 +12,7 @@ from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
 from hlow.index import ZERO, Index
 from hlow.index.maps import Bound
+from hlow.index.rounding import ceil_div
 from hlow.ir import DType
 
 
@@ -28,10 +29,6 @@ class Span(NamedTuple):
     def block(self, number: Index, size: int) -> Span:
         """One of the blocks that this is cut into; the last may be short."""
         return Span(self.start + number * size, (self.size - number * size).clamp(1, size))
-
-
-def ceil_div(n: int, divisor: int) -> int:
-    return -(-n // divisor)
 
 
 def even_block(total: int, most: int, multiple: int) -> int:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from hlow.cpu.loops import axes
 from hlow.cpu.loops.nest import Nest, row_axes
-from hlow.cpu.strategy import round_up
 from hlow.index import Index, Position, Var
 from hlow.index.accesses import Accesses, repeats
+from hlow.index.rounding import ceil_div, round_up
 from hlow.ir import Dims
 
 _CACHE_LINE = 64
@@ -63,7 +63,7 @@ def even_width(size: int, lanes: int, widest: int) -> int:
     """A width of whole registers that covers an axis in equal trips, with little to spare."""
     if size <= widest:
         return size
-    return round_up(-(-size // -(-size // widest)), lanes)
+    return round_up(-(-size // ceil_div(size, widest)), lanes)
 
 
 def _tile(

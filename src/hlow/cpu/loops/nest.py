@@ -13,6 +13,7 @@ from hlow.codegen.kernel import Kernel
 from hlow.codegen.values import Value
 from hlow.cpu.strategy import Frame, Phase
 from hlow.index import Index, Position, delinearize
+from hlow.index.rounding import ceil_div
 from hlow.ir import Dims
 
 _ENOUGH_UNITS = 128
@@ -34,9 +35,8 @@ class Nest:
         if self.rows:
             return range(row_axes(self.sizes, self.rows))
         count = next((n for n in range(first) if math.prod(self.sizes[:n]) >= _ENOUGH_UNITS), first)
-        if first < len(self.sizes) and math.prod(self.sizes[:count]) < min(
-            _ENOUGH_UNITS // 8, self.sizes[first] // self.step(first) // 4
-        ):
+        vectors = self.sizes[first] // self.widths[first] if self.widths else 0
+        if math.prod(self.sizes[:count]) < min(_ENOUGH_UNITS // 8, vectors // 4):
             return range(first, first + 1)
         return range(count)
 
@@ -57,7 +57,7 @@ class Nest:
         shared = self.shared_axes
         trips = math.prod(self.sizes[d] for d in shared)
         scale = trips // (self.rows or trips)
-        limits = limits and (limits[0] * scale, limits[1] * scale)
+        limits = (limits[0] * scale, limits[1] * scale) if limits and scale > 1 else limits
         _Emitter(self, k, body, limits, may_repeat).loops((), ())
 
 
@@ -102,7 +102,7 @@ class _Emitter:
         d, length = len(starts), high - low
         width, step = self.nest.widths[d], self.nest.step(d)
         steps_back = self.may_repeat and length > step and not (self.nest.rows and d in self.shared)
-        whole = -(-length // step) if steps_back else length // step
+        whole = ceil_div(length, step) if steps_back else length // step
         if whole:
             with self.trips(d, low, whole, step) as i:
                 self.loops((*starts, (i * step + low).clamp(low, high - step)), (*lanes, width))

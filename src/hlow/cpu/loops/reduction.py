@@ -13,22 +13,22 @@ from dataclasses import replace
 
 from hlow.codegen.buffers import Buffer
 from hlow.codegen.indices import as_index, counting, lanes_of
-from hlow.codegen.reductions import Reducer
+from hlow.codegen.reductions import LONGEST_CHAIN, Reducer
 from hlow.codegen.values import Value
 from hlow.cpu.loops import axes
 from hlow.cpu.loops.layout import even_width, has_shuffles, layouts
 from hlow.cpu.loops.nest import Nest
 from hlow.cpu.loops.steps import Steps, Stretch
-from hlow.cpu.strategy import TASK_COST, Frame, Job, Phase, Strategy, round_up
+from hlow.cpu.strategy import TASK_COST, Frame, Job, Phase, Strategy
 from hlow.index import Index, Position, linearize, maps
 from hlow.index.accesses import Accesses, fresh_position, fresh_steps, results_at, trace
+from hlow.index.rounding import ceil_div, round_up
 from hlow.ir import Dims, Node, Shape
 from hlow.ir.graph import post_order
 from hlow.passes.reducers import monoid_ops
 
 _ACCUMULATORS = 4  # registers, to hide the latency of the reducer
 _LONGEST_BODY = 160  # ops, over all accumulators
-_LONGEST_CHAIN = 4096  # steps that one accumulator takes: rounding error grows with this
 _ENOUGH_TASKS = 16
 _STREAMS = 4  # rows that a wide column reduction reads at once; the prefetcher loses track of more
 _WIDE_ROW_BYTES = 1024
@@ -90,11 +90,11 @@ class _Reduction:
         cost, chain = whole.units * whole.unit_cost, math.prod(trips)
         tasks = min(_ENOUGH_TASKS, int(cost / TASK_COST))
         in_passes = self.is_wide and tasks >= 1  # a narrow column of wide rows would be far-flung reads
-        if self.job.rows or not (in_passes or chain > _LONGEST_CHAIN or 4 * whole.units < tasks * whole.multiple):
+        if self.job.rows or not (in_passes or chain > LONGEST_CHAIN or 4 * whole.units < tasks * whole.multiple):
             return Strategy(name, [whole])
         long_enough = (d for d, count in enumerate(trips) if count >= 4 * _ENOUGH_TASKS or not self.commutes)
         axis = next(long_enough, trips.index(max(trips)))
-        length = round_up(-(-trips[axis] // max(tasks, -(-chain // _LONGEST_CHAIN))), _STREAMS if in_passes else 1)
+        length = round_up(-(-trips[axis] // max(tasks, ceil_div(chain, LONGEST_CHAIN))), _STREAMS if in_passes else 1)
         chunks = _Chunks(self, axis, length, _STREAMS if in_passes else length)
         first = Phase(chunks.emit_partials, chunks.count, cost / chunks.count)
         return Strategy(name, [first, self.nest.phase(chunks.emit_combination, chunks.count / 8)], chunks.nbytes)
@@ -128,7 +128,7 @@ class _Chunks:
     def __init__(self, reduction: _Reduction, axis: int, length: int, pass_length: int) -> None:
         self.reduction, self.axis, self.length, self.pass_length = reduction, axis, length, pass_length
         self.trips = reduction.steps.trips[axis]
-        self.count = -(-self.trips // length)
+        self.count = ceil_div(self.trips, length)
         # A last vector that steps back over the one before keeps partial results of its own, beyond the end.
         widths = reduction.nest.widths
         self.dims = (self.count, *(round_up(n, widths.get(d, 1)) for d, n in enumerate(reduction.sizes)))

@@ -13,8 +13,8 @@ from hlow.codegen.kernel import Kernel, Variable
 from hlow.codegen.memory import Pointer
 from hlow.codegen.reductions import Reducer
 from hlow.codegen.values import Value
-from hlow.cpu.strategy import round_up
 from hlow.index import ZERO, Index, Position, maps
+from hlow.index.rounding import round_up
 from hlow.ir import Dims
 
 

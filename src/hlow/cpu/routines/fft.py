@@ -17,12 +17,14 @@ from hlow.codegen.shuffles import shuffle
 from hlow.codegen.values import Value
 from hlow.cpu.routines import lanes
 from hlow.cpu.routines.lanes import Int, Vectors
-from hlow.cpu.strategy import Frame, Phase, Strategy, round_up
+from hlow.cpu.strategy import Frame, Phase, Strategy
+from hlow.index.rounding import ceil_div, round_up
 from hlow.ir import DType, Node, Shape
 from hlow.ir.dtypes import S64
-from hlow.native.abi import ALIGNMENT
-from hlow.recipes.fft import Planar, prime_factors, untangled
+from hlow.recipes.fft import prime_factors, untangled
+from hlow.recipes.planar import Planar
 from hlow.target import Target
+from hlow.target.alignment import ALIGNMENT
 
 _LARGEST_UNROLLED = 7
 _SKEW = 5 * ALIGNMENT  # keeps the two copies, whose size is often a power of two, out of each other's cache sets
@@ -78,10 +80,10 @@ class _Transform:
         self.n = self.length // 2 if self.kind.endswith("RFFT") else self.length  # real numbers are taken in pairs
         if self.inner == 1:
             self.width = lanes.lanes_for(self.outer, self.dtype, target)
-            self.groups = -(-self.outer // self.width)
+            self.groups = ceil_div(self.outer, self.width)
         else:
             self.width = min(self.inner, target.lanes(self.dtype))
-            self.groups = self.outer * -(-self.inner // self.width)
+            self.groups = self.outer * ceil_div(self.inner, self.width)
         self.copy_bytes = round_up(2 * (self.n + 1) * self.width * self.dtype.itemsize, ALIGNMENT) + _SKEW
 
     def emit(self, frame: Frame) -> None:
@@ -117,7 +119,7 @@ class _Transform:
 
     def columns(self, array: Pointer, group: Int, parts: int) -> Vectors:
         """The last group across an array overlaps its neighbour, and writes the same values there."""
-        across = -(-self.inner // self.width)
+        across = ceil_div(self.inner, self.width)
         left = lanes.at_most(array.k, group % across * self.width, self.inner - self.width)
         start = array.at((group // across * (self.n * self.inner) + left) * parts, self.dtype)
         return Vectors(start, self.dtype, self.width * parts, self.inner * parts)
@@ -217,7 +219,7 @@ def _butterfly(k: Kernel, radix: int, x: _Numbers, roots: _Numbers) -> Iterator[
     if radix == 2:
         return enumerate([x[0] + x[1], x[0] - x[1]])
     if radix == 4:
-        a, b, c, d = x[0] + x[2], x[0] - x[2], x[1] + x[3], (x[1] - x[3]).turned()
+        a, b, c, d = x[0] + x[2], x[0] - x[2], x[1] + x[3], (x[1] - x[3]).over_i()
         return enumerate([a + c, b + d, a - c, b - d])
     return _odd_butterfly(k, radix, x, roots)
 
@@ -244,6 +246,6 @@ def _odd_butterfly(k: Kernel, radix: int, x: _Numbers, roots: _Numbers) -> Itera
             root, s, d = roots[i * j % radix if unrolled else power.get()], sums[j], differences[j]
             for part, term, factor in zip(parts, (s.real, s.imag, d.real, d.imag), (root.real,) * 2 + (root.imag,) * 2):
                 part.set(k.multiply_add(term, factor, part.get()))
-        even, odd = Planar(parts[0].get(), parts[1].get()), Planar(parts[2].get(), parts[3].get()).turned()
+        even, odd = Planar(parts[0].get(), parts[1].get()), Planar(parts[2].get(), parts[3].get()).over_i()
         yield i, even - odd
         yield radix - i, even + odd

@@ -11,6 +11,7 @@ from hlow.codegen.kernel import Kernel
 from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
 from hlow.cpu.strategy import Frame
+from hlow.index.rounding import ceil_div
 from hlow.ir import DType, Node
 from hlow.target import Target
 
@@ -105,5 +106,5 @@ def lanes_to_rows(source: Vectors, length: int, rows: Sequence[Pointer], *, unro
 def _tiles(vectors: Vectors, length: int, unrolled: bool) -> Iterator[tuple[Int, int]]:
     """The start and width of tiles that cover a row. The last overlaps its neighbour, so that all are alike."""
     k, width = vectors.pointer.k, min(vectors.lanes, length)
-    for tile in steps(k, 0, -(-length // width), unrolled=unrolled):
+    for tile in steps(k, 0, ceil_div(length, width), unrolled=unrolled):
         yield at_most(k, tile * width, length - width) if length % width else tile * width, width

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from hlow.codegen.memory import Pointer
 from hlow.cpu.routines import lanes
-from hlow.cpu.strategy import Frame, Phase, Strategy, round_up
+from hlow.cpu.strategy import Frame, Phase, Strategy
 from hlow.errors import UnsupportedError
+from hlow.index.rounding import round_up
 from hlow.ir import Node, Shape
 from hlow.ir.dtypes import C64, C128, F32, F64, S32
-from hlow.native.abi import ALIGNMENT
 from hlow.recipes.routines import Routine
+from hlow.target.alignment import ALIGNMENT
 
 _PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
 _BLOCK = 64  # no less than LAPACK's block sizes
@@ -27,26 +28,26 @@ class _Call(NamedTuple):
     arguments: list[str | Shape | int | bytes]
 
 
-def _call_for(routine: Routine) -> _Call:
-    """Each workspace is LAPACK's documented least, plus room to work in blocks."""
-    m, n, k, p, q = routine.sizes.values()
+def _letter(routine: Routine, option: str, letters: bytes) -> bytes:
+    return letters[:1] if option in routine.options else letters[1:]
+
+
+def _work(routine: Routine, least: int = 0) -> list[Shape | int]:
+    """A workspace and its size: LAPACK's documented least, plus room to work in blocks."""
+    size = least + 2 * _BLOCK * (routine.sizes["m"] + routine.sizes["n"] + _BLOCK)
+    return [Shape(routine.dtype, [size]), size]
+
+
+def _real_work(routine: Routine, size: int) -> list[Shape]:
+    return [Shape(routine.dtype.real, [size])] if routine.dtype.is_complex else []
+
+
+def _solver_call(routine: Routine) -> _Call | None:
+    m, n, k, p, _ = routine.sizes.values()
     dtype, is_complex, has = routine.dtype, routine.dtype.is_complex, routine.options.__contains__
-
-    def letter(option: str, letters: bytes) -> bytes:
-        return letters[:1] if has(option) else letters[1:]
-
-    def work(least: int = 0) -> list[Shape | int]:
-        size = least + 2 * _BLOCK * (m + n + _BLOCK)
-        return [Shape(dtype, [size]), size]
-
-    def real_work(size: int) -> list[Shape]:
-        return [Shape(dtype.real, [size])] if is_complex else []
-
-    uplo, side, vectors = letter("lower", b"LU"), letter("left", b"LR"), letter("vectors", b"VN")
+    letter, work, real_work = partial(_letter, routine), partial(_work, routine), partial(_real_work, routine)
+    uplo, side, orthogonal = letter("lower", b"LU"), letter("left", b"LR"), "un" if is_complex else "or"
     trans = b"C" if has("adjoint") and is_complex else b"T" if has("adjoint") or has("transpose") else b"N"
-    orthogonal, symmetric = ("un", "he") if is_complex else ("or", "sy")
-    values = ["w"] if is_complex else ["wr", "wi"]
-    squares = k * k * has("vectors")
     match routine.name:
         case "cholesky":
             return _Call("potrf", [b"L", n, "a", n, "info"])
@@ -63,6 +64,18 @@ def _call_for(routine: Routine) -> _Call:
             return _Call(f"{orthogonal}gqr", [m, n, k, "a", m, "taus", *work(), "info"])
         case "householder_multiply":
             return _Call(f"{orthogonal}mqr", [side, trans, m, n, k, "a", p, "taus", "c", m, *work(), "info"])
+        case "tridiagonal_solve":
+            return _Call("gtsv", [m, n, "dl", "d", "du", "b", m, "info"])
+    return None
+
+
+def _spectral_call(routine: Routine) -> _Call:
+    m, n, k, p, q = routine.sizes.values()
+    is_complex, has = routine.dtype.is_complex, routine.options.__contains__
+    letter, work, real_work = partial(_letter, routine), partial(_work, routine), partial(_real_work, routine)
+    uplo, vectors, squares = letter("lower", b"LU"), letter("vectors", b"VN"), k * k * has("vectors")
+    symmetric, values = ("he", ["w"]) if is_complex else ("sy", ["wr", "wi"])
+    match routine.name:
         case "eigh":
             reals, integers = 1 + 5 * n + 2 * squares, 3 + 5 * n
             spaces = [*work(2 * squares), *real_work(reals), *[reals] * is_complex, Shape(S32, [integers]), integers]
@@ -83,14 +96,12 @@ def _call_for(routine: Routine) -> _Call:
             return _Call("gees", [vectors, b"N", unused, n, "a", n, unused, *values, "vs", n, *spaces, "info"])
         case "hessenberg":
             return _Call("gehrd", [n, p, q, "a", n, "taus", *work(), "info"])
-        case "tridiagonalize":
-            return _Call(f"{symmetric}trd", [uplo, n, "a", n, "d", "e", "taus", *work(), "info"])
-    assert routine.name == "tridiagonal_solve", routine.name
-    return _Call("gtsv", [m, n, "dl", "d", "du", "b", m, "info"])
+    assert routine.name == "tridiagonalize", routine.name
+    return _Call(f"{symmetric}trd", [uplo, n, "a", n, "d", "e", "taus", *work(), "info"])
 
 
 def strategy(hero: Node, routine: Routine) -> Strategy:
-    call = _call_for(routine)
+    call = _solver_call(routine) or _spectral_call(routine)
     if any(isinstance(x, int) and x > S32.max for x in call.arguments):
         raise UnsupportedError(f"{hero.operands[0].shape} is too large for LAPACK's 32-bit sizes", hero.span)
     copies = {"info": Shape(S32)} | {

@@ -14,12 +14,13 @@ from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
 from hlow.cpu.routines import lanes
 from hlow.cpu.routines.lanes import Int, Vectors, less_product
-from hlow.cpu.strategy import Frame, Phase, Strategy, round_up
+from hlow.cpu.strategy import Frame, Phase, Strategy
+from hlow.index.rounding import ceil_div, round_up
 from hlow.ir import Node, Shape
 from hlow.ir.dtypes import S32, S64
-from hlow.native.abi import ALIGNMENT
 from hlow.recipes.routines import Routine
 from hlow.target import Target
+from hlow.target.alignment import ALIGNMENT
 
 _LARGEST_UNROLLED = 4
 _LARGEST_ALONE = {"cholesky": 12, "lu": 16, "triangular_solve": 0}
@@ -35,7 +36,7 @@ def strategy(hero: Node, routine: Routine, target: Target) -> Strategy | None:
         return None
     if routine.name == "triangular_solve" and m >= width:
         return None  # the right-hand sides fill the lanes themselves
-    groups = -(-routine.batch // width)
+    groups = ceil_div(routine.batch, width)
     phase = Phase(partial(_emit, hero, routine, width), groups, m * n * (min(m, n) + 8))
     local_bytes = sum(_nbytes(item, width) for item in (routine.operands | routine.results).values())
     return Strategy(f"small {routine.name}", [phase], local_bytes=0 if _is_unrolled(routine) else local_bytes)
@@ -70,7 +71,7 @@ def _emit(hero: Node, routine: Routine, width: int, frame: Frame) -> None:
         memory = Pointer.stack(k, item.nbytes, item.dtype.itemsize) if unrolled else free
         arrays[name] = _Array(Vectors.packed(memory, item.dtype, width), item)
         free = free.at(_nbytes(item, width))
-    for group in lanes.units(frame, -(-routine.batch // width)):
+    for group in lanes.units(frame, ceil_div(routine.batch, width)):
         for (name, item), array in zip(routine.operands.items(), lanes.operand_buffers(frame, hero)):
             lanes.rows_to_lanes(lanes.rows_of(array, group, width), item.size, arrays[name].elements, unrolled=unrolled)
         getattr(_Solvers(k, routine, width, unrolled), routine.name)(**arrays)

@@ -16,7 +16,8 @@ from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
 from hlow.cpu.routines import lanes
 from hlow.cpu.routines.lanes import Int, Vectors, less_product
-from hlow.cpu.strategy import Frame, Phase, Strategy, round_up
+from hlow.cpu.strategy import Frame, Phase, Strategy
+from hlow.index.rounding import ceil_div, round_up
 from hlow.ir import Node
 from hlow.ir.dtypes import S32, S64
 from hlow.recipes.routines import Routine
@@ -39,7 +40,7 @@ def strategy(hero: Node, routine: Routine, target: Target) -> Strategy | None:
         return Strategy("tiled cholesky", [phase], local_bytes=size * (size + 1) * itemsize)
     if routine.name == "triangular_solve" and (n <= _LARGEST_WIDE_SOLVE or m <= _FEW_PANELS * width):
         width = min(width, m)
-        phase = Phase(partial(_solve, hero, routine, width), routine.batch * -(-m // width), n * (n + 16))
+        phase = Phase(partial(_solve, hero, routine, width), routine.batch * ceil_div(m, width), n * (n + 16))
         return Strategy("tiled triangular solve", [phase], local_bytes=n * width * itemsize)
     return None
 
@@ -59,7 +60,7 @@ def _less_rows_above(
 def _solve(hero: Node, routine: Routine, width: int, frame: Frame) -> None:
     k, dtype, has = frame.k, routine.dtype, routine.options.__contains__
     (n, m), (a, b) = hero.operands[1].dims[1:], lanes.operand_buffers(frame, hero)
-    panels, panel = -(-m // width), Vectors.packed(frame.local, dtype, width)
+    panels, panel = ceil_div(m, width), Vectors.packed(frame.local, dtype, width)
     # An upper triangle is a lower one, read backwards.
     first, sign = (0, 1) if has("lower") == has("transpose") else (n - 1, -1)
     down, across = (sign, sign * n) if has("transpose") else (sign * n, sign)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from hlow.codegen.sorting import sortable
 from hlow.codegen.values import Value
-from hlow.cpu.lines import Lines
 from hlow.cpu.sort.by_comparator import sort_by_comparator
-from hlow.cpu.sort.by_keys import KeySort, sortable
+from hlow.cpu.sort.by_keys import KeySort
 from hlow.cpu.strategy import Frame, Job, Strategy
 from hlow.index import Index
+from hlow.index.lines import Lines
 from hlow.passes.sort_keys import sort_keys
 
 
@@ -36,4 +37,4 @@ def strategy(job: Job) -> Strategy:
         return [sortable(frame.element.call(key.function, elements)[0], key.is_descending) for key in keys]
 
     dtypes = [key.function.root.dtype for key in keys]
-    return KeySort(job.target, lines, dtypes, read_keys, move, kept=lines.length).strategy()
+    return KeySort(job, lines, dtypes, read_keys, move, kept=lines.length).strategy()

@@ -9,10 +9,11 @@ from hlow.codegen.indices import as_index, value_of
 from hlow.codegen.kernel import Kernel
 from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
-from hlow.cpu.lines import Lines, units, vectors
+from hlow.cpu.lines import units, vectors
 from hlow.cpu.sort.by_keys import Move, index_type
 from hlow.cpu.strategy import Frame, Phase, Strategy
 from hlow.index import Index
+from hlow.index.lines import Lines
 from hlow.ir import DType, Shape
 from hlow.target import Target
 

@@ -27,45 +27,29 @@ class Networks:
     def block(self) -> int:
         return self.side**2
 
-    def sort_blocks(self, words: Pointer, start: Value, stop: Value) -> None:
+    def sort_blocks(self, words: Pointer, total: Value) -> None:
         """Sort within each block."""
-        self._call("sort_blocks", self._emit_sort_blocks, words, start, stop)
+        self._call("sort_blocks", self._emit_sort_blocks, words, total)
 
-    def merge(self, source: Pointer, merged: Pointer, width: Value, total: int, start: Value, stop: Value) -> None:
-        """Merge neighbouring sorted runs of `width`, making only the blocks from `start` to `stop` of the `total`.
-
-        One word beyond the source is read, and not used.
-        """
-        self._call("merge_runs", self._emit_merge, source, merged, width, source.k.constant(total, S64), start, stop)
+    def merge(self, source: Pointer, merged: Pointer, width: Value, total: Value) -> None:
+        """Merge neighbouring sorted runs of `width`. One word beyond the source is read, and not used."""
+        self._call("merge_runs", self._emit_merge, source, merged, width, total)
 
     def _call(self, name: str, emit: Callable[..., None], *arguments: Value | Pointer) -> None:
         arguments[0].scope.kernel.call_subroutine(f"hlow_{name}_{self.block}", emit, *arguments)
 
-    def _emit_sort_blocks(self, k: Kernel, words: Pointer, start: Value, stop: Value) -> None:
-        with k.loop(start, stop) as i:
+    def _emit_sort_blocks(self, k: Kernel, words: Pointer, total: Value) -> None:
+        with k.loop(0, total) as i:
             columns = _sorted(self._load(words, i), _merged_in_each_lane)
             self._store(words, i, _sorted(shuffles.transpose(columns), _merged))
 
-    def _emit_merge(
-        self, k: Kernel, source: Pointer, merged: Pointer, width: Value, total: Value, start: Value, stop: Value
-    ) -> None:
-        with k.loop(start & -(width * 2), stop, width * 2) as left:
-            right, end = k.min(left + width, total), k.min(left + width * 2, total)
-            self._merge_pair(k, source, merged, (left, right, end), k.max(start, left), stop)
+    def _emit_merge(self, k: Kernel, source: Pointer, merged: Pointer, width: Value, total: Value) -> None:
+        with k.loop(0, total, width * 2) as left:
+            self._merge_pair(k, source, merged, left, k.min(left + width, total), k.min(left + width * 2, total))
 
-    def _merge_pair(
-        self, k: Kernel, source: Pointer, merged: Pointer, runs: tuple[Value, ...], start: Value, stop: Value
-    ) -> None:
+    def _merge_pair(self, k: Kernel, source: Pointer, merged: Pointer, left: Value, right: Value, end: Value) -> None:
         """Take blocks in the order of their first words; merge each with those held; keep back the upper half."""
-        left, right, end = runs
         cursors = [k.variable(left), k.variable(right)]
-        with k.when(start > left):
-            # What is held here comes from the last block taken of each run, so start again from those two.
-            taken = start - left + 1
-            from_left = self._taken_from_left(k, source, runs, taken)
-            cursors[0].set(left + k.max(from_left - 1, 0))
-            cursors[1].set(right + k.max(taken - from_left - 1, 0))
-        first = cursors[0].get() + cursors[1].get() - right
 
         def take() -> list[Value]:
             a, b = (cursor.get() for cursor in cursors)
@@ -75,26 +59,12 @@ class Networks:
             return self._load(source, b + ((a - b) & -is_left))  # a select might become a branch, which would miss
 
         held = [k.variable(x) for x in take()]
-        with k.loop(first, k.min(stop, end - 1)) as place:
+        with k.loop(left, end - 1) as place:
             both = _merged([x.get() for x in held], take())
-            self._store(merged, k.max(place, start), both[: self.side])
+            self._store(merged, place, both[: self.side])
             for variable, x in zip(held, both[self.side :]):
                 variable.set(x)
-        with k.when(stop >= end):
-            self._store(merged, end - 1, [x.get() for x in held])
-
-    def _taken_from_left(self, k: Kernel, source: Pointer, runs: tuple[Value, ...], taken: Value) -> Value:
-        """How many of the first blocks that a merge takes are the left run's, by bisection."""
-        left, right, end = runs
-        least, most = k.variable(k.max(taken - (end - right), 0)), k.variable(k.min(taken, right - left))
-        with k.repeat() as leave_if:
-            low, high = least.get(), most.get()
-            leave_if(low >= high)
-            guess = (low + high) >> 1
-            is_more = self._head(source, left + guess) < self._head(source, right + taken - guess - 1)
-            least.set(k.select(is_more, guess + 1, low))
-            most.set(k.select(is_more, high, guess))
-        return least.get()
+        self._store(merged, end - 1, [x.get() for x in held])
 
     def _head(self, words: Pointer, i: Value) -> Value:
         return words.at(i * self.block, F64).load(S64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from hlow.jax.modules import Lowered
 from hlow.jax.pjrt.buffers import set_contents, type_number
 from hlow.jax.pjrt.execution import NOWHERE, Row, Table
 from hlow.jax.pjrt.placement import Device, device_assignment, partitioned_signature
-from hlow.jax.pjrt.storage import Storage, make_storage, object_at, own
+from hlow.jax.pjrt.storage import Storage, drop, from_python, hold, make_storage, object_at, own
 from hlow.native.loader import array_at
 from hlow.native.memory import LARGEST
 from hlow.native.records import Words, words_at
@@ -73,7 +74,9 @@ class Loaded:
         if len(self._devices) == 1:
             self._run_on(self._devices[0], storage)
         else:
-            run_together([partial(self._run_on, x, storage[i * count :][:count]) for i, x in enumerate(self._devices)])
+            # After one replica fails, another may outlast this call; so each has references of its own.
+            shares = [_Held(storage[i * count :][:count]) for i in range(len(self._devices))]
+            run_together([partial(self._run_on, device, share) for device, share in zip(self._devices, shares)])
 
     def _run_on(self, device: str, storage: Sequence[Storage]) -> None:
         arguments, (inputs, outputs) = self.lowered.arguments, self._arrays
@@ -122,6 +125,16 @@ class Loaded:
     def _kept_bytes(self, data: bytes) -> tuple[int, int]:
         self._memory.append(memory := ctypes.create_string_buffer(data))
         return ctypes.addressof(memory), len(data)
+
+
+class _Held(list[Storage]):
+    """Storage that lasts as long as this list does."""
+
+    def __init__(self, storage: Sequence[Storage]) -> None:
+        super().__init__(storage)
+        for address in filter(None, (each.address for each in storage)):
+            from_python(hold)(address)
+            weakref.finalize(self, from_python(drop), address).atexit = False
 
 
 def _runners(module: Module, devices: Sequence[str], donated: frozenset[int], options: Options) -> dict[str, Runner]:

@@ -118,7 +118,7 @@ def _borrow_arguments(k: Routine, address: Value, held: Value, device: Value) ->
         buffer, row = _argument(k, address, device, i), Row.nth(table.arguments, i)
         k.give_if(buffer.size < row.size, _MISMATCHED)
         storage = k.call(borrow, buffer.address)
-        k.give_if(storage.eq(0) & row.place.ne(NOWHERE), DELETED)
+        k.give_if(storage.eq(0) & (row.place.ne(NOWHERE) | row.is_donated.ne(0)), DELETED)
         k.store(held + i * WORD, storage)
 
 

@@ -52,7 +52,8 @@ def fixed_error(code: Code, message: str) -> int:
 UNIMPLEMENTED = fixed_error(Code.UNIMPLEMENTED, "hlow's PJRT plug-in does not do this")
 OUT_OF_MEMORY = fixed_error(Code.RESOURCE_EXHAUSTED, "Out of memory")
 DELETED = fixed_error(Code.INVALID_ARGUMENT, "Buffer has been deleted or donated")
-INTERRUPTED = fixed_error(Code.CANCELLED, "Interrupted")
+INTERRUPTED = fixed_error(Code.CANCELLED, "Interrupted")  # Python raises the exception itself
+_ABANDONED = fixed_error(Code.CANCELLED, "Interrupted")  # Python cannot be told to
 
 
 def destroy_error(k: Routine, arguments: Value) -> None:
@@ -90,7 +91,9 @@ def take_exception(k: Routine, is_from_signal: Value) -> Value:
     with k.when(result.ne(0) & error.get().eq(INTERRUPTED)):
         # jaxlib would turn it into an error of its own, so Python is told to raise it as soon as it has control again.
         k.call("Py_IncRef", k.load(kind + WORD))
-        k.call("Py_AddPendingCall", k.address_of(_raise), k.load(kind + WORD), returns=S32)
+        with k.when(k.call("Py_AddPendingCall", k.address_of(_raise), k.load(kind + WORD), returns=S32).ne(0)):
+            k.call("Py_DecRef", k.load(kind + WORD))
+            error.set(k.word(_ABANDONED))
     for part in parts:
         k.call("Py_DecRef", k.load(part))
     return error.get()
@@ -111,7 +114,8 @@ def _error_for(address: int, is_from_signal: int) -> int:
     message = text.encode(errors="replace")
     storage = make_storage(Error.nbytes + len(message))
     error = Error(storage.data)
-    error.fill(code=_CODES.get(type(exception), Code.INTERNAL), storage=storage.address)
+    code = Code.RESOURCE_EXHAUSTED if text.startswith("out of memory") else _CODES.get(type(exception), Code.INTERNAL)
+    error.fill(code=code, storage=storage.address)
     error.fill(message=error.address + Error.nbytes, length=len(message))
     ctypes.memmove(error.message, message, len(message))
     return int(error.address)

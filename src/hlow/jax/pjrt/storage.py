@@ -13,10 +13,10 @@ from typing import Any
 
 from hlow.codegen.values import Value
 from hlow.errors import DeviceError
-from hlow.native.abi import ALIGNMENT
 from hlow.native.memory import allocate, release
 from hlow.native.records import Field, Record, Space
 from hlow.native.routines import Function, Routine, address_of
+from hlow.target.alignment import ALIGNMENT
 
 
 class Storage(Record):

@@ -14,6 +14,7 @@ from hlow.passes.dots.tiles import choose_tile
 from hlow.target import Target
 
 _FEW_ROWS = 64
+_FEW_TAPS = 256  # that one GPU thread sums; a longer sum is better as a reduction
 
 
 def lower_dots(computation: Computation, target: Target, options: Options) -> Computation:
@@ -64,7 +65,7 @@ class _Lowering:
         return map_callees(node, lambda callee: self.computation(callee, len(callee.parameters[:state])))
 
     def convolution(self, conv: Convolution) -> Node:
-        if self.options.dot_strategy == "naive" or (self.target.is_gpu and conv.is_thin):
+        if self.options.dot_strategy == "naive" or (self.target.is_gpu and conv.is_thin and conv.depth > _FEW_TAPS):
             return convolutions.as_loops(conv)
         return conv.node if self.target.is_gpu else convolutions.for_kernels(conv)
 

@@ -38,7 +38,8 @@ class Costs:
         sources: set[Node] = set()
         for x in set(node.operands):
             share = min(x.shape.size / size, steps)
-            private = len(set(computation.users[x])) == 1 and not is_long_reduction(x)
+            users = computation.users[x]  # a node's uses of one value are listed together
+            private = users[0] is users[-1] and not is_long_reduction(x)
             if x in self.per_element and (x.op in FREE or (private and share >= 1) or node.op in maps.CHOICES):
                 cost += self.per_element[x] * share
                 sources |= self.sources[x]

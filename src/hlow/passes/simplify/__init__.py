@@ -5,12 +5,12 @@ from __future__ import annotations
 from hlow.ir import Computation
 from hlow.ir.rewrite import Rules, rewrite
 from hlow.passes import barriers
-from hlow.passes.simplify import arithmetic, constants, empty, idioms, movement
+from hlow.passes.simplify import arithmetic, constants, empty, idioms, movement, top_k
 from hlow.passes.simplify.control_flow import simplify_control_flow
 
 _MOST_ROUNDS = 4  # each can lift work out of one more level of loops
 _FIRST = Rules(empty.rules, constants.rules)
-_LAST = Rules(movement.rules, arithmetic.rules, idioms.rules, barriers.rules)
+_LAST = Rules(movement.rules, arithmetic.rules, idioms.rules, top_k.rules, barriers.rules)
 
 
 def simplify(computation: Computation) -> Computation:

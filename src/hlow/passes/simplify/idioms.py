@@ -86,13 +86,13 @@ def scatter_one_window(node: Node) -> Node | None:
     tests = [(start >= 0) & (start <= min(dims[d] - sizes[d], start.dtype.max)) for d, start in parts.items()]
     inside = reduce(lambda a, b: a & b, tests, build.constant(True, DType.PRED))
     old = [make(Op.DYNAMIC_SLICE, x, *starts, dynamic_slice_sizes=sizes) for x in arrays]
-    new = _on_arrays(attrs["to_apply"], old + [build.reshape(x, sizes) for x in updates])
+    new = on_arrays(attrs["to_apply"], old + [build.reshape(x, sizes) for x in updates])
     return build.tuple_unless_one(
         [make(Op.DYNAMIC_UPDATE_SLICE, x, build.select(inside, a, b), *starts) for x, a, b in zip(arrays, new, old)]
     )
 
 
-def _on_arrays(scalar: Computation, arguments: list[Node]) -> list[Node]:
+def on_arrays(scalar: Computation, arguments: list[Node]) -> list[Node]:
     dims, values = arguments[0].dims, dict(zip(scalar.parameters, arguments))
     for node in scalar.nodes:
         if node.op is Op.CONSTANT:

@@ -1,3 +1,0 @@
-from hlow.host.capsules import pointer_in
-
-__all__ = ["pointer_in"]

@@ -1,0 +1,62 @@
+"""A few elements from one end of a sort are a top-k, which takes one pass."""
+
+from __future__ import annotations
+
+from hlow.ir import Node, Op, build, make
+from hlow.ir.attributes import Range
+from hlow.ir.dtypes import S32
+from hlow.ir.rewrite import Rules
+from hlow.ir.shapes import inverse_permutation, other_axes
+from hlow.passes.simplify.idioms import on_arrays
+from hlow.passes.sort_keys import sort_keys
+
+rules = Rules()
+
+_LEAST_RATIO = 16  # of a line's length to what is kept; the whole sort may be wanted too
+
+
+@rules.on(Op.SLICE)
+def sliced_sort_as_top_k(node: Node) -> Node | None:
+    """`sort(x)[:k]` and `argsort(x)[-k:]`, for a comparator of one key. Ties stay in their order."""
+    (x,), ranges = node.operands, node.attrs["slice"]
+    sort, which = (x.operands[0], x.attrs["index"]) if x.op is Op.GET_TUPLE_ELEMENT else (x, 0)
+    if sort.op is not Op.SORT:
+        return None
+    (axis,) = sort.attrs["dimensions"]
+    length, (start, limit, stride) = x.dims[axis], ranges[axis]
+    from_end = length - start < limit
+    count = 1 << (min(limit, length - start) - 1).bit_length()  # so that slices of like size share one top-k
+    keys = sort_keys(sort.attrs["to_apply"]) if count * _LEAST_RATIO <= length <= S32.max else None
+    if keys is None or len(keys) > 1:
+        return None
+    order = (*other_axes(len(x.dims), [axis]), axis)
+    lines = [build.transpose(operand, order) for operand in sort.operands]
+    places = _places(*on_arrays(keys[0].function, lines), count, keys[0].is_descending, from_end)
+    kept, skipped = build.transpose(_taken(lines[which], places), inverse_permutation(order)), length - count
+    within = Range(start - skipped * from_end, limit - skipped * from_end, stride)
+    return make(Op.SLICE, kept, slice=[*ranges[:axis], within, *ranges[axis + 1 :]])
+
+
+def _places(keys: Node, count: int, is_descending: bool, from_end: bool) -> Node:
+    """Where, in each line, the elements are that a stable sort puts at one end."""
+    if not from_end:
+        return build.element(make(Op.TOPK, keys, k=count, largest=is_descending), 1)
+    last = (len(keys.dims) - 1,)
+    backwards = _places(make(Op.REVERSE, keys, dimensions=last), count, not is_descending, from_end=False)
+    return keys.dims[-1] - 1 - make(Op.REVERSE, backwards, dimensions=last)
+
+
+def _taken(lines: Node, places: Node) -> Node:
+    last = len(lines.dims) - 1
+    return make(
+        Op.GATHER,
+        lines,
+        places,
+        offset_dims=(),
+        collapsed_slice_dims=(last,),
+        start_index_map=(last,),
+        operand_batching_dims=tuple(range(last)),
+        start_indices_batching_dims=tuple(range(last)),
+        index_vector_dim=last + 1,
+        slice_sizes=(1,) * (last + 1),
+    )

@@ -1,0 +1,75 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support.pipeline import check_on_cpu, normalised
+
+import hlow
+from hlow.codegen.kernel import Unit
+from hlow.cpu.kernels import Kernels
+from hlow.cpu.tiers import cold_functions
+from hlow.native import host_target
+from hlow.native.splitting import split
+from hlow.options import Options
+from hlow.plan import make_plan
+from hlow.plan.thunks import For, Launch, While, walk
+from hlow.runtime import driver
+
+LARGE, SMALL = np.ones((512, 1024), np.float32), np.ones(3000, np.float32)
+
+
+def cold_parts(function, *arguments):
+    """The size of the first result of each cold kernel, and "loop" for each cold loop."""
+    target, options = host_target(), Options()
+    kernels = Kernels(Unit(target), options)
+    fused = driver.optimise(normalised(hlow.lower(function, *arguments)), target, options)
+    thunks = make_plan(fused, lambda fusion: kernels.strategy(fusion).shared_bytes, ()).thunks
+    cold = cold_functions(thunks, kernels.strategy, 2)
+    kept = [x for x in walk(thunks) if isinstance(x, Launch) and kernels.strategy(x.node).phases[0] in cold]
+    loops = {"loop" for x in walk(thunks) if isinstance(x, For | While) and x in cold}
+    return {next(x.node.type.leaves()).size for x in kept} | loops
+
+
+def test_only_a_small_share_of_the_time_is_cold():
+    assert cold_parts(lambda x, y: (jnp.sin(x), y + 1), LARGE, SMALL) == {SMALL.size}
+    assert cold_parts(lambda y: y + 1, SMALL) == set()
+    assert cold_parts(lambda y: y + 1, SMALL[:4]) == {4}
+
+
+def test_a_product_is_cold_since_its_time_is_in_a_subroutine():
+    assert cold_parts(lambda x: x @ x.T, np.ones((2048, 2048), np.float32)) == {2048 * 2048}
+    assert 2048 * 2048 not in cold_parts(lambda x: jnp.sin(x @ x.T), np.ones((2048, 32), np.float32))
+
+
+def test_trips_count():
+    def stepped(trips):
+        return lambda x, y: (jnp.sin(x), lax.fori_loop(0, trips, lambda _, y: y[::-1] + 1, y))
+
+    assert SMALL.size in cold_parts(stepped(3), LARGE, SMALL)
+    assert SMALL.size not in cold_parts(stepped(1000), LARGE, SMALL)
+
+
+def test_a_loop_of_unknown_length_is_judged_by_itself():
+    def function(x, y):
+        return jnp.sin(x), lax.while_loop(lambda y: y[0] < 9, lambda y: y[::-1] + 1, y)
+
+    assert SMALL.size not in cold_parts(function, LARGE, SMALL)
+
+
+@pytest.mark.parametrize(("x", "is_cold"), [(LARGE, True), (SMALL[:9], False)])
+def test_a_loop_around_long_kernels_is_cold(x, is_cold):
+    def function(x):
+        return lax.fori_loop(0, 99, lambda i, x: x[::-1] + i, x)
+
+    assert ("loop" in cold_parts(function, x)) == is_cold
+    check_on_cpu(hlow.lower(function, x))
+
+
+def test_cold_functions_get_a_module_of_their_own_when_there_are_enough():
+    def kinds(count):
+        function = lambda x, *ys: (jnp.exp(x), [y + i for i, y in enumerate(ys)])  # noqa: E731
+        module = hlow.lower(function, LARGE, *[SMALL[: 9 + i] for i in range(count)])
+        text = driver.plan_for_cpu(normalised(module), Options(), frozenset())[1].text
+        return sorted(part.is_cold for part in split(text, 1) if not part.is_subroutine)
+
+    assert (kinds(0), kinds(12)) == ([False], [False, True])
