@@ -253,6 +253,13 @@ def test_lower_uses_no_other_platforms_library():
     assert "cu_" not in str(hlow.lower(jnp.linalg.inv, A))
 
 
+def test_symbolic_sizes_come_by_way_of_export():
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
+    with pytest.raises(hlow.UnsupportedError, match="mlir_module"):
+        hlow.lower(jnp.negative, spec)
+    assert hlow.compile(jax.export.export(jax.jit(jnp.negative))(spec).mlir_module())(X)[0].tolist() == (-X).tolist()
+
+
 def test_lower_keeps_every_argument_and_its_name():
     def f(weights, unused, n):
         return {"y": jax.pure_callback(np.sin, X, weights["w"][n])}

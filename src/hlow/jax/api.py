@@ -32,7 +32,10 @@ def lower(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Module:
     if not callable(function):
         raise ArgumentError(f"hlow.lower takes a function, not {type(function).__name__}")
     jitted: Any = function if isinstance(function, jax.stages.Wrapped | Jitted) else jax.jit(function)
-    mlir, callbacks = internals.lower(jitted.trace(*args, **kwargs))
+    traced = jitted.trace(*args, **kwargs)
+    if any(jax.export.is_symbolic_dim(n) for x in traced.jaxpr.in_avals for n in getattr(x, "shape", ())):
+        raise UnsupportedError("hlow.lower needs fixed sizes; for symbolic ones, compile jax.export's mlir_module()")
+    mlir, callbacks = internals.lower(traced)
     with naming_source_lines(mlir):
         return Lowered(mlir, callbacks, with_locations=True).module
 
