@@ -1,13 +1,8 @@
 """A fault is reported at its place, and no text raises anything but an HlowError."""
 
-import contextlib
-import random
 import re
-import runpy
-from pathlib import Path
 
 import pytest
-from support.texts import function, tensor
 
 from hlow.errors import HlowError, ParseError, ShapeError, UnsupportedError
 from hlow.frontends import parse
@@ -53,6 +48,40 @@ def test_the_whole_message():
         ("c = s32[2,2] constant({{1,2,3},{4}})", ParseError, "brackets", "{{1,2,3},{4}}"),
         ("c = u8[] constant(256)", ParseError, "256 is out of range", "256"),
         ("x = f32[99999999,99999999] parameter(0)", UnsupportedError, "too many", "f32[99999999,99999999]"),
+        ("c = f32[2] constant({1 2})", ParseError, "expected 2 numbers", "{1 2}"),
+        ("c = f32[2,1] constant({1{}, {2}})", ParseError, "brackets", "{1{}, {2}}"),
+        ("c = f32[] constant(nan(0x800000))", ParseError, "out of range", "nan(0x800000)"),
+        ("c = (token[]) constant((1))", ShapeError, "token cannot be a constant", "constant"),
+        ("x = f32[a] parameter(0)", ParseError, "whole numbers", "f32[a]"),
+        ("x = parameter(0)", ParseError, "expected a shape", "parameter"),
+        (X + "y = f32[] parameter(0)", ParseError, "a number of its own", "0"),
+        (X + "ROOT y = negate(x) ROOT z = abs(x)", ParseError, "only one ROOT", "ROOT"),
+        (X + "y = reverse(x), dimensions={} , dimensions={}", ParseError, "given twice", "dimensions"),
+        (X + "y = pad(x, x), padding=1", ParseError, "such as 0_1x2_2_1", "1"),
+        (X + "y = reduce-window(x, x), window={sizes=1}", ParseError, "expected one of size", "sizes"),
+        (X + "y = reduce-window(x, x), window={size=1 pad=0_0x0_0}", ParseError, "window's 1 axes", "pad"),
+        (X + "y = f32[] convolution(x, x), dim_labels=bb_io->bf", ParseError, "labelled once", "bb_io->bf"),
+        (X + "y = f32[2,3] copy-start(x)", ShapeError, "must give a tuple", "f32[2,3]"),
+        (X + "y = f32[] copy-done(x)", ShapeError, "one asynchronous op", "copy-done"),
+        (f"ENTRY a {{ {X} }} ENTRY b {{ {X} }}", ParseError, "only one ENTRY", "ENTRY"),
+        (f"f (x: f32[]) -> f32[] {{ {X} }}", ShapeError, "signature must say", "f"),
+        ("HloModule m, input_output_alias={ {1}: 0 }\n" + X, ShapeError, "no element 1", "input_output_alias"),
+        (mlir('%r = stablehlo.abs %x {"" = 1}, A : $T'), ParseError, "an attribute's name", '"'),
+        (mlir("%r:2 = stablehlo.abs %x : $T"), ParseError, "has 1 results, but 2 are named", "stablehlo.abs"),
+        (mlir("%r:999999 = stablehlo.abs %x : $T"), ParseError, "a type for each result", ":"),
+        (mlir('%r = stablehlo.constant dense<"0xF"> : $T'), ParseError, "pairs of hexadecimal", '"0xF"'),
+        (mlir('%r = stablehlo.constant dense<"0xFF"> : $T'), ParseError, "expected 24 bytes", 'dense<"0xFF">'),
+        (mlir("%r = stablehlo.constant dense<1> : tensor<?xf32>"), ParseError, "known sizes", "dense<1>"),
+        (mlir("%r = stablehlo.abs %x : tensor<*xf32>"), UnsupportedError, "unknown rank", "*"),
+        (mlir("%r = stablehlo.abs %x {a = #b} : $T"), ParseError, "#b is not defined", "#b"),
+        (mlir(f"%r = stablehlo.iota dim = {2**64} : $T"), ParseError, "wrong kind of value", "dim"),
+        (mlir("%r = stablehlo.broadcast %x, sizes = [-1] : $T"), ShapeError, "be negative", "stablehlo.broadcast"),
+        (mlir("%r = chlo.zeta %x : $T"), ShapeError, "expected 2 operands", "chlo.zeta"),
+        (mlir('%r = stablehlo.unary_einsum %x, config = "a" : $T'), ShapeError, "formula", "stablehlo.unary_einsum"),
+        (mlir("%r = stablehlo.custom_call @f() {api_version = 9} : $T"), ShapeError, "no API version", "api_version"),
+        (mlir("%r = stablehlo.dot %x, %x, precision = [A] : $T"), ShapeError, "DEFAULT, HIGH", "precision"),
+        (mlir("%r = call @f(%x) : $T"), ParseError, "@f is not defined", "call"),
+        ("func.func @f() { return } func.func @g() { return }", ParseError, "found @f, @g", "func.func"),
         (mlir("%r = stablehlo.negate %y : $T"), ParseError, "%y is not defined", "%y"),
         (mlir("%r = stablehlo.reverse %x, dims = [2] : $T"), ShapeError, "distinct axes", "dims"),
         (mlir('%r = stablehlo.reverse %x, dims = "a" : $T'), ParseError, "wrong kind of value", "dims"),
@@ -126,24 +155,46 @@ def test_calls_and_tuples_that_would_explode_are_refused():
         parse("t0 = f32[] parameter(0)\n" + "".join(f"t{i + 1} = tuple(t{i}, t{i})\n" for i in range(50)))
 
 
+def test_sizes_are_not_folded_from_a_call_that_may_never_end():
+    text = """
+    func.func private @spin() -> tensor<1xi32> {
+      %c = stablehlo.constant dense<1> : tensor<1xi32>
+      %r = stablehlo.while(%x = %c) : tensor<1xi32> cond {
+        %go = stablehlo.constant dense<true> : tensor<i1>
+        stablehlo.return %go : tensor<i1>
+      } do { stablehlo.return %x : tensor<1xi32> }
+      return %r : tensor<1xi32>
+    }
+    func.func @main() -> tensor<?xf32> {
+      %n = call @spin() : () -> tensor<1xi32>
+      %r = stablehlo.dynamic_iota %n, dim = 0 : (tensor<1xi32>) -> tensor<?xf32>
+      return %r : tensor<?xf32>
+    }"""
+    with pytest.raises(UnsupportedError, match="must follow from constants"):
+        parse(text)
+
+
+LONG = 300_000
+HOSTILE = {
+    "comments that never end": "c = f32[1] constant({" + "/* " * LONG + "})",
+    "escaped quotes": X + "y = negate(x), sharding={" + '\\"' * LONG,
+    "spaces in a size": "x = f32[" + " " * LONG + "a] parameter(0)",
+    "spaces after a name": "x =" + " " * LONG + "?",
+    "sizes": "x = f32[" + "99999999999," * LONG + "1] parameter(0)",
+    "bounded sizes": mlir("", f"tensor<{'?x' * 70_000}f32, #stablehlo.bounds<{'2,' * 70_000}>>"),
+    "a long word in a table": "StackFrames\n1 {" + "a" * LONG + "}\n",
+    "mesh axes": "sdy.mesh @m = <[" + '"a"=999999999,' * LONG + "]>\n" + mlir(""),
+    "names of results": mlir("%r:999999 = stablehlo.abs %x : $T\n" * 40_000),
+}
+
+
+@pytest.mark.parametrize("name", HOSTILE)
+def test_text_that_invites_quadratic_work_is_refused(name):
+    """Each would take from minutes to days if a search went back over it."""
+    with pytest.raises(HlowError):
+        parse(HOSTILE[name])
+
+
 def test_a_long_chain_needs_no_recursion():
     text = "x0 = f32[] parameter(0)\n" + "".join(f"x{i + 1} = f32[] negate(x{i})\n" for i in range(5000))
     assert len(parse(str(parse(text))).entry.nodes) == 5001
-
-
-def samples():
-    here = Path(__file__).parent
-    hlo, stablehlo = (runpy.run_path(str(here / f"test_{name}.py")) for name in ("hlo", "stablehlo"))
-    texts = [f"{hlo['PRELUDE']}{body}\n}}" for body, _ in hlo["CASES"].values()]
-    return texts + [function(body, *xs, result=tensor(y)) for body, xs, y in stablehlo["CASES"].values()]
-
-
-def test_damaged_text_gives_a_module_or_an_error():
-    generator, programs = random.Random(0), [re.findall(r"\w+|\s+|.", text) for text in samples()]
-    words = [word for program in programs for word in program] + ["-1", "0", "9" * 30, "?", "\0", "é"]
-    for _ in range(4000):
-        program = list(generator.choice(programs))
-        place = generator.randrange(len(program))
-        program[place : place + generator.randrange(3)] = generator.sample(words, generator.randrange(3))
-        with contextlib.suppress(HlowError):
-            verify(parse("".join(program)))

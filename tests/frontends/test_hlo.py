@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support.texts import interpret
 
-from hlow.errors import ShapeError
+from hlow.errors import ParseError, ShapeError
 from hlow.frontends import parse
 from hlow.ir import Op
 from hlow.ir.attributes import Alias
@@ -31,6 +31,16 @@ CASES = {
         6,
     ),
     "old comparison": ("c = f32[3] constant(f32[3] {2, 2, 2})\ny = pred[3] less-than(x, c)", [1, 0, 0]),
+    "old gather": (
+        "i = s32[2] constant({2, 0})\ny = f32[2] gather(x, i), output_window_dims={}, elided_window_dims={0}, "
+        "gather_dims_to_operand_dims={0}, index_vector_dim=1, window_bounds={1}",
+        [3, 1],
+    ),
+    "true and false branches": (
+        "p = pred[] constant(false)\n"
+        "y = conditional(p, x, x), true_computation={ p = f32[3] parameter(0) }, false_computation=twice",
+        2 * V,
+    ),
     "comparison type": ("y = pred[3] compare(x, x), direction=GE, type=FLOAT", [1, 1, 1]),
     "vector of starts": ("i = s32[1] constant({1})\ny = f32[2] dynamic-slice(x, i), dynamic_slice_sizes={2}", [2, 3]),
     "tuple constant": (
@@ -39,7 +49,8 @@ CASES = {
     ),
     "copy pair": ("s = (f32[3], f32[3], u32[]) copy-start(x)\ny = f32[3] copy-done((f32[3], f32[3], u32[]) s)", V),
     "all-reduce pair": (
-        "s = f32[3] all-reduce-start(x), replica_groups=[1,1]<=[1], to_apply=sum\ny = f32[3] all-reduce-done(s)",
+        "s = f32[3] all-reduce-start(x), replica_groups=[1,1]<=[1], mode=cross_replica, to_apply=sum\n"
+        "y = f32[3] all-reduce-done(s)",
         V,
     ),
     "async call": (
@@ -64,9 +75,49 @@ def test_a_bare_list_of_instructions_is_a_program():
     assert interpret("y = f32[] parameter(1)\nx = f32[] parameter(0)\nd = f32[] subtract(x, y)", V[2], V[0]) == [2]
 
 
-def test_iota_replica_groups():
-    root = parse(f"{PRELUDE}y = f32[3] all-reduce(x), replica_groups=[2,3]<=[3,2]T(1,0), to_apply=sum }}").entry.root
-    assert root.attrs["replica_groups"] == ((0, 2, 4), (1, 3, 5))
+def groups_in(written):
+    return parse(f"{PRELUDE}y = f32[3] all-reduce(x), replica_groups={written}, to_apply=sum }}").entry.root.attrs[
+        "replica_groups"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("[2,3]<=[3,2]T(1,0)", ((0, 2, 4), (1, 3, 5))),
+        ("mesh['a'=2,'b'=3] {'a'}", ((0, 3), (1, 4), (2, 5))),
+        ("mesh['a'=2,'b'=2,'c'=2] {'c','a'}", ((0, 4, 1, 5), (2, 6, 3, 7))),
+        ("mesh['a'=2,'b'=4] {'b':(1)2}", ((0, 2), (1, 3), (4, 6), (5, 7))),
+        ("mesh['a'=2,'b'=4] {'b':(2)2}", ((0, 1), (2, 3), (4, 5), (6, 7))),
+        ("mesh['a'=2,'b'=3], device_ids=([3,2]T(1,0)) {'b'}", ((0, 2, 4), (1, 3, 5))),
+        ("mesh['a'=2,'b'=2], device_ids=(3,1,0,2) {'b'}", ((3, 1), (0, 2))),
+    ],
+)
+def test_replica_groups_by_a_rule(written, expected):
+    assert groups_in(written) == expected
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [
+        ("[2,2]<=[6]", "expected groups such as"),
+        ("[2,3]<=[3,2]T(1,1)", "each axis"),
+        ("[1,9999999]<=[9999999]", "1 to 1,048,576 devices"),
+        ("mesh['a'=2] {'b'}", "not an axis"),
+        ("mesh['a'=4] {'a':(1)3}", "cannot be split"),
+        ("mesh['a'=2] {'a','a'}", "overlap"),
+        ("mesh['a'=2], device_ids=(0) {'a'}", "expected 2 device ids"),
+    ],
+)
+def test_replica_groups_by_a_wrong_rule(written, message):
+    with pytest.raises(ParseError, match=message):
+        groups_in(written)
+
+
+@pytest.mark.parametrize("call", ["f32[3,3] dot(x, x)", 'f32[3] custom-call(x, x), custom_call_target="f"'])
+def test_a_precision_is_kept_in_either_case(call):
+    root = parse(f"{PRELUDE}y = {call}, operand_precision={{HIGHEST,high}} }}").entry.root
+    assert root.attrs["operand_precision"] == ("highest", "high")
 
 
 def test_stack_frames_aliases_and_layouts():

@@ -151,6 +151,110 @@ CASES = {
         [M],
         M,
     ),
+    "MHLO's pretty forms": (
+        """%z = mhlo.constant dense<1.0> : tensor<f32>
+        %s = mhlo.slice %a [0:2, 1:3] : ($A) -> tensor<2x2xf32>
+        %r = mhlo.reduce(%s init: %z) applies mhlo.multiply across dimensions = [1]
+          : (tensor<2x2xf32>, tensor<f32>) -> $R""",
+        [M],
+        M[:, 1:].prod(1),
+    ),
+    "an enum in quotes": (
+        '%r = "mhlo.compare"(%a, %b) {comparison_direction = #mhlo<"comparison_direction LT">} : ($A, $B) -> $R',
+        [V, V[::-1]],
+        np.array([True, False, False]),
+    ),
+    "a convolution's raw axes": (
+        """%r = "stablehlo.convolution"(%a, %b) {dimension_numbers = #stablehlo.conv<raw
+          input_batch_dimension = 0, input_feature_dimension = 1, kernel_input_feature_dimension = 1,
+          kernel_output_feature_dimension = 0, output_batch_dimension = 1, output_feature_dimension = 0>,
+          feature_group_count = 1 : i64, batch_group_count = 1 : i64} : ($A, $B) -> $R""",
+        [M, SQUARE],
+        SQUARE @ M.T,
+    ),
+    "padding that folds": (
+        """%p = stablehlo.constant dense<[[1, 0]]> : tensor<1x2xi64>
+        %r = "stablehlo.dynamic_conv"(%a, %b, %p) {dimension_numbers = #stablehlo.conv<[b, f, 0]x[o, i, 0]->[b, f, 0]>,
+          feature_group_count = 1 : i64, batch_group_count = 1 : i64} : ($A, $B, tensor<1x2xi64>) -> $R""",
+        [V[None, None], V[None, None, :2]],
+        np.array([[[200, 500, 800]]], np.float32),
+    ),
+    "starts that vary": (
+        """%n = stablehlo.constant dense<2> : $B
+        %one = stablehlo.constant dense<1> : $B
+        %e = stablehlo.add %b, %n : $B
+        %r = stablehlo.real_dynamic_slice %a, %b, %e, %one : ($A, $B, $B, $B) -> tensor<?xf32>""",
+        [V, np.array([1])],
+        V[1:],
+    ),
+    "starts that fold": (
+        """%s = stablehlo.constant dense<0> : tensor<1xi32>
+        %e = stablehlo.constant dense<3> : tensor<1xi32>
+        %step = stablehlo.constant dense<2> : tensor<1xi32>
+        %r = stablehlo.real_dynamic_slice %a, %s, %e, %step
+          : ($A, tensor<1xi32>, tensor<1xi32>, tensor<1xi32>) -> $R""",
+        [V],
+        V[::2],
+    ),
+    "tuples and a barrier": (
+        """%x:2 = stablehlo.optimization_barrier %a, %b : $A, $B
+        %t = stablehlo.tuple %x#0, %x#1 : tuple<$A, $B>
+        %r = stablehlo.get_tuple_element %t[1] : (tuple<$A, $B>) -> $R""",
+        [M, V],
+        V,
+    ),
+    "a dot's algorithm": (
+        """%r = stablehlo.dot_general %a, %b, contracting_dims = [1] x [0], algorithm = <lhs_precision_type = bf16,
+          rhs_precision_type = bf16, accumulation_type = f32, lhs_component_count = 1, rhs_component_count = 1,
+          num_primitive_operations = 3, allow_imprecise_accumulation = false> : ($A, $B) -> $R""",
+        [M, V],
+        M @ V,
+    ),
+    "pretty precision": ("%r = stablehlo.reduce_precision %a, format = e8m1 : $A", [V], np.float32([8, 16, 32])),
+    "generic precision": (
+        '%r = "stablehlo.reduce_precision"(%a) {exponent_bits = 8 : i32, mantissa_bits = 1 : i32} : ($A) -> $R',
+        [V],
+        np.float32([8, 16, 32]),
+    ),
+    "uniform in a range of one": (
+        """%s = stablehlo.constant dense<[3]> : tensor<1xi64>
+        %r = stablehlo.rng %a, %b, %s, distribution = UNIFORM : ($A, $B, tensor<1xi64>) -> $R""",
+        [np.int32(4), np.int32(5)],
+        np.int32([4, 4, 4]),
+    ),
+    "promoting select-and-scatter": (
+        f"""%z = stablehlo.constant dense<0> : tensor<i8>
+        %r = "stablehlo.select_and_scatter"(%a, %b, %z) ({{ ^bb0(%x: tensor<i8>, %y: tensor<i8>):
+          %s = stablehlo.compare GE, %x, %y : (tensor<i8>, tensor<i8>) -> tensor<i1>
+          stablehlo.return %s : tensor<i1> }}, {ADD[1:]} {{window_dimensions = array<i64: 2>}}
+          : ($A, $B, tensor<i8>) -> $R""",
+        [np.int8([1, 9, 1]), BYTES[:2]],
+        np.int32([0, 200, 0]),
+    ),
+    "sort along the last axis": (
+        """%r = "stablehlo.sort"(%a) ({ ^bb0(%x: tensor<f32>, %y: tensor<f32>):
+          %s = stablehlo.compare GT, %x, %y : (tensor<f32>, tensor<f32>) -> tensor<i1>
+          stablehlo.return %s : tensor<i1> }) : ($A) -> $R""",
+        [M],
+        M[:, ::-1],
+    ),
+    "cross-replica sum": (
+        '%r = "stablehlo.cross-replica-sum"(%a) {replica_groups = dense<[[0]]> : tensor<1x1xi64>} : ($A) -> $R',
+        [V],
+        V,
+    ),
+    "collective broadcast": (
+        '%r = "stablehlo.collective_broadcast"(%a) {replica_groups = dense<[[0, -1]]> : tensor<1x2xi64>} : ($A) -> $R',
+        [V],
+        V,
+    ),
+    "a result's sizes as an operand": (
+        """%s = stablehlo.constant dense<[3]> : tensor<1xi32>
+        %r = stablehlo.custom_call @Sharding(%a, %s) {indices_of_shape_operands = dense<1> : tensor<1xi64>}
+          : ($A, tensor<1xi32>) -> tensor<?xf32>""",
+        [V],
+        V,
+    ),
     "comments and odd spacing": ("%r=stablehlo.add  %a ,%a // twice\n :\n tensor< 3 x f32 >", [V], 2 * V),
 }
 
@@ -200,6 +304,43 @@ def test_base_two(dtype, device):
         np.testing.assert_array_equal(apply("exp2", whole.astype(dtype)), powers)
         edges = np.array([0, -0.0, np.inf, -1, np.nan], dtype)
         np.testing.assert_array_equal(apply("log2", edges), [-np.inf, -np.inf, np.inf, np.nan, np.nan])
+
+
+def test_a_dots_algorithm_has_xlas_name():
+    body, arguments, expected = CASES["a dot's algorithm"]
+    text = function(body, *arguments, result=tensor(expected))
+    assert parse(text).entry.root.attrs["algorithm"] == "dot_bf16_bf16_f32_x3"
+    assert parse(text.replace("bf16", "f8E5M2")).entry.root.attrs["algorithm"] == "dot_any_f8_any_f8_f32"
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        "@mesh",
+        """#stablehlo.mesh<axes = [#stablehlo.mesh_axis<name = "x", size = 2>,
+            #stablehlo.mesh_axis<name = "y", size = 4>],
+            device_ids = dense<[7, 6, 5, 4, 3, 2, 1, 0]> : tensor<8xi64>>""",
+    ],
+)
+def test_replica_groups_along_a_meshs_axes(mesh):
+    body = f"""%r = "stablehlo.collective_broadcast"(%a) {{replica_groups = #stablehlo.replica_group_mesh_axes<
+      mesh = {mesh}, axes = [#stablehlo.axis_ref<name = "y", sub_axis_info = (1)2>]>}} : ($A) -> $R"""
+    text = 'sdy.mesh @mesh = <["x"=2, "y"=4], device_ids=[7, 6, 5, 4, 3, 2, 1, 0]>\n'
+    root = parse(text + function(body, V, result=tensor(V))).entry.root
+    assert root.attrs["replica_groups"] == ((7, 5), (6, 4), (3, 1), (2, 0))
+
+
+def test_functions_as_they_were_once_spelled():
+    text = function('%r = "mhlo.negate"(%a) : ($A) -> $R', V, result=tensor(V)).replace("func.func", "func")
+    assert interpret(text, V)[0].tolist() == (-V).tolist()
+
+
+def test_aliases_that_cannot_be_followed_are_dropped():
+    arguments = ", ".join(f"%a{i}: tensor<f32> {{tf.aliasing_output = {n}}}" for i, n in enumerate([-2, 1, 1, 2]))
+    types = "tensor<f32>, tensor<f32>"
+    assert parse(f"func.func @main({arguments}) -> ({types}) {{ return %a0, %a1 : {types} }}").aliases == (
+        Alias((1,), 1, ()),
+    )
 
 
 def test_a_splat_takes_no_memory():
@@ -274,6 +415,12 @@ def test_effects_with_no_users_stay_in_order():
     entry = parse(function(body, V, result=tensor(V))).entry
     assert [x.op for x in entry.effects] == [Op.CUSTOM_CALL, Op.INFEED, Op.OUTFEED]
     assert sum(x.op is Op.CUSTOM_CALL for x in entry.nodes) == 1
+
+
+def test_a_reshape_to_bounded_sizes():
+    body = "%r = stablehlo.dynamic_reshape %a, %b : ($A, $B) -> $R"
+    text = function(body, M, np.array([6]), result="tensor<?xf32, #stablehlo.bounds<6>>")
+    assert hlow.compile(text, device="interpreter")(M, np.array([6]))[0].tolist() == M.ravel().tolist()
 
 
 def test_bounded_sizes():

@@ -50,6 +50,29 @@ def test_functions_become_computations(b):
     np.testing.assert_array_equal(result, -np.sort(8 * X))
 
 
+def test_each_op_gives_its_function_the_right_parameters(b):
+    x = b.parameter("f32", (4, 8))
+    row = b.constant(np.zeros(8), "f32")
+    sums = b.scan(x, row, dimensions=[0], num_carries=np.int64(1), to_apply=lambda y, total: (y + total, y + total))
+    squares = b.map(x, x, to_apply=b.multiply)
+    everywhere = b.all_reduce(x, replica_groups=[[0]], to_apply=b.add)
+    called = b.call(x, to_apply=hlow.parse("x = f32[4,8] parameter(0) y = negate(x)"))
+    results = interpret(b.build(sums, squares, everywhere, called), X)
+    for result, wanted in zip(results, (X.cumsum(0), X.sum(0), X * X, X, -X), strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-5, strict=True)
+
+
+def test_a_custom_calls_layouts_and_aliases(b):
+    shape = b.shape("f32", (4, 8))
+    attrs = {"operand_layout_constraints": [shape], "output_to_operand_aliasing": [([0], 0, [])]}
+    call = b.custom_call(b.parameter("f32", (4, 8)), shape=(shape,), custom_call_target="f", **attrs)
+    assert "constraints={f32[4,8]{1,0}}, output_to_operand_aliasing={{0}: (0, {})}" in str(b.build(call))
+
+
+def test_ops_are_listed_as_methods(b):
+    assert "while_" in dir(b) and not hasattr(b, "host_call")
+
+
 def test_effects_are_kept(b):
     b.outfeed(b.parameter("s32"), b.after_all())
     run = hlow.compile(b.build(), device="interpreter")
@@ -69,6 +92,15 @@ def test_effects_are_kept(b):
         (lambda b, x: b.transpose(x, dimensions=[1, 0], axes=1), "no attribute axes"),
         (lambda b, x: b.dot(x, x, lhs_contracting_dims=[0], rhs_contracting_dims=[1]), "same sizes"),
         (lambda b, x: b.call(x, to_apply=lambda y: x + y), "a value from outside"),
+        (lambda b, x: b.convert(x, dtype="s32") * 0.5, "cannot make a constant of 0.5"),
+        (lambda b, x: b.multiply(b.convert(x, dtype="s32"), 0.5), "cannot make a constant of 0.5"),
+        (lambda b, x: b.convert(x, dtype="u8") + 300, "cannot make a constant of 300"),
+        (lambda b, x: b.conditional(np.int32(0), x, branch_computations=b.abs), "must be a list"),
+        (lambda b, x: b.conditional(np.int32(0), x, branch_computations=[b.abs, b.abs]), "each of 2 branches"),
+        (lambda b, x: b.slice(x, slice=[(0,), (0,)]), "slice cannot be"),
+        (lambda b, x: b.scan(x, dimensions=[0], num_carries="1", to_apply=b.abs), "num_carries cannot be"),
+        (lambda b, x: b.convolution(x, x, dim_labels="bb_io->bf"), "dim_labels cannot be"),
+        (lambda b, x: b.custom_call(x, output_to_operand_aliasing=[0]), "aliasing cannot be"),
         (lambda b, x: b.call(x, to_apply=3), "must be a function"),
     ],
 )

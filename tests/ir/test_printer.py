@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from hlow.errors import UnsupportedError
 from hlow.frontends import parse
 from hlow.ir import Computation, DType, Module, Op, Origin, Shape, build, make
 
@@ -69,5 +70,17 @@ def test_xla_reads_a_pad_of_no_axes():
 def test_hlow_s_own_ops_print_and_parse():
     x = build.parameter(0, Shape(DType.F32))
     (y,) = build.loop([x], lambda y, x: y < 9, lambda y, x: [make(Op.FMA, y, x, x)], [x])
+    assert parse(str(returning(y, x))).entry == returning(y, x).entry
     module = returning(make(Op.ROUTINE, y, shape=y.type, name="lu", options=("a", "b"), sizes=(2,)), x)
-    assert parse(str(module)).entry == module.entry
+    with pytest.raises(UnsupportedError, match=r"(?s)routine is not supported.* name=lu, options=\{a,b\}, sizes=\{2\}"):
+        parse(str(module))
+
+
+@pytest.mark.parametrize("dims", [(2, 70_000), (2000, 7, 5)])
+def test_a_large_constant_is_written_and_read_in_pieces(dims):
+    value = np.random.default_rng(0).standard_normal(dims)
+    np.testing.assert_array_equal(parse(str(returning(build.constant(value)))).entry.root.attrs["value"], value)
+
+
+def test_an_empty_constant_of_vast_sizes_is_short():
+    assert "constant({})" in str(parse(f"c = f32[{2**40},0] constant({{}})"))

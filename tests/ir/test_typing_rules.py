@@ -10,6 +10,8 @@ from hlow.frontends import parse
 PRELUDE = """
 sum { a = f32[] parameter(0) b = f32[] parameter(1) c = f32[] add(a, b) }
 less { a = f32[] parameter(0) b = f32[] parameter(1) c = pred[] compare(a, b), direction=LT }
+token { a = f32[] parameter(0) t = token[] after-all() }
+nested { a = f32[] parameter(0) t = tuple(tuple(a)) }
 same { a = f32[3] parameter(0) }
 ENTRY main {
   m = f32[2,3] parameter(0)
@@ -18,10 +20,13 @@ ENTRY main {
   i = s32[] parameter(3)
   k = s32[2,1] parameter(4)
   t = token[] after-all()
+  w = f32[2,3,3] parameter(5)
+  vast = f32[4294967296] parameter(6)
   pair = tuple(m, v)
 """
 GATHER = "gather(m, k), collapsed_slice_dims={0}, start_index_map={0}, index_vector_dim=1"
 SCATTER = "scatter_dims_to_operand_dims={0}, inserted_window_dims={0}, index_vector_dim=1, to_apply=sum"
+RAGGED = "lhs_contracting_dims={1}, rhs_contracting_dims={1}, lhs_ragged_dims={0}, rhs_group_dims={0}"
 FAULTS = {
     "add(m, v)": "one shape",
     "add(m)": "expected 2 operands",
@@ -72,6 +77,42 @@ FAULTS = {
     "f32[3] infeed(t)": "pair of the data and a token",
     "outfeed(v, v)": "expected a token",
     "f32[4,4] all-gather(m), dimensions={0}": "may differ only",
+    "f32[4] all-gather(v), dimensions={0}": "a whole number of f32[3]",
+    "f32[0] reduce-scatter(v), dimensions={0}, to_apply=sum": "a whole number of f32[0]",
+    "(f32[3], token[]) all-gather(v), dimensions={0}": "one result for each",
+    "all-reduce(v), replica_groups={{9999999}}, to_apply=sum": "below 2^20",
+    "map(v), to_apply=token": "must be an array, not token[]",
+    "token[] bitcast(f32[0] broadcast(s))": "must be an array, not token[]",
+    "scan(v), dimensions={0}, num_carries=0, to_apply=nested": "must be an array, not (f32[])",
+    "scan(v, m), dimensions={0}, num_carries=0, to_apply=sum": "one size along axis 0",
+    "switch(i, v), branch_computations={}": "at least one branch",
+    "switch(i, v), branch_computations={same}": "must return (f32[3])",
+    "get-dimension-size(vast), dimensions={0}": "cannot hold 4294967296",
+    "topk(vast), k=1": "cannot hold 4294967295",
+    "reduce-window(vast, s), window={size=1 stride=4294967296 lhs_dilate=4294967296}, to_apply=sum": "too large",
+    f"pad(m, s), padding=-{2**30}_0_{2**30}x-{2**31}_0_{2**30}": "too large",
+    "f32[3,3] ragged-dot(f32[3,3] broadcast(s), w, k), " + RAGGED: "group sizes must be s32[1]",
+    "f32[2,3] ragged-dot(m, w, s32[3] broadcast(i)), " + RAGGED: "group axes of f32[2,3,3] must have sizes [3]",
+    "f32[2,3] ragged-dot(m, w, i), " + RAGGED: "an array of group sizes",
+    "f32[2,3] convolution(w, m), dim_labels=bf_io->bf": "must cover each axis",
+    "f32[2,3] convolution(w, w), window={size=1}, dim_labels=b0f_0io->b0f": "spatial sizes",
+    "f32[2,2] convolution(m, m), dim_labels=bf_oi->bf, batch_group_count=0": "must be positive",
+    "f32[2,2] convolution(m, m), dim_labels=bf_oi->bf, batch_group_count=3": "must divide",
+    "fft(f16[3] convert(v)), fft_type=RFFT, fft_length={3}": "32- or 64-bit",
+    "fft(v), fft_type=RFFT, fft_length={}": "one to three",
+    "triangular-solve(w, m)": "cannot solve",
+    "s8[3] stochastic-convert(v, v)": "must be unsigned",
+    "f6e2m3fn[3,5] bitcast-convert(v)": "divide evenly",
+    "f32[3] dynamic-reshape(v)": "one s32[] size for each axis",
+    "dynamic-update-slice(m, k, i, i)": "element type of",
+    GATHER.replace("dim=1", "dim=3") + ", offset_dims={1}, slice_sizes={1,3}": "index_vector_dim must be",
+    GATHER.replace("dim=1", "dim=0") + ", offset_dims={1}, slice_sizes={1,3}": "has 2 parts",
+    "scatter(m, k), update_window_dims={1}, " + SCATTER: "an update for each array",
+    "scatter(m, k, f32[2,4] broadcast(s)), update_window_dims={1}, " + SCATTER: "do not fit",
+    "scatter(m, k, k), update_window_dims={1}, " + SCATTER: "element types of",
+    "reduce(m), dimensions={0}, to_apply=sum": "an initial value for each",
+    "reduce-window(v, s), window={size=0}, to_apply=sum": "must be positive",
+    "select-and-scatter(v, v, s), window={size=1 rhs_dilate=2}, select=less, scatter=sum": "cannot be dilated",
     "all-reduce(v), to_apply=less": "must return f32[]",
     "all-reduce(v), replica_groups={{0},{0}}, to_apply=sum": "each device once",
     "f32[4] all-to-all(v), dimensions={0}": "the result is f32[3]",

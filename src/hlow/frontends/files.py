@@ -11,6 +11,7 @@ from hlow.frontends.text import parse
 from hlow.ir import Module
 
 _BYTECODE = b"ML\xefR"
+_INSTALL = 'run `pip install ".[jax]"` in hlow\'s folder'
 _MARKS = {  # the longer marks first, since they start like the shorter
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -40,7 +41,7 @@ def parse_bytes(data: bytes, path: str, *, seed: int | None = None) -> Module:
     try:
         text, platform = (_bytecode_text(data), 0) if data.startswith(_BYTECODE) else _export_text(data)
     except ImportError as error:
-        raise UnsupportedError(f"{path} holds MLIR bytecode; to read it, install hlow[jax] ({error})") from None
+        raise UnsupportedError(f"{path} holds MLIR bytecode, which needs JAX: {_INSTALL} ({error})") from None
     except Exception as error:  # jaxlib's readers raise whatever they meet
         raise ParseError(f"{path} holds MLIR bytecode that this JAX cannot read: {error}") from None
     return parse(text, path, seed=seed, platform=platform)

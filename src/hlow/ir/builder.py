@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,11 +20,6 @@ from hlow.ir.verifier import verify
 
 _OPS = {op.name.lower(): op for op in Op if not op.row.own}
 _OPS |= {f"{name}_": _OPS[name] for name in ("and", "or", "not", "while")}
-_ROWS: dict[Kind, Any] = {
-    Kind.SLICE: attributes.Range,
-    Kind.PADDING: attributes.Padding,
-    Kind.WINDOW: attributes.WindowAxis,
-}
 
 
 class Builder:
@@ -106,15 +102,16 @@ class Builder:
         self, op: Op, given: Sequence[Any], *, shape: Any = None, dims: Any = None, dtype: Any = None, **attrs: Any
     ) -> Node:
         operands = self._operands(op, given)
+        for name in attrs.keys() & op.row.attrs.keys() - set(op.callee_attrs):
+            attrs[name] = _attribute(op, name, attrs[name])
         for name in op.callee_attrs:
             if name in attrs:
                 attrs[name] = self._computations(op, operands, attrs, name)
-        for name in attrs.keys() & op.row.attrs.keys() - set(op.callee_attrs):
-            attrs[name] = _attribute(op, name, attrs[name])
         if shape is None and op.row.declared:
             shape = _declared(op, operands, attrs, dims, dtype)
-        node = make(op, *operands, shape=_tupled(shape), **attrs)
-        self._effects += [node] * node.has_effects
+        node = make(op, *operands, shape=None if shape is None else _tupled(shape), **attrs)
+        if node.has_effects:
+            self._effects.append(node)
         return node
 
     def _value(self, x: Any, dtype: DType | None = None, depth: int = 1) -> Node:
@@ -123,7 +120,11 @@ class Builder:
                 raise too_deep(None)
             parts = {key: self._value(each, depth=depth + 1) for key, each in {id(each): each for each in x}.items()}
             return make(Op.TUPLE, *[parts[id(each)] for each in x])
-        return x if isinstance(x, Node) else self.constant(x, None if isinstance(x, np.ndarray | np.generic) else dtype)
+        if isinstance(x, Node):
+            return x
+        if dtype is None or isinstance(x, np.ndarray | np.generic):
+            return self.constant(x)
+        return build.constant(dtype.array_of(x))
 
     def _operands(self, op: Op, given: Sequence[Any]) -> list[Node]:
         arrays = [x for x in given[op is Op.SELECT :] if isinstance(x, Node) and isinstance(x.type, Shape)]
@@ -135,9 +136,16 @@ class Builder:
         return values
 
     def _computations(self, op: Op, operands: list[Node], attrs: dict[str, Any], name: str) -> Any:
-        if op is Op.CONDITIONAL:
-            return tuple(self._traced(name, body, [x.type]) for body, x in zip(attrs[name], operands[1:]))
-        return self._traced(name, attrs[name], _parameter_types(op, [x.type for x in operands], attrs))
+        types, given = _parameter_types(op, [x.type for x in operands], attrs), attrs[name]
+        if op.row.attrs[name].kind is Kind.COMPUTATION:
+            return self._traced(name, given, types)
+        if not isinstance(given, list | tuple):
+            raise ArgumentError(f"{name} must be a list of functions or modules, not {given!r:.80}")
+        if op is not Op.CONDITIONAL:
+            return tuple(self._traced(name, body, types) for body in given)
+        if len(given) != len(types) - 1:
+            raise ShapeError(f"{op}: expected the choice, then one operand for each of {len(given)} branches")
+        return tuple(self._traced(name, body, [shape]) for body, shape in zip(given, types[1:]))
 
     def _traced(self, name: str, body: Any, types: Sequence[AnyShape]) -> Computation:
         if isinstance(body, Module):
@@ -194,10 +202,10 @@ def _dtype(dtype: Any) -> DType:
         raise ArgumentError(f"{dtype!r} is not an element type") from None
 
 
-def _tupled(shape: Any) -> AnyShape | None:
+def _tupled(shape: Any) -> AnyShape:
     if isinstance(shape, tuple | list):
-        return TupleShape(tuple(_tupled(each) or TupleShape(()) for each in shape))
-    if shape is not None and not isinstance(shape, Shape | TupleShape):
+        return TupleShape(tuple(map(_tupled, shape)))
+    if not isinstance(shape, Shape | TupleShape):
         raise ArgumentError(f"shape must come from Builder.shape, not be {shape!r:.80}; for sizes, use dims=")
     return shape
 
@@ -209,23 +217,45 @@ def _is_integers(values: Any) -> bool:
 def _attribute(op: Op, name: str, value: Any) -> Any:
     """The value in the form that the IR holds."""
     kind = op.row.attrs[name].kind
-    rows = isinstance(value, tuple | list) and all(map(_is_integers, value))
-    if kind is Kind.INTS and _is_integers(value):
-        return tuple(map(int, value))
-    if kind is Kind.GROUPS and rows:
-        return tuple(tuple(map(int, row)) for row in value)
-    if (
-        kind in _ROWS
-        and rows
-        and all(2 - (kind is Kind.WINDOW) <= len(row) <= len(_ROWS[kind]._fields) for row in value)
-    ):
-        return tuple(_ROWS[kind](*map(int, row)) for row in value)
-    if kind is Kind.DIM_LABELS and isinstance(value, str):
-        labels = value.replace("->", "_").split("_")
-        if len(labels) == 3 and (axes := attributes.ConvAxes.from_labels(*labels)):
-            return axes
-    elif isinstance(value, attributes.PYTHON_TYPES.get(kind, ())):
-        return value
-    elif kind in (Kind.WORDS, Kind.SHAPES, Kind.ALIASING) and isinstance(value, tuple | list):
-        return tuple(attributes.Alias(*each) if kind is Kind.ALIASING else each for each in value)
-    raise ArgumentError(f"{op}: {name} cannot be {value!r:.80}")
+    try:
+        if kind not in attributes.PYTHON_TYPES:
+            return _CONVERSIONS[kind](value)
+        plain = value.item() if isinstance(value, np.generic) else value
+        return _instance(plain, attributes.PYTHON_TYPES[kind])
+    except (TypeError, ValueError):
+        raise ArgumentError(f"{op}: {name} cannot be {value!r:.80}") from None
+
+
+def _instance(value: Any, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError
+    return value
+
+
+def _each(convert: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
+    return lambda values: tuple(map(convert, _instance(values, tuple | list | range)))
+
+
+def _conv_axes(labels: Any) -> attributes.ConvAxes:
+    first, kernel, last = _instance(labels, str).replace("->", "_").split("_")
+    return _instance(attributes.ConvAxes.from_labels(first, kernel, last), attributes.ConvAxes)  # type: ignore[no-any-return]
+
+
+def _alias(fields: Any) -> attributes.Alias:
+    output, operand, path = fields
+    return attributes.Alias(_integers(output), operator.index(operand), _integers(path))
+
+
+# Each raises a TypeError or a ValueError for a value of the wrong form.
+_integers = _each(operator.index)
+_CONVERSIONS: dict[Kind, Callable[[Any], Any]] = {
+    Kind.INTS: _integers,
+    Kind.GROUPS: _each(_integers),
+    Kind.WORDS: _each(lambda word: _instance(word, str)),
+    Kind.SHAPES: _each(_tupled),
+    Kind.SLICE: _each(lambda row: attributes.Range(*_integers(row))),
+    Kind.PADDING: _each(lambda row: attributes.Padding(*_integers(row))),
+    Kind.WINDOW: _each(lambda row: attributes.WindowAxis(*_integers(row))),
+    Kind.ALIASING: _each(_alias),
+    Kind.DIM_LABELS: _conv_axes,
+}

@@ -7,8 +7,9 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
-from hlow.errors import UnsupportedError
+from hlow.errors import ShapeError, UnsupportedError
 
 
 class DType(Enum):
@@ -95,6 +96,17 @@ class DType(Enum):
     def accumulator(self) -> DType:
         """The type in which sums of this type are kept."""
         return DType.F32 if self.is_narrow_float else self
+
+    def array_of(self, value: Any) -> NDArray[Any]:
+        """Python's numbers as this type. A float may round or overflow, but an integer must be exact."""
+        try:
+            with np.errstate(over="ignore"):
+                array = np.asarray(value, self.numpy, order="C")
+        except (ValueError, TypeError, OverflowError) as error:
+            raise ShapeError(f"cannot make a constant of {value!r:.80}: {error}") from None
+        if self.kind in "psu" and type(value) is float and array != value:
+            raise ShapeError(f"cannot make a constant of {value}: it is not {self}")
+        return array
 
     @staticmethod
     def integer(bits: int, *, signed: bool) -> DType:

@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hlow.errors import ShapeError, Span
 from hlow.ir.attributes import REQUIRED, Alias
 from hlow.ir.cached import cached
@@ -101,8 +99,7 @@ class Node:
     def filled(self, value: Any) -> Node:
         """`value` in this node's shape, if it is a number or a scalar node; else `value` as it is."""
         if not isinstance(value, Node):
-            with np.errstate(over="ignore"):
-                value = make(Op.CONSTANT, value=np.asarray(value, self.dtype.numpy))
+            value = make(Op.CONSTANT, value=self.dtype.array_of(value))
         if value.dims or not self.dims:
             return value  # type: ignore[no-any-return]
         return make(Op.BROADCAST, value, shape=value.shape.with_dims(self.dims), dimensions=())

@@ -12,10 +12,10 @@ from hlow.ir.ops import BY_TEXT
 
 # Hints to XLA's own passes and back ends. None changes what is computed.
 _HINTS = """
-    async_execution_thread backend_config constrain_layout control-predecessors cross_program_prefetch_index
-    custom_call_schedule domain execution_thread frontend_attributes is_composite is_stable operand_precision origin
-    original_value outer_dimension_partitions outfeed_shape output_to_operand_aliasing parameter_replication
-    result_accuracy schedule sharding statistics
+    async_execution_thread backend_config constrain_layout control-predecessors convolution_kind
+    cross_program_prefetch_index custom_call_schedule domain execution_thread frontend_attributes is_composite
+    is_stable mode operand_precision origin original_value outer_dimension_partitions outfeed_shape
+    output_to_operand_aliasing parameter_replication result_accuracy schedule sharding statistics
 """
 _IGNORED = frozenset(_HINTS.split())
 # What XLA's back ends attach to a call of their libraries.
@@ -47,10 +47,12 @@ _COMPARISONS = {
     "greater-than": "GT",
     "greater-than-or-equal-to": "GE",
 }
-OPS = BY_TEXT | dict.fromkeys(_COMPARISONS, Op.COMPARE)
+# No rule can check an op of hlow's own that is told its result, and native code would trust it. Such ops are not read.
+_READABLE = {text: op for text, op in BY_TEXT.items() if not (op.row.own and op.row.declared)}
+OPS = _READABLE | dict.fromkeys(_COMPARISONS, Op.COMPARE)
 OPS |= {"cross-replica-sum": Op.ALL_REDUCE, "domain": Op.COPY, "async-start": Op.CALL}
 # An asynchronous op does its work at its start, and its later steps pass the result along.
-OPS |= {f"{text}-start": op for text, op in BY_TEXT.items()}
+OPS |= {f"{text}-start": op for text, op in _READABLE.items()}
 LATER_STEPS = frozenset(f"{text}-{step}" for text in [*BY_TEXT, "async"] for step in ("update", "done"))
 
 
@@ -72,6 +74,8 @@ def respelled(opcode: str, op: Op, operands: list[Node], attrs: dict[str, Any]) 
     if op in OTHER_ATTRS:
         for name in attrs.keys() & _RENAMED.keys():
             attrs[_RENAMED[name]] = attrs.pop(name)
+    if "operand_precision" in attrs:
+        attrs["operand_precision"] = tuple(map(str.lower, attrs["operand_precision"]))
     if op is Op.COMPARE:
         if opcode in _COMPARISONS:
             attrs["direction"] = _COMPARISONS[opcode]

@@ -42,6 +42,7 @@ def _custom_call(site: Site) -> Node | Sequence[Node]:
         backend_config=config,
         window=(),
         dim_labels=None,
+        operand_precision=(),
     )
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from hlow.errors import ShapeError
@@ -76,10 +77,18 @@ def check_fits_s32(size: int, role: str) -> None:
         raise ShapeError(f"{role} is an s32, which cannot hold {size}")
 
 
-def check_window(window: Sequence[WindowAxis]) -> None:
+def check_stretched(dims: Sequence[int], paddings: Iterable[Sequence[int]], attr: str) -> None:
+    """The array that an op works on, padded and dilated but not yet cropped, is within the limit like any other."""
+    sizes = [n + max(low, 0) + max(high, 0) + max(n - 1, 0) * gap for n, (low, high, gap) in zip(dims, paddings)]
+    if math.prod(filter(None, sizes)) > MAX_ELEMENTS:
+        raise ShapeError(f"with this {attr}, the array is too large; the limit is 2^48 elements", attr=attr)
+
+
+def check_window(dims: Sequence[int], window: Sequence[WindowAxis]) -> None:
     check_amounts(window, "window")
     if any(w.size < 0 or min(w.stride, w.base_dilation, w.window_dilation) < 1 for w in window):
         raise ShapeError("a window's sizes, strides and dilations must be positive", attr="window")
+    check_stretched(dims, [(w.low, w.high, w.base_dilation - 1) for w in window], "window")
 
 
 def check_call(callee: Callee, arguments: Sequence[AnyShape], result: AnyShape | None, attr: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from hlow.errors import ShapeError
 from hlow.ir.dtypes import U32
 from hlow.ir.shapes import AnyShape, Dims, Shape, TupleShape, tuple_unless_one
+from hlow.ir.spread import MAX_DEVICES
 from hlow.ir.typing_rules.checks import Callee, as_array, check_call, only_axis
 
 
@@ -42,8 +43,8 @@ def permute(x: Shape, *others: Shape, source_target_pairs: Sequence[Dims], chann
 
 
 def _check_distinct(devices: Sequence[int], attr: str) -> None:
-    if len(set(devices)) != len(devices) or min(devices, default=0) < 0:
-        raise ShapeError(f"{attr} must name each device once at most, by a number from 0", attr=attr)
+    if len(set(devices)) != len(devices) or not all(0 <= device < MAX_DEVICES for device in devices):
+        raise ShapeError(f"{attr} must name each device once at most, by a number from 0 below 2^20", attr=attr)
 
 
 def all_gather(x: Shape, *others: Shape, result: AnyShape, dimensions: Dims, **attrs: Any) -> AnyShape:

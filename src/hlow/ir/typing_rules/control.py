@@ -75,9 +75,10 @@ def switch(which: Shape, *operands: Shape, branch_computations: Sequence[Callee]
     check_scalar_of(Shape(S32), which, "the choice")
     if not branch_computations:
         raise ShapeError("expected at least one branch", attr="branch_computations")
+    result = TupleShape(tuple(branch_computations[0].result_shape.leaves()))
     for branch in branch_computations:
-        check_call(branch, operands, branch_computations[0].result_shape, "branch_computations")
-    return branch_computations[0].result_shape
+        check_call(branch, operands, result, "branch_computations")
+    return result
 
 
 def after_all(*tokens: AnyShape) -> Shape:

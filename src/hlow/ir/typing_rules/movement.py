@@ -20,6 +20,7 @@ from hlow.ir.typing_rules.checks import (
     check_per_axis,
     check_same_dims,
     check_scalar_of,
+    check_stretched,
     only_axis,
 )
 
@@ -90,6 +91,8 @@ def pad(x: Shape, value: Shape, *, padding: Sequence[Padding]) -> Shape:
     dims = [low + high + n + max(n - 1, 0) * interior for (low, high, interior), n in zip(padding, x.dims)]
     if any(n < 0 for n in dims) or any(p.interior < 0 for p in padding):
         raise ShapeError(f"this padding of {x} has a negative size or interior", attr="padding")
+    if any(low < 0 or high < 0 for low, high, _ in padding):
+        check_stretched(x.dims, padding, "padding")
     return x.with_dims(dims)
 
 

@@ -66,10 +66,10 @@ def convolution(
     **precision: Any,
 ) -> Shape:
     axes, every_axis = dim_labels, list(range(len(window) + 2))
-    check_window(window)
     labelled = [sorted((*axes[i : i + 2], *axes[i + 2])) for i in (0, 3, 6)]  # type: ignore[misc]
     if labelled != [every_axis] * 3 or not x.rank == kernel.rank == len(every_axis):
         raise ShapeError(f"dim_labels and window must cover each axis of {x} and {kernel} once", attr="dim_labels")
+    check_window([x.dims[d] for d in axes.input_spatial], window)
     if [w.size for w in window] != [kernel.dims[d] for d in axes.kernel_spatial]:
         raise ShapeError(f"the window's sizes must be the spatial sizes of {kernel}", attr="window")
     batch, features = x.dims[axes.input_batch], kernel.dims[axes.kernel_output]

@@ -38,7 +38,7 @@ def _reduced_inputs(operands: Sequence[Shape], to_apply: Callee) -> Sequence[Sha
 
 def _window_positions(x: Shape, window: Sequence[WindowAxis]) -> Dims:
     check_per_axis(x, window, "window")
-    check_window(window)
+    check_window(x.dims, window)
     if any(w.size == 0 for w in window):
         raise ShapeError("a window's sizes must be positive", attr="window")
     return tuple(w.positions(n) for w, n in zip(window, x.dims))
