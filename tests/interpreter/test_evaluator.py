@@ -115,7 +115,7 @@ def test_collectives_run_as_the_only_replica():
     x, add = s32([1, 2]), binary(lambda a, b: a + b)
     assert value(make(Op.ALL_REDUCE, x, replica_groups=((0,),), to_apply=add)).tolist() == [1, 2]
     assert value(make(Op.COLLECTIVE_PERMUTE, x, source_target_pairs=())).tolist() == [0, 0]
-    with pytest.raises(UnsupportedError, match="all-reduce needs several"):
+    with pytest.raises(UnsupportedError, match="all-reduce spans several devices"):
         value(make(Op.ALL_REDUCE, x, replica_groups=((0, 1),), to_apply=add))
 
 

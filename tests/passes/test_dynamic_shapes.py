@@ -96,7 +96,33 @@ def branch(x):
     return make(Op.SWITCH, size(x, 0) & 1, x, branch_computations=arms)
 
 
+def grouped_convolution(x):
+    image = build.broadcast(x, (*x.dims, 2), [0, 1])
+    kernel, axes = build.constant(np.arange(4).reshape(2, 1, 2), F32), ConvAxes(0, 2, (1,), 1, 2, (0,), 0, 2, (1,))
+    attrs = {"window": [WindowAxis(2, high=1)], "dim_labels": axes, "feature_group_count": 2}
+    return make(Op.CONVOLUTION, image, kernel, shape=image.shape, **attrs)
+
+
+def sort_within_elements(x):
+    less = build.trace("less", [Shape(F32)] * 2, lambda a, b: a < b)
+    return make(Op.SORT, build.stack([x, 9 - x], 2), dimensions=[2], to_apply=less)
+
+
+def normalise_pairs(x):
+    statistics = [build.constant(each, F32) for each in ([2, 3], [1, 0], [5, 6], [3, 15])]
+    return make(Op.BATCH_NORM_INFERENCE, build.stack([x, -x], 2), *statistics, epsilon=1.0, feature_index=2)
+
+
+def transform_pairs(x):
+    return make(Op.FFT, build.stack([x, x * x], 2), fft_type="RFFT", fft_length=[2])
+
+
 FUNCTIONS = {
+    "grouped convolution": grouped_convolution,
+    "sort along a static axis": sort_within_elements,
+    "batch norm": normalise_pairs,
+    "fft": transform_pairs,
+    "top-k of integers": lambda x: make(Op.TOPK, build.convert(x, S32), k=min(2, x.dims[1]), largest=False),
     "elementwise": lambda x: build.select(x > 3, x * x, -x),
     "sizes": lambda x: [size(x, 0), size(x, 1)],
     "sum": lambda x: [build.reduce(Op.ADD, x, axes) for axes in ([0], [1], [0, 1])],
@@ -128,7 +154,15 @@ FUNCTIONS = {
     "dynamic-slice": lambda x: make(Op.DYNAMIC_SLICE, x, s32(2), s32(0), dynamic_slice_sizes=[1, x.dims[1]]),
     "update": lambda x: make(Op.DYNAMIC_UPDATE_SLICE, build.pad(x, 0, [(2, 0), (1, 0)]), -x, s32(1), s32(5)),
 }
-NEEDS_ELEMENTS = {"add unit axes", "gather", "scatter", "dynamic-slice"}
+NEEDS_ELEMENTS = {
+    "add unit axes",
+    "gather",
+    "scatter",
+    "dynamic-slice",
+    "sort along a static axis",
+    "batch norm",
+    "fft",
+}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -205,6 +239,22 @@ def test_a_size_beyond_its_bound_is_an_error_and_not_a_hang(function):
     for bad in (5, -1):
         with pytest.raises(ExecutionError, match="beyond its bound of 4"):
             run(function, shapes, x, np.array(bad, np.int32))
+
+
+def test_nested_loops_that_each_make_an_axis_dynamic_are_not_lowered_afresh():
+    def nest(x, levels):
+        def body(i, _, fixed):
+            return [i + 1, nest(fixed, levels - 1) if levels else resized(fixed, 0, i + 2)]
+
+        return build.loop([s32(0), x], lambda i, *_: i < 1, body, [x])[1]
+
+    assert run(lambda x: nest(x, 30), [Shape(F32, [4])], np.float32([5, 6, 7, 8]))[0].tolist() == [5, 6]
+
+
+def test_a_select_that_is_not_one_comparison_is_refused_over_a_dynamic_axis():
+    select = build.trace("select", [Shape(F32)] * 2, lambda a, b: abs(a) >= abs(b))
+    with pytest.raises(UnsupportedError, match="must select by one comparison"):
+        run(lambda x: pool_gradient(x).with_attrs(select=select), [DYNAMIC])
 
 
 def test_operands_must_agree():

@@ -6,7 +6,7 @@ from support.pipeline import check_on_cpu, plan_of, thunks_of
 
 import hlow
 from hlow.plan.checker import OverlapError, check_plan
-from hlow.plan.thunks import Copy, For, Space, While, walk
+from hlow.plan.thunks import Copy, Fill, For, Plan, Slice, Space, Switch, While, walk
 
 BIG = np.zeros((200, 50), np.float32)
 
@@ -66,6 +66,14 @@ def test_scratch_is_reused_along_a_chain():
     assert plan.scratch_bytes < 8 * BIG.nbytes
 
 
+@pytest.mark.parametrize("last, scratch", [(lambda y: y * 2, 0), (lambda y: y[::-1] * 2, 1)])
+def test_a_large_operand_is_made_in_the_result_that_overwrites_it(last, scratch):
+    x = np.zeros((512, 512), np.int32)
+    module = hlow.lower(lambda x, i: last(lax.dynamic_update_slice(x, x[:3] + 1, (i, i))), x, np.int32(0))
+    assert plan_of(module).scratch_bytes // x.nbytes == scratch
+    check_on_cpu(module)
+
+
 def test_the_checker_finds_two_live_values_in_one_place():
     plan = plan_of(hlow.lower(lambda x, y: jnp.cumsum(x, 1) + jnp.cumsum(y, 0), BIG, BIG))
     first, second = [x for thunk in thunks_of(plan) for x in thunk.outputs if x.space is Space.SCRATCH]
@@ -80,3 +88,29 @@ def test_the_checker_finds_a_kernel_that_reads_the_wrong_value():
     thunks_of(plan)[-1].inputs.reverse()
     with pytest.raises(OverlapError, match="but finds"):
         check_plan(plan)
+
+
+def test_the_checker_finds_a_value_that_one_branch_destroys():
+    kept, other, choice = Slice(64), Slice(64), Slice(4, Space.INPUT)
+
+    def plan(*branches):
+        thunks = [Fill(kept, 0), Switch(choice, list(branches)), Copy(kept, Slice(64, Space.OUTPUT), "")]
+        return Plan(thunks, (), (), [], 64)
+
+    check_plan(plan([], [Fill(other, 0), Fill(kept, 1)], [Fill(kept, 2)]))
+    for branches in ([[], [Fill(other, 0)]], [[Fill(other, 0)], [Fill(kept, 0)]]):
+        with pytest.raises(OverlapError, match="overwritten"):
+            check_plan(plan(*branches))
+
+
+def test_the_checker_finds_what_only_a_second_trip_would_meet():
+    kept, other = Slice(64), Slice(64)
+    body = [Copy(kept, Slice(64, Space.OUTPUT), ""), Fill(other, 0)]
+    with pytest.raises(OverlapError, match="overwritten"):
+        check_plan(Plan([Fill(kept, 0), For(2, body)], (), (), [], 64))
+
+
+@pytest.mark.parametrize("each, fault", [(Slice(8, Space.CONSTANT), "is written"), (Slice(8, offset=60), "beyond")])
+def test_the_checker_finds_a_write_out_of_place(each, fault):
+    with pytest.raises(OverlapError, match=fault):
+        check_plan(Plan([Fill(each, 0)], (), (), [], 64))

@@ -1,5 +1,7 @@
 """Programs that grow in one direction each. All are on integers, so every device must give the same results."""
 
+import functools
+
 import numpy as np
 
 import hlow
@@ -8,10 +10,10 @@ SIDE = 6
 SQUARE = (SIDE, SIDE)
 
 
-def _chain(step, count):
+def _chain(step, count, side=SIDE):
     """`step(b, x, i, n)` applied `count` times to a square; `i` is a scalar argument."""
     b = hlow.Builder()
-    x, i = b.parameter("s32", SQUARE), b.parameter("s32")
+    x, i = b.parameter("s32", (side, side)), b.parameter("s32")
     for n in range(count):
         x = step(b, x, i, n)
     return b.build(x)
@@ -26,11 +28,12 @@ def _update(b, x, i, n):
 
 
 def _shuffle(b, x, i, n):
-    return b.reshape(b.transpose(b.reshape(x, dims=(4, 9)), dimensions=(1, 0)), dims=SQUARE)
+    oblong = b.reshape(x, dims=(x.dims[0] * 2 // 3, x.dims[0] * 3 // 2))
+    return b.reshape(b.transpose(oblong, dimensions=(1, 0)), dims=x.dims)
 
 
 def _centre(b, x, i, n):
-    return x - b.broadcast(b.reduce(x, 0, dimensions=[n % 2], to_apply=b.add), dims=SQUARE, dimensions=[0])
+    return x - b.broadcast(b.reduce(x, 0, dimensions=[n % 2], to_apply=b.add), dims=x.dims, dimensions=[0])
 
 
 def _counted(b, count, state, body):
@@ -56,12 +59,17 @@ def _branch(b, x, i, n):
 
 
 def _shifted(b, x, by):
-    return b.pad(b.slice(x, slice=[(max(by, 0), SIDE + min(by, 0)), (0, SIDE)]), 1, padding=[(by < 0, by > 0), (0, 0)])
+    rows = b.slice(x, slice=[(max(by, 0), x.dims[0] + min(by, 0)), (0, x.dims[1])])
+    return b.pad(rows, 1, padding=[(max(-by, 0), max(by, 0)), (0, 0)])
 
 
 def _rolled(b, x, by):
-    parts = [b.slice(x, slice=[(0, SIDE), columns]) for columns in ((by, SIDE), (0, by))]
+    parts = [b.slice(x, slice=[(0, x.dims[0]), columns]) for columns in ((by, x.dims[1]), (0, by))]
     return b.concatenate(*parts, dimensions=[1])
+
+
+def _flipped(b, x):
+    return b.transpose(x, dimensions=(1, 0)) * 3 + b.reverse(x, dimensions=[0])
 
 
 def elementwise(size):
@@ -106,7 +114,7 @@ def diamonds(size):
 
 
 def transposed_diamonds(size):
-    return _chain(lambda b, x, i, n: b.transpose(x, dimensions=(1, 0)) * 3 + b.reverse(x, dimensions=[0]), size // 4)
+    return _chain(lambda b, x, i, n: _flipped(b, x), size // 4)
 
 
 def shifted_diamonds(size):
@@ -129,6 +137,49 @@ def concatenated_diamonds(size):
         return b.concatenate(top, b.slice(_shuffle(b, x, i, n), slice=[(2, 5), (0, SIDE)]), dimensions=[0])
 
     return _chain(step, size // 7)
+
+
+def large_diamonds(size):
+    """Of every kind, on arrays that are dear to store."""
+
+    def step(b, x, i, n):
+        x = _flipped(b, _shifted(b, x, 1) + _shifted(b, x, -1))
+        return _centre(b, _rolled(b, x, 1) + _shuffle(b, x, i, n), i, n)
+
+    return _chain(step, size // 19, side=192)
+
+
+def kept_updates(size):
+    """Each array along a chain of updates is a result."""
+    b = hlow.Builder()
+    xs, i = [b.parameter("s32", SQUARE)], b.parameter("s32")
+    for n in range(size // 3):
+        xs.append(_update(b, xs[-1], i, n))
+    return b.build(*xs)
+
+
+def tape(size):
+    """Every other array along a chain is kept for the way back, as a gradient's are, which leaves holes in scratch."""
+    b = hlow.Builder()
+    xs, i = [b.parameter("s32", SQUARE)], b.parameter("s32")
+    for n in range(size // 10):
+        xs.append(_branch(b, xs[-1], i, n))
+    return b.build(functools.reduce(lambda y, x: _branch(b, y, i, 0) + x, xs[::-2]))
+
+
+def growing_list(size):
+    b = hlow.Builder()
+    xs = b.parameter("s32", (1,))
+    for n in range(size // 3):
+        xs = b.concatenate(xs, b.slice(xs, slice=[(n // 2, n // 2 + 1)]) + 1, dimensions=[0])
+    return b.build(xs)
+
+
+def checkpoints(size):
+    def step(b, x, i, n):
+        return x * 3 + b.get_tuple_element(b.opt_barrier((x, i)), index=0)
+
+    return _chain(step, size // 5, side=64)
 
 
 def _arrays(b, count):
@@ -175,6 +226,27 @@ def many_branches(size):
     x, i = b.parameter("s32", SQUARE), b.parameter("s32")
     arms = [lambda y, n=n: y + n % 5 for n in range(size)]
     return b.build(b.conditional(i, *[x] * size, branch_computations=arms))
+
+
+def branches_with_own_arrays(size):
+    b = hlow.Builder()
+    i, arms = b.parameter("s32"), [lambda y, n=n: y + n % 5 for n in range(size)]
+    return b.build(b.conditional(i * (size // 4), *_arrays(b, size), branch_computations=arms))
+
+
+def in_stablehlo(size):
+    """A parameter, a function, a call and a result for each step."""
+    array, steps = "tensor<3xi32>", range(size // 2)
+    functions = "".join(
+        f"func.func private @f{n}(%x: {array}, %y: {array}) -> {array} {{\n"
+        f"%z = stablehlo.add %x, %y : {array}\nreturn %z : {array} }}\n"
+        for n in steps
+    )
+    calls = "".join(f"%v{n + 1} = call @f{n}(%v{n}, %p{n}) : ({array}, {array}) -> {array}\n" for n in steps)
+    inputs, types = "".join(f", %p{n}: {array}" for n in steps), ", ".join(array for _ in steps)
+    results = ", ".join(f"%v{n + 1}" for n in steps)
+    main = f"func.func @main(%v0: {array}{inputs}) -> ({types}) {{\n{calls}return {results} : {types} }}\n"
+    return hlow.parse(main + functions)
 
 
 def nested_loops(depth):
@@ -231,9 +303,27 @@ def nested_tuples(depth):
     return b.build(result)
 
 
-LONG = (elementwise, updates, reshapes, shuffles, reductions, loops, branches, mixed)
-DIAMONDS = (diamonds, transposed_diamonds, shifted_diamonds, rolled_diamonds, shuffled_diamonds, concatenated_diamonds)
-WIDE = (parameters, sum_of_parameters, fan_out, concatenation, loop_state, many_branches)
+LONG = (elementwise, updates, reshapes, shuffles, reductions, loops, branches, mixed, tape, growing_list, checkpoints)
+DIAMONDS = (
+    diamonds,
+    transposed_diamonds,
+    shifted_diamonds,
+    rolled_diamonds,
+    shuffled_diamonds,
+    concatenated_diamonds,
+    large_diamonds,
+)
+WIDE = (
+    parameters,
+    sum_of_parameters,
+    fan_out,
+    kept_updates,
+    concatenation,
+    loop_state,
+    many_branches,
+    branches_with_own_arrays,
+    in_stablehlo,
+)
 NESTED = (nested_loops, nested_branches, nested_calls, nested_reducers, nested_tuples)
 
 

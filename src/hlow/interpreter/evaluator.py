@@ -10,10 +10,10 @@ import numpy as np
 
 from hlow.errors import UnsupportedError
 from hlow.host import Host, flatten, request_for, stopping, unflatten
-from hlow.interpreter import batch_norm, collectives, elementwise, movement, products, reductions, sorting
+from hlow.interpreter import batch_norm, elementwise, movement, products, reductions, sorting
 from hlow.interpreter.values import Array, Value, one_or_tuple
 from hlow.ir import Computation, DType, Module, Node, Op, build
-from hlow.recipes import casts, layouts, library_calls, random
+from hlow.recipes import casts, collectives, layouts, library_calls, random
 
 Observer = Callable[[Node, Value], None]
 Function = Callable[..., Value]
@@ -70,6 +70,7 @@ _RECIPES: dict[Op, Callable[[Node], Node | None]] = {
     Op.RNG: random.rng,
     Op.RNG_BIT_GENERATOR: random.rng_bit_generator,
     Op.CUSTOM_CALL: library_calls.as_ordinary,
+    **dict.fromkeys(collectives.COLLECTIVES, collectives.alone),
 }
 
 
@@ -167,8 +168,6 @@ class _Evaluator:
                 from hlow.interpreter.linalg import evaluate_linalg  # it imports SciPy, which is slow
 
                 return lambda *operands: evaluate_linalg(node, operands)
-            case _ if op in collectives.OPS:
-                return collectives.alone(node)
         raise UnsupportedError(f"{op} has a meaning only once dynamic shapes are removed", node.span)
 
     def from_recipe(self, node: Node) -> Function | None:

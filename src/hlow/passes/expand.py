@@ -4,27 +4,23 @@ from __future__ import annotations
 
 from functools import cache
 
-from hlow.errors import UnsupportedError
-from hlow.ir import Computation, DType, Node, Op, TupleShape, build, make
+from hlow.ir import Computation, DType, Node, Op, build, make
 from hlow.ir.rewrite import Rules, rewrite
-from hlow.recipes import batch_norm, casts, elementary, fft, linalg, loops, products, random, windows
+from hlow.passes.reducers import sole_op
+from hlow.passes.simplify.movement import take_element
+from hlow.recipes import batch_norm, casts, collectives, elementary, fft, linalg, loops, products, random, windows
 from hlow.recipes.fft_boundary import transform_pairs
 from hlow.target import Target
 
-COLLECTIVES = (
-    Op.ALL_GATHER,
-    Op.ALL_REDUCE,
-    Op.ALL_TO_ALL,
-    Op.COLLECTIVE_BROADCAST,
-    Op.COLLECTIVE_PERMUTE,
-    Op.REDUCE_SCATTER,
-)
+COLLECTIVES = collectives.COLLECTIVES
 
 _RULES = Rules()
 _RULES.on(Op.BATCH_NORM_GRAD)(batch_norm.grad)
 _RULES.on(Op.BATCH_NORM_INFERENCE)(batch_norm.inference)
 _RULES.on(Op.BATCH_NORM_TRAINING)(batch_norm.training)
+_RULES.on(*collectives.COLLECTIVES)(collectives.alone)
 _RULES.on(Op.DOT, Op.CONVOLUTION)(products.with_one_operand_type)
+_RULES.on(Op.GET_TUPLE_ELEMENT)(take_element)
 _RULES.on(Op.MAP)(loops.mapped)
 _RULES.on(Op.RAGGED_DOT)(products.ragged_dot)
 _RULES.on(Op.RNG)(random.rng)
@@ -50,12 +46,6 @@ def _rules_for(target: Target) -> Rules:
     return Rules(_RULES, linalg.rules(target), fft.rules(target))
 
 
-@_RULES.on(Op.GET_TUPLE_ELEMENT)
-def element_of_tuple(node: Node) -> Node | None:
-    (x,) = node.operands
-    return x.operands[node.attrs["index"]] if x.op is Op.TUPLE else None
-
-
 @_RULES.on(Op.CLAMP)
 def clamp(node: Node) -> Node:
     low, x, high = node.operands
@@ -77,9 +67,9 @@ def bitcast_convert(node: Node) -> Node | None:
 @_RULES.on(Op.REDUCE, Op.REDUCE_WINDOW, Op.CUMULATIVE)
 def sum_of_tiny_floats(node: Node) -> Node | None:
     """Sum in f32. The back ends widen a sum for themselves only if its type has an identity to start from."""
-    reducer, dtype = node.attrs["to_apply"], node.operands[0].dtype
-    is_sum = reducer.root.op is Op.ADD and set(reducer.root.operands) == set(reducer.parameters)
-    if not is_sum or not dtype.is_narrow_float or build.identity_of(Op.ADD, dtype) is not None:
+    dtype = node.operands[0].dtype
+    has_identity = not dtype.is_narrow_float or build.identity_of(Op.ADD, dtype) is not None
+    if has_identity or sole_op(node.attrs["to_apply"]) is not Op.ADD:
         return None
     operands = [build.convert(x, dtype.accumulator) for x in node.operands]
     attrs = {**node.attrs, "to_apply": build.combiner(Op.ADD, dtype.accumulator)}
@@ -102,16 +92,3 @@ def complex_select_and_scatter(node: Node) -> Node | None:
 @_RULES.on(Op.REPLICA_ID, Op.PARTITION_ID)
 def only_device(node: Node) -> Node:
     return build.full(node.shape, 0)
-
-
-@_RULES.on(*COLLECTIVES)
-def collective_of_one(node: Node) -> Node:
-    groups = node.attrs.get("replica_groups") or node.attrs.get("source_target_pairs", ())
-    is_permute = node.op is Op.COLLECTIVE_PERMUTE
-    has_peers = any(map(any, groups)) if is_permute else any(len(group) > 1 for group in groups)
-    is_dealt_out = node.op is Op.ALL_TO_ALL and not node.attrs["dimensions"] and len(node.operands) > 1
-    if has_peers or is_dealt_out or list(node.type.leaves()) != [x.shape for x in node.operands]:
-        remedy = "run it with hlow.compile(..., replicas=N) or hlow run --replicas N"
-        raise UnsupportedError(f"this {node.op} spans several devices; {remedy}", node.span)
-    results = [build.full(x.shape, 0) if is_permute and not groups else x for x in node.operands]
-    return build.tuple_of(results) if isinstance(node.type, TupleShape) else results[0]

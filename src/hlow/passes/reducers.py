@@ -5,6 +5,12 @@ from __future__ import annotations
 from hlow.ir import Computation, Op, build
 
 
+def sole_op(reducer: Computation) -> Op | None:
+    """The op that a reducer of one array applies to its two parameters, if that is all that it does."""
+    is_plain = reducer.root.op.elementwise and set(reducer.root.operands) == set(reducer.parameters)
+    return reducer.root.op if is_plain else None
+
+
 def monoid_ops(reducer: Computation) -> tuple[Op, ...] | None:
     """The op that combines each pair of parameters, if each is one commutative op with a known identity."""
     count = len(reducer.results)

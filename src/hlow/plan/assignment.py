@@ -24,6 +24,7 @@ from hlow.plan.thunks import Call, Copy, Fill, For, Launch, Plan, Slice, Space, 
 from hlow.plan.values import Value, results_of, stored_value
 
 _WORTH_ALTERNATING = 4096  # bytes
+_WORTH_OVERWRITING = 1 << 20  # bytes; to save less scratch, the proof is not worth its time
 
 
 def assign_entry(entry: Computation, workspace: Callable[[Node], int], donated: Collection[int]) -> Plan:
@@ -145,12 +146,22 @@ class _Sequence:
             return False
         return step.op is not Op.FUSION or self.in_place.may_overwrite(step, operand, result.number)
 
-    def move_into(self, storage: _Storage, destination: Slice) -> None:
-        """Have a result made in its destination, if what is there is no longer needed when it begins."""
+    def move_into(self, storage: _Storage | None, destination: Slice) -> None:
+        """Have a result made in its destination, if what is there is no longer needed when it begins.
+
+        The same then goes for an operand that the result's kernel can overwrite, and so on back.
+        """
         occupant = self.occupants.get(destination)
-        if storage.is_placed or (occupant and not self.is_done_with(occupant, storage)):
-            return
-        storage.slice, storage.is_placed = destination, True
+        while storage and not storage.is_placed and (not occupant or self.is_done_with(occupant, storage)):
+            storage.slice, storage.is_placed = destination, True
+            storage = self.overwritable_by(storage) if destination.nbytes >= _WORTH_OVERWRITING else None
+
+    def overwritable_by(self, new: _Storage) -> _Storage | None:
+        operands = (self.storage[x] for x in self.operands[self.steps[new.birth]])
+        ending = (old for old in operands if old.death == new.birth and not old.is_placed)
+        return next(
+            (old for old in ending if old.slice.nbytes == new.slice.nbytes and self.is_done_with(old, new)), None
+        )
 
     def is_done_with(self, old: _Storage, new: _Storage) -> bool:
         if old.death != new.birth:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -113,7 +113,7 @@ def sequences_in(thunk: Thunk) -> list[list[Thunk]]:
     return []
 
 
-def walk(thunks: list[Thunk]) -> Iterator[Thunk]:
+def walk(thunks: Iterable[Thunk]) -> Iterator[Thunk]:
     """Every thunk, those inside loops and branches too."""
     for thunk in thunks:
         yield thunk

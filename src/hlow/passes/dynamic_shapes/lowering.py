@@ -63,21 +63,25 @@ def has_dynamic_shapes(module: Module) -> bool:
 
 def remove_dynamic_shapes(entry: Computation) -> tuple[Computation, DynamicSignature]:
     """The static form of a normalised entry, and how to call it."""
-    inputs, messages = [x.shape for x in entry.parameters], dict[str, int]()
+    inputs, lowering = [x.shape for x in entry.parameters], _Lowering()
     shapes = [static(x) for x in inputs] + [Shape(S32) for x in inputs for _ in x.dynamic]
     origins = [x.origin for x in entry.parameters] + [None] * len(shapes)
     parameters = [build.parameter(i, shape, origins[i]) for i, shape in enumerate(shapes)]
-    body = _lower(entry, _unpacked(parameters, [x.dynamic for x in inputs]), messages)
+    body = lowering.lower(entry, _unpacked(parameters, [x.dynamic for x in inputs]))
     axes = _axes_of(body.results)
     outputs = [Shape(x.array.dtype, x.array.dims, dynamic=dynamic) for x, dynamic in zip(body.results, axes)]
     root = build.tuple_of([*_packed(body.results, axes), body.fault or s32(0)])
-    signature = DynamicSignature(tuple(inputs), tuple(outputs), tuple(messages))
+    signature = DynamicSignature(tuple(inputs), tuple(outputs), tuple(lowering.messages))
     return Computation(entry.name, parameters, root, body.effects), signature
 
 
 def _axes_of(*alternatives: Sequence[Padded]) -> list[Dims]:
     """For each place in some lists of values, the axes that are dynamic in any of them."""
-    return [tuple(sorted({axis for x in values for axis in x.sizes})) for values in zip(*alternatives)]
+    return _joined(*([tuple(x.sizes) for x in values] for values in alternatives))
+
+
+def _joined(*alternatives: Sequence[Dims]) -> list[Dims]:
+    return [tuple(sorted(set().union(*axes))) for axes in zip(*alternatives)]
 
 
 def _packed(values: Sequence[Padded], axes: Sequence[Dims]) -> list[Node]:
@@ -100,24 +104,74 @@ class _Lowered(NamedTuple):
     effects: list[Node]
 
 
-def _lower(computation: Computation, arguments: Sequence[Padded], messages: dict[str, int]) -> _Lowered:
-    """The computation's nodes, rebuilt on `arguments`. Each node's value is the list of its arrays."""
-    values = {parameter: [x] for parameter, x in zip(computation.parameters, arguments)}
-    faults, effects = Faults(messages), []
-    for node in computation.nodes[len(arguments) :]:
-        operands = [x for operand in node.operands for x in values[operand]]
-        if node.op in (Op.TUPLE, Op.OPT_BARRIER):
-            values[node] = operands
-        elif node.op is Op.GET_TUPLE_ELEMENT:
-            values[node] = [operands[node.attrs["index"]]]
-        elif rule := _size_rule(node) or (any(x.sizes for x in operands) and _RULES.get(node.op)):
-            result = rule(_checked(node), faults, *operands)
-            values[node] = result if isinstance(result, list) else [result]
-        else:
-            new, axes = _CONTROL_RULES.get(node.op, _static_only)(node, faults, operands)
-            values[node] = _unpacked(build.elements(new), axes)
-            effects.append(new)
-    return _Lowered(values[computation.root], faults.code, [x for x in effects if x.has_effects])
+class _Lowering:
+    def __init__(self) -> None:
+        self.messages: dict[str, int] = {}  # the code of each fault
+        self.loop_axes: dict[Node, list[Dims]] = {}  # found so far, so that an inner loop does not start afresh
+
+    def lower(self, computation: Computation, arguments: Sequence[Padded]) -> _Lowered:
+        """The computation's nodes, rebuilt on `arguments`. Each node's value is the list of its arrays."""
+        values = {parameter: [x] for parameter, x in zip(computation.parameters, arguments)}
+        faults, effects = Faults(self.messages), []
+        for node in computation.nodes[len(arguments) :]:
+            if node.op is Op.GET_TUPLE_ELEMENT:
+                values[node] = [values[node.operands[0]][node.attrs["index"]]]
+                continue
+            operands = [x for operand in node.operands for x in values[operand]]
+            if node.op in (Op.TUPLE, Op.OPT_BARRIER):
+                values[node] = operands
+            elif rule := _size_rule(node) or (any(x.sizes for x in operands) and _RULES.get(node.op)):
+                result = rule(_checked(node), faults, *operands)
+                values[node] = result if isinstance(result, list) else [result]
+            else:
+                lower = {Op.LOOP: self.loop, Op.SWITCH: self.switch}.get(node.op, _static_only)
+                new, axes = lower(node, faults, operands)
+                values[node] = _unpacked(build.elements(new), axes)
+                effects.append(new)
+        return _Lowered(values[computation.root], faults.code, [x for x in effects if x.has_effects])
+
+    def switch(self, node: Node, faults: Faults, operands: list[Padded]) -> tuple[Node, list[Dims]]:
+        given, old = _axes_of(operands[1:]), node.attrs["branch_computations"]
+        packed = _packed(operands[1:], given)
+        parameters = [_parameters_like(packed) for _ in old]
+        arms = [self.lower(branch, _unpacked(each, given)) for branch, each in zip(old, parameters)]
+        axes, may_fault = _axes_of(*[arm.results for arm in arms]), any(arm.fault for arm in arms)
+        roots = [build.tuple_of(_packed(arm.results, axes) + [arm.fault or s32(0)] * may_fault) for arm in arms]
+        branches = [
+            Computation(b.name, each, root, arm.effects) for b, each, root, arm in zip(old, parameters, roots, arms)
+        ]
+        new = make(Op.SWITCH, operands[0].array, *packed, branch_computations=branches, origin=node.origin)
+        if may_fault:
+            faults.include(build.elements(new)[-1])
+        return new, axes
+
+    def loop(self, node: Node, faults: Faults, operands: list[Padded]) -> tuple[Node, list[Dims]]:
+        """The state gains its sizes and a fault code. A fault stops the loop, which a clamped size might not."""
+        count, old_body, old_test = len(list(node.type.leaves())), node.attrs["body"], node.attrs["condition"]
+        state, fixed, fixed_axes = operands[:count], operands[count:], _axes_of(operands[count:])
+        invariants = _packed(fixed, fixed_axes)
+        axes = _joined(_axes_of(state), self.loop_axes.get(node, [()] * count))
+
+        def lowered(computation: Computation, variables: Sequence[Node], constants: Sequence[Node]) -> _Lowered:
+            return self.lower(computation, _unpacked(variables, axes) + _unpacked(constants, fixed_axes))
+
+        while True:  # until every axis that some iteration makes dynamic is known
+            initial = [*_packed(state, axes), faults.code or s32(0)]
+            parameters, end = _parameters_like(initial + invariants), len(initial)
+            body, test = (lowered(each, parameters[:end], parameters[end:]) for each in (old_body, old_test))
+            self.loop_axes[node] = _joined(axes, _axes_of(body.results))
+            if self.loop_axes[node] == axes:
+                break
+            axes = self.loop_axes[node]
+        goes_on = test.results[0].array & (parameters[end - 1] | (test.fault or 0)).eq(0)
+        root = build.tuple_of([*_packed(body.results, axes), body.fault or s32(0)])
+        condition = Computation(old_test.name, parameters, goes_on, test.effects)
+        step = Computation(old_body.name, parameters, root, body.effects)
+        new = make(Op.LOOP, *initial, *invariants, condition=condition, body=step, origin=node.origin)
+        faults.include(build.elements(new)[-1])
+        if test.fault:  # a condition returns only its pred, so find its fault again from the last state
+            faults.include(lowered(old_test, build.elements(new), invariants).fault or s32(0))
+        return new, axes
 
 
 def _checked(node: Node) -> Node:
@@ -135,50 +189,3 @@ def _static_only(node: Node, faults: Faults, operands: list[Padded]) -> tuple[No
     for x in operands:
         refuse_dynamic(node.attrs["request"].root if node.op is Op.HOST_CALL else node, x, x.sizes)
     return rebuilt(node, [x.array for x in operands]), [() for _ in node.type.leaves()]
-
-
-def _switch(node: Node, faults: Faults, operands: list[Padded]) -> tuple[Node, list[Dims]]:
-    given, old = _axes_of(operands[1:]), node.attrs["branch_computations"]
-    packed = _packed(operands[1:], given)
-    parameters = [_parameters_like(packed) for _ in old]
-    arms = [_lower(branch, _unpacked(each, given), faults.messages) for branch, each in zip(old, parameters)]
-    axes, may_fault = _axes_of(*[arm.results for arm in arms]), any(arm.fault for arm in arms)
-    roots = [build.tuple_of(_packed(arm.results, axes) + [arm.fault or s32(0)] * may_fault) for arm in arms]
-    branches = [
-        Computation(b.name, each, root, arm.effects) for b, each, root, arm in zip(old, parameters, roots, arms)
-    ]
-    new = make(Op.SWITCH, operands[0].array, *packed, branch_computations=branches, origin=node.origin)
-    if may_fault:
-        faults.include(build.elements(new)[-1])
-    return new, axes
-
-
-def _loop(node: Node, faults: Faults, operands: list[Padded]) -> tuple[Node, list[Dims]]:
-    """The state gains its sizes and a fault code. A fault stops the loop, which a clamped size might not."""
-    count, old_body, old_test = len(list(node.type.leaves())), node.attrs["body"], node.attrs["condition"]
-    state, fixed, fixed_axes = operands[:count], operands[count:], _axes_of(operands[count:])
-    invariants, axes = _packed(fixed, fixed_axes), _axes_of(state)
-
-    def lowered(computation: Computation, variables: Sequence[Node], constants: Sequence[Node]) -> _Lowered:
-        return _lower(computation, _unpacked(variables, axes) + _unpacked(constants, fixed_axes), faults.messages)
-
-    while True:  # until every axis that some iteration makes dynamic is known
-        initial = [*_packed(state, axes), faults.code or s32(0)]
-        parameters, end = _parameters_like(initial + invariants), len(initial)
-        body, test = (lowered(each, parameters[:end], parameters[end:]) for each in (old_body, old_test))
-        grown = _axes_of(body.results, _unpacked(parameters, axes))
-        if grown == axes:
-            break
-        axes = grown
-    goes_on = test.results[0].array & (parameters[end - 1] | (test.fault or 0)).eq(0)
-    root = build.tuple_of([*_packed(body.results, axes), body.fault or s32(0)])
-    condition = Computation(old_test.name, parameters, goes_on, test.effects)
-    step = Computation(old_body.name, parameters, root, body.effects)
-    new = make(Op.LOOP, *initial, *invariants, condition=condition, body=step, origin=node.origin)
-    faults.include(build.elements(new)[-1])
-    if test.fault:  # a condition returns only its pred, so find its fault again from the last state
-        faults.include(lowered(old_test, build.elements(new), invariants).fault or s32(0))
-    return new, axes
-
-
-_CONTROL_RULES = {Op.LOOP: _loop, Op.SWITCH: _switch}

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from hlow.errors import UnsupportedError
-from hlow.ir import DType, Node, Op, build, make
+from hlow.ir import Computation, DType, Node, Op, build, make
 from hlow.ir.attributes import WindowAxis
 from hlow.ir.shapes import other_axes
 from hlow.passes.dynamic_shapes.padded import Faults, Padded, Sizes, is_real, masked, rebuilt, refuse_dynamic
+from hlow.passes.reducers import sole_op
 
 
 def _alike(node: Node, faults: Faults, arrays: Sequence[Padded]) -> Padded:
@@ -22,12 +23,15 @@ def _results(node: Node, operands: Sequence[Node], sizes: Sizes) -> list[Padded]
     return [Padded(each, sizes) for each in build.elements(rebuilt(node, operands))]
 
 
+def _identity_of(reducer: Computation) -> Any:
+    return (op := sole_op(reducer)) and build.identity_of(op, reducer.root.dtype)
+
+
 def reduce(node: Node, faults: Faults, *operands: Padded) -> list[Padded]:
     count, axes, reducer = len(operands) // 2, node.attrs["dimensions"], node.attrs["to_apply"]
     x, initial = _alike(node, faults, operands[:count]), [each.array for each in operands[count:]]
     # An initial value need not be neutral, so a true identity is better where one is known.
-    is_plain = set(reducer.root.operands) == set(reducer.parameters)
-    identity = build.identity_of(reducer.root.op, x.array.dtype) if is_plain else None
+    identity = _identity_of(reducer)
     fills = initial if identity is None else [identity]
     inputs = [masked(each.array, x.only(axes), fill) for each, fill in zip(operands, fills)]
     kept = other_axes(x.array.shape.rank, axes)
@@ -66,7 +70,7 @@ def select_and_scatter(node: Node, faults: Faults, x: Padded, source: Padded, in
         if select.root.operands != select.parameters or direction not in ("GE", "GT", "LE", "LT"):
             raise UnsupportedError("over a dynamic axis, select-and-scatter must select by one comparison", node.span)
         array = masked(array, mixed, _extreme(array.dtype, lowest=direction in ("GE", "GT")))
-    identity = build.identity_of(node.attrs["scatter"].root.op, array.dtype)
+    identity = _identity_of(node.attrs["scatter"])
     sizes = faults.agreed(node, _window_sizes(node, x), source.sizes)
     values = masked(source.array, sizes, initial.array if identity is None else identity)
     return Padded(rebuilt(node, [array, values, initial.array]), x.sizes)
