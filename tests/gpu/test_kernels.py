@@ -73,6 +73,25 @@ def test_slice_to_dynamic_and_pad_to_static_undo_each_other(sizes):
     assert padded.shape == x.shape and found == list(sizes)
 
 
+@pytest.mark.parametrize(
+    ("count", "length", "words"), [(300, 50, "at most 511 arrays"), (1, 2**30 + 1, "at most 1,073,741,824 elements")]
+)
+def test_a_sort_that_no_kernel_could_do_is_refused_while_compiling(count, length, words):
+    import jax
+
+    module = hlow.lower(lambda *arrays: jax.lax.sort(arrays), *[jax.ShapeDtypeStruct([length], np.int8)] * count)
+    with pytest.raises(hlow.UnsupportedError, match=words):
+        hlow.compile(module, "cuda-sim")
+
+
+def test_an_element_past_two_to_the_32_is_found():
+    body = """r = s64[5000000,1000] iota(), iota_dimension=0; f = s64[5000000000] reshape(r); i = s64[] parameter(0)
+        ROOT y = s64[3000] dynamic-slice(f, i), dynamic_slice_sizes={3000}"""
+    run = hlow.compile(Case(body, set()).text, "cuda-sim")
+    for start, clamped in ((2**32 + 5, 2**32 + 5), (2**62, 5 * 10**9 - 3000), (-(2**63), 0)):
+        np.testing.assert_array_equal(run(start)[0], (clamped + np.arange(3000)) // 1000)
+
+
 def test_a_long_sum_stays_accurate():
     case = CASES["rows in two stages"]
     x = np.random.default_rng(0).uniform(1, 2, (3, 70001)).astype(np.float32)

@@ -137,6 +137,14 @@ def _transpose(dtype, dims, order, strategy="transpose", **more):
     return Case(body, {strategy}, **more)
 
 
+def _transposes(count, strategy):
+    lines = [
+        f"x{i} = f64[20,40] parameter({i}); t{i} = f64[40,20] transpose(x{i}), dimensions={{1,0}}" for i in range(count)
+    ]
+    lines += [f"s{i} = f64[40,20] add({'s' if i > 1 else 't'}{i - 1}, t{i})" for i in range(1, count)]
+    return Case("; ".join(lines), {strategy})
+
+
 def _scatter(dtype, count, combiner, strategy, window=1, rows=9, **more):
     """Windows of `window` rows, which overlap and partly fall outside."""
     body = f"""x = {dtype}[{rows},3] parameter(0); i = s32[{count},1] parameter(1)
@@ -243,6 +251,8 @@ CASES = {
     "transpose of bytes": _transpose("s8", [132, 3, 260], [2, 1, 0]),
     "transpose of merged axes": _transpose("f16", [20, 6, 7, 50], [0, 3, 1, 2], fills_device=True),
     "transpose too thin to tile": _transpose("f32", [100, 5], [1, 0], "loop"),
+    "transposes in smaller tiles": _transposes(8, "transpose"),
+    "transposes with no room for tiles": _transposes(24, "loop"),
     "transposes within a fusion": Case(
         """x = f32[50,70] parameter(0); y = f64[50,70] parameter(1); z = f32[70,50] parameter(2)
         a = f32[70,50] transpose(x), dimensions={1,0}; b = f64[70,50] transpose(y), dimensions={1,0}
@@ -368,6 +378,20 @@ CASES = {
         ROOT y = f32[2,10,9,9] convolution(x, k), dim_labels=bf01_oi01->bf01, feature_group_count=2,
             window={size=3x2 stride=2x1 pad=1_1x0_0 lhs_dilate=2x1 rhs_dilate=1x2 rhs_reversal=0x1}""",
         {"tiled product"},
+    ),
+    "depthwise convolution": Case(
+        """x = bf16[2,9,11,16] parameter(0); k = bf16[3,2,1,16] parameter(1)
+        c = bf16[2,9,5,16] convolution(x, k), dim_labels=b01f_01io->b01f, feature_group_count=16,
+            window={size=3x2 stride=1x2 pad=1_1x0_0 rhs_reversal=1x0}; ROOT y = bf16[2,9,5,16] abs(c)""",
+        {"direct convolution"},
+        True,
+    ),
+    "depthwise convolution along rows": Case(
+        """x = f32[3,4,9,8] parameter(0); k = f32[8,1,3,3] parameter(1)
+        ROOT y = f32[3,8,9,16] convolution(x, k), dim_labels=bf01_oi01->bf01, feature_group_count=4,
+            window={size=3x3 pad=1_1x2_1 lhs_dilate=1x2}""",
+        {"direct convolution"},
+        True,
     ),
     "random state": Case(
         """a = u64[2] rng-get-and-update-state(), delta=9223372036854775807

@@ -2,10 +2,10 @@
 
 from hlow.gpu.dialects.amdgpu import AmdThread
 from hlow.gpu.dialects.nvptx import NvidiaThread
-from hlow.gpu.dialects.thread import ALIGNMENT, Thread
+from hlow.gpu.dialects.thread import ALIGNMENT, PARAMETER_BYTES, Thread
 from hlow.target import Target
 
-__all__ = ["ALIGNMENT", "Thread", "dialect_of"]
+__all__ = ["ALIGNMENT", "PARAMETER_BYTES", "Thread", "dialect_of"]
 
 
 def dialect_of(target: Target) -> type[Thread]:

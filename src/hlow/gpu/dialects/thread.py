@@ -17,6 +17,7 @@ from hlow.ir.dtypes import F64, S32, S64, U32, U64
 from hlow.target.gpus import Gpu
 
 ALIGNMENT = 16  # of every buffer that a kernel is given: the widest access
+PARAMETER_BYTES = 4096  # that a kernel may take
 GLOBAL, SHARED = 1, 3  # address spaces; NVPTX and AMDGPU number them alike
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from hlow.errors import UnsupportedError
+from hlow.gpu.dialects import PARAMETER_BYTES
 from hlow.gpu.kernels import (
     loop,
     products,
@@ -44,13 +46,26 @@ def computation_of(node: Node) -> Computation:
 def strategy_for(node: Node, target: Gpu, options: Options) -> Strategy:
     if node.op is Op.RNG_GET_AND_UPDATE_STATE:
         return random_state.strategy(node)
-    job, kind = Job(node.attrs["calls"], target, options), node.attrs["kind"]
+    job = Job(node.attrs["calls"], target, options)
+    strategy = _chosen(job, node.attrs["kind"], node.attrs["rows"])
+    arrays, most = (
+        len(job.fusion.parameters) + len(job.fusion.results) + len(strategy.scratch),
+        PARAMETER_BYTES // 8 - 1,
+    )
+    if arrays > most:  # one word is left for a phase's numbers
+        message = f"a GPU kernel can take at most {most} arrays, and this instruction's {strategy.name} needs {arrays}"
+        raise UnsupportedError(message, node.span)
+    return strategy
+
+
+def _chosen(job: Job, kind: str, rows: int) -> Strategy:
     if kind == Kind.GROUP:
-        return stages.group_strategy(job, [strategy_for(x, target, options) for x in stages.stages_of(job.fusion)])
+        members = [strategy_for(x, job.target, job.options) for x in stages.stages_of(job.fusion)]
+        return stages.group_strategy(job, members)
     if kind == Kind.SLICES:
         return slices.slices_strategy(job)
-    if node.attrs["rows"] > 1:
-        return stages.pipeline_strategy(job, node.attrs["rows"])
+    if rows > 1:
+        return stages.pipeline_strategy(job, rows)
     if hero := hero_of(job.fusion):
         return _BY_HERO[hero.op](job, hero)
     if reduction := long_reduction_of(job.fusion):

@@ -16,7 +16,7 @@ from hlow import native
 from hlow.errors import DeviceError, ExecutionError, UnsupportedError
 from hlow.gpu import dlpack
 from hlow.gpu.calls import through_host
-from hlow.gpu.dialects import ALIGNMENT
+from hlow.gpu.dialects import ALIGNMENT, PARAMETER_BYTES
 from hlow.gpu.driver import Driver, Function, HostArray, LibraryCall, PtxKernel, Signature
 from hlow.gpu.offload.descriptions import Description, description_of
 from hlow.gpu.simulator import products, scheduler
@@ -30,7 +30,7 @@ from hlow.ir import Node
 from hlow.target.gpus import SM_80, Gpu
 
 _RUBBISH = 0xCD  # in fresh memory, so that nothing can count on zeros
-_PARAMETER_BYTES, _LARGEST_GRID = 4096, ((1 << 31) - 1, 65535)  # CUDA's limits
+_LARGEST_GRID = (1 << 31) - 1, 65535
 _WORTH_OPTIMISING = 1 << 20  # bytes that a program's largest buffer holds
 
 
@@ -148,7 +148,7 @@ class Simulator(Driver):
         *offsets, shared_bytes = accumulate((round_up(n, ALIGNMENT) for n in kernel.shared_sizes), initial=0)
         for what, needed, most in (
             ("bytes of shared memory", shared_bytes, self.target.shared_bytes),
-            ("bytes of parameters", 8 * len(addresses) + 4 * len(numbers), _PARAMETER_BYTES),
+            ("bytes of parameters", 8 * len(addresses) + 4 * len(numbers), PARAMETER_BYTES),
             ("threads to a block", kernel.threads, MOST_THREADS),
             ("blocks along x", kernel.grid[0], _LARGEST_GRID[0]),
             ("blocks along y", kernel.grid[1], _LARGEST_GRID[1]),

@@ -17,6 +17,7 @@ from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
 from hlow.gpu.simulator.checks import emit_access
 from hlow.gpu.simulator.state import FINISHED, Fault, State
+from hlow.host import stopping
 from hlow.ir.dtypes import S32, S64, U8
 from hlow.native.pass_builders import pass_builder
 from hlow.target import Target
@@ -97,12 +98,15 @@ def _emit_block(unit: Unit) -> None:
 
 
 def _poll(state: State) -> None:
-    """Now and then run Python's signal handlers, since a loop inside one kernel may never end."""
+    """Now and then run Python's signal handlers and ask whether to stop: a loop inside one kernel may never end."""
     k = state.k
     with k.when(state["clock"] >= state["next_poll"], rarely=True):
         state["next_poll"] = state["clock"] + _POLL_TICKS
         _take_gil(state)
-        has_raised = k.here(S32, 1, k.call_text("i32", "@PyErr_CheckSignals")).ne(0)
+        with k.when(k.here(S32, 1, k.call_text("i32", "@PyErr_CheckSignals")).eq(0)):
+            none = k.here(S64, 1, k.call_text("i64", "@PyObject_CallNoArgs", f"i64 {id(stopping.check)}"))
+            k.do(k.call_text("void", "@Py_DecRef", none))
+        has_raised = k.here(S64, 1, k.call_text("i64", "@PyErr_Occurred")).ne(0)
         _drop_gil(state)
         with k.when(has_raised):
             state["fault"] = Fault.INTERRUPTED
