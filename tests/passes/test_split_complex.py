@@ -6,7 +6,7 @@ from hlow.ir import DType, Op, Shape, TupleShape, build, make
 from hlow.ir.attributes import ConvAxes, WindowAxis
 from hlow.ir.dtypes import C64, C128, F32, S32
 from hlow.passes.split_complex import split_complex
-from hlow.recipes.loops import window_at, with_window_at
+from hlow.recipes.slices import window_at, with_window_at
 
 Z = Shape(C64)
 

@@ -18,8 +18,7 @@ import numpy as np
 
 from hlow.ir import Dims, DType, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.rewrite import Rules
-from hlow.recipes.planar import Part
-from hlow.recipes.planar import Planar as Planar
+from hlow.recipes.planar import Part, Planar
 from hlow.recipes.routines import as_pairs, from_pairs
 from hlow.target import Target
 

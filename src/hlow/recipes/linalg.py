@@ -12,7 +12,7 @@ from hlow.ir.dtypes import S32
 from hlow.ir.rewrite import Rules
 from hlow.recipes import routines, small_solvers
 from hlow.recipes.routines import transposed
-from hlow.recipes.slices import take as take
+from hlow.recipes.slices import take
 from hlow.target import Target
 
 _WORTH_TRANSPOSING = 128

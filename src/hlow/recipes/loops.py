@@ -8,7 +8,6 @@ from hlow.ir import Computation, Node, Op, Shape, build, make
 from hlow.ir.dtypes import S32, S64
 from hlow.ir.shapes import other_axes
 from hlow.recipes.slices import take, with_axis, with_window_at
-from hlow.recipes.slices import window_at as window_at
 
 
 def _stepwise(

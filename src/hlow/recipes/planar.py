@@ -43,5 +43,3 @@ class Planar(Generic[Part]):
 
     def over_i(self) -> Self:
         return type(self)(self.imag, -self.real)
-
-    turned = over_i
