@@ -21,5 +21,5 @@ def test_what_cannot_be_raced_is_refused(text, message):
 
 def test_a_race_needs_jax(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)
-    with pytest.raises(hlow.UnsupportedError, match=r"install hlow\[jax\]"):
+    with pytest.raises(hlow.UnsupportedError, match=r"needs JAX: pip install"):
         seconds_on_xla(hlow.parse(CALL), [])

@@ -15,7 +15,7 @@ from hlow.ir import Module
 try:
     import jax
 except ImportError as error:
-    raise UnsupportedError("hlow.jit and hlow.lower need JAX: install hlow[jax]") from error
+    raise UnsupportedError('hlow.jit and hlow.lower need JAX: pip install ".[jax]" in hlow\'s folder') from error
 
 from hlow.jax import internals
 from hlow.jax.modules import Lowered, naming_source_lines

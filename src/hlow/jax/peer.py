@@ -18,7 +18,7 @@ def seconds_on_xla(module: Module, arguments: Sequence[Array]) -> float:
         from jax.extend.backend import get_backend, get_compile_options
         from jaxlib import xla_client
     except ImportError as error:
-        raise UnsupportedError("a race against XLA needs JAX: install hlow[jax]") from error
+        raise UnsupportedError('a race against XLA needs JAX: pip install ".[jax]" in hlow\'s folder') from error
     if module.entry.effects:
         raise UnsupportedError("a program with side effects cannot be raced, since that takes many calls")
     xla: Any = xla_client

@@ -30,7 +30,7 @@ from hlow.replicas.transfers import Link, Transfer
 try:
     from mpi4py import MPI
 except (ImportError, RuntimeError) as error:
-    raise DeviceError(f"running under mpiexec needs mpi4py and an MPI: install hlow[mpi] ({error})") from None
+    raise DeviceError(f'mpiexec needs mpi4py and an MPI: pip install ".[mpi]" in hlow\'s folder ({error})') from None
 
 _SUMS = {Op.ADD: MPI.SUM, Op.MULTIPLY: MPI.PROD}
 _BITS = {Op.AND: MPI.BAND, Op.OR: MPI.BOR, Op.XOR: MPI.BXOR}
