@@ -1,12 +1,18 @@
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.fuzz import difference
 from support.pipeline import check_on_cpu, fused, fusions, normalised, plan_of, thunks_of, whole_numbers
+from support.random_programs import random_program
 
 import hlow
-from hlow.ir import Op
+from hlow.ir import Computation, Module, Op, Shape, build
+from hlow.ir.rewrite import map_callees
+from hlow.passes.barriers import barrier
 from hlow.plan.thunks import Copy, Fill
 
 LAYERS, WIDE = 8, np.zeros((512, 128), np.float32)
@@ -112,3 +118,29 @@ def test_dynamic_sizes_pass_a_barrier():
         ROOT z = f32[<=9000] add(x, y)
     """)
     assert run(np.ones(3, np.float32))[0].tolist() == [2, 2, 2]
+
+
+def with_barriers(computation, rng):
+    """Some arrays pass a barrier together, and some of their users read what comes out."""
+    forms, arrays = {}, []
+    for node in computation.nodes:
+        new = node.with_operands([rng.choice(forms[x]) for x in node.operands]) if node.operands else node
+        if node.op in (Op.WHILE, Op.CONDITIONAL, Op.CALL):
+            new = map_callees(new, lambda callee: with_barriers(callee, rng))
+        forms[node] = [new]
+        arrays += [node] * isinstance(node.type, Shape)
+        if arrays and rng.random() < 0.3:
+            chosen = rng.choices(arrays[-6:], k=rng.randint(1, 3))
+            for x, passed in zip(chosen, build.elements(barrier([forms[x][-1] for x in chosen]))):
+                forms[x].append(passed)
+    return Computation(computation.name, computation.parameters, forms[computation.root][-1])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_barriers_anywhere_change_no_result(seed, monkeypatch):
+    monkeypatch.setattr("hlow.passes.barriers._LEAST_SAVED", 0)
+    monkeypatch.setattr("hlow.plan.assignment._WORTH_OVERWRITING", 0)
+    rng = random.Random(seed)
+    program = random_program(rng, large=False)
+    program = program._replace(module=Module("m", with_barriers(program.module.entry, rng)))
+    assert difference(program, "cpu" if seed % 4 else "cuda-sim") is None

@@ -12,8 +12,6 @@ from hlow.recipes import batch_norm, casts, collectives, elementary, fft, linalg
 from hlow.recipes.fft_boundary import transform_pairs
 from hlow.target import Target
 
-COLLECTIVES = collectives.COLLECTIVES
-
 _RULES = Rules()
 _RULES.on(Op.BATCH_NORM_GRAD)(batch_norm.grad)
 _RULES.on(Op.BATCH_NORM_INFERENCE)(batch_norm.inference)

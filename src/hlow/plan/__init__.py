@@ -18,6 +18,7 @@ def make_plan(entry: Computation, workspace: Callable[[Node], int], donated: Col
     """A plan for a fused program. `workspace` says how many bytes of scratch a fusion's kernels need."""
     plan = assign_entry(entry, workspace, donated)
     plan.scratch_bytes = lay_out_scratch(plan.thunks)
-    check_memory(plan.scratch_bytes + sum(x.nbytes for x in (*plan.inputs, *plan.outputs, *plan.constants)))
+    outside = sum(x.nbytes for x in plan.inputs + plan.outputs) + sum(x.nbytes for x in plan.constants)
+    check_memory(outside + plan.scratch_bytes)
     check_plan(plan)
     return plan

@@ -31,7 +31,8 @@ def sliced_sort_as_top_k(node: Node) -> Node | None:
         return None
     order = (*other_axes(len(x.dims), [axis]), axis)
     lines = [build.transpose(operand, order) for operand in sort.operands]
-    places = _places(*on_arrays(keys[0].function, lines), count, keys[0].is_descending, from_end)
+    (key,) = on_arrays(keys[0].function, lines)
+    places = _places(key, count, keys[0].is_descending, from_end)
     kept, skipped = build.transpose(_taken(lines[which], places), inverse_permutation(order)), length - count
     within = Range(start - skipped * from_end, limit - skipped * from_end, stride)
     return make(Op.SLICE, kept, slice=[*ranges[:axis], within, *ranges[axis + 1 :]])
