@@ -4,9 +4,10 @@ import numpy as np
 
 from hlow.interpreter import evaluate
 from hlow.ir import DType, Module, Op, Shape, build
-from hlow.passes.expand import COLLECTIVES, expand
+from hlow.passes.expand import expand
 from hlow.passes.split_complex import split_complex
 from hlow.recipes import elementary
+from hlow.recipes.collectives import COLLECTIVES
 from hlow.target import Target
 
 TARGET = Target(triple="x86_64-unknown-linux-gnu", processor="x86-64", vector_bytes=16)
