@@ -19,6 +19,7 @@ coverage: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/python tools/check_source.py
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -169,3 +169,11 @@ def test_output_with_nowhere_to_go_gives_no_traceback(redirection, outcome):
     line = ["sh", "-c", f'"$0" -m hlow run p.mlir both.npz {redirection}', sys.executable]
     done = subprocess.run(line, capture_output=True, text=True, env=os.environ | {"PYTHONUNBUFFERED": ""})
     assert (done.returncode, done.stderr) == outcome
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("s8", 128), ("u4", 16), ("u32", -1), ("s32", 0.5), ("pred", 2)])
+def test_an_integer_input_may_not_change(command, dtype, value):
+    Path("same.hlo").write_text(f"x = {dtype}[2] parameter(0)")
+    np.save("value.npy", [1, value])
+    status, _, err = command("run same.hlo value.npy")
+    assert status == 1 and "input x must be" in err and f"holds {value}, which {dtype} cannot" in err
