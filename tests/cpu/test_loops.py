@@ -3,9 +3,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support.pipeline import check_on_cpu
+from support.lines import strategy_names
+from support.pipeline import check_on_cpu, normalised
 
 import hlow
+from hlow.options import Options
+from hlow.runtime import driver
 
 
 def lowered(f, *dims, dtype="float32"):
@@ -21,6 +24,14 @@ LOOPS = {
     "join a long axis": (lambda x, y: jnp.concatenate([x, y * 2, x[::-1]]), (100_001,), (37,)),
     "join rows": (lambda x, y: jnp.concatenate([x + 1, y, -x, y * y]), (5, 70), (3, 70)),
     "interleave": (lambda x, y: jnp.stack([x, y], -1), (1001,), (1001,)),
+    "planar": (lambda x: x.transpose(0, 2, 1) * 2, (2, 1001, 3)),
+    "mix channels": (lambda x: jnp.stack([x[:, 1] * x[:, 2], x[:, 0] - x[:, 2], -x[:, 1]], -1), (90_001, 3)),
+    "pixel shuffle": (lambda x: x.transpose(0, 3, 1, 4, 2), (5, 2, 2, 7, 19)),
+    "every other": (lambda x: x[:, 1::2] - x[:, ::2], (3, 38)),
+    "reflect": (lambda x: jnp.pad(x, 3, "reflect"), (21, 75)),
+    "moving sum": (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 12), (1, 1), "SAME"), (3, 141)),
+    "reversed pool": (lambda x: lax.reduce_window(x[:, ::-1], 0.0, lax.add, (1, 4), (1, 3), [(0, 0), (5, 7)]), (2, 99)),
+    "aliased rows": (lambda x: x.T, (1024, 77)),
     "reshape a transpose": (lambda x, y: x.T.reshape(-1) + y, (48, 35), (48 * 35,)),
     "pool": (lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 3, 3), (1, 2, 2), "SAME"), (3, 19, 41)),
 }
@@ -31,7 +42,22 @@ def test_loop_kernels(name):
     check_on_cpu(lowered(*LOOPS[name]))
 
 
+@pytest.mark.parametrize("name", ["planar", "mix channels", "pixel shuffle"])
+def test_a_tiny_axis_is_written_out(name):
+    assert strategy_names(normalised(lowered(*LOOPS[name]))) == ["unrolled loop"]
+
+
+@pytest.mark.parametrize("name", ["reflect", "moving sum"])
+def test_borders_are_cut_off_so_that_the_rest_loads_whole_vectors(name):
+    def gathers(body):
+        return "masked.gather" in body.split(".latch:")[0]
+
+    text = driver.plan_for_cpu(normalised(lowered(*LOOPS[name])), Options(), frozenset())[1].text
+    assert any(" x float>, ptr" in body and not gathers(body) for body in text.split(" = phi ")[2:])
+
+
 REDUCTIONS = [
+    ((7, 300, 44), (1,)),
     ((300, 1003), (1,)),
     ((1003, 301), (0,)),
     ((20_000, 5), (0,)),

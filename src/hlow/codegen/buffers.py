@@ -66,7 +66,8 @@ class Buffer:
             return shuffles.join(shuffles.transpose(rows))
         if (column := self._load_column(uniform, offsets)) is not None:
             return column
-        runs = _runs(offsets, gap=self.pointer.k.target.lanes(self.shape.dtype) // 2)
+        gap = self.pointer.k.target.lanes(self.shape.dtype) // 2
+        runs = self._whole_groups(uniform, offsets, gap) or _runs(offsets, gap)
         loaded = shuffles.join([self._load_run(uniform + start, count) for start, count in runs])
         covered = np.concatenate([np.arange(start, start + count) for start, count in runs])
         return shuffles.shuffle(loaded, None, np.searchsorted(covered, offsets).tolist())
@@ -91,14 +92,26 @@ class Buffer:
             picks = [lane_at[place] for place in range(start, start + count)]
             self._store_run(uniform + start, shuffles.shuffle(value, None, picks))
 
+    def _column(self, uniform: Index, offsets: Offsets) -> tuple[int, int] | None:
+        """If the lanes take one element from each of some neighbouring groups, their size and the place in each."""
+        pitch = int(offsets[1] - offsets[0])
+        if pitch < 2 or self.shape.dims[-1] % pitch or any(n % pitch for n in uniform.terms.values()):
+            return None
+        return None if (np.diff(offsets) != pitch).any() else (pitch, int(uniform.offset + offsets[0]) % pitch)
+
+    def _whole_groups(self, uniform: Index, offsets: Offsets, most: int) -> list[tuple[int, int]]:
+        """A run that is whole registers, and serves the groups' other elements too."""
+        pitch, place = self._column(uniform, offsets) or (0, 0)
+        return [(int(offsets[0]) - place, pitch * len(offsets))] if 0 < pitch <= most else []
+
     def _load_column(self, uniform: Index, offsets: Offsets) -> Value | None:
         """A column of short rows, by transposing tiles of them; the columns beside it then cost nothing more."""
-        side, pitch = min(self.pointer.k.target.lanes(self.shape.dtype), 8), int(offsets[1] - offsets[0])
-        if not 4 <= side <= pitch <= _SHORT_ROW or len(offsets) % side or (np.diff(offsets) != pitch).any():
+        side = min(self.pointer.k.target.lanes(self.shape.dtype), 8)
+        pitch, column = self._column(uniform, offsets) or (0, 0)
+        if not 4 <= side <= pitch <= _SHORT_ROW or len(offsets) % side:
             return None
-        if not self.pointer.readonly or self.shape.dims[-1] != pitch or any(n % pitch for n in uniform.terms.values()):
+        if not self.pointer.readonly or self.shape.dims[-1] != pitch:
             return None
-        column = int(uniform.offset + offsets[0]) % pitch
         within = column - min(column - column % side, pitch - side)
         return shuffles.join([self._tile(uniform + int(top) - within, pitch, side)[within] for top in offsets[::side]])
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+from hlow.codegen import shuffles
 from hlow.codegen.values import Scope, Value, literal, type_text
 from hlow.ir.dtypes import PRED, S64, DType
 from hlow.target import Target
@@ -311,15 +312,19 @@ class Variable:
 
     def __init__(self, k: Kernel, initial: Value) -> None:
         self.k, self.dtype, self.lanes = k, initial.dtype, initial.lanes
-        self.slot = k.fresh()
-        k.stack_slots.append(f"{self.slot} = alloca {initial.type}{k.unit.stack_space}")
+        # From one block to the next, LLVM takes a long vector apart into scalars unless its lanes are a power of two.
+        is_long = not k.target.is_gpu and self.lanes > k.target.lanes(self.dtype)
+        self.slot, self.room = k.fresh(), 1 << (self.lanes - 1).bit_length() if is_long else self.lanes
+        k.stack_slots.append(f"{self.slot} = alloca {type_text(self.dtype, self.room)}{k.unit.stack_space}")
         self.set(initial)
 
     def get(self) -> Value:
-        return self.k.here(self.dtype, self.lanes, f"load {type_text(self.dtype, self.lanes)}, {self._address}")
+        whole = self.k.here(self.dtype, self.room, f"load {type_text(self.dtype, self.room)}, {self._address}")
+        return shuffles.part(whole, 0, self.lanes)
 
     def set(self, value: Value | float) -> None:
-        self.k.do(f"store {self.k.as_value(value, self.dtype).spread(self.lanes)}, {self._address}")
+        whole = shuffles.widened(self.k.as_value(value, self.dtype).spread(self.lanes), self.room)
+        self.k.do(f"store {whole}, {self._address}")
 
     @property
     def _address(self) -> str:

@@ -33,12 +33,12 @@ def _as_vector(x: Value) -> str:
 
 def part(x: Value, start: int, count: int) -> Value:
     """Some neighbouring lanes. A scalar stands for any number of them."""
-    return x if x.lanes == 1 else shuffle(x, None, range(start, start + count))
+    return x if x.lanes in (1, count) else shuffle(x, None, range(start, start + count))
 
 
 def widened(x: Value, lanes: int) -> Value:
     """`x` in the first lanes of a longer vector."""
-    return shuffle(x, None, [*range(x.lanes), *[-1] * (lanes - x.lanes)])
+    return x if x.lanes == lanes else shuffle(x, None, [*range(x.lanes), *[-1] * (lanes - x.lanes)])
 
 
 def join(parts: Sequence[Value]) -> Value:
@@ -49,6 +49,12 @@ def join(parts: Sequence[Value]) -> Value:
     x, y = join(parts[:half]), join(parts[half:])
     width = max(x.lanes, y.lanes)
     return shuffle(widened(x, width), widened(y, width), [*range(x.lanes), *range(width, width + y.lanes)])
+
+
+def interleave(parts: Sequence[Value]) -> Value:
+    """The first lane of each part, then the second of each, and so on."""
+    lanes = parts[0].lanes
+    return shuffle(join(parts), None, [i * lanes + lane for lane in range(lanes) for i in range(len(parts))])
 
 
 def split(x: Value, count: int) -> list[Value]:

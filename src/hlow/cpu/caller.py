@@ -68,7 +68,7 @@ class Caller:
     def _launch(self, function: Function, pointers: Sequence[Pointer]) -> float:
         k, phase = self.k, function.phase
         begin, end = k.constant(0, DType.S64), k.constant(phase.units, DType.S64)
-        if phase.is_shared:
+        if phase.is_shared if k.scope.depth else phase.is_worth_waking:  # in a loop the workers stay awake
             self.block.store_pointer(Pointer(k.root, function.symbol))
             self.block.at(1, DType.S64).store(k.constant(phase.grain, DType.S64))
             self.block.at(2, DType.S64).store(end)

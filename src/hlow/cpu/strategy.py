@@ -92,12 +92,16 @@ class Phase:
     @property
     def grain(self) -> int:
         """Units to a task."""
-        return round_up(max(1, int(TASK_COST / max(self.unit_cost, 1e-3))), self.multiple)
+        return round_up(max(1, min(int(TASK_COST / max(self.unit_cost, 1e-3)), ceil_div(self.units, 2))), self.multiple)
 
     @property
     def is_shared(self) -> bool:
-        """Whether there is enough work to involve other threads."""
-        return self.units > self.grain and self.cost >= 1.5 * TASK_COST
+        """Whether there is enough work to involve other threads, if they are awake."""
+        return self.units > self.grain and self.cost >= TASK_COST / 2
+
+    @property
+    def is_worth_waking(self) -> bool:
+        return self.is_shared and self.cost >= 1.5 * TASK_COST
 
     @property
     def tasks(self) -> int:

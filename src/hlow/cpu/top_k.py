@@ -10,9 +10,10 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from hlow.codegen import shuffles
 from hlow.codegen.buffers import Buffer
-from hlow.codegen.elementwise import order_key
-from hlow.codegen.indices import as_index, lane_indices, value_of
+from hlow.codegen.elementwise import apply, order_key
+from hlow.codegen.indices import as_index, counting, lane_indices, value_of
 from hlow.codegen.kernel import Kernel
 from hlow.codegen.memory import Pointer
 from hlow.codegen.sorting import sortable
@@ -24,7 +25,7 @@ from hlow.cpu.strategy import Frame, Job, Phase, Strategy
 from hlow.index import Index
 from hlow.index.lines import Lines
 from hlow.index.rounding import round_up
-from hlow.ir import DType, Node, Shape
+from hlow.ir import DType, Node, Op, Shape
 from hlow.ir.dtypes import S32, S64, U64
 
 _LEAST_PART = 1 << 16  # elements of a long line that are worth a thread of their own
@@ -99,7 +100,7 @@ class _TopK:
             best = _best(
                 frame.local, count, entrants, k.constant(0, S64), k.constant(entrants, S64), partial(score, line)
             )
-            for i in vectors(k, 0, count, count, self.lanes):
+            with counting(k, 0, count) as i:
                 self.move(frame, line, source(line, as_index(best[i], 0, entrants - 1)), i)
 
 
@@ -113,7 +114,8 @@ def _best(
         first = k.min(wanted, stop - lanes)  # the last vector goes back over some elements rather than past the end
         scores = score(as_index(first, 0, length - lanes) + lane_indices(lanes)[0]).spread(lanes)
         dtype, kept = scores.dtype, k.constant(count, S64)
-        with k.when(k.any(scores > _Ranking(best, indices, kept, dtype).threshold()) | (wanted < start + count)):
+        (highest,) = shuffles.fold([scores], lambda x, y: [apply(Op.MAXIMUM, *x, *y)], k.target.lanes(dtype))
+        with k.when(k.any(highest > _Ranking(best, indices, kept, dtype).threshold()) | (wanted < start + count)):
             spilled = Pointer.stack(k, lanes * dtype.itemsize)
             spilled.store(scores)
             arguments = spilled, first, wanted - first, first - start, best, indices, kept

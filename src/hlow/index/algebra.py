@@ -205,11 +205,13 @@ class Index:
         return Index(chosen), Index({a: f for a, f in self.terms.items() if a not in chosen}, self.offset)
 
     def unclamped(self, wanted: Callable[[Clamp], bool] = lambda _: True) -> Index:
-        """This index where some of its outermost clamps have no effect."""
+        """This index where some clamps have no effect; those under a division stay."""
         clamps = {atom: factor for atom, factor in self.terms.items() if isinstance(atom, Clamp) and wanted(atom)}
         if not clamps:
             return self
-        return sum((atom.inner * factor - Index({atom: factor}) for atom, factor in clamps.items()), self)
+        return sum(
+            (atom.inner.unclamped(wanted) * factor - Index({atom: factor}) for atom, factor in clamps.items()), self
+        )
 
     def operations(self) -> Iterable[Operation]:
         """Every division, remainder and clamp in this index, however deep."""

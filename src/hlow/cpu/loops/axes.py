@@ -11,7 +11,7 @@ from functools import cache
 from itertools import pairwise
 
 from hlow.index import Index, Position, Var
-from hlow.index.accesses import Accesses, fresh_position, repeats
+from hlow.index.accesses import Accesses, Step, fresh_position, repeats
 from hlow.index.algebra import Clamp
 from hlow.ir import Computation, Dims, Op
 from hlow.target import Target
@@ -74,13 +74,19 @@ def cuts(found: Accesses, var: Var) -> list[int]:
     clamps = [x for load in found.loads for x in load.offset.operations() if isinstance(x, Clamp)]
     limits += [(x.inner, x.numbers[0], x.numbers[1]) for x in clamps]
     points = set()
-    for index, low, high in limits:
-        if index.terms.keys() == {var}:
-            step, offset = index.terms[var], index.offset
-            edges = (low - offset, high + 1 - offset) if step > 0 else (offset - high, offset + 1 - low)
+    for clamped, low, high in limits:
+        index = clamped.unclamped()
+        if _follows(index, var) and (step := index.stride(var)):
+            rest = index - var.index * step  # within a window, the cuts bound the stretch where all steps are inside
+            edges = (low - rest.low, high + 1 - rest.high) if step > 0 else (rest.high - high, rest.low + 1 - low)
             points |= {-(-edge // abs(step)) for edge in edges}
     inside = sorted(point for point in points if 0 < point <= var.high)
     return inside if len(inside) < _MOST_PIECES else []
+
+
+def _follows(index: Index, var: Var) -> bool:
+    """Whether an index depends on this loop, and on no other but for the steps of a window."""
+    return var in index.variables and all(x is var or isinstance(x, Step) for x in index.variables)
 
 
 def register_lanes(fusion: Computation, target: Target) -> int:
@@ -93,7 +99,7 @@ def register_lanes(fusion: Computation, target: Target) -> int:
 
 def stride_along(index: Index, var: Var, is_cut: bool) -> int | None:
     """As `Index.stride`, but seeing through the clamps that cutting the loop will remove."""
-    return (index.unclamped(lambda clamp: clamp.variables == {var}) if is_cut else index).stride(var)
+    return (index.unclamped(lambda clamp: _follows(clamp.inner, var)) if is_cut else index).stride(var)
 
 
 @cache

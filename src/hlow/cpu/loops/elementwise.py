@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from hlow.cpu.loops import axes
 from hlow.cpu.loops.layout import blocked, layouts
+from hlow.cpu.loops.unrolled import unrolled_strategy
 from hlow.cpu.strategy import Frame, Job, Strategy
 from hlow.index import Index, Position, linearize, maps
 from hlow.index.accesses import Accesses, Reader, fresh_position, results_at, trace
@@ -32,6 +33,8 @@ def loop_strategy(job: Job) -> Strategy:
     at = fresh_position(sizes)
     lanes = axes.register_lanes(fusion, job.target)
     cost, nest = min(layouts(sizes, at, *survey(at, sizes), lanes, job.rows), key=lambda layout: layout.cost)
+    if update is None and (unrolled := unrolled_strategy(job, sizes, lanes, cost)):
+        return unrolled
     nest = blocked(nest, fusion.results[0].dtype.itemsize)
 
     def emit(frame: Frame) -> None:

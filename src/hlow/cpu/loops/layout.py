@@ -16,6 +16,7 @@ from hlow.ir import Dims
 
 _CACHE_LINE = 64
 _BLOCK = 128  # elements
+_ALIASING = 1024  # elements; rows of a multiple of this length all fall in the same few sets of a cache
 _BEYOND_CACHE = 1 << 24  # bytes
 _FEW_ELEMENTS = 512  # not worth the time to compile a longer body
 _MIDDLING_BODY = range(18, 72)  # in ops; about one math function
@@ -99,10 +100,13 @@ def blocked(nest: Nest, itemsize: int) -> Nest:
     """A transposing nest that reads a long stretch of each row of its input before it moves on."""
     if len(nest.widths) < 2 or len(set(nest.widths.values())) > 1 or nest.rows:
         return nest
-    if itemsize < 4:  # a tile has so many rows that more than a line of each would overflow the cache's sets
-        limits = [_CACHE_LINE // itemsize]
-    else:
-        limits = [2 * _BLOCK] * 2 if math.prod(nest.sizes) * itemsize > _BEYOND_CACHE else [_BLOCK]
+    row_bytes = math.prod(nest.sizes[min(nest.widths) + 1 :]) * itemsize
+    if itemsize >= 4 and math.prod(nest.sizes) * itemsize > _BEYOND_CACHE:
+        limits = [2 * _BLOCK] * 2
+    elif row_bytes % (_ALIASING * max(itemsize, 2)) == 0:  # a line that was left half written would be evicted
+        limits = [4 * _CACHE_LINE // itemsize, 2 * _CACHE_LINE // itemsize]
+    else:  # a tile of narrow elements has so many rows that more than a line of each would overflow the cache's sets
+        limits = [_BLOCK if itemsize >= 4 else _CACHE_LINE // itemsize]
     blocks = {}
     for (d, width), limit in zip(nest.widths.items(), limits):
         size = nest.sizes[d]
