@@ -88,7 +88,7 @@ def hex_bytes(quoted: Span) -> bytearray:
     raise ParseError('expected "0x" and pairs of hexadecimal digits, in quotes', quoted)
 
 
-def from_bytes(data: bytes | bytearray | memoryview, shape: Shape, span: Span) -> NDArray[Any]:
+def from_bytes(data: bytes | bytearray, shape: Shape, span: Span) -> NDArray[Any]:
     """Little-endian elements: all of them, or a scalar for all."""
     dtype, raw = shape.dtype, np.frombuffer(data, np.uint8)
     if dtype is DType.PRED and len(data) == (shape.size + 7) // 8 and len(data) != shape.size:

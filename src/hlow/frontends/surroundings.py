@@ -34,7 +34,8 @@ _PREFIX = re.compile(
 )
 _CODE = re.compile(
     rf"(?:.{{0,300}}?(?:\*/|\{{))??[ \t]*+"
-    rf"(?:%\w|(?:ROOT|ENTRY|HloModule)\b|{MLIR_START}|{_COMPUTATION}|{_ASSIGNMENT}(?:\(*+\w++\[|[a-z][\w-]*+\())"
+    rf"(?:%\w|return %|(?:ROOT|ENTRY|HloModule)\b|{MLIR_START}|{_COMPUTATION}"
+    rf"|{_ASSIGNMENT}(?:\(*+\w++\[|[a-z][\w-]*+\())"
 )
 
 

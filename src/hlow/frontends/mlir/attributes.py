@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from hlow.errors import ParseError, Source, Span, UnsupportedError
@@ -15,14 +17,15 @@ from hlow.ir import AnyShape, DType, Shape, TupleShape
 from hlow.ir.attributes import Config, ConvAxes
 from hlow.ir.cached import cached
 from hlow.ir.dtypes import BY_MLIR
-from hlow.ir.limits import check_tuple
+from hlow.ir.limits import MAX_ELEMENTS, check_tuple
 from hlow.ir.shapes import TOKEN, UNKNOWN, tuple_unless_one
 
 Signature = tuple[list[AnyShape], list[AnyShape]]
 
 _ELEMENTS = BY_MLIR | {"index": DType.S64}
 _ELEMENTS |= {"s" + dtype.mlir: dtype for dtype in DType if dtype.is_signed}
-_TENSOR = token(r"(tensor<[\w?]++(?:<f\d\d>)?>)")
+TENSOR = r"tensor<(?:[0-9]{1,9}+x){0,8}+\w{1,16}+(?:<f\d\d>)?+>"
+_TENSOR = token(f"({TENSOR})")
 _SIZES = token(rf"((?:(?:{DIGITS}|\?)\s*x\s*)*)")
 _ELEMENT = token(r"(complex<\s*\w+\s*>|[!\w.]+)")
 _TOKEN = token(r"!(?:stablehlo|mhlo)\.token")
@@ -54,6 +57,16 @@ def unescaped(text: str) -> str:
     return unescape(text, _ESCAPE, lambda code: int(code, 16) if len(code) == 2 else _ESCAPED.get(code, code[0]))
 
 
+@lru_cache(maxsize=4096)
+def plain_tensor(text: str) -> Shape | None:
+    """The type that matched `TENSOR`; None if it is at fault, which the longer way will explain."""
+    *sizes, element = re.split(r"(?<=[0-9])x", text[len("tensor<") : -1])
+    if element not in _ELEMENTS or not all(size.isdecimal() for size in sizes):
+        return None
+    dims = list(map(int, sizes))
+    return Shape(_ELEMENTS[element], dims) if math.prod(filter(None, dims)) <= MAX_ELEMENTS else None
+
+
 class AttributeParser(Scanner):
     def __init__(self, source: Source, start: int = 0) -> None:
         super().__init__(source, start)
@@ -62,15 +75,12 @@ class AttributeParser(Scanner):
         self.aliases: dict[str, Any] = {}
         self.type_aliases: dict[str, AnyShape] = {}
         self.has_unknown_sizes = False
-        self._tensors: dict[str, Shape] = {}
 
     def type(self) -> AnyShape:
         start = self.pos
-        if plain := _TENSOR.match(self.text, start):
-            if plain[1] not in self._tensors:
-                self._tensors[plain[1]] = self._tensor()
+        if (plain := _TENSOR.match(self.text, start)) and (shape := plain_tensor(plain[1])):
             self.pos = plain.end()
-            return self._tensors[plain[1]]
+            return shape
         if self.at("tensor"):
             return self._tensor()
         if self.accept("tuple"):
@@ -229,7 +239,7 @@ class AttributeParser(Scanner):
 
     def _resource(self, name: str, shape: Shape, span: Span) -> Any:
         if name not in self.resources and name in self._blobs:
-            self.resources[name] = memoryview(literals.hex_bytes(self._blobs[name]))[4:]  # past its alignment
+            self.resources[name] = literals.hex_bytes(self._blobs[name])[4:]  # the first four give an alignment
         if name not in self.resources:
             return self.stand_ins.next(shape, span)
         return literals.from_bytes(self.resources[name], shape, span)

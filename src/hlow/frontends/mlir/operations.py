@@ -10,13 +10,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from hlow.errors import ParseError, Source, UnsupportedError
-from hlow.frontends.mlir.attributes import AttributeParser
+from hlow.frontends.mlir.attributes import TENSOR, AttributeParser, plain_tensor
 from hlow.frontends.mlir.tree import Argument, Operation, Region
 from hlow.frontends.scanner import BLANK, QUOTED, token
 from hlow.ir import AnyShape
-
-# Those of the operands, unless the form leaves them out, and those of the results.
-Types = tuple[list[AnyShape] | None, list[AnyShape]]
 
 _DIALECTS = ("stablehlo.", "chlo.", "func.", "builtin.", "sdy.", "check.", "mhlo.", "arith.constant")
 _NAME = r"%[\w.$-]++"
@@ -27,12 +24,12 @@ _HEAD = token(
     rf"(?:({_RESULT}(?:\s*+,\s*+{_RESULT})*+){BLANK}={BLANK})?"
     rf'(?:([A-Za-z_][\w.]*+)(?: ({_USE}(?:, {_USE})*+))?|"([\w.-]+)")'
 )
-# A pretty op alone on its line: a result, the name, operands, and the rest.
-_LINE = re.compile(
-    rf"({_NAME}) = ([\w.]++)(?: ({_USE}(?:, {_USE})*+))?+([^%\n]{{1,600}}+)\n\s*+(?=%|return |stablehlo\.return )"
-)
-# Types that end their line, as MLIR prints them.
-_LAST_TYPES = token(r"(: [^\n%{!/]{1,600}?[>)])(?= loc\(#|\n\s*+(?:%|return |stablehlo\.return |reducer))")
+# An op alone on its line: its one result, if it has any, and the rest.
+_LINE = re.compile(rf"(?:({_NAME}) = )?+([a-z].{{1,700}}+)\n\s*+(?=%|return |stablehlo\.return |\}})")
+# The first result of an op is known by the op's own name.
+_OPERAND = re.compile(rf"({_NAME}(?:#[1-9][0-9]*+)?+)(?:#0)?+")
+# The two commonest ways to give an op's types, as MLIR prints them: one for all, or a signature with one result.
+_PLAIN_TYPES = token(rf": (?:\(({TENSOR}(?:, {TENSOR})*+)\) -> )?+({TENSOR})(?!{BLANK}[,-])")
 _VALUE = token(f"({_USE})")
 _BLOCK = token(r"\^[\w.$-]+")
 _FLAT = rf'{QUOTED}|[^()"]++'
@@ -46,34 +43,32 @@ class OperationParser(AttributeParser):
 
     def __init__(self, source: Source, start: int) -> None:
         super().__init__(source, start)
-        self._seen: dict[tuple[str, str], Operation] = {}
-        self._seen_types: dict[str, Types] = {}
+        self._seen: dict[tuple[Any, ...], Operation] = {}
 
     def operation(self) -> Operation:
         """Most lines repeat an earlier one but for their names, and then share its attributes and types."""
         line = _LINE.match(self.text, self.pos)
         if line is None:
             return self._new_operation()
-        result, name, operands, rest = line.groups()
-        rest, _, location = rest.partition(" loc(")
-        if (like := self._seen.get((name, rest))) and (
-            not location or (location[1:-1].isalnum() and location[0] + location[-1] == "#)")
-        ):
+        rest, _, location = line[2].partition(" loc(#")
+        parts = _OPERAND.split(rest)
+        results, operands, form = [line[1]] if line[1] else [], parts[1::2], (not line[1], *parts[::2])
+        alias = location and f"#{location[:-1]}"
+        if (like := self._seen.get(form)) and (not location or (location[:-1].isalnum() and location[-1] == ")")):
             self.pos = end = line.end()
-            uses, types = _uses(operands) if operands else [], (like.operand_types, like.types)
-            return Operation(name, line.start(2), [result], uses, like.attrs, (), *types, location[:-1], end)
+            types = like.operand_types, like.types
+            return Operation(like.name, line.start(2), results, operands, like.attrs, (), *types, alias, end)
         made_up, op = self.stand_ins.count, self._new_operation()
-        if op.end == line.end() and not op.regions and op.location == location[:-1] and made_up == self.stand_ins.count:
-            self._seen[name, rest] = op
+        is_just_the_line = (op.end, op.operands, op.location) == (line.end(), operands, alias) and not op.regions
+        if is_just_the_line and made_up == self.stand_ins.count:
+            self._seen[form] = op
         return op
 
     def _new_operation(self) -> Operation:
         head = self.take(_HEAD, "an operation")
         results, pretty, operands, generic = head.groups()
         names = [] if results is None else self._result_names(results)
-        op = Operation(
-            pretty or generic, head.start(2 if pretty else 4), names, _uses(operands) if operands else [], {}
-        )
+        op = Operation(pretty or generic, head.start(2 if pretty else 4), names, _OPERAND.findall(operands or ""), {})
         if "." in op.name and not op.name.startswith(_DIALECTS):  # its syntax would be unknown too
             raise UnsupportedError(f"the op {op.name} is not supported", self.span(op.start))
         read_rest = (
@@ -142,18 +137,13 @@ class OperationParser(AttributeParser):
             types = types[-len(op.results) :] if op.results else []
         op.types = types
 
-    def any_types(self) -> Types:
-        """A program has few different lists of types, so each is read once."""
-        line = _LAST_TYPES.match(self.text, self.pos)
-        if line and line[1] in self._seen_types:
-            self.pos = line.end()
-            return self._seen_types[line[1]]
-        types = self._new_types()
-        if line and self.pos == line.end():
-            self._seen_types[line[1]] = types
-        return types
-
-    def _new_types(self) -> Types:
+    def any_types(self) -> tuple[list[AnyShape] | None, list[AnyShape]]:
+        """Those of the operands, unless the form leaves them out, and those of the results."""
+        if plain := _PLAIN_TYPES.match(self.text, self.pos):
+            shapes: list[Any] = list(map(plain_tensor, [*(plain[1].split(", ") if plain[1] else ()), plain[2]]))
+            if all(shapes):
+                self.pos = plain.end()
+                return shapes[:-1] or None, shapes[-1:]
         self.expect(":")
         if self.at("("):
             return self.signature()
@@ -201,8 +191,3 @@ class OperationParser(AttributeParser):
             op.attrs.setdefault("", []).append(self.attribute())
         else:
             raise self.expected("an operand, an attribute, or ':' and the types")
-
-
-def _uses(text: str) -> list[str]:
-    """The first result of an op is known by the op's own name."""
-    return (text + ",").replace("#0,", ",")[:-1].split(", ") if "#0" in text else text.split(", ")
