@@ -58,6 +58,26 @@ def test_dividing_by_a_power_of_two_multiplies():
     check_pass(simplify, with_constant("divide", 8), with_constant("multiply", 0.125))
 
 
+PAIR = "p = pred[4] parameter(0)  x = s32[4] parameter(1)  y = s32[4] parameter(2)\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("n = pred[4] not(p)  ROOT r = s32[4] select(n, x, y)", "ROOT r = s32[4] select(p, y, x)"),
+        ("r = s32[4] select(p, x, x)  ROOT s = s32[4] add(r, y)", "ROOT s = s32[4] add(x, y)"),
+        ("u = u32[4] bitcast-convert(x)  ROOT f = f32[4] bitcast-convert(u)", "ROOT f = f32[4] bitcast-convert(x)"),
+        (
+            "c = s32[8] concatenate(x, y), dimensions={0}  ROOT s = s32[2] slice(c), slice={[5:8:2]}",
+            "ROOT s = s32[2] slice(y), slice={[1:4:2]}",
+        ),
+        ("c = s32[8] concatenate(x, y), dimensions={0}  ROOT s = s32[2] slice(c), slice={[3:5]}", None),
+    ],
+)
+def test_layers_that_change_nothing_go(before, after):
+    check_pass(simplify, PAIR + before, after and PAIR + after)
+
+
 def test_exact_ops_fold_and_inexact_ones_do_not():
     table = "c = f32[3] constant({1, 4, 9})\n"
     check_pass(simplify, table + "ROOT y = f32[3] sqrt(c)", "ROOT c = f32[3] constant({1, 2, 3})")

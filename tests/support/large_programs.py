@@ -175,6 +175,14 @@ def growing_list(size):
     return b.build(xs)
 
 
+def products(size):
+    def step(b, x, i, n):
+        x = b.dot(x, x, lhs_contracting_dims=[1], rhs_contracting_dims=[n % 2])
+        return _centre(b, x + i, i, n) | 1
+
+    return _chain(step, size // 6, side=48)
+
+
 def checkpoints(size):
     def step(b, x, i, n):
         return x * 3 + b.get_tuple_element(b.opt_barrier((x, i)), index=0)
@@ -303,7 +311,20 @@ def nested_tuples(depth):
     return b.build(result)
 
 
-LONG = (elementwise, updates, reshapes, shuffles, reductions, loops, branches, mixed, tape, growing_list, checkpoints)
+LONG = (
+    elementwise,
+    updates,
+    reshapes,
+    shuffles,
+    reductions,
+    loops,
+    branches,
+    mixed,
+    tape,
+    growing_list,
+    products,
+    checkpoints,
+)
 DIAMONDS = (
     diamonds,
     transposed_diamonds,

@@ -8,7 +8,7 @@ from hlow.passes import barriers
 from hlow.passes.simplify import arithmetic, constants, empty, idioms, movement, top_k
 from hlow.passes.simplify.control_flow import simplify_control_flow
 
-_MOST_ROUNDS = 4  # each can lift work out of one more level of loops
+_MOST_ROUNDS = 8  # each can lift work out of one more level of loops
 _FIRST = Rules(empty.rules, constants.rules)
 _LAST = Rules(movement.rules, arithmetic.rules, idioms.rules, top_k.rules, barriers.rules)
 

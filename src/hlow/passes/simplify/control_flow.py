@@ -28,17 +28,19 @@ def simplify_control_flow(computation: Computation) -> Computation:
         operands = tuple([new[x] for x in old.operands])
         node = old if operands == old.operands else old.with_operands(operands)
         if node.op in _CONTROL_FLOW:
-            users = computation.users[old]
-            whole = old is computation.root
-            used = set(range(len(list(old.type.leaves())))) if whole else {x.attrs["index"] for x in users}
-            node = map_callees(node, simplify_control_flow)
-            node = (_simplify_loop if node.op is Op.LOOP else _simplify_switch)(node, used, effects)
+            simplified = _simplify_loop if node.op is Op.LOOP else _simplify_switch
+            node = simplified(map_callees(node, simplify_control_flow), _used_results(old, computation), effects)
         elif node.has_effects:
             effects.append(node)
         new[old] = node
     if all(new[node] is node for node in (computation.root, *computation.effects)):
         return computation
     return Computation(computation.name, computation.parameters, new[computation.root], effects)
+
+
+def _used_results(node: Node, computation: Computation) -> set[int]:
+    users = build.elements(node) if node is computation.root else computation.users[node]
+    return {x.attrs["index"] for x in users}
 
 
 def _is_splat(node: Node) -> bool:
@@ -48,6 +50,7 @@ def _is_splat(node: Node) -> bool:
 def _rebuilt(
     old: Computation, parameters: Sequence[Node], known: dict[Node, Node], results: Sequence[Node] | None
 ) -> Computation:
+    """`old` on new parameters. `known` says what its nodes become, and `results` which of them it returns."""
     new = build.substitute(old, known)
     root = new[old.root] if results is None else build.tuple_of(new[x] for x in results)
     return Computation(old.name, parameters, root, [new[x] for x in old.effects])
@@ -67,6 +70,7 @@ def _finished(node: Node, new: Node, results: dict[int, Node], effects: list[Nod
 
 
 def _simplify_switch(node: Node, used: set[int], effects: list[Node]) -> Node:
+    """Inline the branch of a known choice; else pass only what is read, and return only what is `used`."""
     (which, *operands), branches = node.operands, node.attrs["branch_computations"]
     if which.op is Op.CONSTANT or len(branches) == 1:
         choice = int(which.attrs["value"]) if len(branches) > 1 else 0
@@ -88,6 +92,7 @@ def _simplify_switch(node: Node, used: set[int], effects: list[Node]) -> Node:
 
 
 def _simplify_loop(node: Node, used: set[int], effects: list[Node]) -> Node:
+    """Unroll a brief loop; else keep as state only what changes and is needed, and compute invariants ahead of it."""
     operands, condition, body = node.operands, node.attrs["condition"], node.attrs["body"]
     trips = node.attrs["trip_count"] if node.attrs["trip_count"] >= 0 else _trip_count(node)
     if _should_unroll(body, trips):
@@ -97,9 +102,10 @@ def _simplify_loop(node: Node, used: set[int], effects: list[Node]) -> Node:
         return build.tuple_of(state)
 
     changing = {i for i, result in enumerate(body.results) if not _keeps(result, body.parameters[i], operands[i])}
+    fixed = set(range(len(operands))) - changing
     needed = _needed_parameters(condition, body, used & changing, changing)
-    state = [operands[i] for i in sorted(needed & changing)]
-    fixed = {i for i in range(len(operands)) if i not in changing}
+    carried = sorted(needed & changing)
+    state = [operands[i] for i in carried]
     lifted = hoistable(body, {body.parameters[i] for i in fixed})
     outside = build.substitute(body, dict(zip(body.parameters, operands))) if lifted else {}
     invariants = [operands[i] for i in sorted(needed & fixed) if not _is_splat(operands[i])]
@@ -108,17 +114,17 @@ def _simplify_loop(node: Node, used: set[int], effects: list[Node]) -> Node:
         effects.append(node)
         return node
 
-    order = sorted(needed & changing)
-    callees = {}
-    for name, old, results in (("condition", condition, None), ("body", body, [body.results[i] for i in order])):
+    def on_new_operands(old: Computation, hoisted: Sequence[Node], results: Sequence[Node] | None) -> Computation:
         parameters = [build.parameter(i, x.type) for i, x in enumerate(state + invariants)]
         passed = dict(zip(invariants, parameters[len(state) :]))
         known = {old.parameters[i]: passed.get(operands[i], operands[i]) for i in fixed}
-        known |= {old.parameters[i]: parameter for i, parameter in zip(order, parameters)}
-        known |= {x: passed[outside[x]] for x in lifted} if old is body else {}
-        callees[name] = _rebuilt(old, parameters, known, results)
-    new = make(Op.LOOP, *state, *invariants, trip_count=trips, **callees)  # type: ignore[arg-type]
-    return _finished(node, new, {i: operands[i] for i in fixed} | dict(zip(order, build.elements(new))), effects)
+        known |= {old.parameters[i]: parameter for i, parameter in zip(carried, parameters)}
+        return _rebuilt(old, parameters, known | {x: passed[outside[x]] for x in hoisted}, results)
+
+    condition = on_new_operands(condition, [], None)
+    body = on_new_operands(body, lifted, [body.results[i] for i in carried])
+    new = make(Op.LOOP, *state, *invariants, condition=condition, body=body, trip_count=trips)
+    return _finished(node, new, {i: operands[i] for i in fixed} | dict(zip(carried, build.elements(new))), effects)
 
 
 def _keeps(result: Node, parameter: Node, initial: Node) -> bool:
