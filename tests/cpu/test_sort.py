@@ -92,7 +92,20 @@ def test_top_k_of_each_type(dtype, length):
 
 
 @pytest.mark.parametrize(
-    ("length", "k"), [(1, 1), (2, 2), (3, 1), (31, 4), (33, 8), (200, 200), (3000, 700), (5000, 70), (200001, 9)]
+    ("length", "k"),
+    [
+        (1, 1),
+        (2, 2),
+        (3, 1),
+        (31, 4),
+        (33, 8),
+        (200, 200),
+        (3000, 700),
+        (5000, 70),
+        (200001, 9),
+        (90000, 33),
+        (90000, 64),
+    ],
 )
 def test_top_k_sizes(length, k):
     check_exactly(top(k), drawn(samples(F32), 2, length))
@@ -111,6 +124,7 @@ def test_top_k_of_ties_and_of_rising_lines():
     rising = np.arange(5000)
     lines = [np.full(5000, S32.min), np.full(5000, S32.max), rising, -rising, rising // 7]
     check_exactly(top(12), np.int32(lines))
+    check_exactly(top(40), np.int32(lines).repeat(20, axis=1))
 
 
 @needs_x86

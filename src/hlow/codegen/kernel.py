@@ -57,7 +57,8 @@ class Unit:
     def subroutine(self, name: str, define: Callable[[Kernel], None], attributes: str = "") -> str:
         """The symbol of a function that is the same in any program, such as a GEMM's inner loop.
 
-        Its name must say all that its text depends on, but for the target.
+        Its name must say all that its text depends on, but for the target. Those whose names are alike up to a `$`
+        are compiled together, which is quicker if they are always used together.
         """
         if f"@{name}" not in self.globals:
             if (written := _SUBROUTINES.get((name, self.target))) is None:

@@ -92,9 +92,9 @@ class Pointer:
         every = self.k.constant(True, PRED, lanes)
         self.k.do(self.k.call_text("void", f"@llvm.masked.scatter.{suffix}", *operands, every))
 
-    def copy_from(self, source: Pointer, nbytes: Value | int) -> None:
+    def copy_from(self, source: Pointer, nbytes: Value | int, *, may_overlap: bool = False) -> None:
         size = self.k.as_value(nbytes, S64)
-        symbol = f"@llvm.memcpy.p{self.space}.p{source.space}.{size.type}"
+        symbol = f"@llvm.{'memmove' if may_overlap else 'memcpy'}.p{self.space}.p{source.space}.{size.type}"
         self.k.do(self.k.call_text("void", symbol, self, source, size, "i1 false"))
 
     def zero(self, nbytes: Value | int) -> None:

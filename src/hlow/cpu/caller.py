@@ -53,7 +53,7 @@ class Caller:
             case Launch(node, inputs, outputs, workspace):
                 pointers = [self.imports, *map(self.address, [workspace, *inputs, *outputs])]
                 functions = self.kernels.functions(node, overwritten=overwritten_by(thunk))
-                return sum(self._launch(function, pointers) for function in functions)
+                return self._launch(functions, pointers)
             case Copy(source, destination) if source.nbytes <= _SMALL_TRANSFER:
                 self.address(destination).copy_from(self.address(source), source.nbytes)
                 return source.nbytes / 16
@@ -61,26 +61,35 @@ class Caller:
                 self.address(destination).zero(destination.nbytes)
                 return destination.nbytes / 16
             case Copy() | Fill():
-                return self._launch(transfer_function(self.k.unit, thunk), [*map(self.address, slices_of(thunk))])
+                return self._launch([transfer_function(self.k.unit, thunk)], [*map(self.address, slices_of(thunk))])
         self._call(thunk)
         return float("inf")
 
-    def _launch(self, function: Function, pointers: Sequence[Pointer]) -> float:
+    def _launch(self, functions: Sequence[Function], pointers: Sequence[Pointer]) -> float:
+        k, cost = self.k, sum(function.phase.cost for function in functions)
+        is_inlined = (
+            self.may_inline and cost <= SMALL_KERNEL and not any(x.phase in self.kernels.cold for x in functions)
+        )
+        self.may_inline -= bool(is_inlined)
+        arguments = pack_arguments(k, pointers, None if is_inlined else self.block.at(_TASK_HEADER, DType.S64))
+        for function in functions:
+            phase = function.phase
+            if phase.is_shared if k.scope.depth else phase.is_worth_waking:  # in a loop the workers stay awake
+                self._share(function)
+            else:
+                begin, end = k.constant(0, DType.S64), k.constant(phase.units, DType.S64)
+                call(
+                    k, function.symbol, arguments, begin, end, self.local, "alwaysinline" if is_inlined else "noinline"
+                )
+        return cost + len(pointers)
+
+    def _share(self, function: Function) -> None:
         k, phase = self.k, function.phase
-        begin, end = k.constant(0, DType.S64), k.constant(phase.units, DType.S64)
-        if phase.is_shared if k.scope.depth else phase.is_worth_waking:  # in a loop the workers stay awake
-            self.block.store_pointer(Pointer(k.root, function.symbol))
-            self.block.at(1, DType.S64).store(k.constant(phase.grain, DType.S64))
-            self.block.at(2, DType.S64).store(end)
-            pack_arguments(k, pointers, self.block.at(_TASK_HEADER, DType.S64))
-            parallel_for, task = self.context.load_pointer(Slot.PARALLEL_FOR), k.unit.subroutine("task", _task)
-            k.do(f"call void {parallel_for.name}({self.context}, ptr {task}, {self.block}, i64 {phase.tasks})")
-        elif self.may_inline and phase.cost <= SMALL_KERNEL and phase not in self.kernels.cold:
-            self.may_inline -= 1
-            call(k, function.symbol, pack_arguments(k, pointers), begin, end, self.local, "alwaysinline")
-        else:
-            call(k, function.symbol, pack_arguments(k, pointers, self.block), begin, end, self.local)
-        return phase.cost + len(pointers)
+        self.block.store_pointer(Pointer(k.root, function.symbol))
+        self.block.at(1, DType.S64).store(k.constant(phase.grain, DType.S64))
+        self.block.at(2, DType.S64).store(k.constant(phase.units, DType.S64))
+        parallel_for, task = self.context.load_pointer(Slot.PARALLEL_FOR), k.unit.subroutine("task", _task)
+        k.do(f"call void {parallel_for.name}({self.context}, ptr {task}, {self.block}, i64 {phase.tasks})")
 
     def _call(self, thunk: Call) -> None:
         node = thunk.node

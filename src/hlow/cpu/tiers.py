@@ -15,7 +15,7 @@ from hlow.plan.thunks import For, Launch, Switch, Thunk, While, sequences_in, sl
 
 Function = Phase | For | While  # a loop stands for the function that calls its kernels
 
-_COLD_SHARE = 0.01  # of the time, for all cold functions together
+_COLD_SHARE = 0.02  # of the time, for all cold functions together
 _UNNOTICED = 200  # instructions, beside the cost of any call of a program
 _CALL_COST = 10  # instructions
 _ARGUMENT_COST = 3

@@ -7,13 +7,14 @@ declared is repeated in each part that needs it.
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Container
 from typing import NamedTuple
 
 from hlow.codegen.kernel import COLD, SUBROUTINE
 
 _ENTITY = re.compile(r"\n(?=define |declare |@)")
-_SYMBOL = re.compile(r"@[\w.]+")
+_SYMBOL = re.compile(r"@[\w.$]+")
 _CONSTANT = re.compile(r"@[\w.]+ = private constant ")
 _FUNCTION_COST = 15  # in lines, which each take LLVM some 40 microseconds
 _LEAST_PART = 80  # lines; a part costs as much as 30 by itself
@@ -29,7 +30,7 @@ class Part(NamedTuple):
 
 
 def split(text: str, most: int) -> list[Part]:
-    """A `Unit`'s text as at most `most` modules of like size, as many of cold code, and one for each subroutine."""
+    """A `Unit`'s text as at most `most` modules of like size, as many of cold code, and one a subroutine."""
     head, *items = _ENTITY.split(text)
     if any(item.startswith("@") and not _CONSTANT.match(item) for item in items):
         return [Part(text)]
@@ -39,18 +40,17 @@ def split(text: str, most: int) -> list[Part]:
     needs = {symbol: _needs(symbol, entities, headings) for symbol in headings}
     hot: dict[str, float] = {}
     cold: dict[str, float] = {}
-    subroutines: dict[str, float] = {}
+    families: dict[str, dict[str, float]] = defaultdict(dict)
     for symbol, heading in headings.items():
         lines = sum(entities[x].count("\n") for x in {symbol} | (needs[symbol] - headings.keys()))
-        kind = subroutines if SUBROUTINE in heading else cold if COLD in heading else hot
+        kind = families[symbol.partition("$")[0]] if SUBROUTINE in heading else cold if COLD in heading else hot
         kind[symbol] = (_FUNCTION_COST + lines) * (_COLD_COST if kind is cold else 1)
     if hot and sum(cold.values()) < _LEAST_COLD:
         hot, cold = hot | cold, {}
-    least_cold = _LEAST_PART * (1 if hot else _COLD_COST)  # beside hot code, it is not what takes longest
     groups = [
-        *_balanced(hot, most, _LEAST_PART),
-        *_balanced(cold, most, least_cold),
-        *({s: cost} for s, cost in subroutines.items()),
+        *_balanced(hot, most),
+        *_balanced(cold, most),
+        *families.values(),
     ]
 
     def spelled(symbol: str, own: Container[str]) -> str:
@@ -63,7 +63,7 @@ def split(text: str, most: int) -> list[Part]:
     def part(own: dict[str, float]) -> Part:
         symbols, first = sorted(set(own).union(*map(needs.__getitem__, own))), next(iter(own))
         module = "\n".join([head, *(spelled(symbol, own) for symbol in symbols)])
-        return Part(module, own.keys() <= cold.keys(), first in subroutines, sum(own.values()))
+        return Part(module, own.keys() <= cold.keys(), SUBROUTINE in headings[first], sum(own.values()))
 
     return [part(own) for own in groups if own] or [Part(text)]
 
@@ -85,13 +85,13 @@ def _needs(function: str, entities: dict[str, str], placed: Container[str]) -> s
     return found
 
 
-def _balanced(costs: dict[str, float], most: int, least: float) -> list[dict[str, float]]:
+def _balanced(costs: dict[str, float], most: int) -> list[dict[str, float]]:
     """Costliest first, each function joins the part that has the least so far."""
-    count = max(1, min(most, int(sum(costs.values()) // least)))
+    count = max(1, min(most, int(sum(costs.values()) // _LEAST_PART)))
     parts: list[dict[str, float]] = [{} for _ in range(count)]
     totals = [0.0] * count
     for symbol in sorted(costs, key=costs.__getitem__, reverse=True):
         lightest = totals.index(min(totals))
         parts[lightest][symbol] = costs[symbol]
         totals[lightest] += costs[symbol]
-    return parts if count == 1 or min(totals) >= least / 2 else _balanced(costs, count - 1, least)
+    return parts if count == 1 or min(totals) >= _LEAST_PART / 2 else _balanced(costs, count - 1)

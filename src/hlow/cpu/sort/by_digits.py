@@ -55,7 +55,9 @@ class RadixSort(Ordering):
         numbers = [k.constant(n, S64) for n in (self.chunks, digit.start, 1 << len(digit))]
         span = start * _BLOCK, k.min(stop * _BLOCK, self.length)
         arrays = self.array(words, done), self.array(words, done + 1)
-        k.call_subroutine(f"hlow{emit.__name__}_digits", emit, *arrays, *span, counts, start // self.chunk, *numbers)
+        k.call_subroutine(
+            f"hlow_digits${emit.__name__[1:]}", emit, *arrays, *span, counts, start // self.chunk, *numbers
+        )
 
 
 def _count(

@@ -36,7 +36,7 @@ class Networks:
         self._call("merge_runs", self._emit_merge, source, merged, width, total)
 
     def _call(self, name: str, emit: Callable[..., None], *arguments: Value | Pointer) -> None:
-        arguments[0].scope.kernel.call_subroutine(f"hlow_{name}_{self.block}", emit, *arguments)
+        arguments[0].scope.kernel.call_subroutine(f"hlow_networks{self.block}${name}", emit, *arguments)
 
     def _emit_sort_blocks(self, k: Kernel, words: Pointer, total: Value) -> None:
         with k.loop(0, total) as i:
