@@ -82,3 +82,15 @@ def test_the_verifier_finds_what_make_was_not_asked_about():
     for message, program in faults.items():
         with pytest.raises(ShapeError, match=message):
             verify(program)
+
+
+@pytest.mark.parametrize(
+    ("instruction", "other"),
+    [
+        ('f32[] custom-call(x), custom_call_target="f", operand_layout_constraints={f32[2,3]{0,1}}', ("0,1", "1,0")),
+        ("f32[<=2,3] dynamic-reshape(x, n, n)", ("<=2,3", "2,<=3")),
+    ],
+)
+def test_layouts_and_bounds_tell_computations_apart_where_they_matter(instruction, other):
+    text = f"x = f32[2,3] parameter(0) n = s32[] parameter(1) y = {instruction}"
+    assert parse(text).entry == parse(text).entry != parse(text.replace(*other)).entry

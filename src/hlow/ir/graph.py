@@ -261,11 +261,14 @@ class Computation:
     def _structure(self) -> tuple[int, tuple[Any, ...]]:
         place = {node: i for i, node in enumerate(self.nodes)}
         rows = [(n.op, n.type, n.attrs_key, tuple([place[x] for x in n.operands])) for n in self.nodes]
-        # Layouts matter to few ops, but to those they are part of the meaning.
-        laid_out = [n for n in self.nodes if n.op in (Op.BITCAST, Op.CUSTOM_CALL, Op.PARAMETER)]
-        layouts = [repr([x.type for x in (n, *n.operands)]) for n in laid_out if n.op is not Op.PARAMETER]
-        dynamic = [leaf.dynamic for n in laid_out for leaf in n.type.leaves()]
-        key = (*rows, *layouts, *dynamic, place[self.root])
+        # Equal shapes may differ in layouts and bounds. Those matter to few ops, but are part of their meaning.
+        spelled = [
+            repr([n.attrs.get("operand_layout_constraints"), *(x.type for x in (n, *n.operands))])
+            for n in self.nodes
+            if n.op in (Op.BITCAST, Op.CUSTOM_CALL, Op.DYNAMIC_RESHAPE)
+        ]
+        bounds = [leaf.dynamic for n in self.parameters for leaf in n.type.leaves()]
+        key = (*rows, *spelled, *bounds, place[self.root])
         return hash(key), key
 
     def __hash__(self) -> int:
