@@ -5,11 +5,18 @@ import pytest
 from support.pipeline import module_of, whole_numbers
 
 import hlow
+from hlow.ir import Op
+from hlow.native import host_target
+from hlow.passes.expand import expand
 
 SOLVE = "triangular-solve(a, b), left_side=true, lower=true"
 SCAN = "step {{ x = s32[] parameter(0)  c = s32[] parameter(1)  s = {}(x, c)  r = tuple(s, s) }}"
 SCAN += " ENTRY e {{ x = s32[{}] parameter(0)  c = s32[] parameter(1)"
 SCAN += " y = scan(x, c), dimensions={{0}}, num_carries=1, is_reverse={}, to_apply=step }}"
+RAGGED = (
+    "x = f32[5,3] parameter(0)  w = f32[0,3,2] parameter(1)  g = s32[0] parameter(2)  y = f32[5,2] ragged-dot(x, w, g),"
+    " lhs_contracting_dims={1}, rhs_contracting_dims={1}, lhs_ragged_dims={0}, rhs_group_dims={0}"
+)
 PROGRAMS = [
     "a = f32[0,0] parameter(0)  y = cholesky(a), lower=true",
     "a = f32[0,3,3] parameter(0)  y = cholesky(a), lower=true",
@@ -26,8 +33,7 @@ PROGRAMS = [
     "x = u8[3,8] parameter(0)  y = f32[2,3]{0,1} bitcast(x)",
     "x = s32[2,3]{0,1} parameter(0)  y = u8[4,6] bitcast(x)",
     "x = f32[0,2] parameter(0)  s = f32[2] parameter(1) y = batch-norm-training(x, s, s), epsilon=0.1, feature_index=1",
-    "x = f32[5,3] parameter(0)  w = f32[0,3,2] parameter(1)  g = s32[0] parameter(2)  y = f32[5,2] ragged-dot(x, w, g),"
-    " lhs_contracting_dims={1}, rhs_contracting_dims={1}, lhs_ragged_dims={0}, rhs_group_dims={0}",
+    RAGGED,
     "x = bf16[2,3] parameter(0)  w = f16[3] parameter(1)"
     " y = bf16[2] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}",
     *(SCAN.format(op, n, back) for op in ("add", "subtract") for n, back in [(0, "false"), (1, "true"), (5, "true")]),
@@ -42,3 +48,21 @@ def test_results_are_the_interpreter_s(program, device):
     results = (hlow.compile(module, each)(*arguments) for each in (device, "interpreter"))
     for got, wanted in zip(*results, strict=True):
         np.testing.assert_array_equal(np.asarray(got), wanted, strict=True)
+
+
+@pytest.mark.parametrize("length", [2**27 + 29, 2**29, 2**47 - 115])
+def test_a_transform_whose_tables_would_fill_memory_is_refused(length):
+    with pytest.raises(hlow.UnsupportedError, match=f"has length {length}; the limit"):
+        hlow.compile(f"y = fft(c64[{length}] parameter(0)), fft_type=FFT, fft_length={{{length}}}", "cpu")
+
+
+@pytest.mark.parametrize(("rows", "index"), [(1000, "s32"), (2**30 + 5, "s64"), (2**32 + 1, "s64")])
+def test_a_long_ragged_axis_is_counted_in_64_bits(rows, index):
+    module = module_of(RAGGED.replace("[5,", f"[{rows},").replace("[0", "[3"))
+    starts = [
+        node.operands[2].dtype.text
+        for computation in hlow.Module("", expand(module.entry, host_target())).computations()
+        for node in computation.nodes
+        if node.op is Op.DYNAMIC_UPDATE_SLICE
+    ]
+    assert starts == [index]

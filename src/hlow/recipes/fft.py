@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from hlow.errors import UnsupportedError
 from hlow.ir import Dims, DType, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.rewrite import Rules
 from hlow.recipes.planar import Part, Planar
@@ -25,6 +26,7 @@ from hlow.target import Target
 SHORT_FFT = "short_fft"
 _LARGEST_RADIX = 127  # a stage's work grows with its radix; past this, Bluestein's method does less
 _SHORTEST_SPLIT = 512  # a shorter transform is done whole, even if no others fill the lanes beside it
+_LONGEST = 1 << 28  # the tables are made while compiling, and take several times the memory of one line
 _MOST_SCRATCH = 1 << 20  # bytes for each thread; with more, two steps that stay in cache are quicker
 
 
@@ -60,6 +62,10 @@ def _expand(target: Target, node: Node) -> Node:
         return build.full(node.shape, 0)
     if target.is_gpu:
         return _by_library(node)
+    for n in lengths:
+        if n > _LONGEST or (2 * n > _LONGEST and prime_factors(n)[-1] > _LARGEST_RADIX):
+            limit = f"{_LONGEST}, or half of that with a prime factor over {_LARGEST_RADIX}"
+            raise UnsupportedError(f"a transform has length {n}; the limit on the CPU is {limit}", node.span)
     transforms, axes = _Transforms(target, x.dtype.real), range(x.shape.rank)[-len(lengths) :]
     z = transforms.real(x) if kind == "RFFT" else Planar(make(Op.REAL, x), make(Op.IMAG, x))
     for axis in axes[:-1] if kind.endswith("RFFT") else axes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from hlow.ir import Dims, DType, Node, Op, Shape, build, make
-from hlow.ir.dtypes import F32, S32
+from hlow.ir.dtypes import F32, S32, S64
 from hlow.ir.shapes import other_axes
 from hlow.recipes.slices import take, window_at, with_window_at
 
@@ -45,11 +45,12 @@ def _over_tiles(node: Node, total: Node, step: Callable[..., Node]) -> Node:
     if not (x.shape.size and y.shape.size and sizes.shape.size):
         return total
     tile = min(length, max(_TILE_SIZES[0], min(_TILE_SIZES[1], 1 << (length // groups).bit_length() >> 1)))
-    sizes = build.convert(sizes, S32).apply(Op.MAXIMUM, 0).apply(Op.MINIMUM, length)
+    index = S32 if 2 * length <= S32.max else S64  # a start and a size are added before they are clamped
+    sizes = build.convert(sizes, index).apply(Op.MAXIMUM, 0).apply(Op.MINIMUM, length)
 
     def one_tile(at: Node, total: Node, stop: Node, group: Node, begin: Node, end: Node, *factors: Node) -> list[Node]:
         start, dims = at.apply(Op.MINIMUM, length - tile), (*begin.dims, tile)
-        place = build.iota(dims, last) + start
+        place = build.iota(dims, last, index) + start
         begin, end = (build.broadcast(bound, dims, range(last)) for bound in (begin.apply(Op.MAXIMUM, at), end))
         return [at + tile, step(total, *factors, group, start, (place >= begin) & (place < end))]
 
@@ -60,7 +61,7 @@ def _over_tiles(node: Node, total: Node, step: Callable[..., Node]) -> Node:
         _, total = build.loop([first, total], lambda at, _, stop, *rest: at < stop, one_tile, invariants)
         return [group + 1, end, total]
 
-    state = [build.constant(0, S32), build.full(Shape(S32, sizes.dims[:-1]), 0), total]
+    state = [build.constant(0, S32), build.full(Shape(index, sizes.dims[:-1]), 0), total]
     return build.loop(state, lambda group, *_: group < groups, one_group, [sizes, x, y])[-1]
 
 

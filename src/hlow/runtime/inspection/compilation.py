@@ -33,16 +33,11 @@ class Compilation(NamedTuple):
     text: str
     emitted: dict[Thunk, Emitted]
 
-    @property
-    def target_name(self) -> str:
-        is_simulated = self.target.is_gpu and self.target.processor not in GPUS
-        return "cuda-sim" if is_simulated else self.target.processor
-
     def emit(self, stage: str) -> str:
         if stage not in STAGES:
             raise ArgumentError(f"the stages are {', '.join(STAGES)}, not {stage!r}")
         if stage == "ptx" and not self.target.triple.startswith("nvptx"):
-            raise ArgumentError(f"{self.target_name} has no PTX; choose a target such as sm_90")
+            raise ArgumentError(f"{self.target.processor} has no PTX; choose a target such as sm_90")
         if stage == "hlo":
             return str(Module(self.fused.name, self.fused))
         if stage == "plan":
@@ -74,10 +69,11 @@ def for_gpu(entry: Computation, target: Gpu, options: Options, donated: frozense
     from hlow.gpu.calls import in_declared_layouts
     from hlow.gpu.compiler import Code
     from hlow.gpu.offload import Offload
+    from hlow.gpu.offload.routines import suited_to_libraries
 
     # With no device to ask, NVIDIA's libraries are taken to accept every product.
     offload = Offload(lambda _: True, options) if target.triple.startswith("nvptx") else None
-    fused = driver.optimise(in_declared_layouts(entry, "cuda"), target, options, offload)
+    fused = driver.optimise(suited_to_libraries(in_declared_layouts(entry, "cuda")), target, options, offload)
     code = Code(fused, target, options, donated)
     emitted: dict[Thunk, Emitted] = {
         thunk: Emitted(each.strategy.name, [f"@{code.signatures[n].name}" for n in dict(each.launches)])

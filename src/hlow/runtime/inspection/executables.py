@@ -11,6 +11,8 @@ from hlow.ir import DType, Module, Shape
 from hlow.native import host_target
 from hlow.runtime.cache.outlines import whole
 from hlow.runtime.inspection import explanation, profiling
+from hlow.target import Target
+from hlow.target.gpus import SM_80
 
 if TYPE_CHECKING:
     from hlow.runtime.executable import _Variants
@@ -20,11 +22,17 @@ def explain(program: _Variants, positional: Sequence[Any], named: Mapping[str, A
     if program.device == "interpreter":
         raise UnsupportedError("the interpreter compiles nothing, so there is nothing to explain; use the device cpu")
     module = _module(program, _arguments(program, positional, named) if positional or named else None)
+    return explanation.explain(module, _target(program), program.options, program.donated)
+
+
+def _target(program: _Variants) -> Target:
     if program.device == "cpu":
-        return explanation.explain(module, host_target(program.options.cpu), program.options, program.donated)
+        return host_target(program.options.cpu)
+    if program.device == "cuda-sim":
+        return SM_80  # whose kernels it runs
     from hlow.runtime.on_gpu import BACKEND
 
-    return explanation.explain(module, BACKEND.driver_of(program.device).target, program.options, program.donated)
+    return BACKEND.driver_of(program.device).target
 
 
 def profile(program: _Variants, positional: Sequence[Any], named: Mapping[str, Any]) -> profiling.Profile:

@@ -43,7 +43,7 @@ class Explanation:
         """All of it, fit for `json.dumps`."""
         return {
             "name": self.name,
-            "target": self.compiled.target_name,
+            "target": self.compiled.target.processor,
             "steps": list(map(dataclasses.asdict, self.steps)),
             "unfused": [each._asdict() for each in self.unfused],
             "memory": dataclasses.asdict(self.memory),
@@ -60,7 +60,7 @@ class Explanation:
 
     def _lines(self) -> Iterator[str]:
         kernels = sum(step.kind == "kernel" for step in self.steps)
-        yield f"{printable(self.name)} for {self.compiled.target_name}: {kernels} kernel{'s' * (kernels != 1)}\n"
+        yield f"{printable(self.name)} for {self.compiled.target.processor}: {kernels} kernel{'s' * (kernels != 1)}\n"
         heads = ">#", "emitter", "ops", "inputs", "outputs", ">bytes", ">FLOPs", "within", "from"
         yield from table(heads, map(_row, self.steps))
         if copies := [step for step in self.steps if step.kind == "copy"]:
