@@ -68,6 +68,8 @@ def test_a_loop_in_one_kernel_is_assembled_and_compiled(assemble):
     text = str(hlow.lower(lambda x: lax.while_loop(lambda state: state[0] < 50, trip, (0, x)), np.zeros(99, "f4")))
     assert "resident_loop" in assemble(_assembly(text, SM_80), SM_80)
     assert "resident_loop" in _assembly(text, GFX942)
+    (parameters,) = re.findall(r"@resident_loop_\d+\((.*)\) nounwind", code_for(text).text)
+    assert all(("noalias" in x) == ("readonly" in x) for x in parameters.split(",")), "threads exchange the others"
 
 
 @pytest.mark.parametrize("name", CASES)

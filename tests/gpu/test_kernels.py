@@ -92,6 +92,17 @@ def test_an_element_past_two_to_the_32_is_found():
         np.testing.assert_array_equal(run(start)[0], (clamped + np.arange(3000)) // 1000)
 
 
+def test_a_warp_has_all_read_a_scalar_before_one_lane_overwrites_it():
+    from jax import lax
+
+    def f(x):
+        return lax.fori_loop(0, 3, lambda _, total: (x * total).sum(), x[0]) + 1
+
+    module = hlow.lower(f, x := np.ones(40, np.float32))
+    assert "resident loop" in strategies_in(code_for(str(module)))
+    assert np.asarray(hlow.compile(module, "cuda-sim")(x)[0]) == 40**3 + 1
+
+
 def test_a_long_sum_stays_accurate():
     case = CASES["rows in two stages"]
     x = np.random.default_rng(0).uniform(1, 2, (3, 70001)).astype(np.float32)

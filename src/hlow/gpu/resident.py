@@ -22,7 +22,6 @@ from hlow.plan.thunks import Call, Copy, Fill, For, Launch, Slice, Space, Switch
 from hlow.target.tuning import Tuning
 
 _MOST_THUNKS, _MOST_BUFFERS = 64, 64
-_UNTUNED = Tuning()
 _LEAST_THREADS = 32  # fewer would be no quicker, and would copy the arena more slowly
 _MOST_BLOCKS = 8  # of a kernel whose threads work together, which this one block takes in turn
 
@@ -31,7 +30,7 @@ class ResidentLoop:
     """`chosen` gives a launch's fusion and strategy, or None if it is not for one of hlow's own kernels."""
 
     def __init__(
-        self, loop: While | For, chosen: Callable[[Launch], tuple[Node, Strategy] | None], tuning: Tuning = _UNTUNED
+        self, loop: While | For, chosen: Callable[[Launch], tuple[Node, Strategy] | None], tuning: Tuning
     ) -> None:
         self.loop, self.thunks, self.tuning = loop, list(walk([loop])), tuning
         self.chosen = {x: chosen(x) for x in self.thunks if isinstance(x, Launch)}
@@ -66,7 +65,9 @@ class ResidentLoop:
 
     def emit(self, thread: Thread) -> list[Parameter]:
         written = {x for thunk in self.thunks for x in _written_by(thunk)} | {self.arena}
-        pointers = {x: thread.buffer(x.nbytes, readonly=x not in written) for x in self.slices}
+        pointers = {
+            x: thread.buffer(x.nbytes, readonly=x not in written, is_exchanged=x in written) for x in self.slices
+        }
         with self._near_arena(thread, pointers[self.arena]) as arena:
             _Emitter(self, thread, pointers | {self.arena: arena}).thunk(self.loop)
         return [Parameter(repr(x), x.nbytes, x in written) for x in self.slices]

@@ -27,15 +27,26 @@ class Team:
         self.width = min(size, thread.warp_size)  # members to a warp
         self.warps = size // self.width
 
+    def barrier(self) -> None:
+        """Wait for the other members. A team within a warp need not hold up the block."""
+        if self.warps == 1:
+            self.thread.warp_barrier()
+        else:
+            self.thread.barrier()
+
     def reduce(self, values: Values, combine: Combine, count: Index) -> Values:
-        """In member 0, the combination of the first `count` members' values, in order."""
+        """In member 0, the combination of the first `count` members' values, in order.
+
+        It is also a barrier, so member 0 may then overwrite what the others have read.
+        """
         values = self._tree(values, combine, self.width, self.rank, count)
         if self.warps == 1:
+            self.barrier()
             return values
         totals = self._publish(values, lane=0)
         warp = self.rank % self.warps
         values = self._collect(totals, warp)
-        self.thread.barrier()  # in a loop, the next round writes `totals` again
+        self.barrier()  # in a loop, the next round writes `totals` again
         return self._tree(values, combine, self.warps, warp, (count + self.width - 1) // self.width)
 
     def scan(self, values: Values, combine: Combine) -> tuple[Values, Values]:
@@ -51,7 +62,7 @@ class Team:
         for warp in range(1, self.warps):
             before = choose(k, own_warp - warp, total, before)
             total = combine(total, self._collect(totals, Index.of(warp)))
-        self.thread.barrier()
+        self.barrier()
         return choose(k, own_warp - 1, choose(k, lane - 1, combine(before, within), before), within), total
 
     def _tree(self, values: Values, combine: Combine, width: int, rank: Index, count: Index) -> Values:
@@ -70,7 +81,7 @@ class Team:
         with below(self.k, (self.rank - lane) % self.width, 1):
             for array, x in zip(arrays, values):
                 array[self.number, self.rank // self.width, *lane_indices(x.lanes)] = x
-        self.thread.barrier()
+        self.barrier()
         return arrays
 
     def _collect(self, arrays: Sequence[Buffer], warp: Index) -> Values:

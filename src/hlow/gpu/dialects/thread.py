@@ -57,9 +57,14 @@ class Thread(ABC):
         self.id = as_index(self._id("thread", "x", threads), 0, threads - 1)
         self.block, self.group = (as_index(self._id("block", axis, n), 0, n - 1) for axis, n in zip("xy", grid))
 
-    def buffer(self, nbytes: int, *, readonly: bool) -> Pointer:
-        """The next parameter: global memory that no other parameter overlaps."""
-        attributes = f"noalias align {ALIGNMENT}" + f" dereferenceable({nbytes})" * bool(nbytes)
+    def buffer(self, nbytes: int, *, readonly: bool, is_exchanged: bool = False) -> Pointer:
+        """The next parameter: global memory that no other parameter overlaps.
+
+        If threads read what others have written there, say so: `noalias` lets LLVM move an access across a barrier.
+        """
+        attributes = (
+            "noalias " * (not is_exchanged) + f"align {ALIGNMENT}" + f" dereferenceable({nbytes})" * bool(nbytes)
+        )
         return GpuPointer.parameter(self.k, attributes, space=GLOBAL, readonly=readonly)
 
     def number(self) -> Value:

@@ -100,7 +100,7 @@ def pipeline_strategy(job: Job, rows: int) -> Strategy:
                 inner = _inner_frame(frame, stage, arrays)
                 emit_stage = _emit_reduction if long_reduction_of(inner.fusion) else _emit_loop
                 emit_stage(replace(job, fusion=inner.fusion), inner, team, tile * (threads // size) + team.number, rows)
-                frame.thread.barrier()
+                team.barrier()
 
     return Strategy("row pipeline", [Phase(emit, threads, job.blocks_for(tiles, threads))])
 

@@ -57,7 +57,7 @@ class SimulatedThread(Thread):
         self.regions = self.numbers = self.sites = 0
         super().__init__(k, threads, grid)
 
-    def buffer(self, nbytes: int, *, readonly: bool) -> CheckedPointer:
+    def buffer(self, nbytes: int, *, readonly: bool, is_exchanged: bool = False) -> CheckedPointer:
         with self.k.hoisted(self.k.root):
             start = self.state.field("starts", self.regions).load_pointer()
         pointer = CheckedPointer(start.scope, start.name, readonly=readonly)
