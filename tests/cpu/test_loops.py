@@ -28,6 +28,10 @@ LOOPS = {
     "mix channels": (lambda x: jnp.stack([x[:, 1] * x[:, 2], x[:, 0] - x[:, 2], -x[:, 1]], -1), (90_001, 3)),
     "pixel shuffle": (lambda x: x.transpose(0, 3, 1, 4, 2), (5, 2, 2, 7, 19)),
     "every other": (lambda x: x[:, 1::2] - x[:, ::2], (3, 38)),
+    "every other of an odd length": (lambda x: x[:, 1::2] - x[:, :-1:2], (3, 71)),
+    "every third": (lambda x: x[:, 2::3], (3, 100)),
+    "spread": (lambda x: lax.pad(x, 7.0, [(0, 0, 0), (3, 2, 1)]), (70, 301)),
+    "spread and cropped": (lambda x: lax.pad(x, 7.0, [(-5, -2, 3)]), (50_001,)),
     "reflect": (lambda x: jnp.pad(x, 3, "reflect"), (21, 75)),
     "moving sum": (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 12), (1, 1), "SAME"), (3, 141)),
     "reversed pool": (lambda x: lax.reduce_window(x[:, ::-1], 0.0, lax.add, (1, 4), (1, 3), [(0, 0), (5, 7)]), (2, 99)),
@@ -47,7 +51,7 @@ def test_a_tiny_axis_is_written_out(name):
     assert strategy_names(normalised(lowered(*LOOPS[name]))) == ["unrolled loop"]
 
 
-@pytest.mark.parametrize("name", ["reflect", "moving sum"])
+@pytest.mark.parametrize("name", ["reflect", "moving sum", "spread"])
 def test_borders_are_cut_off_so_that_the_rest_loads_whole_vectors(name):
     def gathers(body):
         return "masked.gather" in body.split(".latch:")[0]
@@ -77,6 +81,14 @@ def test_reductions(dims, axes):
 @pytest.mark.parametrize("dims", [(37, 70), (5, 19, 45), (11, 300_001)])
 def test_a_costly_epilogue_on_row_sums(dims):
     check_on_cpu(lowered(lambda x: jnp.fmod(jnp.fmod(x.sum(-1), 7) / 4, 3), dims))
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_any_and_all(axis):
+    x = np.ones((701, 303), np.float32)
+    x[5, 302] = x[700, 17] = x[:, 9] = x[33] = 0
+    either = lambda x, p: ((x < 1).any(axis), (x < 1).all(axis), p.all(axis), (~p).any(axis), p.any(axis))  # noqa: E731
+    check_on_cpu(hlow.lower(either, x, x > 0), [x, x > 0])
 
 
 def test_column_sums_of_a_concatenation():

@@ -66,11 +66,16 @@ class Buffer:
             return shuffles.join(shuffles.transpose(rows))
         if (column := self._load_column(uniform, offsets)) is not None:
             return column
-        gap = self.pointer.k.target.lanes(self.shape.dtype) // 2
-        runs = self._whole_groups(uniform, offsets, gap) or _runs(offsets, gap)
+        register = self.pointer.k.target.lanes(self.shape.dtype)
+        runs = self._whole_groups(uniform, offsets, register // 2) or _runs(offsets, gap=register // 2)
+        if len(runs) == 1 and runs[0][1] > max(register, len(offsets)) and runs[0][1] % register:
+            # An odd number of lanes is loaded in many small pieces; here the last register overlaps its neighbour.
+            ((first, count),) = runs
+            runs = [(first + min(i, count - register), register) for i in range(0, count, register)]
         loaded = shuffles.join([self._load_run(uniform + start, count) for start, count in runs])
-        covered = np.concatenate([np.arange(start, start + count) for start, count in runs])
-        return shuffles.shuffle(loaded, None, np.searchsorted(covered, offsets).tolist())
+        covered = [place for start, count in runs for place in range(start, start + count)]
+        lane_at = {place: lane for lane, place in enumerate(covered)}
+        return shuffles.shuffle(loaded, None, [lane_at[place] for place in offsets.tolist()])
 
     def store(self, offset: Index, value: Value) -> None:
         assert value.dtype is self.shape.dtype, f"{value.dtype} is stored in {self.shape}"

@@ -33,10 +33,11 @@ class Reducer:
     """The arithmetic of one reduce or reduce-window, on accumulators of any number of lanes.
 
     An accumulator may differ in type from its input. Narrow floats are summed in f32. With `keyed`, a float maximum
-    or minimum is kept as an integer, which x86 compares in one instruction and IEEE floats in five.
+    or minimum is kept as an integer, which x86 compares in one instruction and IEEE floats in five. `any` and `all`
+    are kept in `truths`: LLVM packs and unpacks a vector of preds at every step.
     """
 
-    def __init__(self, e: Elemental, node: Node, *, keyed: bool = False) -> None:
+    def __init__(self, e: Elemental, node: Node, *, keyed: bool = False, truths: DType = DType.PRED) -> None:
         count = len(node.operands) // 2
         self.e, self.node = e, node
         self.inputs, self.initial = node.operands[:count], node.operands[count:]
@@ -45,6 +46,8 @@ class Reducer:
         for i, op in enumerate(self.ops or ()):
             if op is Op.ADD:
                 self.dtypes[i] = self.dtypes[i].accumulator
+            elif op in (Op.AND, Op.OR, Op.MAXIMUM, Op.MINIMUM) and self.dtypes[i] is DType.PRED:
+                self.dtypes[i] = truths
             elif keyed and op is not Op.MULTIPLY and self.dtypes[i].is_float:
                 self.dtypes[i] = DType.integer(self.dtypes[i].bits, signed=True)
 

@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from hlow.index import Index, Position, Var
 from hlow.index.accesses import Accesses, Step, fresh_position, repeats
-from hlow.index.algebra import Clamp
+from hlow.index.algebra import Clamp, Quotient
 from hlow.ir import Computation, Dims, Op
 from hlow.target import Target
 
@@ -91,7 +91,8 @@ def _follows(index: Index, var: Var) -> bool:
 
 def register_lanes(fusion: Computation, target: Target) -> int:
     """Lanes that fill a register with the widest type that the kernel computes in."""
-    sizes = [node.dtype.accumulator.itemsize for node in fusion.nodes if node.op.elementwise and node.dims]
+    computed = [node.operands[0] if node.op is Op.COMPARE else node for node in fusion.nodes if node.op.elementwise]
+    sizes = [node.dtype.accumulator.itemsize for node in computed if node.dims]
     sizes += [result.dtype.itemsize for result in fusion.results]
     sizes += [shape.dtype.itemsize for node in fusion.nodes if node.op is Op.REDUCE for shape in node.type.leaves()]
     return max(1, target.vector_bytes // max(sizes))
@@ -100,6 +101,15 @@ def register_lanes(fusion: Computation, target: Target) -> int:
 def stride_along(index: Index, var: Var, is_cut: bool) -> int | None:
     """As `Index.stride`, but seeing through the clamps that cutting the loop will remove."""
     return (index.unclamped(lambda clamp: _follows(clamp.inner, var)) if is_cut else index).stride(var)
+
+
+def is_spread(offset: Index, var: Var, lanes: int) -> bool:
+    """Whether neighbouring lanes share elements, as under interior padding, in a pattern that each vector repeats."""
+    atoms = [atom for atom in offset.unclamped().terms if var in atom.variables]
+    match atoms:
+        case [Quotient(inner=inner, numbers=[divisor])] if lanes % divisor == 0 and var.high >= lanes:
+            return inner.terms == {var: 1} and offset.unclamped().terms[atoms[0]] == 1
+    return False
 
 
 @cache
@@ -117,5 +127,6 @@ def vector_cost(found: Accesses, stores: Iterable[Index], var: Var, lanes: int) 
     vectors = sum(math.ceil((stop - start) / lanes) for start, stop in pairwise(edges))
     offsets = [*(load.offset for load in found.loads), *stores]
     strides = [stride_along(offset, var, len(edges) > 2 or size <= lanes) for offset in offsets]
-    memory = sum(access_cost(stride, min(lanes, size)) * repeats([offset]) for stride, offset in zip(strides, offsets))
+    costs = [access_cost(2 if is_spread(x, var, lanes) else n, min(lanes, size)) for x, n in zip(offsets, strides)]
+    memory = sum(cost * repeats([offset]) for cost, offset in zip(costs, offsets))
     return (memory + found.work + 1) * vectors / size

@@ -42,7 +42,9 @@ def layouts(
         if rows and d < row_axes(sizes, rows) and cuts:
             continue
         width = even_width(size, lanes, lanes * _registers_a_trip(math.prod(sizes), found, loops[d]))
-        yield Layout(axes.vector_cost(found, stores, loops[d], lanes), Nest(sizes, {d: width}, cuts, rows))
+        keeps_step = any(axes.is_spread(load.offset, loops[d], lanes) for load in found.loads)
+        nest = Nest(sizes, {d: width}, cuts, rows, keeps_step=keeps_step)
+        yield Layout(axes.vector_cost(found, stores, loops[d], lanes), nest)
         for outer in range(first, d):
             if tile := _tile(sizes, at, found, stores, lanes, outer, d):
                 yield Layout(tile.cost, replace(tile.nest, rows=rows))

@@ -27,6 +27,7 @@ class Nest:
     rows: int = 0  # as in `Job`
     # Trips of an axis with lanes that go innermost, so that a transpose reads and writes long stretches.
     blocks: dict[int, int] = field(default_factory=dict)
+    keeps_step: bool = False  # loads need every vector to start a whole number of vectors after the first
 
     @property
     def shared_axes(self) -> range:
@@ -58,7 +59,7 @@ class Nest:
         trips = math.prod(self.sizes[d] for d in shared)
         scale = trips // (self.rows or trips)
         limits = (limits[0] * scale, limits[1] * scale) if limits and scale > 1 else limits
-        _Emitter(self, k, body, limits, may_repeat).loops((), ())
+        _Emitter(self, k, body, limits, may_repeat and not self.keeps_step).loops((), ())
 
 
 def row_axes(sizes: Dims, rows: int) -> int:

@@ -23,7 +23,7 @@ from hlow.cpu.strategy import TASK_COST, Frame, Job, Phase, Strategy
 from hlow.index import Index, Position, linearize, maps
 from hlow.index.accesses import Accesses, fresh_position, fresh_steps, results_at, trace
 from hlow.index.rounding import ceil_div, round_up
-from hlow.ir import Dims, Node, Shape
+from hlow.ir import Dims, DType, Node, Shape
 from hlow.ir.graph import post_order
 from hlow.passes.reducers import monoid_ops
 
@@ -100,7 +100,8 @@ class _Reduction:
         return Strategy(name, [first, self.nest.phase(chunks.emit_combination, chunks.count / 8)], chunks.nbytes)
 
     def reducer(self, frame: Frame) -> Reducer:
-        return Reducer(frame.element, self.node, keyed=self.job.target.is_x86)
+        truths = DType.integer(8 * self.job.target.vector_bytes // self.lanes, signed=False)
+        return Reducer(frame.element, self.node, keyed=self.job.target.is_x86, truths=truths)
 
     def partial(self, reducer: Reducer, at: Position, start: list[Value], stretch: Stretch | None) -> list[Value]:
         return self.steps.reduce(reducer, maps.reshaped(at, self.sizes, self.dims), start, stretch)
