@@ -142,7 +142,7 @@ def test_a_full_disk_costs_a_warning(compiles, monkeypatch):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "replace", fail)
+    monkeypatch.setattr(os, "replace", fail)
     with pytest.warns(RuntimeWarning, match="No space left"):
         assert hlow.compile(SCALE, "cpu")(X)[0].tolist() == [0, 2, 6, 12]
     assert not store.files()

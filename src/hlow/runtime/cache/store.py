@@ -12,7 +12,7 @@ import re
 import secrets
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -57,9 +57,9 @@ def largest_entry() -> int:
 
 def read(key: str) -> Entry | None:
     """An entry, unless it is missing or damaged, or someone else could have written it."""
-    path = folder() / f"{key}.hlow"
+    path = _path_of(key)
     try:
-        with path.open("rb") as file:
+        with open(path, "rb") as file:
             if not _is_private(os.fstat(file.fileno())):
                 return None
             data = file.read()
@@ -81,29 +81,24 @@ def write(key: str, entry: Entry) -> None:
     nbytes, home = max(sum(map(len, pieces)), _BLOCK), folder()
     if nbytes > largest_entry():
         return
-    draft = home / f"{key}.hlow.{secrets.token_hex(8)}"
+    draft = f"{_path_of(key)}.{secrets.token_hex(8)}"
     try:
         home.mkdir(0o700, parents=True, exist_ok=True)
         with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.writelines([_checksum(key, pieces), *pieces])
-        draft.replace(home / f"{key}.hlow")
+        os.replace(draft, _path_of(key))
         # A sweep looks at every file, so it is done only so often, by lot, which needs no count shared by processes.
         if secrets.randbelow(limit()) < nbytes * _SWEEPS_PER_FILL:
             _sweep()
     except OSError as error:
         with suppress(OSError):
-            draft.unlink()
+            os.unlink(draft)
         warnings.warn(f"hlow cannot write to its cache in {home}: {error.strerror}", RuntimeWarning, stacklevel=1)
 
 
 def files() -> dict[Path, os.stat_result]:
     """The cache's own files, and no others that the folder may hold."""
-    found = {}
-    for path in folder().glob("*.hlow*"):
-        if _OURS.fullmatch(path.name):
-            with suppress(FileNotFoundError):
-                found[path] = path.stat()
-    return found
+    return {folder() / name: status for name, status in _listing()}
 
 
 def clear() -> int:
@@ -116,11 +111,25 @@ def clear() -> int:
 
 def _sweep() -> None:
     """Keep the entries last used, leaving room for those that will come before the next sweep."""
-    room, now = limit() * 3 // 4, time.time()
-    for path, status in sorted(files().items(), key=lambda item: -item[1].st_mtime):
-        room -= max(status.st_size, _BLOCK)
-        if room < 0 if path.suffix == ".hlow" else now - status.st_mtime > _ABANDONED_AFTER:
-            path.unlink(missing_ok=True)
+    room, now, home = limit() * 3 // 4, time.time(), folder()
+    for age, nbytes, name in sorted((now - status.st_mtime, status.st_size, name) for name, status in _listing()):
+        room -= max(nbytes, _BLOCK)
+        if room < 0 if name.endswith(".hlow") else age > _ABANDONED_AFTER:
+            with suppress(FileNotFoundError):
+                os.unlink(os.path.join(home, name))
+
+
+def _listing() -> Iterator[tuple[str, os.stat_result]]:
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder()) as entries:
+        for entry in entries:
+            if _OURS.fullmatch(entry.name):
+                with suppress(FileNotFoundError):
+                    yield entry.name, entry.stat()
+
+
+def _path_of(key: str) -> str:
+    """Not a `Path`, which would add each name to Python's table of interned strings."""
+    return os.path.join(folder(), f"{key}.hlow")
 
 
 def _checksum(key: str, pieces: Sequence[Bytes]) -> bytes:
