@@ -38,8 +38,8 @@ def module_in(text):
 def compiles(module, device):
     """False if the module is refused. A small one is also run, and must give results of its own types."""
     try:
-        run = hlow.compile(module, device, cache=False, threads=1)
-        if _is_quick(module):
+        run = hlow.compile(module, device, cache=False, threads=1, replicas=_replicas_for(module))
+        if run.replicas == 1 and _is_quick(module):
             generator = np.random.default_rng(0)
             results = run(*[random_array(shape, generator) for shape in _some_shapes(module)])
             for result, shape in zip(results, module.entry.result_shape.leaves(), strict=True):
@@ -68,9 +68,16 @@ def _nodes(module):
     return [node for computation in module.computations() for node in computation.nodes]
 
 
+def _replicas_for(module):
+    """As many as its collectives name, if those are a few and the module does not say."""
+    groups = [x.attrs.get(name, ()) for x in _nodes(module) for name in ("replica_groups", "source_target_pairs")]
+    count = 1 + max((device for each in groups for group in each for device in group), default=0)
+    return count if 1 < count <= 8 and module.spread.devices == 1 else None
+
+
 def _is_quick(module):
     nodes = _nodes(module)
     grids = [leaf.dims for x in nodes for leaf in x.type.leaves()]
     grids += [[max(axis) for axis in x.attrs[name]] for x in nodes for name in ("window", "padding") if name in x.attrs]
-    ends = module.spread.devices == 1 and not any(x.op in _MAY_NOT_END for x in nodes)
+    ends = not any(x.op in _MAY_NOT_END for x in nodes)
     return ends and all(math.prod(filter(None, sizes)) <= _MOST_ELEMENTS_RUN for sizes in grids)
