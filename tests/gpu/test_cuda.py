@@ -69,7 +69,9 @@ def test_a_call_queues_its_work_and_reading_waits(gpu):
     x[...] = 0
     assert isinstance(y, hlow.Array) and gpu.count("cuLaunchKernel") == 2 and gpu.count("cuStreamSynchronize") == 0
     np.testing.assert_array_equal(y, X**4)
-    assert on_gpu.BACKEND.waiter("cuda:0") == (0xC0DE, y.__cuda_array_interface__["stream"])
+    run(y)
+    function, stream = on_gpu.BACKEND.waiter("cuda:0")
+    assert gpu.queue and ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t)(function)(stream) == 0 and not gpu.queue
 
 
 def test_pinned_memory_is_copied_before_a_call_returns(gpu):
@@ -186,6 +188,23 @@ def test_a_cuda_array_that_cannot_be_read_is_refused(gpu, change, device, messag
     gpu.devices, owner = 2, hlow.device_put(X, "cuda")
     with pytest.raises(hlow.ArgumentError, match=message):
         hlow.compile(SQUARE, device)(SimpleNamespace(__cuda_array_interface__=owner.__cuda_array_interface__ | change))
+
+
+def test_what_cannot_be_shared_is_refused(gpu):
+    x, run = hlow.device_put(X, "cuda"), hlow.compile(SQUARE, "cuda")
+    with pytest.raises(ValueError, match="without a copy"):
+        np.asarray(x, copy=False)
+    with pytest.raises(BufferError, match="cannot be exported"):
+        x.__dlpack__(dl_device=(2, 1))
+    with pytest.raises(hlow.ArgumentError, match="cannot be shared through DLPack: DLPack packs s4"):
+        run(Foreign(hlow.device_put(X.astype(ml_dtypes.int4), "cuda")))
+    with pytest.raises(hlow.ArgumentError, match=r"must be float32\[4,6\], not float32\[6,4\]"):
+        run(hlow.device_put(X.T, "cuda"))
+
+
+def test_a_driver_that_compiles_on_one_core_is_served(gpu):
+    gpu.version = 12080
+    np.testing.assert_array_equal(hlow.compile(SQUARE, "cuda")(X)[0], X * X)
 
 
 def own_kernel(config):

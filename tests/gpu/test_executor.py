@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -60,6 +61,25 @@ def test_a_python_custom_call_runs_on_the_host(device):
     hlow.register_custom_call("conjugate", np.conj, device=device)
     text = program('x = c64[2,3] parameter(0); ROOT y = c64[2,3] custom-call(x), custom_call_target="conjugate"')
     np.testing.assert_array_equal(hlow.compile(text, device)(X * 1j)[0], X * -1j)
+
+
+@on_cuda
+def test_jit_keeps_its_arrays_on_the_gpu(device):
+    f = hlow.jit(lambda x: (x @ x.T).cumsum(0), device=device)
+    y = f(f(X).block_until_ready())
+    want = (X @ X.T).cumsum(0)
+    np.testing.assert_array_equal(y, (want @ want.T).cumsum(0))
+
+
+@on_cuda
+def test_arrays_pass_to_and_from_another_library(device):
+    cupy = pytest.importorskip("cupy")
+    run = hlow.compile(program("x = f32[3,2] parameter(0); ROOT y = f32[3,2] multiply(x, x)"), device)
+    (y,) = run(cupy.asarray(X).T)
+    for shared in (cupy.from_dlpack(y), cupy.asarray(y)):
+        np.testing.assert_array_equal(shared.get(), X.T**2)
+    interface = SimpleNamespace(__cuda_array_interface__=y.__cuda_array_interface__)
+    np.testing.assert_array_equal(run(interface)[0], X.T**4)
 
 
 def floats_at(address):

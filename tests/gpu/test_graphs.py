@@ -177,6 +177,20 @@ def test_a_call_to_the_host_splits_the_graph_and_its_loop_is_driven_from_the_hos
     assert gpu.count("cuGraphAddNode") == 2
 
 
+def test_a_branch_and_a_loop_that_hold_a_factorisation_are_driven_from_the_host(cuda):
+    def solve(x):
+        return lax.linalg.triangular_solve(jnp.tri(12), x, left_side=True, lower=True) % 7
+
+    def trip(state):
+        i, x = state
+        return i + 1, lax.switch(i, [solve, step], x)
+
+    x = np.float32(state(0, 144).reshape(12, 12))
+    module = hlow.lower(lambda x, n: lax.while_loop(lambda state: state[0] < n, trip, (0, x)), x, np.int32(0))
+    assert_right(hlow.compile(module, "cuda")(x, 3), module, x, 3)
+    assert not cuda or not cuda.count("cuGraphAddNode")
+
+
 def test_transforms_are_captured(cuda):
     x = np.arange(12, dtype=np.float32)
     run = hlow.compile(hlow.lower(lambda x: jnp.fft.irfft(jnp.fft.rfft(x) * 2), x), "cuda")

@@ -218,6 +218,36 @@ def test_a_narrow_convolution_with_a_wide_result_is_done_in_f32_if_it_must_be(cu
     assert not cuda or [x.types for x in cuda.libraries["cudnn"].graphs] == [["float32"] * 2]
 
 
+GEMM = """a = {0}[5,8] parameter(0); b = {0}[8,6] parameter(1); c = {0}[5,6] parameter(2); bias = {0}[6] parameter(3)
+    ROOT y = {0}[5,6] custom-call(a, b, c, bias), custom_call_target="__cublas$lt$matmul", backend_config={{
+      "alpha_real": 2, "beta": 1, "epilogue": "BIAS_RELU", "precision_config": {{"algorithm": "{1}"}},
+      "dot_dimension_numbers": {{"lhs_contracting_dimensions": ["1"], "rhs_contracting_dimensions": ["0"]}}}}"""
+FUSED_CONV = """x = {0}[2,7,6,4] parameter(0); w = {0}[5,3,2,4] parameter(1); bias = {0}[5] parameter(2)
+    ROOT y = {0}[2,7,6,5] custom-call(x, w, bias), window={{size=3x2 pad=1_1x0_1}}, dim_labels=b01f_o01i->b01f,
+      custom_call_target="__cudnn$convBiasActivationForward", operand_precision={{{1},{1}}},
+      backend_config={{"conv_result_scale": 1, "activation_mode": "kRelu"}}"""
+
+
+@pytest.mark.parametrize(
+    ("body", "description"),
+    [
+        (GEMM.format("bf16", "ALG_UNSET"), f"relu(2.0 * {NARROW} + 1.0 * side + bias)"),
+        (GEMM.format("f32", "ALG_UNSET"), f"relu(2.0 * {PLAIN} in tf32 + 1.0 * side + bias)"),
+        (GEMM.format("f32", "ALG_DOT_F32_F32_F32"), f"relu(2.0 * {PLAIN} + 1.0 * side + bias)"),
+        (FUSED_CONV.format("f16", "default"), f"relu({CONV.replace('f32', 'f16')} + bias)"),
+        (FUSED_CONV.format("f32", "default"), f"relu({CONV} in tf32 + bias)"),
+        (FUSED_CONV.format("f32", "highest"), f"relu({CONV} + bias)"),
+    ],
+    ids=range(6),
+)
+def test_a_call_in_a_dump_of_xlas_is_one_library_call_again(body, description, cuda):
+    module = hlow.parse(Case(body, set()).text)
+    found, kernels = offloaded(module, matmul_precision="default")
+    assert (list(map(str, found)), kernels) == ([description], 0)
+    for device in ("cuda-sim", "cuda"):
+        check(module, device)
+
+
 def gelu_as_papers_have_it(x, cubic=0.044715):
     return 0.5 * x * (1 + jnp.tanh(np.float32(np.sqrt(2 / np.pi)) * (cubic * x * x * x + x)))
 

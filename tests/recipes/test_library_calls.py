@@ -151,6 +151,10 @@ def test_marks_do_nothing(target, device):
     np.testing.assert_array_equal(hlow.compile(program("f32[3]", target, ["f32[3]"]), device=device)(x)[0], x)
 
 
+def gemm(config, dtype="f32"):
+    return program(f"{dtype}[2,2]", "__cublas$gemm", [f"{dtype}[2]"] * 2, f", backend_config={json.dumps(config)}")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -170,6 +174,17 @@ def test_marks_do_nothing(target, device):
         (program("f32[4]", "Sharding", ["f32[2]"]), "the result is"),
         (program("f32[2,2]", "__cublas$gemm", ["f32[2,2]"] * 2, ', backend_config="{"'), "not JSON"),
         (program("f32[2,2]", "__cudnn$convForward", ["f32[2,2]"] * 2), "dim_labels"),
+        (gemm("[]"), "must be a JSON object"),
+        (gemm('{"beta": "much"}'), "beta in backend_config cannot be 'much'"),
+        (gemm('{"beta": 1}'), "do not fit 2 operands"),
+        (gemm('{"alpha_imag": 1}'), "cannot be scaled by 1j"),
+        (gemm('{"alpha_real": 0.5}', "s32"), "cannot be scaled by 0.5"),
+        (program("u32[2]", "cu_threefry2x32_ffi", ["s32[2]"] * 4), "expected u32"),
+        (program("s32[2]", "cu_lu_pivots_to_permutation", ["f32[2]"]), "vectors of s32"),
+        (program("f32[2,2]", "cu_cholesky_update_ffi", ["f32[2,2]", "f32[3]"]), "cannot update"),
+        (program("f32[2,2]", "tridiagonal_solve_perturbed_ffi", ["f32[3]"] * 3 + ["f32[2,2]"]), "cannot solve"),
+        (program("f32[2]", "ApproxTopK", ["f32[4]", "f32[]"], ffi("reduction_dim = 0 : i64")), "one comparator"),
+        (program("(f32[2,2], f32[2])", "Eigh", ["f32[2,2]"]), "lower,sort"),
     ],
     ids=lambda x: x if len(x) < 40 else "",
 )
@@ -192,6 +207,18 @@ def test_cublas_products():
     run_gpu_call("__cublas$gemm", 2 * a.T @ b + c / 2, a, b, c, gemm_backend_config=gemm)
     fused = gemm | {"beta": 0, "epilogue": "BIAS_GELU"}
     run_gpu_call("__cublas$lt$matmul", jax.nn.gelu(2 * a.T @ b + bias), a, b, bias, gemm_backend_config=fused)
+
+
+def test_cublas_triangular_solve():
+    a, b = np.tril(dominant(np.float32, 3, 3)), normal(np.float32, 3, 2)
+    options = {"left_side": True, "lower": True, "transpose_a": "TRANSPOSE"}
+    run_gpu_call("__cublas$triangularSolve", np.linalg.solve(a.T, b), a, b, **options)
+
+
+def test_cusolver_eigenvalues_are_packed_as_complex_numbers():
+    result = "(f32[2,2], c64[2], f32[2,2], f32[2,2], s32[])"
+    text = program(result, "cusolver_geev_ffi", ["f32[2,2]"], ffi("left = false, right = false"))
+    assert_close(hlow.compile(text, device="cpu")(np.float32([[1, -2], [2, 1]]))[1:2], [np.complex64([1 + 2j, 1 - 2j])])
 
 
 def test_cusolver_cholesky():

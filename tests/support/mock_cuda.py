@@ -48,6 +48,7 @@ class Driver(Graphs):
         self.devices, self.version, self.capacity = 1, 13000, 1 << 26
         self.memory, self.pinned, self.modules, self.events, self.queue = {}, set(), {}, {}, []
         self.contexts, self.handles, self.functions = 0, itertools.count(100), {}
+        self.synchronize = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t)(lambda x: self._StreamSynchronize(x) or 0)
 
     def __getattr__(self, name):
         found = getattr(real, name)
@@ -87,7 +88,7 @@ class Driver(Graphs):
         return self.version
 
     def _GetProcAddress(self, name, version, flags):
-        return {b"cuStreamSynchronize": 0xC0DE}[name], 0
+        return ctypes.cast({b"cuStreamSynchronize": self.synchronize}[name], ctypes.c_void_p).value, 0
 
     def _DeviceGet(self, number):
         return real.CUdevice(number)
@@ -171,8 +172,11 @@ class Driver(Graphs):
 
     def _ModuleLoadDataEx(self, image, count, options, values):
         assert image.endswith(b"\0") and count == len(options) == len(values)
+        given = {option.name.removeprefix("CU_JIT_"): value for option, value in zip(options, values)}
+        if "SPLIT_COMPILE" in given and self.version < 13000:
+            raise Failure("INVALID_VALUE")
         if b".entry" not in image:
-            values[0][:22] = b"line 1; fatal: not PTX"
+            given.get("ERROR_LOG_BUFFER", bytearray())[:22] = b"line 1; fatal: not PTX"
             raise Failure("INVALID_PTX")
         self.modules[handle := next(self.handles)] = image.decode()
         return real.CUmodule(handle)

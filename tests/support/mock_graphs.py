@@ -96,6 +96,7 @@ class Graphs:
         return real.CUgraphConditionalHandle(handle)
 
     def _GraphAddNode(self, graph, after, edges, count, node):
+        assert len(edges) == count, "CUDA 12's bindings want one for each"
         fields, kind = node.conditional, node.conditional.type.name.rpartition("_")[2]
         assert node.type.name.endswith("CONDITIONAL") and (kind == "SWITCH" or (kind, fields.size) == ("WHILE", 1))
         assert self.unused_conditions.pop(int(fields.handle)) == (int(graph), int(fields.ctx))

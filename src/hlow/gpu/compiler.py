@@ -91,7 +91,7 @@ class Code:
             fits = _is_generated(launch.node) and _largest_array(launch.node.attrs["calls"]) <= _MOST_ELEMENTS
             return self._choose(launch.node) if fits else None
 
-        loop, name = ResidentLoop(thunk, chosen), f"resident_loop_{len(self.signatures)}"
+        loop, name = ResidentLoop(thunk, chosen, self.target.tuning), f"resident_loop_{len(self.signatures)}"
         if not loop.is_possible:
             return None
         thread = self._dialect(Kernel(self._unit, name, index_type=S32), loop.threads, (1, 1))

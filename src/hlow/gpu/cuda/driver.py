@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 import threading
-import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from hlow import native
-from hlow.errors import DeviceError, ExecutionError, HlowError, Span, UnsupportedError
+from hlow.errors import DeviceError
 from hlow.gpu import dlpack
 from hlow.gpu.cuda import api, graphs
 from hlow.gpu.cuda.api import INSTEAD, bindings, call
 from hlow.gpu.cuda.libraries import Libraries
+from hlow.gpu.cuda.modules import Module
 from hlow.gpu.dialects.nvptx import NvidiaThread
 from hlow.gpu.driver import Driver, Function, HostArray, LibraryCall, PtxKernel, Signature, Work
 from hlow.gpu.offload.descriptions import Description
@@ -26,8 +25,6 @@ from hlow.ir import Node
 from hlow.target.gpus import describe_nvidia
 
 _OLDEST_DRIVER, _OLDEST_CAPABILITY = 12000, 80
-_LOG_BYTES = 1 << 13
-_STATIC_SHARED_BYTES = 48 << 10  # a kernel must ask to have more
 
 
 def device_count() -> int:
@@ -160,13 +157,12 @@ class Cuda(Driver):
                 self._releasing.release()
 
     def load(self, text: str, kernels: Sequence[Signature]) -> list[Function]:
-        module = _Module(self, native.emit_assembly(text, self.target), None)
+        module = Module(self, native.emit_assembly(text, self.target), None)
         return [module.function(x.name, (*x.grid, 1), (x.threads, 1, 1), 0) for x in kernels]
 
     def load_ptx(self, kernel: PtxKernel) -> Function:
-        return _Module(self, kernel.text, kernel.span).function(
-            kernel.name, kernel.grid, kernel.block, kernel.shared_bytes
-        )
+        module = Module(self, kernel.text, kernel.span)
+        return module.function(kernel.name, kernel.grid, kernel.block, kernel.shared_bytes)
 
     def routine(self, node: Node) -> LibraryCall | None:
         with self.current():
@@ -188,8 +184,8 @@ class Cuda(Driver):
         return with_graphs(steps, functools.partial(graphs.Graph, self), bases)
 
     @functools.cached_property
-    def setters(self) -> _Module:
-        return _Module(self, native.emit_assembly(graphs.SETTERS_TEXT, self.target), None)
+    def setters(self) -> Module:
+        return Module(self, native.emit_assembly(graphs.SETTERS_TEXT, self.target), None)
 
     def named(self, work: Work, name: str) -> Work:
         """Nsight's tools announce themselves by that variable."""
@@ -213,44 +209,6 @@ class _Current:
 def _within(annotation: AbstractContextManager[object], work: Work, addresses: Sequence[int]) -> None:
     with annotation:
         work(addresses)
-
-
-class _Module:
-    """PTX that the driver has compiled. It is unloaded when the last of its functions is dropped."""
-
-    def __init__(self, driver: Cuda, ptx: str, span: Span | None) -> None:
-        self.driver, self.span = driver, span
-        option, log = bindings().CUjit_option, bytearray(_LOG_BYTES)
-        options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
-        try:
-            self.handle = call("cuModuleLoadDataEx", ptx.encode(errors="replace") + b"\0", 2, options, [log, len(log)])
-        except ExecutionError as error:
-            said = log.partition(b"\0")[0].decode(errors="replace")
-            raise UnsupportedError(f"the driver cannot compile the PTX: {error}\n{said}".strip(), span) from None
-        weakref.finalize(self, _unload, driver, self.handle).atexit = False
-
-    def kernel(self, name: str) -> Any:
-        try:
-            return call("cuModuleGetFunction", self.handle, name.encode(errors="replace"))
-        except ExecutionError as error:
-            raise UnsupportedError(f"the PTX has no kernel {name!r}: {error}", self.span) from None
-
-    def function(self, name: str, grid: Sequence[int], block: Sequence[int], shared_bytes: int) -> Function:
-        handle = self.kernel(name)
-        if shared_bytes > _STATIC_SHARED_BYTES:
-            most = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call("cuFuncSetAttribute", handle, most, shared_bytes)
-        return functools.partial(self._launch, (handle, *grid, *block, shared_bytes))
-
-    def _launch(self, setup: Sequence[Any], addresses: Sequence[int], numbers: Sequence[int]) -> None:
-        kinds = (ctypes.c_void_p,) * len(addresses) + (ctypes.c_int,) * len(numbers)
-        call("cuLaunchKernel", *setup, self.driver.queue, ((*addresses, *numbers), kinds) if kinds else 0, 0)
-
-
-def _unload(driver: Cuda, module: Any) -> None:
-    with suppress(HlowError), driver.current():  # after a kernel's fault every call fails, and that has been reported
-        driver.wait()
-        call("cuModuleUnload", module)
 
 
 def _create_pool(number: int) -> Any:

@@ -60,7 +60,8 @@ class _Chain:
     def __init__(self, graph: Any) -> None:
         self.graph, self.last = graph, list[Any]()
 
-    def add(self, function: str, *arguments: Any, edges: Sequence[None] = ()) -> Any:
+    def add(self, function: str, *arguments: Any, has_edges: bool = False) -> Any:
+        edges = [[bindings().CUgraphEdgeData() for _ in self.last]] if has_edges else []  # each an ordinary one
         self.last = [call(function, self.graph, self.last, *edges, len(self.last), *arguments)]
         return self.last[0]
 
@@ -185,7 +186,7 @@ class _Builder:
         fields.type = getattr(cu.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}")
         fields.handle, fields.size, fields.ctx = handle, bodies, self.driver.context
         # CUDA 13 gave the plain name to the function that takes edges' data.
-        chain.add("cuGraphAddNode_v2" if hasattr(cu, "cuGraphAddNode_v2") else "cuGraphAddNode", node, edges=[None])
+        chain.add("cuGraphAddNode_v2" if hasattr(cu, "cuGraphAddNode_v2") else "cuGraphAddNode", node, has_edges=True)
         return [_Chain(int(body)) for body in fields.phGraph_out]
 
 

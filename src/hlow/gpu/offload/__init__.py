@@ -62,8 +62,9 @@ class Offload:
         plain = dots.offer(Dot(node), within.users[node]) if is_dot else convolutions.offer(Convolution(node))
         if plain is None:
             return None
-        liberties = Liberties(self._may_approximate(node), self.options.excess_precision)
-        may_use_tf32 = liberties.may_approximate and node.operands[0].dtype in (F32, C64)
+        is_loose, excess = self._is_loose(node), self.options.excess_precision
+        may_use_tf32 = is_loose and node.operands[0].dtype in (F32, C64)
+        liberties = Liberties(may_approximate=may_use_tf32 or (is_loose and excess), may_skip_roundings=excess)
         plain = plain.described(may_use_tf32=may_use_tf32, is_tuned=self.options.autotune)
         offers = extended(plain, within, taken, liberties)
         if node.dtype is F32 and node.operands[0].dtype.is_narrow_float:  # which cuDNN has no ready kernel for
@@ -79,6 +80,6 @@ class Offload:
         is_tiny = isinstance(product, Dot) and is_better_as_loops(product)  # however many there are in the batch
         return self.options.dot_strategy == "blas" or (work >= _WORTH_A_LIBRARY and not is_tiny)
 
-    def _may_approximate(self, node: Node) -> bool:
+    def _is_loose(self, node: Node) -> bool:
         asked = [self.options.matmul_precision, *map(str.lower, node.attrs["operand_precision"])]
         return "highest" not in asked and node.attrs.get("algorithm", "") in ("", "dot_tf32_tf32_f32")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from hlow.errors import HlowError
 from hlow.ir import Node
-from hlow.recipes.library_calls import factorisations, products, random_bits, selections, sweeps  # noqa: F401
+from hlow.recipes.library_calls import convolutions, factorisations, products, random_bits, selections, sweeps  # noqa: F401
 from hlow.recipes.library_calls.call import Call, recipe_for
 
 
