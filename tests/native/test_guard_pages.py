@@ -13,6 +13,7 @@ from support.workers import Isolated
 
 import hlow
 from hlow.cpu import program as emitter
+from hlow.host import flatten
 from hlow.interpreter import evaluate
 from hlow.ir import Op
 from hlow.ir.dtypes import S8, S32, S64, U8, U32, U64
@@ -57,6 +58,19 @@ def test_no_index_leaves_its_array(dtype):
     for starts in pairs[::2]:
         arguments = [*arrays, pairs, *map(np.asarray, starts)]
         np.testing.assert_equal(run_both_ways(program, arguments), evaluate(entry, arguments))
+
+
+@pytest.mark.parametrize("dtype", [S32, U32, S64, U64], ids=str)
+def test_no_index_leaves_a_scatter_that_threads_share(dtype):
+    entry = normalised(f"""
+        y = scatter(f32[50,512] parameter(0), {dtype}[3001,1] parameter(1), f32[3001,512] parameter(2)),
+        update_window_dims={{1}}, inserted_window_dims={{0}}, scatter_dims_to_operand_dims={{0}}, index_vector_dim=1,
+        to_apply=add""")
+    program, arguments = Fenced(entry, threads=8), whole_numbers(entry.parameter_shapes)
+    ends, others = wild_numbers(dtype)
+    arguments[1] = np.resize(np.array([*ends, *others, *range(52)], dtype.numpy), (3001, 1))
+    np.testing.assert_equal(run_both_ways(program, arguments), flatten(evaluate(entry, arguments)))
+    assert max(program.task_counts) > 2
 
 
 def test_indices_are_made_wild():

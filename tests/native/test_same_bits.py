@@ -39,6 +39,7 @@ CASES = {
         collapsed_slice_dims={{0}}, start_index_map={{0}}, index_vector_dim=1, slice_sizes={{1,64}}"""),
     "update": ("update", f"""i = {x("", 2, "s32")}
         y = dynamic-update-slice({x("1100,1001")}, {x("1000,900", 1)}, i, i)"""),
+    "tiny axis": ("unrolled", f"p = {x('400003,1')}  y = concatenate(p, negate(p), multiply(p, p)), dimensions={{1}}"),
     "whole sum": ("reduc", f"y = {total(x(3000017), 0)}"),
     "row sums": ("reduc", f"y = {total(x('2003,1001'), 1)}"),
     "few long rows": ("reduc", f"y = {total(x('3,700001'), 1)}"),
@@ -70,6 +71,9 @@ CASES = {
     "scatter": ("scatter", f"""y = scatter({x("16,50,32")}, {x("16,2000,1", 1, "s32")}, {x("16,2000,32", 2)}),
         update_window_dims={{2}}, inserted_window_dims={{1}}, scatter_dims_to_operand_dims={{1}}, index_vector_dim=2,
         input_batching_dims={{0}}, scatter_indices_batching_dims={{0}}, to_apply=add"""),
+    "collisions": ("scatter in bands", f"""y = scatter({x("50,512")}, {x("3001,1", 1, "s32")}, {x("3001,512", 2)}),
+        update_window_dims={{1}}, inserted_window_dims={{0}}, scatter_dims_to_operand_dims={{0}}, index_vector_dim=1,
+        to_apply=add"""),
     "pooling's gradient": ("select-and-scatter", f"""y = select-and-scatter({x("8,65,65,16")}, {x("8,32,32,16", 1)},
         {ZERO}), window={{size=1x3x3x1 stride=1x2x2x1}}, select={LESS}, scatter=add"""),
     "fft": ("fft", f"y = fft({x('301,360', 0, 'c64')}), fft_type=FFT, fft_length={{360}}"),
