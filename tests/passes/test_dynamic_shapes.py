@@ -257,6 +257,21 @@ def test_a_select_that_is_not_one_comparison_is_refused_over_a_dynamic_axis():
         run(lambda x: pool_gradient(x).with_attrs(select=select), [DYNAMIC])
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: build.concatenate([x, build.full(Shape(F32, (2**32, 6)), 0)], 0),
+        lambda x: build.reshape(build.broadcast(x, (*BOUNDS, 2**27), [0, 1]), [4, 2**15, 6 * 2**12]),
+        lambda x: build.pad(x, 0, [(2**32, -(2**32)), (0, 0)]),
+        lambda x: build.slice_along(x, 0, 0, 4, 2**32),
+        lambda x: make(Op.REDUCE_WINDOW, x, build.constant(0, F32), window=[WindowAxis(2, 2**32)] * 2, to_apply=ADD),
+    ],
+)
+def test_sizes_that_s32_cannot_count_are_refused(function):
+    with pytest.raises(UnsupportedError, match="dynamic sizes are s32"):
+        run(function, [DYNAMIC])
+
+
 def test_operands_must_agree():
     with pytest.raises(ExecutionError, match="add: the dynamic sizes of the operands differ"):
         run(lambda x, y: x + y, [DYNAMIC] * 2, np.ones((2, 2), np.float32), np.ones((2, 3), np.float32))

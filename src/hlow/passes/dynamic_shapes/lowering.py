@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from hlow.errors import ShapeError
+from hlow.errors import ShapeError, UnsupportedError
 from hlow.ir import Computation, Dims, Module, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.dtypes import S32
 from hlow.passes.dynamic_shapes import movement, reductions, reshapes
@@ -175,14 +175,26 @@ class _Lowering:
 
 
 def _checked(node: Node) -> Node:
-    """No shape rule has looked at the two custom calls."""
-    if node.op is Op.CUSTOM_CALL:
+    if max(_counts(node), default=0) > S32.max:
+        raise UnsupportedError(f"dynamic sizes are s32, and this {node.op} counts beyond 2^31 - 1", node.span)
+    if node.op is Op.CUSTOM_CALL:  # no shape rule has looked at these two
         sides = [x.type for x in node.operands], list(node.type.leaves())
         alone, with_sizes = sides if node.attrs["custom_call_target"] == "PadToStatic" else sides[::-1]
         if len(alone) != 1 or with_sizes != [x for a in alone[0].leaves() for x in (a, *[Shape(S32)] * a.rank)]:
             found = TupleShape(tuple(with_sizes))
             raise ShapeError(f"expected an array and an s32[] size for each of its axes, not {found}", node.span)
     return node
+
+
+def _counts(node: Node) -> Iterator[int]:
+    """Bounds on the numbers that a node's rule computes with."""
+    shapes = [shape for x in (node, *node.operands) for shape in x.type.leaves()]
+    longest = max((n for shape in shapes for n in shape.dims), default=0)
+    yield max(longest, node.shape.size) if node.op in (Op.RESHAPE, Op.DYNAMIC_RESHAPE) else longest
+    yield from (longest + stride for _, _, stride in node.attrs.get("slice", ()))
+    yield from (abs(low) + abs(high) + longest * gap for low, high, gap in node.attrs.get("padding", ()))
+    for w in node.attrs.get("window", ()):
+        yield max(abs(w.low) + abs(w.high) + longest * w.base_dilation, w.size * w.window_dilation, w.stride)
 
 
 def _static_only(node: Node, faults: Faults, operands: list[Padded]) -> tuple[Node, list[Dims]]:
