@@ -31,6 +31,7 @@ LOOPS = {
     "every other of an odd length": (lambda x: x[:, 1::2] - x[:, :-1:2], (3, 71)),
     "every third": (lambda x: x[:, 2::3], (3, 100)),
     "spread": (lambda x: lax.pad(x, 7.0, [(0, 0, 0), (3, 2, 1)]), (70, 301)),
+    "spread to an odd length": (lambda x: lax.pad(x, 7.0, [(0, 0, 0), (3, 1, 1)]), (70, 301)),
     "spread and cropped": (lambda x: lax.pad(x, 7.0, [(-5, -2, 3)]), (50_001,)),
     "reflect": (lambda x: jnp.pad(x, 3, "reflect"), (21, 75)),
     "moving sum": (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 12), (1, 1), "SAME"), (3, 141)),
@@ -51,7 +52,7 @@ def test_a_tiny_axis_is_written_out(name):
     assert strategy_names(normalised(lowered(*LOOPS[name]))) == ["unrolled loop"]
 
 
-@pytest.mark.parametrize("name", ["reflect", "moving sum", "spread"])
+@pytest.mark.parametrize("name", ["reflect", "moving sum", "spread", "spread to an odd length"])
 def test_borders_are_cut_off_so_that_the_rest_loads_whole_vectors(name):
     def gathers(body):
         return "masked.gather" in body.split(".latch:")[0]

@@ -32,15 +32,16 @@ def unrolled_strategy(job: Job, sizes: Dims, lanes: int, rival: float) -> Strate
         at = fresh_position(others)
         found = trace(job.fusion, [x for place in _places(job.fusion, at, sizes, axis) for x in place])
         along = axes.variables(at)[-1]
-        if found.size > _LONGEST_BODY or axes.cuts(found, along):
+        cuts = axes.cuts(found, along)
+        if found.size * (len(cuts) + 1) > _LONGEST_BODY or (cuts and len(others) == first):
             continue
-        strides = [(load.offset.stride(along), repeats([load.offset])) for load in found.loads]
+        strides = [(axes.stride_along(load.offset, along, bool(cuts)), repeats([load.offset])) for load in found.loads]
         # A place in a tiny group costs a shuffle or two, since the group is loaded once for all.
         loads = sum((3 if step == sizes[axis] else axes.access_cost(step, lanes)) * times for step, times in strides)
         stores = len(job.fusion.results) * sizes[axis] * (3 if axis == len(others) else 1)
         cost = (found.work + loads + stores + 1) / (lanes * sizes[axis])
         if cost * _MARGIN < rival:
-            nest, rival = Nest(others, {len(others) - 1: lanes}, rows=job.rows), cost * _MARGIN
+            nest, rival = Nest(others, {len(others) - 1: lanes}, cuts, job.rows), cost * _MARGIN
             best = Strategy("unrolled loop", [nest.phase(partial(_emit, nest, sizes, axis), cost * sizes[axis])])
     return best
 
