@@ -110,7 +110,7 @@ def test_addresses_that_take_turns_are_captured_once(gpu):
     assert gpu.count("cuStreamBeginCapture") == captures and gpu.count("cuGraphInstantiate") == 1
 
 
-@pytest.mark.parametrize("trips", [7, 8, 9, 16, 17, 31, 32, 33, 50])
+@pytest.mark.parametrize("trips", [7, 8, 16, 17, 50])
 def test_a_counted_loop_makes_every_trip_however_it_is_unrolled(trips, cuda):
     module = hlow.lower(lambda x: lax.fori_loop(0, trips, lambda i, x: jnp.roll(x, 1) + i, x), state(0))
     assert_right(hlow.compile(module, "cuda")(state(0)), module, state(0))

@@ -39,6 +39,7 @@ def installed(monkeypatch, runs=True):
     if runs:
         monkeypatch.setattr(on_gpu, "Code", functools.partial(_code_with_twin, mock, on_gpu.Code))
     api.bindings.cache_clear()
+    gc.freeze()  # so that the collection at the end looks only at what is new
     gc.disable()  # a finaliser must not call the mock while that is running queued work
     try:
         yield mock
@@ -47,6 +48,7 @@ def installed(monkeypatch, runs=True):
         on_gpu._gatherer.cache_clear()
         gc.enable()
         gc.collect()
+        gc.unfreeze()
         api.bindings.cache_clear()
     assert mock.contexts == 0 and not mock.captures
 
