@@ -38,7 +38,7 @@ SWEEPS = {
     "threads": ([128, 256, 512], ["stream", "bias_gelu", "rows", "softmax", "square_add"]),
     "waves": ([1, 4, 16, 64], ["stream", "transcendental", "layer_norm", "square_add", "embedding"]),
     "access_bytes": ([8, 16], ["stream", "rows", "heat_stencil"]),
-    "lane_budget": ([300, 600, 1200], ["random_normal", "transcendental", "bias_silu_bf16"]),
+    "lane_budget": ([300, 600, 1200], ["random_normal", "transcendental"]),
     "busy_threads": ([32, 128, 512], ["langevin_sampler", "lstm_gradient"]),
     "split_steps": ([8, 32, 128], ["langevin_sampler", "mlp_gradient"]),
     "split_waves": ([1, 2, 4], ["columns", "batch_statistics", "vector_matrix"]),

@@ -11,6 +11,7 @@ from support.random_programs import random_program
 
 import hlow
 from hlow.gpu import compiler
+from hlow.gpu.kernels import segments
 from hlow.ir import Op, Shape, build, make
 from hlow.ir.dtypes import S32
 from hlow.target.gpus import GFX942, SM_80
@@ -90,6 +91,12 @@ def test_an_element_past_two_to_the_32_is_found():
     run = hlow.compile(Case(body, set()).text, "cuda-sim")
     for start, clamped in ((2**32 + 5, 2**32 + 5), (2**62, 5 * 10**9 - 3000), (-(2**63), 0)):
         np.testing.assert_array_equal(run(start)[0], (clamped + np.arange(3000)) // 1000)
+
+
+@pytest.mark.parametrize("name", ["scatter that crowds one place", "scatter that misses most places"])
+def test_a_sorted_scatter_with_many_levels_of_pieces(name, monkeypatch):
+    monkeypatch.setattr(segments, "_PIECE", 5)
+    check(CASES[name], simulator(SM_80))
 
 
 def test_a_warp_has_all_read_a_scalar_before_one_lane_overwrites_it():
