@@ -11,6 +11,8 @@ import sys
 import time
 from pathlib import Path
 
+from targets import exit_status, hold
+
 FOLDER = Path(__file__).parents[1] / "examples"
 EXAMPLES = "gpt2", "flax_training", "diffrax_solve", "numpyro_nuts"
 PLATFORMS = "cpu", "hlow"
@@ -34,15 +36,17 @@ def main():
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
 
-    print(f"{'':28}{'XLA':>8}{'hlow':>8}{'ratio':>8}")
+    print(f"{'':34}{'XLA':>8}{'hlow':>8}{'ratio':>8}")
     for example in filter(re.compile(args.match).search, EXAMPLES):
         rounds = [[run(example, platform) for platform in PLATFORMS] for _ in range(args.rounds)]
         theirs, ours = (min(seconds for seconds, _ in side) for side in zip(*rounds))
-        print(f"{example + ', seconds':28}{theirs:8.2f}{ours:8.2f}{theirs / ours:7.2f}x", flush=True)
+        hold(ours < theirs, f"{example + ', seconds':28}{theirs:8.2f}{ours:8.2f}{theirs / ours:7.2f}x")
         theirs, ours = (max(rate for _, rate in side) for side in zip(*rounds))
         if theirs:
-            print(f"{example + ', tokens a second':28}{theirs:8.1f}{ours:8.1f}{ours / theirs:7.2f}x", flush=True)
+            figures = f"{theirs:8.1f}{ours:8.1f}{ours / theirs:7.2f}x"
+            hold(ours >= 1.3 * theirs, f"{example + ', tokens a second':28}{figures}")
 
 
 if __name__ == "__main__":
     main()
+    sys.exit(exit_status())

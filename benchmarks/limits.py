@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 from kernels import adam, columns, rows, square_add, stream
 from registry import Data
+from targets import exit_status, hold
 
 import hlow
 from hlow import native
@@ -89,22 +90,24 @@ def main():
         ours, copy = best_rates(
             compiled(*workload(Large(nbytes // 4, 1 if workload is adam else 2))), plain_copy(nbytes)
         )
-        print(f"{workload.__name__:12}{ours:7.1f} GB/s, {ours / copy:4.0%} of a copy's {copy:.1f}")
+        hold(ours >= 0.8 * copy, f"{workload.__name__:12}{ours:7.1f} GB/s, {ours / copy:4.0%} of a copy's {copy:.1f}")
 
     n = 2048
     ours, peak = best_rates(
         (2 * n**3, compiled(operator.matmul, *np.ones((2, n, n), np.float32))[1]), only_fmas(), rounds=40
     )
-    print(f"{'GEMM':12}{ours:7.1f} GFLOP/s, {ours / peak:4.0%} of the peak's {peak:.1f}")
+    hold(ours >= 0.85 * peak, f"{'GEMM':12}{ours:7.1f} GFLOP/s, {ours / peak:4.0%} of the peak's {peak:.1f}")
 
     x = np.ones(8, np.float32)
     run = hlow.compile(hlow.lower(lambda x, y: x * y + 1, x, x))
-    print(f"a tiny call: {min(timeit.repeat(lambda: run(x, x), number=100_000, repeat=5)) * 10:.2f} us")
+    microseconds = min(timeit.repeat(lambda: run(x, x), number=100_000, repeat=5)) * 10
+    hold(microseconds <= 1, f"a tiny call: {microseconds:.2f} us")
     for statement in ("import hlow", "import hlow; hlow.compile"):
         script = f"import time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
         seconds = min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5))
-        print(f"{statement}: {seconds:.3f} s")
+        hold(seconds < 0.25, f"{statement}: {seconds:.3f} s")
 
 
 if __name__ == "__main__":
     main()
+    sys.exit(exit_status())

@@ -5,12 +5,14 @@ python benchmarks/memory.py
 
 import resource
 import statistics
+import sys
 
 import jax
 import kernels  # noqa: F401
 import numpy as np
 import programs
 from registry import WORKLOADS, Data
+from targets import exit_status, hold
 
 import hlow
 from hlow.native.resources import usable_threads
@@ -34,7 +36,8 @@ def n_body(count):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     assert np.isfinite(run(*arguments)[0]).all()
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    print(f"N-body at {count}: {sum(scratch_bytes(module)) / 1e6:.2f} MB planned, peak RSS up {grown / 1e3:.1f} MB")
+    planned, used = sum(scratch_bytes(module)) / 1e6, grown / 1e3
+    hold(max(planned, used) < 50, f"N-body at {count}: {planned:.2f} MB planned, peak RSS up {used:.1f} MB")
 
 
 def main():
@@ -49,8 +52,9 @@ def main():
         ratios.append([(ours + PAGE) / (theirs + PAGE) for ours in (arena, arena + tiles)])
         print(f"{name:32}{theirs / 1e3:10.0f}{arena / 1e3:10.0f}{tiles / 1e3:10.0f}")
     arena, both = map(statistics.geometric_mean, zip(*ratios))
-    print(f"hlow over XLA, geometric mean: {arena:.2f} for the arena, {both:.2f} with the tiles")
+    hold(both <= 1, f"hlow over XLA, geometric mean: {arena:.2f} for the arena, {both:.2f} with the tiles")
 
 
 if __name__ == "__main__":
     main()
+    sys.exit(exit_status())

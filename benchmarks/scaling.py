@@ -5,12 +5,14 @@ python benchmarks/scaling.py
 
 import functools
 import random
+import sys
 import time
 import timeit
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from targets import exit_status, hold
 
 import hlow
 
@@ -51,11 +53,17 @@ def compile_seconds(instructions):
 
 def main():
     few, many = scan_seconds(2000), scan_seconds(20_000)
-    print(f"scan, 2,000 and 20,000 steps: {few * 1e3:.2f} and {many * 1e3:.2f} ms, {many / few:.1f} times")
+    hold(
+        many <= 12 * few,
+        f"scan, 2,000 and 20,000 steps: {few * 1e3:.2f} and {many * 1e3:.2f} ms, {many / few:.1f} times",
+    )
     compile_seconds(100)
     few, many = compile_seconds(5000), compile_seconds(50_000)
-    print(f"compile, 5,000 and 50,000 instructions: {few:.2f} and {many:.2f} s, {many / few:.1f} times")
+    hold(
+        many <= 13 * few, f"compile, 5,000 and 50,000 instructions: {few:.2f} and {many:.2f} s, {many / few:.1f} times"
+    )
 
 
 if __name__ == "__main__":
     main()
+    sys.exit(exit_status())
