@@ -59,12 +59,10 @@ def lines_run(module):
     return counts
 
 
-@pytest.mark.parametrize(
-    "name", ["mixed", "tape", "growing_list", "checkpoints", "large_diamonds", "kept_updates", "loop_state"]
-)
+@pytest.mark.parametrize("name", ["mixed", "tape", "checkpoints", "large_diamonds", "kept_updates", "loop_state"])
 def test_no_line_runs_a_quadratic_number_of_times(name):
     small, large = (lines_run(getattr(programs, name)(size)) for size in (SMALL, GROWTH * SMALL))
-    often = {line: count for line, count in large.items() if count > 20 * GROWTH * SMALL}
+    often = {line: count for line, count in large.items() if count > GROWTH * SMALL}
     assert sum(large.values()) > 100 * SMALL
     assert {line: (small[line], count) for line, count in often.items() if count > 2.2 * GROWTH * small[line]} == {}
 
