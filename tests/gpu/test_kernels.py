@@ -11,7 +11,6 @@ from support.random_programs import random_program
 
 import hlow
 from hlow.gpu import compiler
-from hlow.gpu.kernels import segments
 from hlow.ir import Op, Shape, build, make
 from hlow.ir.dtypes import S32
 from hlow.target.gpus import GFX942, SM_80
@@ -93,10 +92,15 @@ def test_an_element_past_two_to_the_32_is_found():
         np.testing.assert_array_equal(run(start)[0], (clamped + np.arange(3000)) // 1000)
 
 
-@pytest.mark.parametrize("name", ["scatter that crowds one place", "scatter that misses most places"])
-def test_a_sorted_scatter_with_many_levels_of_pieces(name, monkeypatch):
-    monkeypatch.setattr(segments, "_PIECE", 5)
-    check(CASES[name], simulator(SM_80))
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 4), (2000, 5)])
+def test_a_deterministic_scatter_adds_strictly_in_order(rows, width):
+    rng = np.random.default_rng(0)
+    table, indices = np.zeros((rows, width), np.float32), rng.integers(0, min(rows, 3), 1001, np.int32)
+    updates = rng.standard_normal((1001, width), np.float32)
+    module = hlow.lower(lambda x, i, u: x.at[i].add(u), table, indices, updates)
+    (got,) = hlow.compile(module, "cuda-sim", deterministic=True)(table, indices, updates)
+    np.add.at(table, indices, updates)
+    np.testing.assert_array_equal(got, table)
 
 
 def test_a_warp_has_all_read_a_scalar_before_one_lane_overwrites_it():

@@ -1,18 +1,17 @@
 """A scatter whose results repeat: updates are sorted by destination, and one thread applies each segment in order.
 
-A crowded destination must not leave one thread with all the work. So, if the combiner is known to be associative,
-each aligned piece that lies within one segment is combined beforehand, and so are pieces of pieces.
+A scatter may not reassociate, so a crowded destination is still one thread's work. That thread loads several updates
+ahead, and waits only for the combiner.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from hlow.codegen.buffers import Buffer
 from hlow.codegen.folds import Values
-from hlow.codegen.indices import as_index, counting, lane_indices, value_of
+from hlow.codegen.indices import as_index, lane_indices, value_of
 from hlow.codegen.values import Value
 from hlow.gpu.kernels.orderings import Ordering, key_type
 from hlow.gpu.kernels.sort import ordered
@@ -23,28 +22,23 @@ from hlow.gpu.teams import Running
 from hlow.index import ZERO, Index, delinearize
 from hlow.ir import Shape
 from hlow.ir.dtypes import S32
-from hlow.passes.reducers import monoid_ops
 
-_PIECE = 128  # a shorter segment is applied strictly one update at a time
+_AHEAD = 16  # elements
 
 
 def strategy(job: Job, updates: Updates) -> Strategy:
     segments = _Segments(job, updates)
     sort = ordered(job, segments)
-    pieces = [segments.phase(count, segments.total_piece, n) for n, count in enumerate(segments.counts) if n]
     # A thread to each destination keeps them all busy, unless most destinations get nothing.
     if 2 * segments.nowhere <= updates.length:
         last = segments.phase(segments.nowhere, segments.apply_by_key)
     else:
         last = segments.phase(updates.length, segments.apply_by_rank)
-    return Strategy("scatter by sorted segments", [*sort.phases, *pieces, last], [*sort.scratch, *segments.scratch])
+    return Strategy("scatter by sorted segments", [*sort.phases, last], [*sort.scratch, *segments.scratch])
 
 
 class _Segments(Ordering):
-    """A record is a destination, and then the update itself or, if that has several columns, its number.
-
-    Level 0 is the sorted updates, and each other level has the pieces of the one below.
-    """
+    """A record is a destination, and then the update itself or, if that has several columns, its number."""
 
     def __init__(self, job: Job, updates: Updates) -> None:
         self.job, self.updates = job, updates
@@ -56,16 +50,11 @@ class _Segments(Ordering):
         self.key_dtypes, self.update_dtypes = [key_type(self.key_bits)], [x.dtype for x in updates.updates]
         self.dtypes = self.key_dtypes + (self.update_dtypes if updates.width == 1 else [S32])
         self.lanes = widest_lanes(job, row_length(updates.separate))
-        self.counts = [self.length]  # at each level
-        while monoid_ops(updates.combiner) and self.counts[-1] >= 2 * _PIECE:
-            self.counts.append(self.counts[-1] // _PIECE)
-        pieces = [Shape(dtype, (self.lines, n, updates.width)) for n in self.counts[1:] for dtype in self.update_dtypes]
-        self.scratch = [Shape(dtype, (self.lines, self.length)) for dtype in self.dtypes] + pieces
+        self.scratch = [Shape(dtype, (self.lines, self.length)) for dtype in self.dtypes]
 
-    def _arrays(self, frame: Frame, level: int) -> Sequence[Buffer]:
+    def _records(self, frame: Frame) -> Sequence[Buffer]:
         """The scratch ahead of these is the sort's."""
-        own, records, each = frame.scratch[-len(self.scratch) :], len(self.dtypes), len(self.update_dtypes)
-        return own[records + (level - 1) * each :][:each] if level else own[:records]
+        return frame.scratch[-len(self.scratch) :]
 
     def read(self, frame: Frame, line: Index, i: Index) -> Values:
         k, update = frame.k, self.updates.at(frame, line, i, ZERO)
@@ -73,41 +62,27 @@ class _Segments(Ordering):
         return [key, *(self.updates.values(frame, update) if self.updates.width == 1 else [value_of(k, i, S32)])]
 
     def write(self, frame: Frame, line: Index, rank: Index, record: Values) -> None:
-        store_all(self._arrays(frame, 0), (line, rank), record)
+        store_all(self._records(frame), (line, rank), record)
 
-    def phase(self, count: int, emit: Callable[..., None], *arguments: int) -> Phase:
+    def phase(self, count: int, emit: Callable[[Frame, Index, Index, Index], None]) -> Phase:
         """A launch that calls `emit` on each line, each number below `count`, and each run of columns."""
         grid = self.lines, count, self.updates.width // self.lanes
 
         def emit_item(frame: Frame, number: Index) -> None:
             line, i, run = delinearize(number, grid)
-            emit(frame, line, i, run * self.lanes + lane_indices(self.lanes)[0], *arguments)
+            emit(frame, line, i, run * self.lanes + lane_indices(self.lanes)[0])
 
         return spread(self.job, math.prod(grid), emit_item)
 
     def _key(self, frame: Frame, line: Index, rank: Index) -> Value:
-        return self._arrays(frame, 0)[0][line, rank.clamp(0, self.length - 1)]
+        return self._records(frame)[0][line, rank.clamp(0, self.length - 1)]
 
-    def _item(self, frame: Frame, line: Index, i: Index, column: Index, level: int) -> Values:
-        """An update, or a piece's total."""
-        arrays = self._arrays(frame, level)
-        if level:
-            return load_all(arrays, line, i, column)
-        carried = load_all(arrays[1:], line, i)
+    def _update(self, frame: Frame, line: Index, rank: Index, column: Index) -> Values:
+        carried = load_all(self._records(frame)[1:], line, rank)
         if self.updates.width == 1:
             return carried
-        return self.updates.values(
-            frame, self.updates.at(frame, line, as_index(carried[0], 0, self.length - 1), column)
-        )
-
-    def total_piece(self, frame: Frame, line: Index, piece: Index, column: Index, level: int) -> None:
-        k, span, item = frame.k, _PIECE**level, partial(self._item, frame, line, column=column, level=level - 1)
-        key = self._key(frame, line, piece * span)
-        with k.when(key.ne(self.nowhere) & key.eq(self._key(frame, line, piece * span + span - 1))):
-            totals = Running(k, item(piece * _PIECE), self.lanes)
-            with counting(k, 1, _PIECE) as i:
-                totals.set(self.updates.combine(frame, totals.get(), item(piece * _PIECE + i)))
-            store_all(self._arrays(frame, level), (line, piece, column), totals.get())
+        number = as_index(carried[0], 0, self.length - 1)
+        return self.updates.values(frame, self.updates.at(frame, line, number, column))
 
     def apply_by_key(self, frame: Frame, line: Index, key: Index, column: Index) -> None:
         wanted = value_of(frame.k, key).cast(self.dtypes[0])
@@ -138,20 +113,17 @@ class _Segments(Ordering):
         k, combiner, offset = frame.k, self.updates.combiner, key * self.unit + self.updates.column_offset(column)
         totals = Running(k, load_outputs(frame, offset), self.lanes)
 
-        def take(level: int, start: Value, stop: Value) -> None:
-            with between(k, start, stop, self.counts[level]) as i:
-                totals.set(self.updates.combine(frame, totals.get(), self._item(frame, line, i, column, level)))
+        def take(ranks: Sequence[Index]) -> None:
+            for update in [self._update(frame, line, rank, column) for rank in ranks]:
+                totals.set(self.updates.combine(frame, totals.get(), update))
 
-        def cover(level: int, start: Value, stop: Value) -> None:
-            """Take the whole pieces of a range from the level above, and its ragged ends from this one."""
-            if level + 1 < len(self.counts):
-                first, end = (start + (_PIECE - 1)) // _PIECE, stop // _PIECE
-                take(level, start, k.min(first * _PIECE, stop))
-                cover(level + 1, first, k.max(first, end))
-                start = k.max(first, end) * _PIECE
-            take(level, start, stop)
-
-        old = combiner.parameters[: len(self.update_dtypes)]
-        only_overwrites = not any(combiner.users[x] or x is combiner.root for x in old)
-        cover(0, stop - 1 if only_overwrites else start, stop)
+        old, ahead = combiner.parameters[: len(self.update_dtypes)], _AHEAD // self.lanes
+        if not any(combiner.users[x] or x is combiner.root for x in old):
+            start = stop - 1  # only the last update shows
+        elif 1 < ahead <= self.length:
+            with k.loop(start, stop - (ahead - 1), ahead) as first:
+                take([as_index(first, 0, self.length - ahead) + i for i in range(ahead)])
+            start = stop - (stop - start) % ahead
+        with between(k, start, stop, self.length) as rank:
+            take([rank])
         store_outputs(frame, offset, totals.get())
