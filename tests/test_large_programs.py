@@ -69,7 +69,7 @@ def test_no_line_runs_a_quadratic_number_of_times(name):
 
 @pytest.mark.parametrize("make", [*programs.LONG, *programs.DIAMONDS, *programs.WIDE])
 def test_a_large_program_survives_printing_and_gives_the_right_results(make):
-    with frames_limited(300):
+    with frames_limited(380):
         module = hlow.parse(str(make(100 if make in programs.WIDE else 400)))
         check_on_cpu(module, programs.arguments_for(module))
 

@@ -282,6 +282,23 @@ def nested_branches(depth):
     return b.build(nest(b.parameter("s32", SQUARE), depth))
 
 
+def nested_kernel(depth):
+    """Emitting one kernel takes many frames too: here a deep one, in the innermost loop."""
+    b = hlow.Builder()
+
+    def nest(x, levels):
+        if not levels:
+            for n in range(60):
+                x = b.concatenate(x, b.slice(x, slice=[(n // 2, n // 2 + 1)]) + 1, dimensions=[0])
+            return b.slice(b.reverse(x, dimensions=[0]), slice=[(0, 62, 61)])
+        return b.while_(x, condition=is_low, body=lambda y: nest(y, levels - 1) + 1)
+
+    def is_low(x):
+        return b.reshape(b.slice(x, slice=[(0, 1)]), dims=()) < 5
+
+    return b.build(nest(b.parameter("s32", (2,)), depth))
+
+
 def nested_calls(depth):
     b = hlow.Builder()
 
@@ -345,7 +362,7 @@ WIDE = (
     branches_with_own_arrays,
     in_stablehlo,
 )
-NESTED = (nested_loops, nested_branches, nested_calls, nested_reducers, nested_tuples)
+NESTED = (nested_loops, nested_branches, nested_kernel, nested_calls, nested_reducers, nested_tuples)
 
 
 def arguments_for(module):
