@@ -184,7 +184,7 @@ def test_c_can_fill_the_status_itself(device):
 
 @needs_c
 def test_the_documented_c_example(device, tmp_path):
-    (tmp_path / "halve.c").write_text(re.findall(r"```c\n(.*?)```", DOC, re.DOTALL)[0])
+    (tmp_path / "halve.c").write_text(re.findall(r'```c title="halve.c"\n(.*?)```', DOC, re.DOTALL)[0])
     subprocess.run(["cc", "-shared", "-fPIC", "halve.c", "-o", "halve.so"], cwd=tmp_path, check=True)
     hlow.register_custom_call("halve", tmp_path / "halve.so")
     run = hlow.compile(simple(", api_version=API_VERSION_STATUS_RETURNING", "s32[]", "halve"), device=device)

@@ -253,6 +253,13 @@ def test_lower_uses_no_other_platforms_library():
     assert "cu_" not in str(hlow.lower(jnp.linalg.inv, A))
 
 
+def test_a_program_that_comes_straight_from_jaxlib_is_compiled():
+    x = hlow.jit(jnp.negative)(X)
+    code = jax.export.export(jax.jit(jnp.square))(X).mlir_module_serialized
+    loaded = internals._platforms[x.device.platform]._load_bytecode(code)
+    assert hlow.compile(loaded.lowered.module)(X)[0].tolist() == (X * X).tolist() and loaded.table.settings
+
+
 def test_symbolic_sizes_come_by_way_of_export():
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
     with pytest.raises(hlow.UnsupportedError, match="mlir_module"):

@@ -16,6 +16,13 @@ from support import collectives
 rank, n, SUM, x = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, {SUM!r}, np.float32([1, 2])
 """
 
+# An abort runs no exit handler, so the lines that led to it would not count as covered.
+SAVING_COVERAGE = """
+from hlow.replicas import mpi
+if measuring := "coverage" in sys.modules and sys.modules["coverage"].Coverage.current():
+    mpi._abort = lambda process, abort=mpi._abort: (measuring.save(), abort(process))
+"""
+
 EVERY_COLLECTIVE = """
 cases = collectives.cases(n)
 for device, deterministic in ("cpu", False), ("cuda-sim", False), ("cpu", True):
@@ -97,7 +104,7 @@ def test_on_real_processes(count, script):
 )
 def test_a_mishap_on_one_rank_stops_the_other(mishap, message):
     script = f"run, other = hlow.compile(SUM), hlow.compile(SUM + ' z = negate(y)')\nrun(x)\nif rank: {mishap}\nrun(x)"
-    job = launch(2, "-c", PRELUDE + script)
+    job = launch(2, "-c", PRELUDE + SAVING_COVERAGE + script)
     assert job.returncode != 0
     assert message in job.stdout + job.stderr
 
