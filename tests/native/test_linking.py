@@ -1,17 +1,21 @@
 import ctypes
 import gc
+import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support.processes import run_script
 
 from hlow import ArgumentError, DeviceError, UnsupportedError
 from hlow.codegen.kernel import Unit
-from hlow.native import Library, emit_assembly, emit_object, host_target, link
+from hlow.native import Library, emit_assembly, emit_object, host_target, link, linker
 from hlow.native.invocation import call_host, invoke, poll
 from hlow.native.processors import host_features
 from hlow.native.routines import define
-from hlow.native.splitting import split
+from hlow.native.splitting import Part, split
 from hlow.native.threads import parallel_for
 from hlow.target import Target, describe_cpu
 
@@ -119,3 +123,72 @@ def test_the_runtime_compiles_for_arm(triple, monkeypatch):
     for routine in parallel_for, invoke, call_host, poll:
         define(unit, routine, defined)
     assert "fpcr" in emit_assembly(unit.text(), unit.target).lower()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on where Linux puts mappings")
+def test_code_may_land_on_both_sides_of_a_huge_array():
+    """Each child leaves a few more pages free above 8 GB, so that in turn every piece of code is the first below."""
+    script = """
+        import ctypes, mmap, os
+        import llvmlite.binding
+        import numpy as np
+        import hlow, hlow.runtime.driver, hlow.runtime.on_cpu
+
+        libc, word = ctypes.CDLL(None), ctypes.c_int64
+        libc.mmap.restype = word
+        reserve = lambda n: libc.mmap(word(0), word(n), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, word(0))
+        module = hlow.parse("HloModule m ENTRY e { x = f32[999] parameter(0) ROOT y = f32[999] exponential(x) }")
+        hlow.native.linker.usable_threads = lambda: 2
+        for pages in range(1, 7):
+            if os.fork() == 0:
+                spare, wall, size = reserve(pages * mmap.PAGESIZE), reserve(8 << 30), 1 << 26
+                while size >= mmap.PAGESIZE:
+                    if (plug := reserve(size)) < wall:
+                        libc.munmap(word(plug), word(size))
+                        size //= 2
+                libc.munmap(word(spare), word(pages * mmap.PAGESIZE))
+                os._exit(int(hlow.compile(module, cache=False)(np.zeros(999, np.float32))[0].sum()) - 999)
+            print(os.wait()[1])
+    """
+    assert run_script(script).split() == ["0"] * 6
+
+
+def test_ctrl_c_leaves_no_thread_at_work():
+    script = """
+        import signal, threading, time
+        from hlow.native.beside import beside
+
+        def work():
+            time.sleep(pause)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.05)
+            print("finished")
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for pause in 0, 0.05:
+            try:
+                with beside(work, goes_first=True):
+                    pass
+            except KeyboardInterrupt:
+                print("interrupted")
+    """
+    assert run_script(script).split() == ["finished", "interrupted"] * 2
+
+
+def test_an_interrupted_compile_starts_no_more_parts(monkeypatch):
+    caller, interrupted, emitted = threading.get_ident(), threading.Event(), []
+
+    def emit(text, target, optimise):
+        if threading.get_ident() == caller:
+            interrupted.set()
+            raise KeyboardInterrupt
+        interrupted.wait()
+        emitted.append(text)
+        time.sleep(0.01)  # LLVM lets go of the GIL too
+
+    monkeypatch.setattr(linker, "emit_object", emit)
+    monkeypatch.setattr(linker, "usable_threads", lambda: 2)
+    monkeypatch.setattr(linker, "split", lambda *_: [Part(str(i)) for i in range(200)])
+    with pytest.raises(KeyboardInterrupt):
+        linker.objects_of("", host_target())
+    assert len(emitted) < 199

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -19,23 +18,28 @@ def beside(work: Callable[[], T], *, goes_first: bool = False) -> Iterator[Futur
     The work needs the GIL to begin. Unless the block soon lets go of it, that takes `goes_first`.
     """
     outcome: Future[T] = Future()
-    started = threading.Event()
+    unstarted = _thread.allocate_lock()  # an `Event` can be left locked by Ctrl-C
+    unstarted.acquire()
 
     def run() -> None:
-        started.set()
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
+        unstarted.release()
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
 
     try:
-        _thread.start_new_thread(run, ())
+        try:
+            _thread.start_new_thread(run, ())
+        except RuntimeError:  # no thread can be started, as when Python is exiting
+            run()
         if goes_first:
-            started.wait()
-    except RuntimeError:  # no thread can be started, as when Python is exiting
-        run()
-    try:
+            unstarted.acquire()
         yield outcome
-    finally:
-        outcome.exception()
-    outcome.result()
+        outcome.result()
+    except BaseException:
+        # Even after Ctrl-C: the caller may go on to free what the work is using, or to exit under it.
+        if not outcome.cancel():
+            outcome.exception()
+        raise

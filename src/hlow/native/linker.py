@@ -56,7 +56,8 @@ def _place() -> tuple[Any, str]:
     try:
         return _PLACES.pop()
     except IndexError:
-        engine = llvm.create_lljit_compiler()
+        # LLVM's older linker maps each section by itself, and aborts if a huge array comes between two of them.
+        engine = llvm.create_lljit_compiler(use_jit_link=True)
         _PLACES.extend((engine, f"hlow{i}") for i in range(1, _LIBRARIES_TO_AN_ENGINE))
         return engine, "hlow"
 
@@ -92,9 +93,12 @@ def objects_of(text: str, target: Target, *, optimise: bool = True) -> list[byte
             emit(part)
 
     with ExitStack() as helpers:
-        for _ in new[1:threads]:
-            helpers.enter_context(beside(emit_pending))
-        emit_pending()
+        try:
+            for _ in new[1:threads]:
+                helpers.enter_context(beside(emit_pending))
+            emit_pending()
+        finally:
+            new.clear()  # after Ctrl-C, the others only finish the parts that they have begun
     return list(made.values())
 
 

@@ -30,7 +30,7 @@ class Part(NamedTuple):
 
 
 def split(text: str, most: int) -> list[Part]:
-    """A `Unit`'s text as at most `most` modules of like size, as many of cold code, and one a subroutine."""
+    """A `Unit`'s text as at most `most` modules of like size, as many of cold code, and one for each subroutine."""
     head, *items = _ENTITY.split(text)
     if any(item.startswith("@") and not _CONSTANT.match(item) for item in items):
         return [Part(text)]
@@ -43,22 +43,22 @@ def split(text: str, most: int) -> list[Part]:
     families: dict[str, dict[str, float]] = defaultdict(dict)
     for symbol, heading in headings.items():
         lines = sum(entities[x].count("\n") for x in {symbol} | (needs[symbol] - headings.keys()))
-        kind = families[symbol.partition("$")[0]] if SUBROUTINE in heading else cold if COLD in heading else hot
-        kind[symbol] = (_FUNCTION_COST + lines) * (_COLD_COST if kind is cold else 1)
+        if SUBROUTINE in heading:
+            families[symbol.partition("$")[0]][symbol] = _FUNCTION_COST + lines
+        elif COLD in heading:
+            cold[symbol] = (_FUNCTION_COST + lines) * _COLD_COST
+        else:
+            hot[symbol] = _FUNCTION_COST + lines
     if hot and sum(cold.values()) < _LEAST_COLD:
         hot, cold = hot | cold, {}
-    groups = [
-        *_balanced(hot, most),
-        *_balanced(cold, most),
-        *families.values(),
-    ]
+    groups = [*_balanced(hot, most), *_balanced(cold, most), *families.values()]
 
     def spelled(symbol: str, own: Container[str]) -> str:
         if symbol not in headings:
             return entities[symbol]
         if symbol in own:
             return entities[symbol].replace("define internal", "define", 1)
-        return "declare" + headings[symbol].removeprefix("define").removeprefix(" internal").replace(SUBROUTINE, "")
+        return _declaration(headings[symbol])
 
     def part(own: dict[str, float]) -> Part:
         symbols, first = sorted(set(own).union(*map(needs.__getitem__, own))), next(iter(own))
@@ -66,6 +66,12 @@ def split(text: str, most: int) -> list[Part]:
         return Part(module, own.keys() <= cold.keys(), SUBROUTINE in headings[first], sum(own.values()))
 
     return [part(own) for own in groups if own] or [Part(text)]
+
+
+def _declaration(heading: str) -> str:
+    """With no promise that the function is near: each part is mapped by itself, perhaps gigabytes away."""
+    signature = heading.removeprefix("define").removeprefix(" internal").removeprefix(" dso_local")
+    return "declare" + signature.replace(SUBROUTINE, "")
 
 
 def _inlined(text: str) -> set[str]:
@@ -81,7 +87,8 @@ def _needs(function: str, entities: dict[str, str], placed: Container[str]) -> s
         for symbol in _SYMBOL.findall(entities[pending.pop()]):
             if symbol in entities and symbol not in found:
                 found.add(symbol)
-                pending += [symbol] * (symbol not in placed)
+                if symbol not in placed:
+                    pending.append(symbol)
     return found
 
 
