@@ -30,8 +30,6 @@ PROGRAMS = [
     "x = f32[0] parameter(0)  z = f32[0] map(x, x), dimensions={0}, to_apply=add",
     "x = u8[0,4] parameter(0)  y = f32[0] bitcast-convert(x)",
     "x = c64[0] parameter(0)  y = u16[0,4] bitcast-convert(x)",
-    "x = u8[3,8] parameter(0)  y = f32[2,3]{0,1} bitcast(x)",
-    "x = s32[2,3]{0,1} parameter(0)  y = u8[4,6] bitcast(x)",
     "x = f32[0,2] parameter(0)  s = f32[2] parameter(1) y = batch-norm-training(x, s, s), epsilon=0.1, feature_index=1",
     RAGGED,
     "x = bf16[2,3] parameter(0)  w = f16[3] parameter(1)"
@@ -66,3 +64,12 @@ def test_a_long_ragged_axis_is_counted_in_64_bits(rows, index):
         if node.op is Op.DYNAMIC_UPDATE_SLICE
     ]
     assert starts == [index]
+
+
+@pytest.mark.parametrize("device", ["interpreter", "cpu"])
+def test_a_bitcast_between_widths_keeps_the_bytes_in_memory_order(device):
+    stored = np.arange(24, dtype=np.uint8)
+    by_columns = stored.view("<i4").reshape(3, 2).T
+    (wide,) = hlow.compile("y = s32[2,3]{0,1} bitcast(u8[3,8] parameter(0))", device)(stored.reshape(3, 8))
+    (narrow,) = hlow.compile("y = u8[4,6] bitcast(s32[2,3]{0,1} parameter(0))", device)(by_columns)
+    assert wide.tolist() == by_columns.tolist() and narrow.ravel().tolist() == stored.tolist()
