@@ -37,7 +37,10 @@ def main():
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     arguments.findings.mkdir(parents=True, exist_ok=True)
-    (Worker(arguments).fuzz if arguments.worker else lambda: supervise(arguments))()
+    if arguments.worker:
+        Worker(arguments).fuzz()
+    else:
+        supervise(arguments)
 
 
 def supervise(arguments):

@@ -174,6 +174,11 @@ def test_sizes_are_not_folded_from_a_call_that_may_never_end():
         parse(text)
 
 
+def test_a_program_for_too_many_devices_is_refused():
+    with pytest.raises(UnsupportedError, match="limit is 1,048,576"):
+        parse(f"HloModule m, replica_count=2048, num_partitions=1024\n{X}")
+
+
 LONG = 300_000
 HOSTILE = {
     "comments that never end": "c = f32[1] constant({" + "/* " * LONG + "})",

@@ -7,6 +7,7 @@ from support.texts import function, interpret, tensor
 
 import hlow
 from hlow.frontends import parse
+from hlow.frontends.text import parse_tests, split_tests
 from hlow.ir import Op
 from hlow.ir.attributes import Alias
 
@@ -63,6 +64,7 @@ CASES = {
         M > 2,
     ),
     "constant like": ('%r = "chlo.constant_like"(%a) {value = 1.5 : f32} : ($A) -> $R', [V], V * 0 + 1.5),
+    "integer like": ('%r = "chlo.constant_like"(%a) {value = -3 : i8} : ($A) -> $R', [BYTES], np.int8([-3] * 3)),
     "is inf": ("%r = chlo.is_neg_inf %a : $A -> $R", [np.array([np.inf, -np.inf])], np.array([False, True])),
     "promoting reducer": (
         "%z = stablehlo.constant dense<0> : tensor<i8>\n"
@@ -341,6 +343,38 @@ def test_aliases_that_cannot_be_followed_are_dropped():
     assert parse(f"func.func @main({arguments}) -> ({types}) {{ return %a0, %a1 : {types} }}").aliases == (
         Alias((1,), 1, ()),
     )
+
+
+@pytest.mark.parametrize(
+    "bits",
+    [
+        "stablehlo.rng_bit_generator %a, algorithm = THREE_FRY : ($A) -> ($A, $R)",
+        """stablehlo.custom_call @stablehlo.dynamic_rng_bit_generator(%a, %n)
+          {rng_algorithm = #stablehlo<rng_algorithm THREE_FRY>} : ($A, tensor<1xi32>) -> ($A, tensor<?xui32>)""",
+    ],
+)
+def test_random_bits_are_hlos(bits):
+    state = np.uint64([1, 2])
+    body = f"%n = stablehlo.constant dense<5> : tensor<1xi32>\n%s, %r = {bits}"
+    hlo = "s = u64[2] parameter(0) r = (u64[2], u32[5]) rng-bit-generator(s), algorithm=rng_three_fry"
+    (result,) = interpret(function(body, state, result="tensor<5xui32>"), state)
+    np.testing.assert_array_equal(result, interpret(hlo, state)[1], strict=True)
+
+
+def test_a_custom_calls_tuple_and_computations():
+    body = """%r = stablehlo.custom_call @f(%a) {called_computations = [@twice],
+      result_layouts = [dense<[0, 1]> : tensor<2xindex>]} : ($A) -> $R"""
+    twice = function("%r = stablehlo.add %a, %a : $A", V, result=tensor(V)).replace("@main", "private @twice")
+    root = parse(function(body, M, result=f"tuple<{tensor(M)}>") + twice).entry.root
+    assert str(root.type) == "(f32[2,3]{0,1})" and [callee.root.op for callee in root.callees] == [Op.ADD]
+
+
+def test_each_part_of_a_test_file_gives_its_programs():
+    def constant(name, value):
+        return function(f"%r = stablehlo.constant dense<{value}> : $R", result="tensor<i32>").replace("main", name)
+
+    parts = split_tests(f"{constant('a', 1)}{constant('b', 2)}// -----\n{constant('main', 3)}", "tests.mlir")
+    assert [[interpret(module)[0] for module in parse_tests(*part)] for part in parts] == [[1, 2], [3]]
 
 
 def test_a_splat_takes_no_memory():
