@@ -192,3 +192,25 @@ def test_an_interrupted_compile_starts_no_more_parts(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         linker.objects_of("", host_target())
     assert len(emitted) < 199
+
+
+def test_unoptimised_vectors_compile_for_arm():
+    """Broadcasts of three elements, on which LLVM's quickest instruction selector aborts or spins."""
+    script = """
+        import signal
+        from hlow.native import emit_object
+        from hlow.target import describe_cpu
+
+        signal.setitimer(signal.ITIMER_VIRTUAL, 20)
+        for lanes, element in (18, "i16"), (12, "i32"):
+            three, picks = f"<3 x {element}>", ", ".join(f"i32 {i % 3}" for i in range(lanes))
+            text = f'''define void @f(ptr %p) noinline optnone {{
+                %x = load {three}, ptr %p, align 2
+                %y = shufflevector {three} %x, {three} poison, <{lanes} x i32> <{picks}>
+                store <{lanes} x {element}> %y, ptr %p, align 2
+                ret void
+            }}'''
+            target = describe_cpu("arm64-apple-macosx13.0", "apple-m1", frozenset({"neon"}))
+            print(emit_object(text, target, optimise=False)[:4].hex())
+    """
+    assert run_script(script).split() == ["cffaedfe"] * 2

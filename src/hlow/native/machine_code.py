@@ -17,6 +17,7 @@ from hlow.native.processors import host_features, host_target
 from hlow.target import Target
 
 _INTRINSIC = re.compile(r"@llvm\.([\w.]+)")
+_VECTOR = re.compile(r"<\d+ x ")
 _ARCHITECTURES = {"x86": ("x86_64",), "aarch64": ("aarch64", "arm64"), "nvvm": ("nvptx",), "amdgcn": ("amdgcn",)}
 # What an x86 intrinsic needs, by how its name goes on; the first match decides.
 _X86_NEEDS = {
@@ -33,7 +34,7 @@ _X86_NEEDS = {
 }
 _NEEDS_LIBM = frozenset({"exp", "exp2", "exp10", "log", "log2", "log10", "pow", "sin", "cos", "tan", "tanh", "atan2"})
 
-_IDLE_MACHINES: dict[tuple[Target, bool], list[Any]] = {}
+_IDLE_MACHINES: dict[tuple[Target, int], list[Any]] = {}
 
 
 def emit_object(text: str, target: Target, *, optimise: bool = True) -> bytes:
@@ -51,7 +52,8 @@ def _emit(text: str, target: Target, *, optimise: bool, is_object: bool) -> byte
     import llvmlite.binding as llvm
 
     _check_intrinsics(text, target)
-    with _machine(target, optimise) as machine, llvm.create_context() as context, _parsed(text, context) as module:
+    level = _level(text, target, optimise)
+    with _machine(target, level) as machine, llvm.create_context() as context, _parsed(text, context) as module:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         with llvm.ffi.OutputString() as error:
             is_invalid = _unlocked("VerifyModule")(module, error)
@@ -64,6 +66,13 @@ def _emit(text: str, target: Target, *, optimise: bool, is_object: bool) -> byte
     data = ctypes.string_at(api.LLVMPY_GetBufferStart(buffer), api.LLVMPY_GetBufferSize(buffer))
     api.LLVMPY_DisposeMemoryBuffer(buffer)
     return data
+
+
+def _level(text: str, target: Target, optimise: bool) -> int:
+    """At level 0, AArch64 has another instruction selector, which aborts or never ends on some vectors."""
+    if optimise:
+        return 2 if target.is_gpu else 1
+    return 0 if target.is_x86 or not _VECTOR.search(text) else 1
 
 
 def _unlocked(name: str) -> Any:
@@ -99,13 +108,13 @@ def _tidy(module: Any, machine: Any) -> None:
 
 
 @contextmanager
-def _machine(target: Target, optimise: bool) -> Iterator[Any]:
+def _machine(target: Target, level: int) -> Iterator[Any]:
     """A target machine that no other thread is using. They are kept, since the first use of each is slow."""
-    idle = _IDLE_MACHINES.setdefault((target, optimise), [])
+    idle = _IDLE_MACHINES.setdefault((target, level), [])
     try:
         machine = idle.pop()
     except IndexError:
-        machine = _new_machine(target.triple, target.processor, target.features, (2 if target.is_gpu else 1) * optimise)
+        machine = _new_machine(target.triple, target.processor, target.features, level)
     yield machine
     idle.append(machine)
 
