@@ -5,7 +5,7 @@ from jax import lax
 from support.pipeline import check_on_cpu, normalised
 
 import hlow
-from hlow.codegen.kernel import Unit
+from hlow.codegen.kernel import COLD, Unit
 from hlow.cpu.kernels import Kernels
 from hlow.cpu.tiers import cold_functions
 from hlow.native import host_target
@@ -73,3 +73,13 @@ def test_cold_functions_get_a_module_of_their_own_when_there_are_enough():
         return sorted(part.is_cold for part in split(text, 1) if not part.is_subroutine)
 
     assert (kinds(0), kinds(12)) == ([False], [False, True])
+
+
+@pytest.mark.parametrize(("count", "is_cold"), [(20, True), (400, False)])
+def test_a_function_that_would_take_much_stack_is_optimised(count, is_cold):
+    powers = "".join(f"x{i + 1} = f32[64] power(x{i}, x0)\n" for i in range(count))
+    rest = (
+        f"y = f32[9999999] parameter(1)  z = f32[9999999] sine(y)  ROOT r = (f32[64], f32[9999999]) tuple(x{count}, z)"
+    )
+    text = driver.plan_for_cpu(normalised(f"x0 = f32[64] parameter(0) {powers} {rest}"), Options(), frozenset())[1].text
+    assert (COLD in max(text.split("\ndefine"), key=len)) == is_cold

@@ -20,12 +20,15 @@ from hlow.cpu.strategy import Frame, Job, Phase, Strategy
 from hlow.index.rounding import round_up
 from hlow.ir import Computation, DType, Node
 from hlow.options import Options
+from hlow.passes.dots.tiles import USUAL_ROWS
 from hlow.passes.fuse import hero_of
 from hlow.plan.values import Value as Result
 from hlow.plan.values import steps_of, value_of
+from hlow.target.alignment import aligned
 
 _FIRST_ARRAY = 2
-_DOT_TILE_ROWS = 6  # of a GEMM's register tile
+# Unoptimised, a function takes up to a dozen bytes of stack for each value; and a thread may have only 512 kB.
+_MOST_COLD_VALUES = 20_000
 _LEAST_DOT_ROWS = 48  # in a tile, so that reading the right operand again costs little beside the products
 
 
@@ -77,13 +80,12 @@ class Kernels:
         inputs, outputs = arrays[: len(fusion.parameters)], arrays[len(fusion.parameters) :]
 
         def imported(name: str) -> Pointer:
-            return arguments.load_pointer(0, readonly=True).load_pointer(
-                self.imports.setdefault(name, len(self.imports))
-            )
+            slot = self.imports.setdefault(name, len(self.imports))
+            return arguments.load_pointer(0, readonly=True).load_pointer(slot)
 
         element = Elemental(k, dict(zip(fusion.parameters, inputs)))
         phase.emit(Frame(k, fusion, element, inputs, outputs, arguments.load_pointer(1), local, begin, end, imported))
-        k.finish(attributes=COLD * (phase in self.cold))
+        k.finish(attributes=COLD if phase in self.cold and k.names <= _MOST_COLD_VALUES else "")
         return Function(f"@{k.name}", phase)
 
     def _pipeline(self, job: Job) -> Strategy:
@@ -98,11 +100,11 @@ class Kernels:
         has_dot = any(hero_of(stage.attrs["calls"]) for stage in stages)
         tile = max(job.target.l1_bytes // (2 * max(row_bytes.values())), _LEAST_DOT_ROWS if has_dot else 1)
         tile = min(tile, max(rows // 16, 1))
-        tile = round_up(tile, math.lcm(_DOT_TILE_ROWS if has_dot else 1, *(phase.multiple for phase in phases)))
+        tile = round_up(tile, math.lcm(USUAL_ROWS if has_dot else 1, *(phase.multiple for phase in phases)))
         offsets, local_bytes = {}, 0
         for value in made:
             if value not in exported:
-                offsets[value], local_bytes = local_bytes, local_bytes + round_up(tile * row_bytes[value], 64)
+                offsets[value], local_bytes = local_bytes, local_bytes + aligned(tile * row_bytes[value])
 
         def emit(frame: Frame) -> None:
             k = frame.k
@@ -111,11 +113,9 @@ class Kernels:
                 def address(value: Result) -> Pointer:
                     if value in offsets:  # placed so that the tile's first row falls on its start
                         return frame.local.at(offsets[value] - top * row_bytes[value])
-                    return (
-                        frame.outputs[exported[value]]
-                        if value in exported
-                        else frame.inputs[value.node.attrs["number"]]
-                    ).pointer
+                    if value in exported:
+                        return frame.outputs[exported[value]].pointer
+                    return frame.inputs[int(value.node.attrs["number"])].pointer
 
                 for stage in stages:
                     arrays = [value_of(x) for x in stage.operands] + [value for value in made if value.node is stage]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from hlow.index.rounding import ceil_div
 from hlow.options import Options
 from hlow.passes.dots.products import Product
 from hlow.target import Target
 
+USUAL_ROWS = 6
 _MOST_ROWS = 8  # each takes a register for its address
 _SUMS_IN_FLIGHT = 8  # two multiply-adds start in each cycle, and take four
 _WORTH_ANOTHER_KERNEL = 1.03  # products with the same tile share its code
@@ -21,7 +23,7 @@ class Tile(NamedTuple):
 def choose_tile(product: Product, target: Target, options: Options) -> Tile:
     """The usual tile for the target, unless another wastes much less on this shape."""
     lanes = target.lanes(product.accumulator)
-    usual = 6, target.vector_registers // 8
+    usual = USUAL_ROWS, target.vector_registers // 8
     spare = 1 if product.accumulator.is_float and target.has_fma else 2  # for a row's element, and for a product
     widths = [n for n in range(1, 5) if n * lanes == product.panel_width] or range(1, 5)
     fitting = [
@@ -33,9 +35,9 @@ def choose_tile(product: Product, target: Target, options: Options) -> Tile:
 
     def cost(shape: tuple[int, int]) -> float:
         rows, vectors = shape
-        whole, rest = divmod(-(-product.columns // lanes), vectors)
+        whole, rest = divmod(ceil_div(product.columns, lanes), vectors)
         row_of_tiles = whole * _step_cost(rows, vectors) + (_step_cost(rows, rest) if rest else 0)
-        return -(-product.rows // rows) * row_of_tiles * (1 if shape == usual else _WORTH_ANOTHER_KERNEL)
+        return ceil_div(product.rows, rows) * row_of_tiles * (1 if shape == usual else _WORTH_ANOTHER_KERNEL)
 
     rows, vectors = min(fitting, key=cost)
     return Tile(options.dot_tile_rows or rows, (options.dot_tile_vectors or vectors) * lanes)
@@ -49,4 +51,4 @@ def _step_cost(rows: int, vectors: int) -> float:
 def narrow_tile(product: Product, target: Target, options: Options) -> Tile:
     """The tile of a product with a few columns, each of which takes a whole vector."""
     rows = (target.vector_registers - 2) // product.columns - 1
-    return Tile(options.dot_tile_rows or min(rows, 6), product.columns)
+    return Tile(options.dot_tile_rows or min(rows, USUAL_ROWS), product.columns)
