@@ -119,7 +119,7 @@ def _f32_rounded_to_odd(x: Value, goal: DType) -> Value:
     if not x.dtype.is_float:
         if x.dtype.bits < 32 or float(goal.finfo.max) < 2**23:  # exact in f32, or else sure to overflow
             return convert(x, F32)
-        if x.dtype.bits == 64:
+        if x.dtype.bits == 64:  # the 11 bits that an f64 may lack become one, just above them
             is_long = (x >= 2**53) | (x <= -(2**53)) if x.dtype.is_signed else x >= 2**53
             x = k.select(is_long, (x | ((x & 0x7FF) + 0x7FF)) & ~0x7FF, x)
         x = x.cast(F64)
@@ -174,7 +174,7 @@ def _decoded(bits: Value, form: _Format) -> Value:
     k, code = bits.kernel, bits & (form.sign - 1)
     is_negative = bits >= form.sign
     subnormal = code.cast(F32) * 2.0 ** (form.least_exponent - form.mantissa_bits)
-    size = k.select(code < 1 << form.mantissa_bits, subnormal, ((code + form.rebias) << form.dropped).bitcast(F32))
+    size = k.select(code < (1 << form.mantissa_bits), subnormal, ((code + form.rebias) << form.dropped).bitcast(F32))
     size = k.select(code > form.largest if form.has_negative_zero else bits.eq(form.nan), np.nan, size)
     if form.has_infinity:
         size = k.select(code.eq(form.overflow), np.inf, size)
@@ -198,5 +198,6 @@ def _encoded(x: Value, form: _Format) -> Value:
 def _nearest_exponent(x: Value) -> Value:
     """The code of the nearest power of two, with ties going up."""
     k, bits = x.kernel, x.bitcast(U32)
+    # The least, 2^-127, is a subnormal f32: halfway from it to the next is 0x60_0000.
     code = k.select(bits < 0x60_0000, 0, (bits + 0x40_0000) >> 23)
     return k.select(x > 0, code, 0xFF)

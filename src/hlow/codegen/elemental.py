@@ -13,12 +13,13 @@ from hlow.codegen.buffers import Buffer
 from hlow.codegen.convert import convert
 from hlow.codegen.elementwise import emit_elementwise
 from hlow.codegen.indices import as_index, holds, lanes_of, value_of
+from hlow.codegen.integers import unsigned
 from hlow.codegen.kernel import Kernel
 from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
 from hlow.errors import UnsupportedError
 from hlow.index import Index, Position, maps
-from hlow.ir import Computation, DType, Node, Op
+from hlow.ir import Computation, Node, Op
 
 # Where an instruction's elements come from, in place of computing them. A tuple gives a value for each array.
 Source = Buffer | Callable[[Position], Sequence[Value]]
@@ -108,7 +109,9 @@ class Elemental:
             return
         half = len(options) // 2
         bounds = options[half - 1].bounds
-        with self.k.when(holds(self.k, [b._replace(low=b.value.low) for b in bounds] if half > 1 else bounds)):
+        if half > 1:  # any of the first half will do, so only the last one's upper bounds matter
+            bounds = tuple([bound._replace(low=bound.value.low) for bound in bounds])
+        with self.k.when(holds(self.k, bounds)):
             self._branch(options[:half], keep)
         with self.k.otherwise():
             self._branch(options[half:], keep)
@@ -119,17 +122,14 @@ class Elemental:
         if value.constant is not None:
             return Index.of(min(max(int(value.constant), 0), limit))
         value = k.max(value, 0) if value.dtype.is_signed else value
-        value = k.min(value, limit) if limit < value.dtype.max else value
-        value = value.bitcast(DType.integer(value.dtype.bits, signed=False))
+        value = unsigned(k.min(value, limit) if limit < value.dtype.max else value)
         return self.lookups.setdefault((value.name, limit), as_index(value, 0, limit))
 
     def call(self, computation: Computation, arguments: Sequence[Value]) -> list[Value]:
         """The results of a computation on scalars, such as a reducer or a comparator, in each lane."""
         if any(value.lanes > 1 for value in arguments) and not nested.works_on_lanes(computation):
             return nested.lane_by_lane(self, computation, arguments)
-        inner = Elemental(
-            self.k, {p: _always(value) for p, value in zip(computation.parameters, arguments, strict=True)}
-        )
+        inner = Elemental(self.k, dict(zip(computation.parameters, map(_always, arguments), strict=True)))
         return [value for result in computation.results for value in inner.all(result, ())]
 
 

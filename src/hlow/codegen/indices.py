@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hlow.codegen.integers import unsigned
 from hlow.codegen.kernel import Kernel
 from hlow.codegen.values import Scope, Value
 from hlow.index.algebra import Atom, Clamp, Index, Operation, Quotient, Var
@@ -113,8 +114,7 @@ def _atom_value(k: Kernel, atom: Atom, dtype: DType) -> Value:
     # Unsigned division is cheaper, and floors: so first add enough whole divisors to make the index positive.
     (divisor,) = atom.numbers
     lift = max(0, -(atom.inner.low // divisor))
-    signed = value_of(k, atom.inner + lift * divisor)
-    x = signed.bitcast(DType.integer(signed.dtype.bits, signed=False))
+    x = unsigned(value_of(k, atom.inner + lift * divisor))
     if isinstance(atom, Quotient):
         quotient = (x // divisor).cast(dtype)
         return quotient - lift if lift else quotient
@@ -124,9 +124,7 @@ def _atom_value(k: Kernel, atom: Atom, dtype: DType) -> Value:
 def holds(k: Kernel, bounds: Sequence[Bound]) -> Value:
     """Whether all the bounds hold."""
     tests = []
-    for index, low, high in bounds:
-        if low <= index.low and index.high <= high:
-            continue
+    for index, low, high in [bound for bound in bounds if not bound.always]:
         if (numbers := lane_numbers(index)) is not None:
             tests.append(k.vector(np.atleast_1d((low <= numbers) & (numbers <= high)), PRED))
             continue

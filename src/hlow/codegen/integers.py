@@ -77,7 +77,7 @@ def power(x: Value, y: Value) -> Value:
 
 def whole_power(x: Value, n: int) -> Value:
     result = x if n else x.kernel.constant(1, x.dtype)
-    for bit in bin(n)[3:]:
+    for bit in f"{n:b}"[1:]:
         result = result * result * x if bit == "1" else result * result
     return result
 

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from hlow.codegen import shuffles
 from hlow.codegen.values import Scope, Value, literal, type_text
+from hlow.index.rounding import power_above
 from hlow.ir.dtypes import PRED, S64, DType
 from hlow.target import Target
 
@@ -315,7 +316,7 @@ class Variable:
         self.k, self.dtype, self.lanes = k, initial.dtype, initial.lanes
         # From one block to the next, LLVM takes a long vector apart into scalars unless its lanes are a power of two.
         is_long = not k.target.is_gpu and self.lanes > k.target.lanes(self.dtype)
-        self.slot, self.room = k.fresh(), 1 << (self.lanes - 1).bit_length() if is_long else self.lanes
+        self.slot, self.room = k.fresh(), power_above(self.lanes) if is_long else self.lanes
         k.stack_slots.append(f"{self.slot} = alloca {type_text(self.dtype, self.room)}{k.unit.stack_space}")
         self.set(initial)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hlow.codegen.elemental import Elemental
 from hlow.codegen.indices import as_index
+from hlow.codegen.integers import unsigned
 from hlow.codegen.values import Value
 from hlow.index import Index, Position, maps
 from hlow.ir import DType, Node
@@ -35,9 +36,9 @@ class Scatter:
         for part, d in enumerate(self.attrs["scatter_dims_to_operand_dims"]):
             value = e(self.indices, maps.index_part(self.indices, self.attrs["index_vector_dim"], batch, part))
             limit = self.dims[d] - extent.get(d, 1)
-            unsigned = value.bitcast(DType.integer(value.dtype.bits, signed=False))  # a negative one is now too large
-            inside &= unsigned <= min(limit, value.dtype.max)
-            starts[d] = as_index(unsigned, 0, limit)
+            start = unsigned(value)  # a negative one is now too large
+            inside &= start <= min(limit, value.dtype.max)
+            starts[d] = as_index(start, 0, limit)
         return starts, inside
 
     def positions(self, batch: Position, offsets: Position, starts: dict[int, Index]) -> tuple[Position, Position]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 from hlow.codegen.values import Value
+from hlow.index.rounding import power_below
 
 
 def shuffle(x: Value, y: Value | None, picks: Iterable[int]) -> Value:
@@ -45,7 +46,7 @@ def join(parts: Sequence[Value]) -> Value:
     """One vector with the lanes of all the parts."""
     if len(parts) == 1:
         return parts[0]
-    half = 1 << ((len(parts) - 1).bit_length() - 1)
+    half = power_below(len(parts) - 1)
     x, y = join(parts[:half]), join(parts[half:])
     width = max(x.lanes, y.lanes)
     return shuffle(widened(x, width), widened(y, width), [*range(x.lanes), *range(width, width + y.lanes)])

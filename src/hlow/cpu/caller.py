@@ -67,10 +67,9 @@ class Caller:
 
     def _launch(self, functions: Sequence[Function], pointers: Sequence[Pointer]) -> float:
         k, cost = self.k, sum(function.phase.cost for function in functions)
-        is_inlined = (
-            self.may_inline and cost <= SMALL_KERNEL and not any(x.phase in self.kernels.cold for x in functions)
-        )
-        self.may_inline -= bool(is_inlined)
+        may_inline = self.may_inline > 0 and cost <= SMALL_KERNEL
+        is_inlined = may_inline and not any(function.phase in self.kernels.cold for function in functions)
+        self.may_inline -= is_inlined
         arguments = pack_arguments(k, pointers, None if is_inlined else self.block.at(_TASK_HEADER, DType.S64))
         for function in functions:
             phase = function.phase
@@ -78,9 +77,8 @@ class Caller:
                 self._share(function)
             else:
                 begin, end = k.constant(0, DType.S64), k.constant(phase.units, DType.S64)
-                call(
-                    k, function.symbol, arguments, begin, end, self.local, "alwaysinline" if is_inlined else "noinline"
-                )
+                attribute = "alwaysinline" if is_inlined else "noinline"
+                call(k, function.symbol, arguments, begin, end, self.local, attribute)
         return cost + len(pointers)
 
     def _share(self, function: Function) -> None:

@@ -13,7 +13,7 @@ from hlow.cpu.gemm.epilogue import store_line
 from hlow.cpu.gemm.spans import Span, blocks, each, even_block, shifted
 from hlow.cpu.strategy import Frame, Job, Phase, Strategy
 from hlow.index import Position, delinearize
-from hlow.index.rounding import ceil_div
+from hlow.index.rounding import ceil_div, power_below
 from hlow.passes.dots.products import Convolution
 
 _MOST_VECTORS = 12  # of sums at a time
@@ -40,7 +40,7 @@ class _Direct:
     def __init__(self, conv: Convolution, lanes: int) -> None:
         self.conv, self.dtype = conv, conv.accumulator
         *outer, self.length = conv.node.dims
-        self.lanes = min(lanes, 1 << (self.length.bit_length() - 1))
+        self.lanes = min(lanes, power_below(self.length))
         chunk = even_block(self.length, _MOST_VECTORS * lanes, lanes)
         self.chunk = min(chunk, self.length)
         self.span = even_block(self.length, _LONGEST_SPAN, chunk)
@@ -102,6 +102,6 @@ def _covering(length: int, lanes: int) -> Iterator[tuple[int, int]]:
     """The start and width of a few wide vectors. Any width but a power of two makes slow code."""
     start, registers = 0, ceil_div(length, lanes)
     while start < length:
-        width = lanes << (min(registers, length // lanes).bit_length() - 1)
+        width = lanes * power_below(min(registers, length // lanes))
         yield min(start, length - width), width
         start, registers = start + width, registers - width // lanes

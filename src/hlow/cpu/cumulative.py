@@ -22,6 +22,7 @@ from hlow.index import Index
 from hlow.index.rounding import ceil_div, round_up
 from hlow.ir import Node, Shape
 from hlow.ir.dtypes import PRED, S64
+from hlow.target.alignment import aligned
 
 _LEAST_BLOCK_STEPS = 256  # vectors that are added one after another
 _LEAST_SHARED_LINE = 1 << 20  # threads read a line twice to share it, so it must be long
@@ -75,11 +76,11 @@ class _Scan(Scan):
         return values
 
     def scratch_bytes(self, size: int) -> int:
-        return len(self.dtypes) * round_up(8 * size, 64)
+        return len(self.dtypes) * aligned(8 * size)
 
     def scratch(self, pointer: Pointer, *dims: int) -> list[Buffer]:
         """An array of totals for each input."""
-        stride = round_up(8 * math.prod(dims), 64)
+        stride = aligned(8 * math.prod(dims))
         return [Buffer(pointer.at(i * stride), Shape(dtype, dims)) for i, dtype in enumerate(self.dtypes)]
 
 

@@ -15,10 +15,9 @@ from hlow.cpu.gemm.operands import Operand
 from hlow.cpu.gemm.spans import Span, each, shifted
 from hlow.cpu.strategy import Frame, Job, Phase, Strategy
 from hlow.index import ZERO, Index
-from hlow.index.rounding import round_up
 from hlow.ir.dtypes import F32, S32, U8
 from hlow.passes.dots.products import Dot
-from hlow.target.alignment import ALIGNMENT
+from hlow.target.alignment import aligned
 
 
 def strategy(job: Job) -> Strategy:
@@ -46,7 +45,7 @@ class _Blas:
 
     def __init__(self, dot: Dot) -> None:
         self.dot, self.dtype = dot, dot.accumulator
-        self.local_bytes = round_up(dot.rows * dot.columns * self.dtype.itemsize, ALIGNMENT)
+        self.local_bytes = aligned(dot.rows * dot.columns * self.dtype.itemsize)
         self.left, self.right = (self._matrix(Operand(dot, Word(self.dtype), is_left=x)) for x in (True, False))
 
     def _matrix(self, x: Operand) -> _Matrix:
@@ -57,7 +56,7 @@ class _Blas:
         if line == 1 and step >= x.lines:
             return _Matrix(x, False, step, None)
         start = self.local_bytes
-        self.local_bytes += round_up(x.lines * depth * self.dtype.itemsize, ALIGNMENT)
+        self.local_bytes += aligned(x.lines * depth * self.dtype.itemsize)
         return _Matrix(x, True, depth, start)
 
     def emit(self, frame: Frame) -> None:

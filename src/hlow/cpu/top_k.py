@@ -23,6 +23,7 @@ from hlow.cpu.sort.by_networks import Selection
 from hlow.cpu.strategy import Frame, Job, Phase, Strategy
 from hlow.index import Index
 from hlow.index.lines import Lines
+from hlow.index.rounding import power_below
 from hlow.ir import DType, Node, Op, Shape
 from hlow.ir.dtypes import S32, S64, U64
 
@@ -95,10 +96,9 @@ class _TopK:
         def score(line: Index, i: Index) -> Value:
             return self.score(frame, line, source(line, i))
 
+        start, stop = k.constant(0, S64), k.constant(entrants, S64)
         for (line,) in units(frame, self.lines.count):
-            best = _best(
-                frame.local, count, entrants, k.constant(0, S64), k.constant(entrants, S64), partial(score, line)
-            )
+            best = _best(frame.local, count, entrants, start, stop, partial(score, line))
             with counting(k, 0, count) as i:
                 self.move(frame, line, source(line, as_index(best(i), 0, entrants - 1)), i)
 
@@ -107,7 +107,7 @@ def _best(
     scratch: Pointer, count: int, length: int, start: Value, stop: Value, score: Callable[[Index], Value]
 ) -> Callable[[Index], Value]:
     """Rank the elements from `start` to `stop`. Gives the index of the one that came in each of the first places."""
-    k, lanes = scratch.k, min(32, 1 << (length.bit_length() - 1))
+    k, lanes = scratch.k, min(32, power_below(length))
     with k.loop(start, stop, lanes) as wanted:
         first = k.min(wanted, stop - lanes)  # the last vector goes back over some elements rather than past the end
         scores = score(as_index(first, 0, length - lanes) + lane_indices(lanes)[0]).spread(lanes)
@@ -116,7 +116,8 @@ def _best(
         (highest,) = shuffles.fold([scores], lambda x, y: [apply(Op.MAXIMUM, *x, *y)], k.target.lanes(scores.dtype))
         with k.when(k.any(highest > threshold) | is_filling):
             entering = k.select(is_filling, (1 << lanes) - 1, _as_bits(scores > threshold))
-            entrants = k.variable(entering & -1 << wanted - first)
+            unseen = -1 << (wanted - first)
+            entrants = k.variable(entering & unseen)
             spilled = Pointer.stack(k, lanes * scores.dtype.itemsize)
             spilled.store(scores)
             with k.repeat() as leave_if:
@@ -124,7 +125,7 @@ def _best(
                 leave_if(rest.eq(0))
                 lane = k.intrinsic("cttz", rest, flags=["i1 true"])
                 ranking.insert(spilled.at(lane, scores.dtype).load(scores.dtype), first + lane, first + lane - start)
-                entrants.set(rest & rest - 1)
+                entrants.set(rest & (rest - 1))
     return lambda place: ranking.index(value_of(k, place))
 
 
@@ -171,14 +172,13 @@ class _Ranking:
         return free.get()
 
     def _shift_at_once(self, score: Value, filled: Value) -> Value:
+        """After a binary search. A select in that might become a branch, which would be guessed wrong."""
         k, levels = self.k, self.count.bit_length()
         ahead = k.variable(k.constant(0, S64))
         with k.loop(0, levels) as level:
-            more = k.min(ahead.get() + (1 << levels - 1 >> level), filled)
+            more = k.min(ahead.get() + (power_below(self.count) >> level), filled)
             is_behind = (self._entry(k.max(more - 1, 0)).load(self.dtype) >= score).cast(S64)
-            ahead.set(
-                ahead.get() + (more - ahead.get() & -is_behind)
-            )  # a select might become a branch, which would miss
+            ahead.set(ahead.get() + ((more - ahead.get()) & -is_behind))
         place = ahead.get()
         nbytes = (filled - place) * (2 * self.dtype.itemsize)
         self._entry(place + 1).copy_from(self._entry(place), nbytes, may_overlap=True)

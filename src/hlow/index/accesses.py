@@ -123,12 +123,13 @@ def trace(
                 continue
             if node.op is Op.IOTA:
                 found.iotas.append(at[node.attrs["iota_dimension"]])
-            cost = times = node.op.row.cost
+            cost, inner_steps = node.op.row.cost, 1
             if node.op in maps.REDUCTIONS:
                 cost = sum(x.op.row.cost for x in node.attrs["to_apply"].nodes)
-                times = cost * math.prod(maps.reduced_sizes(node))
-            found.size += cost
-            found.work += times and times * repeats(at)
+                inner_steps = math.prod(maps.reduced_sizes(node))
+            if cost:
+                found.size += cost
+                found.work += cost * inner_steps * repeats(at)
             for operand, position, bounds in reader.reads(node, at, steps(node)):
                 positions[operand][position] = None
                 found.bounds += bounds

@@ -1,7 +1,7 @@
 """Which elements of its operands an instruction reads, to make the element at a position.
 
 Every position that comes out lies within its operand. Where an op has nothing to read (in padding, or in
-another part of a concatenation) the position is clamped, and `Bounds` say when the value counts. So a load is
+another part of a concatenation) the position is clamped, and its bounds say when the value counts. So a load is
 safe wherever it is moved, and no emitter has to carry a mask.
 """
 
@@ -19,7 +19,7 @@ Lookup = Callable[[Node, Position, int], Index]
 
 
 class Bound(NamedTuple):
-    """The condition `low <= index <= high`."""
+    """The condition `low <= value <= high`."""
 
     value: Index
     low: int

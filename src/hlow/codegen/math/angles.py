@@ -14,6 +14,7 @@ from hlow.ir.dtypes import F32, F64, S32, S64, U64, DType
 # Up to here, pi/2 in three floats is precise enough.
 _MODERATE = {F32: 2.0**20, F64: 2.0**40}
 _TABLE_POINT = 1272  # TURNS_PER_RADIAN has this many bits after the point
+_WHOLE_BIAS = 1023 + 52  # of an f64's exponent, when its significand is read as a whole number
 
 
 def reduced(x: Value) -> tuple[Value, Value]:
@@ -59,7 +60,8 @@ def _huge_angle_function(unit: Unit, dtype: DType, space: int) -> str:
 def _payne_hanek(x: Value) -> tuple[Value, Value]:
     """x is a whole number times 2^e, so only some 190 bits of 1 / (2 pi) bear on its fraction of a turn."""
     k, bits = x.kernel, raw(x)
-    lowest_bit = (_TABLE_POINT - 192 + 1075 + 7) - ((bits >> 52) & 0x7FF)
+    # The table is read from a whole byte, so the whole number is shifted up by what that leaves over.
+    lowest_bit = (_TABLE_POINT - 192 + _WHOLE_BIAS + 7) - ((bits >> 52) & 0x7FF)
     whole = (((bits & ((1 << 52) - 1)) | (1 << 52)) << (~lowest_bit & 7)).bitcast(S64)
     window = Pointer.table(k, TURNS_PER_RADIAN.to_bytes(168, "little")).at(lowest_bit >> 3)
 

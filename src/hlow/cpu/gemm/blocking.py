@@ -8,7 +8,7 @@ from hlow.cpu.gemm.spans import even_block
 from hlow.cpu.strategy import TASK_COST, Job
 from hlow.index.rounding import ceil_div, round_up
 from hlow.ir import Op
-from hlow.ir.dtypes import S32
+from hlow.ir.dtypes import S16, S32
 from hlow.passes.dots.products import Product
 from hlow.passes.dots.tiles import choose_tile, narrow_tile
 
@@ -152,12 +152,12 @@ class Blocking:
 
 def _finer_blocks(total: int, largest: int, multiple: int, threads: int) -> list[int]:
     fewest = ceil_div(total, largest)
-    counts = {fewest + 1, *[fewest * n << i for n in (1, 3) for i in range(threads.bit_length() + 1)]}
+    counts = {fewest + 1, *[fewest * n * 2**i for n in (1, 3) for i in range(threads.bit_length() + 1)]}
     return sorted({round_up(ceil_div(total, count), multiple) for count in counts}, reverse=True)
 
 
 def _choose_word(job: Job, product: Product) -> Word:
     """x86 multiplies pairs of 16-bit integers, and adds each pair's products, in one instruction."""
     given = product.node.operands[0].dtype
-    is_short = product.accumulator is S32 and given.max < 1 << 15
+    is_short = product.accumulator is S32 and given.max <= S16.max
     return Word(product.accumulator, 2 if is_short and job.target.is_x86 else 1)

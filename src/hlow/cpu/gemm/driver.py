@@ -34,7 +34,7 @@ def strategy(job: Job, product: Product) -> Strategy:
     phases = [Phase(gemm.emit_units, math.prod(gemm.grid), b.cost(b.rows, b.columns), own_share=own_share)]
     if b.parts > 1:
         phases.append(Phase(gemm.emit_join, product.batches * product.rows, b.parts * product.columns / b.lanes))
-    return Strategy(name, phases, gemm.partial_sums.nbytes * (b.parts > 1), gemm.space.nbytes)
+    return Strategy(name, phases, gemm.partial_sums.nbytes if b.parts > 1 else 0, gemm.space.nbytes)
 
 
 class _Gemm:
@@ -89,11 +89,12 @@ class _Gemm:
                     corner = linearize(self.product.result(batch, group.start, columns.start), self.product.node.dims)
                     start, stride = frame.outputs[0].address(corner), self.product.row_stride
                 else:
-                    stride, row = self.space.sum_stride, (group.start - rows.start) * b.revisits
+                    stride, row = self.space.sum_stride, group.start - rows.start if b.revisits else ZERO
                     start = shifted(frame.local.at(self.space.sums), row * stride, self.dtype)
                 self._multiply(k, packer.rows(group), panels, micro.Sums(start, stride, done), columns)
                 if not b.sums_in_place:
-                    with k.when(is_positive(k, done + b.depth + 1 - whole.size)), each(k, group.size) as i:
+                    is_last_block = is_positive(k, done + b.depth + 1 - whole.size)
+                    with k.when(is_last_block), each(k, group.size) as i:
                         line = shifted(start, i * stride, self.dtype)
                         self._finish(frame, line, part, batch, group.start + i, columns)
 

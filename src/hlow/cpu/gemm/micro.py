@@ -66,7 +66,8 @@ def multiply(k: Kernel, word: Word, tile: Tile, rows: Rows, panels: Panels, sums
 def multiply_narrow(k: Kernel, dtype: DType, tile: Tile, rows: Rows, columns: Panels, sums: Sums) -> None:
     """The same with vectors along the sums. Each panel is one column, and steps come in whole vectors."""
     name = f"multiply_narrow.{dtype}.{tile.rows}x{tile.columns}"
-    _call(k, name, partial(_multiply_narrow, dtype, tile), *rows[:-1], columns.start, columns.panel_stride, *sums)
+    left = rows.start, rows.row_offsets, rows.height, rows.step_offsets, rows.steps
+    _call(k, name, partial(_multiply_narrow, dtype, tile), *left, columns.start, columns.panel_stride, *sums)
 
 
 def transpose(k: Kernel, dtype: DType, lines: Pointer, stride: int, steps: Index, panel: Pointer, width: int) -> None:
@@ -104,8 +105,9 @@ def _multiply(
                 x = row.at(offset, dtype).load(dtype).spread(lanes)
                 for y, total in zip(ys, totals[i * len(ys) :]):
                     total.set(_multiply_add(word, x, y, total.get()))
-        for total in totals[len(columns) - 1 :: len(columns)] if overlap else []:
-            total.set(shuffles.shuffle(total.get(), None, [(i + overlap) % lanes for i in range(lanes)]))
+        if overlap:
+            for total in totals[len(columns) - 1 :: len(columns)]:
+                total.set(shuffles.shuffle(total.get(), None, [(i + overlap) % lanes for i in range(lanes)]))
         _add_to(places, totals, terms)
 
 

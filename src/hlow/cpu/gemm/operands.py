@@ -12,6 +12,7 @@ from hlow.cpu.gemm.micro import Word
 from hlow.cpu.gemm.spans import Span, blocks, is_positive, shifted
 from hlow.cpu.strategy import Frame
 from hlow.index import Index, Position, Var, linearize, maps
+from hlow.index.rounding import power_below
 from hlow.ir import Node, Op
 from hlow.ir.dtypes import S32, U16
 from hlow.ir.graph import post_order
@@ -100,7 +101,7 @@ class Operand:
             return first
         second = self.elements(frame, batch, lines, (step + 1).clamp(0, depth - 1))
         second = k.select(is_positive(k, depth - 1 - step), second, 0)
-        return first.bitcast(U16).cast(S32) | second.cast(S32) << 16
+        return first.bitcast(U16).cast(S32) | (second.cast(S32) << 16)
 
     def copy_line(self, frame: Frame, batch: Index, line: Index, steps: Span, to: Pointer, multiple: int = 1) -> None:
         """Copy some steps of a line, and add zeros up to a multiple of so many.
@@ -108,7 +109,7 @@ class Operand:
         They start at a multiple of a vector, and `to` has one to spare at each end.
         """
         k, depth, dtype = frame.k, self.product.depth, self.word.element
-        lanes = min(k.target.lanes(dtype), 1 << (depth.bit_length() - 1))
+        lanes = min(k.target.lanes(dtype), power_below(depth))
         with blocks(k, steps, lanes) as vector:
             # The last vector overlaps the one before, so that it needs no code of its own.
             first = vector.start.clamp(0, depth - lanes) if depth % lanes else vector.start
@@ -127,9 +128,11 @@ def _reads(root: Node, position: Position) -> Iterator[tuple[Node, Index]]:
             yield node, linearize(at, node.dims)
         elif node.op in maps.MOVES:
             pending.append((node.operands[0], maps.moved(node, at, _unknown)))
-        elif node.op in maps.CHOICES or node.op.elementwise:
-            chosen = [c[:2] for c in maps.choices(node, at, _unknown)] if node.op in maps.CHOICES else []
-            pending += [read for read in chosen or [(x, at) for x in node.operands] if read[0] not in seen]
+        elif node.op in maps.CHOICES:
+            pending += [(x, place) for x, place, _ in maps.choices(node, at, _unknown) if x not in seen]
+            seen.update(node.operands)
+        elif node.op.elementwise:
+            pending += [(x, at) for x in node.operands if x not in seen]
             seen.update(node.operands)
 
 
@@ -139,6 +142,9 @@ def _unknown(node: Node, at: Position, limit: int) -> Index:
 
 def _distance(offset: Index, var: Var) -> int:
     """How far apart the elements at two neighbouring values of a variable are, away from any padding."""
-    middle = var.high // 2 & ~1
-    here, there = (offset.evaluate(lambda v, at=at: at if v is var else v.high // 2) for at in (middle, middle + 1))  # type: ignore[misc]
-    return abs(int(there - here))
+
+    def at(place: int) -> int:
+        return int(offset.evaluate(lambda other: place if other is var else other.high // 2))
+
+    even_middle = var.high // 4 * 2
+    return abs(at(even_middle + 1) - at(even_middle))

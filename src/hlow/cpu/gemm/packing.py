@@ -15,9 +15,9 @@ from hlow.cpu.gemm.blocking import Blocking
 from hlow.cpu.gemm.spans import Span, each, shifted, vectors
 from hlow.cpu.strategy import Frame
 from hlow.index import Index, Var
-from hlow.index.rounding import round_up
+from hlow.index.rounding import power_above, round_up
 from hlow.ir.dtypes import S64
-from hlow.target.alignment import ALIGNMENT
+from hlow.target.alignment import ALIGNMENT, aligned
 
 _STEPS_AHEAD = 4  # short runs that are far apart defeat the processor's own prefetching
 
@@ -38,18 +38,17 @@ class Workspace:
         self.sum_stride = round_up(b.columns, b.lanes) + pad
         self.step_offsets = self._take(S64.itemsize * b.steps)
         self.row_offsets = self._take(S64.itemsize * b.group)
-        self.left = self._take(b.packs_left * b.group * self.line_stride * itemsize)
-        packs_right = b.panel_strides is None
-        self.columns = self._take(packs_right * b.tile.columns * self.line_stride * itemsize)
-        self.right = self._take(
-            (packs_right and not b.is_narrow) * b.columns // b.tile.columns * self.panel_stride * itemsize
-        )
+        packs_right, line_bytes = b.panel_strides is None, self.line_stride * itemsize
+        self.left = self._take(b.group * line_bytes if b.packs_left else 0)
+        self.columns = self._take(b.tile.columns * line_bytes if packs_right else 0)
+        panels = b.columns // b.tile.columns if packs_right and not b.is_narrow else 0
+        self.right = self._take(panels * self.panel_stride * itemsize)
         sum_rows = 0 if b.sums_in_place else b.rows if b.revisits else b.group
         self.sums = self._take(sum_rows * self.sum_stride * itemsize)
 
     def _take(self, nbytes: int) -> int:
         start = self.nbytes + ALIGNMENT  # a line's copy may begin a vector early
-        self.nbytes = start + round_up(nbytes, ALIGNMENT)
+        self.nbytes = start + aligned(nbytes)
         return start
 
 
@@ -114,7 +113,7 @@ class Packer:
             for tile, row in enumerate(range(0, lanes, height)):
                 # One whole vector is quicker to store than its pieces; the next step overwrites the excess.
                 part = shuffles.part(words, row, min(height, lanes - row))
-                whole = shuffles.widened(part, 1 << (part.lanes - 1).bit_length())
+                whole = shuffles.widened(part, power_above(part.lanes))
                 shifted(packed, step * height, self.dtype).at(tile * self.space.tile_stride, self.dtype).store(whole)
         return first
 

@@ -13,6 +13,7 @@ from itertools import pairwise
 from hlow.index import Index, Position, Var
 from hlow.index.accesses import Accesses, Step, fresh_position, repeats
 from hlow.index.algebra import Clamp, Quotient
+from hlow.index.rounding import ceil_div
 from hlow.ir import Computation, Dims, Op
 from hlow.target import Target
 
@@ -54,7 +55,9 @@ def refine(dims: Sequence[int], indices_at: Callable[[Position, Dims], Sequence[
 def _split(indices: Sequence[Index], loops: Sequence[Var]) -> tuple[int, int] | None:
     for index in indices:
         for operation in index.operations():
-            for d, var in enumerate(loops if not isinstance(operation, Clamp) else ()):
+            if isinstance(operation, Clamp):
+                continue
+            for d, var in enumerate(loops):
                 step, divisor = operation.inner.unclamped().terms.get(var, 0), operation.numbers[0]
                 if step > 0 and divisor % step == 0:
                     inner = divisor // step
@@ -79,7 +82,7 @@ def cuts(found: Accesses, var: Var) -> list[int]:
         if _follows(index, var) and (step := index.stride(var)):
             rest = index - var.index * step  # within a window, the cuts bound the stretch where all steps are inside
             edges = (low - rest.low, high + 1 - rest.high) if step > 0 else (rest.high - high, rest.low + 1 - low)
-            points |= {-(-edge // abs(step)) for edge in edges}
+            points |= {ceil_div(edge, abs(step)) for edge in edges}
     inside = sorted(point for point in points if 0 < point <= var.high)
     return inside if len(inside) < _MOST_PIECES else []
 

@@ -35,11 +35,12 @@ def layouts(
     accesses = sum(repeats([load.offset]) for load in found.loads) + len(stores)
     yield Layout(found.work + accesses + 1, Nest(sizes, rows=rows))
     # A pipeline's rows must be whole trips of the outer loops, or stretches of the one outermost.
-    first = 0 if not rows or row_axes(sizes, rows) <= 1 else row_axes(sizes, rows)
+    of_rows = row_axes(sizes, rows) if rows else 0
+    first = of_rows if of_rows > 1 else 0
     for d in reversed(range(first, len(sizes))):
         size = sizes[d]
         cuts = axes.cuts(found, loops[d]) if size > lanes else []
-        if rows and d < row_axes(sizes, rows) and cuts:
+        if cuts and d < of_rows:
             continue
         width = even_width(size, lanes, lanes * _registers_a_trip(math.prod(sizes), found, loops[d]))
         keeps_step = any(axes.is_spread(load.offset, loops[d], lanes) for load in found.loads)
@@ -66,7 +67,7 @@ def even_width(size: int, lanes: int, widest: int) -> int:
     """A width of whole registers that covers an axis in equal trips, with little to spare."""
     if size <= widest:
         return size
-    return round_up(-(-size // ceil_div(size, widest)), lanes)
+    return round_up(ceil_div(size, ceil_div(size, widest)), lanes)
 
 
 def _tile(

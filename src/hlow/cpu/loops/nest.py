@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -91,9 +91,8 @@ class _Emitter:
         elif d in self.shared and self.limits:
             sizes = nest.sizes[d : self.shared.stop]
             with self.k.loop(*self.limits) as unit:
-                self.loops(
-                    starts + delinearize(as_index(unit, 0, math.prod(sizes) - 1), sizes), lanes + (1,) * len(sizes)
-                )
+                shared = delinearize(as_index(unit, 0, math.prod(sizes) - 1), sizes)
+                self.loops(starts + shared, lanes + (1,) * len(sizes))
         else:
             with counting(self.k, 0, nest.sizes[d]) as i:
                 self.loops((*starts, i), (*lanes, 1))
@@ -122,7 +121,7 @@ class _Emitter:
         else:
             first, last = (k.min(k.max(limit + (step - 1 - low), 0) // step, count) for limit in self.limits)
             # A pipeline has memory only for this task's rows, so no load may be hoisted out of a loop with no trips.
-            with k.when(first < last) if self.nest.rows else ExitStack(), k.loop(first, last) as trip:
+            with k.when(first < last) if self.nest.rows else nullcontext(), k.loop(first, last) as trip:
                 yield as_index(trip, 0, count - 1)
 
     def innermost(self, starts: Position, lanes: Dims) -> None:

@@ -22,10 +22,11 @@ from hlow.cpu.loops.steps import Steps, Stretch
 from hlow.cpu.strategy import TASK_COST, Frame, Job, Phase, Strategy
 from hlow.index import Index, Position, linearize, maps
 from hlow.index.accesses import Accesses, fresh_position, fresh_steps, results_at, trace
-from hlow.index.rounding import ceil_div, round_up
+from hlow.index.rounding import ceil_div, power_below, round_up
 from hlow.ir import Dims, DType, Node, Shape
 from hlow.ir.graph import post_order
 from hlow.passes.reducers import monoid_ops
+from hlow.target.alignment import aligned
 
 _ACCUMULATORS = 4  # registers, to hide the latency of the reducer
 _LONGEST_BODY = 160  # ops, over all accumulators
@@ -62,14 +63,14 @@ class _Reduction:
         found, stores = self.survey(at, self.sizes, steps, sizes), [linearize(at, self.sizes)] * len(job.fusion.results)
         body = sum(x.op.row.cost for x in post_order(self.node.operands)) + 1
         accumulators = max(1, min(_ACCUMULATORS // (len(self.node.operands) // 2), _LONGEST_BODY // body))
-        widest = lanes << (accumulators.bit_length() - 1)
+        widest = lanes * power_below(accumulators)
 
         kept = [x for x in layouts(self.sizes, at, found, stores, lanes, job.rows) if len(x.nest.widths) < 2]
         column_cost, nest = min(kept, key=lambda layout: layout.cost)
         along = [axes.vector_cost(found, [], var, lanes) + _FOLD_COST for var in axes.variables(steps)]
         if self.commutes and (cost := min(along)) < column_cost:
             axis = along.index(cost)
-            row_steps = Steps(self.reduced, sizes, axis, min(widest, 1 << (sizes[axis].bit_length() - 1)), lanes)
+            row_steps = Steps(self.reduced, sizes, axis, min(widest, power_below(sizes[axis])), lanes)
             # A costly epilogue is worth doing on a vector of results.
             last, epilogue = len(self.sizes) - 1, found.size - body
             in_vectors = next((x.nest for x in kept if last in x.nest.widths and epilogue > max(cost / 4, 16)), None)
@@ -87,14 +88,15 @@ class _Reduction:
     def strategy(self) -> Strategy:
         name = "column reduce" if self.steps.axis is None else "row reduce"
         whole, trips = self.nest.phase(self.emit_whole, self.cost), self.steps.trips
-        cost, chain = whole.units * whole.unit_cost, math.prod(trips)
+        cost, chain = whole.cost, math.prod(trips)
         tasks = min(_ENOUGH_TASKS, int(cost / TASK_COST))
         in_passes = self.is_wide and tasks >= 1  # a narrow column of wide rows would be far-flung reads
         if self.job.rows or not (in_passes or chain > LONGEST_CHAIN or 4 * whole.units < tasks * whole.multiple):
             return Strategy(name, [whole])
         long_enough = (d for d, count in enumerate(trips) if count >= 4 * _ENOUGH_TASKS or not self.commutes)
         axis = next(long_enough, trips.index(max(trips)))
-        length = round_up(-(-trips[axis] // max(tasks, ceil_div(chain, LONGEST_CHAIN))), _STREAMS if in_passes else 1)
+        count = max(tasks, ceil_div(chain, LONGEST_CHAIN))
+        length = round_up(ceil_div(trips[axis], count), _STREAMS if in_passes else 1)
         chunks = _Chunks(self, axis, length, _STREAMS if in_passes else length)
         first = Phase(chunks.emit_partials, chunks.count, cost / chunks.count)
         return Strategy(name, [first, self.nest.phase(chunks.emit_combination, chunks.count / 8)], chunks.nbytes)
@@ -112,9 +114,8 @@ class _Reduction:
     def emit_results(self, frame: Frame, total: Callable[[Reducer, Position], list[Value]]) -> None:
         def body(at: Position) -> None:
             reducer = self.reducer(frame)
-            frame.store_results(
-                self.node, maps.reshaped(at, self.sizes, self.dims), *reducer.finish(total(reducer, at))
-            )
+            values = reducer.finish(total(reducer, at))
+            frame.store_results(self.node, maps.reshaped(at, self.sizes, self.dims), *values)
 
         self.nest.emit(frame.k, frame.limits, body, may_repeat=self.may_repeat(frame))
 
@@ -133,7 +134,7 @@ class _Chunks:
         # A last vector that steps back over the one before keeps partial results of its own, beyond the end.
         widths = reduction.nest.widths
         self.dims = (self.count, *(round_up(n, widths.get(d, 1)) for d, n in enumerate(reduction.sizes)))
-        self.stride = round_up(8 * math.prod(self.dims), 64)
+        self.stride = aligned(8 * math.prod(self.dims))
         self.nbytes = self.stride * (len(reduction.node.operands) // 2)
 
     def partials(self, frame: Frame, reducer: Reducer) -> list[Buffer]:

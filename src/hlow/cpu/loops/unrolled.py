@@ -27,7 +27,9 @@ def unrolled_strategy(job: Job, sizes: Dims, lanes: int, rival: float) -> Strate
     best, first = None, row_axes(sizes, job.rows) if job.rows else 0
     for axis in range(first, len(sizes)):
         others = sizes[:axis] + sizes[axis + 1 :]
-        if sizes[axis] > _TINY or not others or others[-1] < lanes or len(others) < first:
+        if sizes[axis] > _TINY or not others or others[-1] < lanes:
+            continue
+        if len(others) == first > 1:  # the lanes would go along one of several axes that tell a pipeline's rows apart
             continue
         at = fresh_position(others)
         found = trace(job.fusion, [x for place in _places(job.fusion, at, sizes, axis) for x in place])

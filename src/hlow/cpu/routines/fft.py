@@ -18,13 +18,13 @@ from hlow.codegen.values import Value
 from hlow.cpu.routines import lanes
 from hlow.cpu.routines.lanes import Int, Vectors
 from hlow.cpu.strategy import Frame, Phase, Strategy
-from hlow.index.rounding import ceil_div, round_up
+from hlow.index.rounding import ceil_div
 from hlow.ir import DType, Node, Shape
 from hlow.ir.dtypes import S64
 from hlow.recipes.fft import prime_factors, untangled
 from hlow.recipes.planar import Planar
 from hlow.target import Target
-from hlow.target.alignment import ALIGNMENT
+from hlow.target.alignment import ALIGNMENT, aligned
 
 _LARGEST_UNROLLED = 7
 _SKEW = 5 * ALIGNMENT  # keeps the two copies, whose size is often a power of two, out of each other's cache sets
@@ -84,7 +84,7 @@ class _Transform:
         else:
             self.width = min(self.inner, target.lanes(self.dtype))
             self.groups = self.outer * ceil_div(self.inner, self.width)
-        self.copy_bytes = round_up(2 * (self.n + 1) * self.width * self.dtype.itemsize, ALIGNMENT) + _SKEW
+        self.copy_bytes = aligned(2 * (self.n + 1) * self.width * self.dtype.itemsize) + _SKEW
 
     def emit(self, frame: Frame) -> None:
         k, (*inputs, table) = frame.k, lanes.operand_buffers(frame, self.hero)
@@ -135,7 +135,8 @@ class _Transform:
                 pairs = outside[0][i]
                 x[i] = Planar(*[shuffle(pairs, None, range(part, 2 * width, 2)) for part in (0, 1)])
             else:
-                outside[0][i] = shuffle(x.real[i], x.imag[i], [j // 2 + j % 2 * width for j in range(2 * width)])
+                by_turns = [lane + part * width for lane in range(width) for part in (0, 1)]
+                outside[0][i] = shuffle(x.real[i], x.imag[i], by_turns)
 
     def invert(self, k: Kernel, x: _Numbers) -> None:
         """The inverse transform is the forward one, reversed and scaled."""
@@ -168,10 +169,8 @@ def _each_part(arrays: Sequence[Pointer], x: _Numbers) -> Iterator[tuple[Pointer
         return
     (real, imag), k = arrays, arrays[0].k
     with k.loop(0, 2) as part:
-        yield (
-            Pointer(k.scope, k.here(S64, 1, f"select {part.eq(0)}, {real}, {imag}").name),
-            x.parts.after(part).every(2),
-        )
+        array = k.here(S64, 1, f"select {part.eq(0)}, {real}, {imag}")
+        yield Pointer(k.scope, array.name), x.parts.after(part).every(2)
 
 
 def _radices(n: int) -> list[int]:

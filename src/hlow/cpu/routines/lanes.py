@@ -11,7 +11,7 @@ from hlow.codegen.kernel import Kernel
 from hlow.codegen.memory import Pointer
 from hlow.codegen.values import Value
 from hlow.cpu.strategy import Frame
-from hlow.index.rounding import ceil_div
+from hlow.index.rounding import ceil_div, power_above
 from hlow.ir import DType, Node
 from hlow.target import Target
 
@@ -72,7 +72,7 @@ def less_product(total: Value, x: Value, y: Value) -> Value:
 
 def lanes_for(count: int, dtype: DType, target: Target) -> int:
     """How many of `count` rows to take at once: a power of two."""
-    return min(target.lanes(dtype), 1 << (count - 1).bit_length())
+    return min(target.lanes(dtype), power_above(count))
 
 
 def rows_of(array: Buffer, group: Int, lanes: int) -> list[Pointer]:

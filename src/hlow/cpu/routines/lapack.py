@@ -6,18 +6,19 @@ import struct
 from functools import partial
 from typing import NamedTuple
 
+from hlow.codegen.kernel import Kernel
 from hlow.codegen.memory import Pointer
 from hlow.cpu.routines import lanes
 from hlow.cpu.strategy import Frame, Phase, Strategy
 from hlow.errors import UnsupportedError
-from hlow.index.rounding import round_up
 from hlow.ir import Node, Shape
 from hlow.ir.dtypes import C64, C128, F32, F64, S32
 from hlow.recipes.routines import Routine
-from hlow.target.alignment import ALIGNMENT
+from hlow.target.alignment import aligned
 
 _PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
 _BLOCK = 64  # no less than LAPACK's block sizes
+_CALL_COST = 1000  # instructions
 _LARGEST_SIDE_BY_SIDE = 64  # for a larger matrix the library starts threads of its own, which would fight ours
 
 
@@ -78,7 +79,8 @@ def _spectral_call(routine: Routine) -> _Call:
     match routine.name:
         case "eigh":
             reals, integers = 1 + 5 * n + 2 * squares, 3 + 5 * n
-            spaces = [*work(2 * squares), *real_work(reals), *[reals] * is_complex, Shape(S32, [integers]), integers]
+            sized_real_work: list[Shape | int] = [*real_work(reals), reals] if is_complex else []
+            spaces = [*work(2 * squares), *sized_real_work, Shape(S32, [integers]), integers]
             return _Call(f"{symmetric}evd", [vectors, uplo, n, "a", n, "w", *spaces, "info"])
         case "svd":
             job = letter("full", b"AS") if has("vectors") else b"N"
@@ -104,25 +106,19 @@ def strategy(hero: Node, routine: Routine) -> Strategy:
     call = _solver_call(routine) or _spectral_call(routine)
     if any(isinstance(x, int) and x > S32.max for x in call.arguments):
         raise UnsupportedError(f"{hero.operands[0].shape} is too large for LAPACK's 32-bit sizes", hero.span)
-    copies = {"info": Shape(S32)} | {
-        name: item for name, item in routine.operands.items() if name not in routine.results
-    }
+    copies = {name: item for name, item in routine.operands.items() if name not in routine.results}
     if call.function == "trsm":
         del copies["a"]  # the only large operand that is surely left alone
-    spaces = copies | {str(i): x for i, x in enumerate(call.arguments) if isinstance(x, Shape)}
+    spaces = {"info": Shape(S32)} | copies | {str(i): x for i, x in enumerate(call.arguments) if isinstance(x, Shape)}
     offsets, nbytes = {}, 0
     for name, shape in spaces.items():
-        offsets[name], nbytes = nbytes, nbytes + round_up(shape.nbytes, ALIGNMENT)
+        offsets[name], nbytes = nbytes, nbytes + aligned(shape.nbytes)
     m, n = routine.sizes["m"], routine.sizes["n"]
     side_by_side = routine.batch > 1 and (max(m, n) <= _LARGEST_SIDE_BY_SIDE or call.function == "gtsv")
-    emit = partial(_emit, hero, routine, call, offsets, side_by_side)
+    emit, cost = partial(_emit, hero, routine, call, offsets, side_by_side), m * n * min(m, n)
     if side_by_side:
-        return Strategy(
-            call.function, [Phase(emit, routine.batch, 1000 + m * n * min(m, n), own_share=0)], local_bytes=nbytes
-        )
-    return Strategy(
-        call.function, [Phase(emit, 1, routine.batch * m * n * min(m, n), own_share=0)], shared_bytes=nbytes
-    )
+        return Strategy(call.function, [Phase(emit, routine.batch, _CALL_COST + cost, own_share=0)], local_bytes=nbytes)
+    return Strategy(call.function, [Phase(emit, 1, routine.batch * cost, own_share=0)], shared_bytes=nbytes)
 
 
 def _emit(hero: Node, routine: Routine, call: _Call, offsets: dict[str, int], side_by_side: bool, frame: Frame) -> None:
@@ -142,10 +138,12 @@ def _emit(hero: Node, routine: Routine, call: _Call, offsets: dict[str, int], si
                 places[name].copy_from(source, shape.nbytes - skipped)
             else:
                 places[name] = source
-        addresses = [
-            Pointer.table(k, struct.pack("i", x) if isinstance(x, int) else x)
-            if isinstance(x, int | bytes)
-            else places[x if isinstance(x, str) else str(i)]
-            for i, x in enumerate(call.arguments)
-        ]
+        addresses = [_address(k, places, i, x) for i, x in enumerate(call.arguments)]
         k.do(f"call void {function.name}({', '.join(map(str, addresses))})")
+
+
+def _address(k: Kernel, places: dict[str, Pointer], number: int, argument: str | Shape | int | bytes) -> Pointer:
+    """An array's place goes by its name, and a workspace's by its number among the arguments."""
+    if isinstance(argument, int | bytes):
+        return Pointer.table(k, struct.pack("i", argument) if isinstance(argument, int) else argument)
+    return places[argument if isinstance(argument, str) else str(number)]

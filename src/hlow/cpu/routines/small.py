@@ -15,12 +15,12 @@ from hlow.codegen.values import Value
 from hlow.cpu.routines import lanes
 from hlow.cpu.routines.lanes import Int, Vectors, less_product
 from hlow.cpu.strategy import Frame, Phase, Strategy
-from hlow.index.rounding import ceil_div, round_up
+from hlow.index.rounding import ceil_div
 from hlow.ir import Node, Shape
 from hlow.ir.dtypes import S32, S64
 from hlow.recipes.routines import Routine
 from hlow.target import Target
-from hlow.target.alignment import ALIGNMENT
+from hlow.target.alignment import aligned
 
 _LARGEST_UNROLLED = 4
 _LARGEST_ALONE = {"cholesky": 12, "lu": 16, "triangular_solve": 0}
@@ -47,7 +47,7 @@ def _is_unrolled(routine: Routine) -> bool:
 
 
 def _nbytes(item: Shape, width: int) -> int:
-    return round_up(item.nbytes * width, ALIGNMENT)
+    return aligned(item.nbytes * width)
 
 
 @dataclass(frozen=True)

@@ -55,9 +55,12 @@ class RadixSort(Ordering):
         numbers = [k.constant(n, S64) for n in (self.chunks, digit.start, 1 << len(digit))]
         span = start * _BLOCK, k.min(stop * _BLOCK, self.length)
         arrays = self.array(words, done), self.array(words, done + 1)
-        k.call_subroutine(
-            f"hlow_digits${emit.__name__[1:]}", emit, *arrays, *span, counts, start // self.chunk, *numbers
-        )
+        name = f"hlow_digits${emit.__name__.lstrip('_')}"
+        k.call_subroutine(name, emit, *arrays, *span, counts, start // self.chunk, *numbers)
+
+
+def _digit(word: Value, shift: Value, values: Value) -> Value:
+    return (word >> shift) & (values - 1)
 
 
 def _count(
@@ -67,7 +70,7 @@ def _count(
     own = counts.at(chunk * values, S64)
     own.zero(values * S64.itemsize)
     with k.loop(start, stop) as i:
-        count = own.at(source.at(i, S64).load(S64) >> shift & values - 1, S64)
+        count = own.at(_digit(source.at(i, S64).load(S64), shift, values), S64)
         count.store(count.load(S64) + 1)
 
 
@@ -82,7 +85,7 @@ def _deal(
         total.set(total.get() + counts.at(other * values + value, S64).load(S64))
     with k.loop(start, stop) as i:
         word = source.at(i, S64).load(S64)
-        next_place = places.at(word >> shift & values - 1, S64)
+        next_place = places.at(_digit(word, shift, values), S64)
         place = next_place.load(S64)
         next_place.store(place + 1)
         dealt.at(place, S64).store(word)

@@ -116,7 +116,7 @@ class KeySort:
         block, length, is_last = self.ordering.block, self.lines.length, number == len(self.rounds) - 1
         side = self.ordering.passes(self.rounds[number]) % 2
         for i in vectors(frame.k, start * block, stop * block, self.kept if is_last else length, self.lanes):
-            index = Buffer(scratch, self.words)[side, i].cast(self.orders.dtype) & (1 << self.index_bits) - 1
+            index = Buffer(scratch, self.words)[side, i].cast(self.orders.dtype) & ((1 << self.index_bits) - 1)
             source = self._element_at(number, scratch, as_index(index, 0, length - 1))
             if is_last:
                 self.move(frame, line, source, i)

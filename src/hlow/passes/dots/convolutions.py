@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from hlow.index.rounding import ceil_div
 from hlow.ir import Dims, Node, Op, build, make
 from hlow.ir.attributes import ConvAxes, WindowAxis
 from hlow.ir.shapes import inverse_permutation, other_axes
@@ -43,7 +44,7 @@ def _by_phases(conv: Convolution, gapped: Sequence[int]) -> Node:
     node, axes, (i, *others) = conv.node, conv.axes, gapped
     window, along = node.attrs["window"], axes.output_spatial[i]
     w, length = window[i], conv.input.dims[axes.input_spatial[i]]
-    gap, points = w.base_dilation, -(-node.dims[along] // w.base_dilation)
+    gap, points = w.base_dilation, ceil_div(node.dims[along], w.base_dilation)
     period = gap // math.gcd(gap, w.window_dilation)  # of the taps that meet elements
 
     # All phases share one padded input, and each crops it.
@@ -86,19 +87,25 @@ def _widened(conv: Convolution) -> Convolution:
 
 def _with_last(conv: Convolution, *last: int | None) -> Node:
     """The same result, by a convolution whose input, kernel and output have these axes last."""
-    node, labels = conv.node, []
+    node, axes = conv.node, conv.axes
     orders = [_order_with_last(x.dims, d) for x, d in zip((*node.operands, node), last)]
-    for first, order in zip((0, 3, 6), orders):
-        one, other, spatial = conv.axes[first : first + 3]
-        labels += [order.index(one), order.index(other), tuple(map(order.index, spatial))]  # type: ignore[arg-type]
+    labels = ConvAxes(
+        *_relabelled(orders[0], axes.input_batch, axes.input_feature, axes.input_spatial),
+        *_relabelled(orders[1], axes.kernel_input, axes.kernel_output, axes.kernel_spatial),
+        *_relabelled(orders[2], axes.output_batch, axes.output_feature, axes.output_spatial),
+    )
     moved = make(
         Op.CONVOLUTION,
         *map(build.transpose, node.operands, orders),
         shape=node.shape.with_dims(node.dims[d] for d in orders[2]),
         origin=node.origin,
-        **{**node.attrs, "dim_labels": ConvAxes(*labels)},  # type: ignore[arg-type]
+        **{**node.attrs, "dim_labels": labels},
     )
     return build.transpose(moved, inverse_permutation(orders[2]))
+
+
+def _relabelled(order: Dims, one: int, other: int, spatial: Dims) -> tuple[int, int, Dims]:
+    return order.index(one), order.index(other), tuple(map(order.index, spatial))
 
 
 def _order_with_last(dims: Dims, axis: int | None) -> Dims:

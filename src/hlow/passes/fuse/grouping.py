@@ -240,8 +240,9 @@ class _Grouper:
             self.add_use(x, kernel, position, Use(x.shape.size, 1))
 
     def add_use(self, node: Node, kernel: Group, at: Position, use: Use) -> None:
-        earlier = self.uses[node].get((kernel, at))
-        self.uses[node][kernel, at] = Use(max(earlier[0], use[0]), max(earlier[1], use[1])) if earlier else use
+        if earlier := self.uses[node].get((kernel, at)):
+            use = Use(max(earlier.evaluations, use.evaluations), max(earlier.depth, use.depth))
+        self.uses[node][kernel, at] = use
 
 
 def _evaluations(node: Node, operand: Node, at: Position, use: Use) -> float:
@@ -250,8 +251,7 @@ def _evaluations(node: Node, operand: Node, at: Position, use: Use) -> float:
         return 1  # it is hoisted out of every loop
     if node.op in maps.REDUCTIONS:
         return use.evaluations * math.prod(maps.reduced_sizes(node))
-    if node.op is Op.CONCATENATE or (node.op in maps.CHOICES and operand.shape.size < node.shape.size):
-        return use.evaluations * operand.shape.size / node.shape.size
-    if node.op is Op.GATHER and operand is node.operands[1]:
+    is_part = node.op in maps.CHOICES and operand.shape.size < node.shape.size
+    if is_part or (node.op is Op.GATHER and operand is node.operands[1]):
         return use.evaluations * operand.shape.size / node.shape.size
     return use.evaluations

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
 from hlow.index import linearize, maps
 from hlow.index.accesses import Access, fresh_position, results_at, trace
@@ -24,6 +25,7 @@ from hlow.target import Target
 
 _LEAST_ROWS = 16  # or there is too little to share among threads
 _LEAST_CPU_BYTES = 1 << 17  # a smaller value stays in cache as it is
+_SMALL_GPU_BYTES = 1024  # saving a launch then matters more than having rows to share
 _LONGEST_SUM = 1 << 17  # a longer one is better split among threads, and must go in blocks
 _MOST_STAGES = 12
 
@@ -34,6 +36,13 @@ class _Pipeline:
     rows: int
     stages: list[Node] = field(default_factory=list)  # last to first
     passed_bytes: int = 0
+
+
+class _RowLimits(NamedTuple):
+    """The most rows that a fusion can have as a stage."""
+
+    whatever_it_reads: int
+    by_parameter: list[int]  # if it is to read this one only within a row
 
 
 def form_pipelines(computation: Computation, target: Target) -> Computation:
@@ -78,22 +87,22 @@ class _Former:
         readers = [(reader, i) for reader, i in self.readers[node] if self.pipeline_of.get(reader) is pipeline]
         made = sum(shape.nbytes for shape in node.type.leaves())
         stages = [node, *pipeline.stages]
-        shared = max(made, *(x.shape.nbytes for x in node.operands if any(x in s.operands for s in pipeline.stages)), 0)
+        read_by_both = [x for x in node.operands if any(x in stage.operands for stage in pipeline.stages)]
+        shared = max([made, *(x.shape.nbytes for x in read_by_both)])
         if shared < _LEAST_CPU_BYTES and not self.target.is_gpu:
             return False
         if sum(len(stage.operands) + 1 for stage in stages) > self.target.most_operands:
             return False
         if not all(self.gains(stage, shared) for stage in (node, *(reader for reader, _ in readers))):
             return False
-        limits = [self.row_limits(reader.attrs["calls"]) for reader, _ in readers]
         rows = math.gcd(
             pipeline.rows,
-            self.row_limits(node.attrs["calls"])[-1],
+            self.row_limits(node.attrs["calls"]).whatever_it_reads,
             *(shape.size for shape in node.type.leaves()),
-            *(limit[i] for limit, (_, i) in zip(limits, readers)),
+            *(self.row_limits(reader.attrs["calls"]).by_parameter[i] for reader, i in readers),
         )
-        least = 1 if self.target.is_gpu and made <= 1024 else _LEAST_ROWS
-        if rows < max(least, 2) or (pipeline.passed_bytes + made) / rows > self.target.row_bytes:
+        least = 2 if self.target.is_gpu and made <= _SMALL_GPU_BYTES else _LEAST_ROWS
+        if rows < least or (pipeline.passed_bytes + made) / rows > self.target.row_bytes:
             return False
         pipeline.rows, pipeline.stages = rows, [*pipeline.stages, node]
         pipeline.passed_bytes += made
@@ -113,10 +122,10 @@ class _Former:
         def rebuilt(node: Node) -> Node:
             if node not in new:
                 operands = [rebuilt(x) for x in node.operands]
-                is_element = node.op is Op.GET_TUPLE_ELEMENT
-                new[node] = (
-                    build.element(operands[0], node.attrs["index"]) if is_element else node.with_operands(operands)
-                )
+                if node.op is Op.GET_TUPLE_ELEMENT:
+                    new[node] = build.element(operands[0], node.attrs["index"])
+                else:
+                    new[node] = node.with_operands(operands)
             return new[node]
 
         new.update({x: x for x in self.computation.parameters})
@@ -158,8 +167,7 @@ class _Former:
         return Computation("pipeline", list(parameters.values()), root), list(parameters), list(exported)
 
 
-def _row_limits(fusion: Computation) -> list[int]:
-    """For each parameter, the most rows that keep its reads within their row; last, the most that any can be."""
+def _row_limits(fusion: Computation) -> _RowLimits:
     hero, reduction, dims = hero_of(fusion), long_reduction_of(fusion), fusion.results[0].dims
     most = math.prod(dims) if hero is None else dots.pipeline_rows(hero) if hero.op is Op.DOT else 1
     if reduction:
@@ -168,7 +176,7 @@ def _row_limits(fusion: Computation) -> list[int]:
         leading = math.prod(source.dims[: min(reduction.attrs["dimensions"])])
         most = leading if steps <= _LONGEST_SUM else 1
     if most <= 1:
-        return [1] * (len(fusion.parameters) + 1)
+        return _RowLimits(1, [1] * len(fusion.parameters))
     at = fresh_position(dims)
     loads, written = trace(fusion, results_at(fusion, at, dims)).loads, linearize(at, dims)
     candidates = sorted({math.gcd(most, math.prod(dims[:d])) for d in range(len(dims) + 1)}, reverse=True)
@@ -181,4 +189,4 @@ def _row_limits(fusion: Computation) -> list[int]:
         own = [load for load in loads if load.parameter is parameter]
         return next(rows for rows in candidates if all(stays_in_row(load, rows) for load in own))
 
-    return [*map(limit, fusion.parameters), most]
+    return _RowLimits(most, [*map(limit, fusion.parameters)])

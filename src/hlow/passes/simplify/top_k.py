@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hlow.index.rounding import power_above
 from hlow.ir import Node, Op, build, make
 from hlow.ir.attributes import Range
 from hlow.ir.dtypes import S32
@@ -25,7 +26,7 @@ def sliced_sort_as_top_k(node: Node) -> Node | None:
     (axis,) = sort.attrs["dimensions"]
     length, (start, limit, stride) = x.dims[axis], ranges[axis]
     from_end = length - start < limit
-    count = 1 << (min(limit, length - start) - 1).bit_length()  # so that slices of like size share one top-k
+    count = power_above(min(limit, length - start))  # so that slices of like size share one top-k
     keys = sort_keys(sort.attrs["to_apply"]) if count * _LEAST_RATIO <= length <= S32.max else None
     if keys is None or len(keys) > 1:
         return None
@@ -33,8 +34,9 @@ def sliced_sort_as_top_k(node: Node) -> Node | None:
     lines = [build.transpose(operand, order) for operand in sort.operands]
     (key,) = on_arrays(keys[0].function, lines)
     places = _places(key, count, keys[0].is_descending, from_end)
-    kept, skipped = build.transpose(_taken(lines[which], places), inverse_permutation(order)), length - count
-    within = Range(start - skipped * from_end, limit - skipped * from_end, stride)
+    kept = build.transpose(_taken(lines[which], places), inverse_permutation(order))
+    skipped = length - count if from_end else 0
+    within = Range(start - skipped, limit - skipped, stride)
     return make(Op.SLICE, kept, slice=[*ranges[:axis], within, *ranges[axis + 1 :]])
 
 
