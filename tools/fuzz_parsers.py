@@ -85,7 +85,7 @@ class Worker:
         faulthandler.register(signal.SIGXCPU, chain=True)
         faulthandler.enable()
         flags = ["-timeout=1000000", "-rss_limit_mb=0", f"-max_len={2 * LONGEST_SEED}", "-len_control=0"]
-        flags += ["-mutate_depth=2", f"-artifact_prefix={self.arguments.findings}/"]
+        flags += ["-mutate_depth=2", "-report_slow_units=1000000", f"-artifact_prefix={self.arguments.findings}/"]
         self.atheris.Setup([sys.argv[0], *flags], self.test, custom_mutator=self.mutate)
         self.atheris.Fuzz()
 

@@ -80,6 +80,15 @@ def test_the_whole_message():
         (mlir('%r = stablehlo.unary_einsum %x, config = "a" : $T'), ShapeError, "formula", "stablehlo.unary_einsum"),
         (mlir("%r = stablehlo.custom_call @f() {api_version = 9} : $T"), ShapeError, "no API version", "api_version"),
         (mlir("%r = stablehlo.dot %x, %x, precision = [A] : $T"), ShapeError, "DEFAULT, HIGH", "precision"),
+        (
+            mlir(
+                "%r = stablehlo.convolution %x, %x {dimension_numbers = #stablehlo.conv<raw "
+                "kernel_spatial_dimensions = [7]>} : tensor<2x3x1xf32>"
+            ).replace("2x3xf32", "2x3x1xf32"),
+            ShapeError,
+            "must cover each axis",
+            "dimension_numbers",
+        ),
         (mlir("%r = call @f(%x) : $T"), ParseError, "@f is not defined", "call"),
         ("func.func @f() { return } func.func @g() { return }", ParseError, "found @f, @g", "func.func"),
         (mlir("%r = stablehlo.negate %y : $T"), ParseError, "%y is not defined", "%y"),

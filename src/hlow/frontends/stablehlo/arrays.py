@@ -159,12 +159,17 @@ def precision_of(site: Site) -> tuple[str, ...]:
 
 def _convolution(site: Site, x: Node, kernel: Node, padding: Sequence[Dims] | None = None) -> Node:
     axes = site.get("dim_labels", ConvAxes)
-    if len(axes.kernel_spatial) + 2 != kernel.shape.rank:
+    if sorted([axes.kernel_input, axes.kernel_output, *axes.kernel_spatial]) != list(range(kernel.shape.rank)):
         raise ShapeError(f"the labels must cover each axis of {kernel.type}", attr="dim_labels")
     window = window_of(site, tuple(kernel.dims[d] for d in axes.kernel_spatial), padding)
     return site.translate(
         Op.CONVOLUTION, x, kernel, window=window, dim_labels=axes, operand_precision=precision_of(site)
     )
+
+
+def _static_conv(site: Site) -> Node:
+    x, kernel = site.arrays(2)
+    return _convolution(site, x, kernel)
 
 
 def _dynamic_conv(site: Site) -> Node:
@@ -216,7 +221,7 @@ HANDLERS: dict[str, Handler] = {
     "stablehlo.gather": _gather,
     "stablehlo.dynamic_gather": _dynamic_gather,
     "stablehlo.torch_index_select": _torch_index_select,
-    "stablehlo.convolution": lambda site: _convolution(site, *site.arrays(2)),  # type: ignore[arg-type]
+    "stablehlo.convolution": _static_conv,
     "stablehlo.dynamic_conv": _dynamic_conv,
     "stablehlo.compare": _compare,
     "stablehlo.reduce_precision": _reduce_precision,
