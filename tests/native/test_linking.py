@@ -214,3 +214,35 @@ def test_unoptimised_vectors_compile_for_arm():
             print(emit_object(text, target, optimise=False)[:4].hex())
     """
     assert run_script(script).split() == ["cffaedfe"] * 2
+
+
+def test_ctrl_c_at_any_call_in_a_link_frees_nothing_twice():
+    script = f"""
+        import gc, itertools, sys
+        from hlow.native import host_target, link
+
+        def interrupt_at_last(frame, event, argument):
+            if event in ("call", "c_return") and next(events) == last:
+                raise KeyboardInterrupt
+
+        def link_and_drop():
+            link({adding(1)!r}, host_target(), ["f"])
+
+        sys.unraisablehook = lambda _: None  # Python drops what a finaliser raises
+        link_and_drop()
+        gc.freeze()
+        for last in itertools.count():
+            events = itertools.count()
+            try:
+                sys.setprofile(interrupt_at_last)
+                link_and_drop()
+                sys.setprofile(None)
+            except KeyboardInterrupt:
+                pass
+            gc.collect()
+            link_and_drop()
+            if next(events) <= last:
+                break
+        print(last)
+    """
+    assert int(run_script(script)) > 100

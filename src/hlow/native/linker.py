@@ -12,6 +12,7 @@ from hlow.codegen.kernel import MOST_SUBROUTINES
 from hlow.errors import DeviceError, UnsupportedError
 from hlow.native.beside import beside
 from hlow.native.machine_code import emit_object
+from hlow.native.pass_builders import close_once
 from hlow.native.processors import host_features
 from hlow.native.resources import usable_threads
 from hlow.native.splitting import Part, split
@@ -64,7 +65,7 @@ def _place() -> tuple[Any, str]:
 
 def _unload(symbols: Any, engine: Any) -> None:
     """The engine is held until now, and goes with the last of its libraries."""
-    symbols.close()
+    close_once(symbols)
 
 
 def link(

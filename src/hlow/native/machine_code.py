@@ -34,7 +34,7 @@ _X86_NEEDS = {
 }
 _NEEDS_LIBM = frozenset({"exp", "exp2", "exp10", "log", "log2", "log10", "pow", "sin", "cos", "tan", "tanh", "atan2"})
 
-_IDLE_MACHINES: dict[tuple[Target, int], list[Any]] = {}
+_IDLE_MACHINES: dict[tuple[Target, int], list[tuple[Any, bytes]]] = {}
 
 
 def emit_object(text: str, target: Target, *, optimise: bool = True) -> bytes:
@@ -48,21 +48,30 @@ def emit_assembly(text: str, target: Target) -> str:
 
 
 def _emit(text: str, target: Target, *, optimise: bool, is_object: bool) -> bytes:
-    """Threads can do this at the same time, each with a context and a target machine of its own."""
+    """Threads can do this at the same time, each with a context and a target machine of its own.
+
+    The context and the module are bare pointers, since Ctrl-C can make llvmlite's wrappers free them twice.
+    """
     import llvmlite.binding as llvm
 
     _check_intrinsics(text, target)
-    level = _level(text, target, optimise)
-    with _machine(target, level) as machine, llvm.create_context() as context, _parsed(text, context) as module:
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
-        with llvm.ffi.OutputString() as error:
+    api, error = llvm.ffi.lib, ctypes.c_char_p()
+    with _machine(target, _level(text, target, optimise)) as (machine, layout):
+        context = api.LLVMPY_ContextCreate()
+        try:
+            module = _unlocked("ParseAssembly")(context, text.encode(), error)
+            assert module, error.value
+            api.LLVMPY_SetTarget(module, target.triple.encode())
+            api.LLVMPY_SetDataLayout(module, layout)
             is_invalid = _unlocked("VerifyModule")(module, error)
-            assert not is_invalid, str(error)
-        if optimise or COLD not in text:
-            _tidy(module, machine)
-        buffer = _unlocked("TargetMachineEmitToMemory")(machine, module, is_object, ctypes.c_char_p())
+            assert not is_invalid, error.value
+            api.LLVMPY_DisposeString(error)  # an empty one
+            if optimise or COLD not in text:
+                _tidy(module, machine)
+            buffer = _unlocked("TargetMachineEmitToMemory")(machine, module, is_object, ctypes.c_char_p())
+        finally:
+            api.LLVMPY_ContextDispose(context)  # and with it the module
     assert buffer, f"LLVM cannot write this kind of file for {target.triple}"
-    api = llvm.ffi.lib
     data = ctypes.string_at(api.LLVMPY_GetBufferStart(buffer), api.LLVMPY_GetBufferSize(buffer))
     api.LLVMPY_DisposeMemoryBuffer(buffer)
     return data
@@ -82,15 +91,6 @@ def _unlocked(name: str) -> Any:
     return getattr(llvm.ffi.lib, f"LLVMPY_{name}")._cfn
 
 
-def _parsed(text: str, context: Any) -> Any:
-    import llvmlite.binding as llvm
-
-    with llvm.ffi.OutputString() as error:
-        module = _unlocked("ParseAssembly")(context, text.encode(), error)
-        assert module, str(error)
-    return llvm.ModuleRef(module, context)
-
-
 def _tidy(module: Any, machine: Any) -> None:
     """Kernels come vectorised, hoisted and free of repeats: all that is left is to put variables in registers."""
     import llvmlite.binding as llvm
@@ -108,15 +108,16 @@ def _tidy(module: Any, machine: Any) -> None:
 
 
 @contextmanager
-def _machine(target: Target, level: int) -> Iterator[Any]:
-    """A target machine that no other thread is using. They are kept, since the first use of each is slow."""
+def _machine(target: Target, level: int) -> Iterator[tuple[Any, bytes]]:
+    """A target machine that no other thread is using, and its data layout. They are kept: a first use is slow."""
     idle = _IDLE_MACHINES.setdefault((target, level), [])
     try:
-        machine = idle.pop()
+        machine, layout = idle.pop()
     except IndexError:
         machine = _new_machine(target.triple, target.processor, target.features, level)
-    yield machine
-    idle.append(machine)
+        layout = str(machine.target_data).encode()
+    yield machine, layout
+    idle.append((machine, layout))
 
 
 def _new_machine(triple: str, processor: str, features: frozenset[str], level: int) -> Any:

@@ -23,11 +23,19 @@ def pass_builder(machine: Any) -> Iterator[Any]:
     """A builder for one run of a pass manager."""
     import llvmlite.binding as llvm
 
-    with llvm.create_pipeline_tuning_options(speed_level=0) as tuning, llvm.PassBuilder(machine, tuning) as builder:
-        table = _table_of(builder)
-        yield builder
+    builder = llvm.PassBuilder(machine, llvm.create_pipeline_tuning_options(speed_level=0))
+    table = _table_of(builder)
+    yield builder
+    close_once(builder)
     if table:
         _libc().free(ctypes.c_void_p(table))
+
+
+def close_once(wrapper: Any) -> None:
+    """llvmlite's own `close` frees first and forgets second, so after Ctrl-C its finaliser may free again."""
+    wrapper._owned = True
+    wrapper._dispose()
+    wrapper.detach()
 
 
 def _table_of(builder: Any) -> int | None:
