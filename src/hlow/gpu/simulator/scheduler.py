@@ -19,7 +19,7 @@ from hlow.gpu.simulator.checks import emit_access
 from hlow.gpu.simulator.state import FINISHED, Fault, State
 from hlow.host import stopping
 from hlow.ir.dtypes import S32, S64, U8
-from hlow.native.pass_builders import pass_builder
+from hlow.native.pass_builders import close_once, pass_builder
 from hlow.target import Target
 
 SERVICES = ("sim_access", "sim_frame")  # the functions that kernels call
@@ -49,7 +49,9 @@ def _without_coroutines(text: str) -> str:
 
     llvm.initialize_native_target()
     machine = llvm.Target.from_default_triple().create_target_machine()
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+    context = llvm.create_context()
+    module = llvm.parse_assembly(text, context)
+    try:
         module.data_layout = str(machine.target_data)
         module.verify()
         with pass_builder(machine) as builder:
@@ -59,6 +61,9 @@ def _without_coroutines(text: str) -> str:
         llvm.newpassmanagers.NewPassManager._dispose(passes)  # llvmlite's own `close` leaks them
         passes.detach()
         return str(module)
+    finally:
+        close_once(module)
+        close_once(context)
 
 
 def _emit_frame(unit: Unit) -> None:
