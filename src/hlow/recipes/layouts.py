@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hlow.errors import UnsupportedError
 from hlow.ir import Dims, Node, Op, Shape, build, make
 from hlow.ir.shapes import inverse_permutation
 
@@ -12,6 +13,9 @@ def major_to_minor(shape: Shape) -> Dims:
 
 def bitcast(node: Node, operand: Node) -> Node:
     """A bitcast, on `operand` in place of its own: put the elements in memory order, then read them in the new one."""
+    narrow, wide = sorted((operand.dtype.bits, node.dtype.bits))
+    if narrow < 8 and narrow != wide:  # such an element fills only part of its byte
+        raise UnsupportedError(f"a bitcast between {operand.dtype} and {node.dtype} is not supported", node.span)
     stored = build.transpose(operand, major_to_minor(node.operands[0].shape))
     order = major_to_minor(node.shape)
     return build.transpose(
@@ -21,7 +25,7 @@ def bitcast(node: Node, operand: Node) -> Node:
 
 def _as_elements(x: Node, shape: Shape) -> Node:
     if shape.dtype.bits > x.dtype.bits:
-        x = build.reshape(x, (shape.size, x.shape.size // max(shape.size, 1)))
+        x = build.reshape(x, (shape.size, shape.dtype.bits // x.dtype.bits))
         return make(Op.BITCAST_CONVERT, x, shape=Shape(shape.dtype, (shape.size,)))
     if shape.dtype.bits < x.dtype.bits:
         dims = (*x.dims, x.dtype.bits // shape.dtype.bits)
