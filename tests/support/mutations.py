@@ -88,7 +88,7 @@ class HLO(Language):
     opcode = re.compile(r"(?<= )[a-z][a-z0-9-]+(?=\()")
     name = re.compile(r"(?<=[( ])%?[A-Za-z_][\w.-]*(?=[,)])")
     definition = re.compile(r"(%?[\w.-]+) = ")
-    constant = re.compile(r"(\w+)(\[[0-9,]+\])(?:\{[0-9,]*\})? constant\(\{[^\n]*\}\)")
+    constant = re.compile(r"\b(\w++)(\[[0-9,]+\])(?:\{[0-9,]*\})? constant\(\{[^\n]*\}\)")
     splat = r"\1\2 broadcast(\1[] constant(1))"
 
     @staticmethod
