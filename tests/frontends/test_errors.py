@@ -2,8 +2,10 @@
 
 import re
 
+import numpy as np
 import pytest
 
+import hlow
 from hlow.errors import HlowError, ParseError, ShapeError, UnsupportedError
 from hlow.frontends import parse
 from hlow.ir.limits import MAX_NESTING
@@ -162,6 +164,33 @@ def test_calls_and_tuples_that_would_explode_are_refused():
         parse(hlo_calls(40, 2))
     with pytest.raises(UnsupportedError, match="arrays"):
         parse("t0 = f32[] parameter(0)\n" + "".join(f"t{i + 1} = tuple(t{i}, t{i})\n" for i in range(50)))
+
+
+def test_calls_that_would_each_be_specialised_are_counted_first(monkeypatch):
+    def level(i):
+        return f"""func.func private @f{i}(%n: tensor<i64>) -> tensor<i64> {{
+          %one = stablehlo.constant dense<1> : tensor<i64>
+          %even = stablehlo.add %n, %n : tensor<i64>
+          %odd = stablehlo.add %even, %one : tensor<i64>
+          %a = call @f{i + 1}(%even) : (tensor<i64>) -> tensor<i64>
+          %b = call @f{i + 1}(%odd) : (tensor<i64>) -> tensor<i64>
+          %r = stablehlo.add %a, %b : tensor<i64>
+          return %r : tensor<i64> }}
+        """
+
+    def program(depth):
+        return f"""{"".join(map(level, range(depth)))}
+        func.func private @f{depth}(%n: tensor<i64>) -> tensor<i64> {{ return %n : tensor<i64> }}
+        func.func @main(%x: tensor<?xf32>) -> tensor<i64> {{
+          %n = stablehlo.constant dense<1> : tensor<i64>
+          %r = call @f0(%n) : (tensor<i64>) -> tensor<i64>
+          return %r : tensor<i64> }}"""
+
+    x = np.ones(2, np.float32)
+    assert hlow.compile(program(3), "interpreter")(x)[0] == sum(range(8, 16))
+    monkeypatch.setattr("hlow.frontends.stablehlo.scope.Program.enter", lambda *_: pytest.fail("it was converted"))
+    with pytest.raises(UnsupportedError, match="expand to over"):
+        hlow.compile(program(40), "interpreter")(x)
 
 
 def test_sizes_are_not_folded_from_a_call_that_may_never_end():

@@ -10,12 +10,14 @@ from hlow.errors import ArgumentError, ParseError, ShapeError, Span, Unsupported
 from hlow.frontends.mlir.locations import Locations
 from hlow.frontends.mlir.tree import Tree
 from hlow.frontends.names import leaf_names
+from hlow.frontends.stablehlo.calls import expansion
 from hlow.frontends.stablehlo.handlers import HANDLERS
 from hlow.frontends.stablehlo.scope import Program, Scope, check_results
 from hlow.frontends.stablehlo.shards import Shards
 from hlow.ir import AnyShape, Computation, Module, Node, Op, Shape, Spread, build
 from hlow.ir.attributes import Alias
 from hlow.ir.dtypes import S32, S64
+from hlow.ir.limits import check_expansion
 from hlow.ir.shapes import UNKNOWN, tuple_unless_one
 
 
@@ -92,6 +94,8 @@ class Entry:
 
     def _convert(self, types: Sequence[AnyShape]) -> Computation:
         program = Program(self.tree, HANDLERS, specializing=self.tree.has_unknown_sizes or self.hidden > 0)
+        if program.specializing:  # each call may then be converted by itself, so the count must come first
+            check_expansion(0, expansion(self.tree, self.name), self.span)
         if not self.hidden:
             return program.function(self.name, types, [None] * len(types), self.span)
         if self.arguments[0].type not in (Shape(S32), Shape(S64)):

@@ -13,9 +13,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hlow.errors import ShapeError, Span, UnsupportedError
-from hlow.frontends.mlir.tree import Operation, Region, Tree
+from hlow.frontends.mlir.tree import Tree
 from hlow.frontends.scanner import QUOTED
 from hlow.frontends.sizes import checked_shape
+from hlow.frontends.stablehlo.calls import callees_of, operations_in
 from hlow.ir import AnyShape, Computation, Module, Node, Op, Shape, build, make
 from hlow.ir.cached import cached
 from hlow.ir.spread import MAX_DEVICES, NEEDS_PARTITIONING, MeshAxis, Sharding, Spread, checked_spread
@@ -82,12 +83,11 @@ class Shards:
         """Those that hold a manual computation, or call one that does."""
         found, callers = set(), defaultdict(set)
         for name, function in self.tree.functions.items():
-            for op in _operations(function.regions):
+            for op in operations_in(function.regions):
                 if op.name == MANUAL:
                     found.add(name)
-                elif op.name in ("call", "func.call"):
-                    for callee in [op.attrs.get("callee"), *op.attrs.get("", ())]:
-                        callers[str(callee)].add(name)
+                for callee in callees_of(op):
+                    callers[callee].add(name)
         pending = list(found)
         while pending:
             new = callers[pending.pop()] - found
@@ -169,7 +169,3 @@ def _place(partition: Node, axes: Sequence[MeshAxis]) -> Node:
     for axis in axes:
         place = place * axis.size + (partition / axis.stride).apply(Op.REMAINDER, axis.size)
     return place
-
-
-def _operations(regions: Sequence[Region]) -> list[Operation]:
-    return [each for region in regions for op in region.operations for each in (op, *_operations(op.regions))]
