@@ -104,9 +104,10 @@ def blocked(nest: Nest, itemsize: int) -> Nest:
     if len(nest.widths) < 2 or len(set(nest.widths.values())) > 1 or nest.rows:
         return nest
     row_bytes = math.prod(nest.sizes[min(nest.widths) + 1 :]) * itemsize
+    is_aliasing = row_bytes % (_ALIASING * max(itemsize, 2)) == 0
     if itemsize >= 4 and math.prod(nest.sizes) * itemsize > _BEYOND_CACHE:
-        limits = [2 * _BLOCK] * 2
-    elif row_bytes % (_ALIASING * max(itemsize, 2)) == 0:  # a line that was left half written would be evicted
+        limits = [(2 if is_aliasing else 4) * _BLOCK] * 2
+    elif is_aliasing:  # a line that was left half written would be evicted
         limits = [4 * _CACHE_LINE // itemsize, 2 * _CACHE_LINE // itemsize]
     else:  # a tile of narrow elements has so many rows that more than a line of each would overflow the cache's sets
         limits = [_BLOCK if itemsize >= 4 else _CACHE_LINE // itemsize]
