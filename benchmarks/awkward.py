@@ -6,7 +6,6 @@ python benchmarks/race.py --modules awkward
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from kernels import matrix
 from registry import workload
 
 
@@ -38,7 +37,7 @@ def middle_axis(d):
 @workload("reduce")
 def all_in_columns(d):
     """Truths kept as integers."""
-    return lambda x: (x < 4).all(0), matrix(d)
+    return lambda x: (x < 4).all(0), d.normal(d.size(2048), d.size(1024))
 
 
 @workload("reduce")
