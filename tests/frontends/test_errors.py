@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from support.over_limits import hlo_calls
 
 import hlow
 from hlow.errors import HlowError, ParseError, ShapeError, UnsupportedError
@@ -117,14 +118,6 @@ def test_fault(text, kind, message, marked):
         parse(text)
     source, start, end = caught.value.span
     assert source.text[start:end] == marked
-
-
-def hlo_calls(depth, times):
-    text = "f0 { ROOT p = f32[] parameter(0) }\n"
-    for i in range(depth):
-        calls = " ".join(f"p{j + 1} = f32[] call(p{j}), to_apply=f{i}" for j in range(times))
-        text += f"f{i + 1} {{ p0 = f32[] parameter(0) {calls} }}\n"
-    return text
 
 
 def mlir_calls(depth):

@@ -11,7 +11,7 @@ HUGE = 1 << 30  # two such axes pass the limit on elements
 SCALAR = "tensor<f32>"
 
 
-def _hlo_calls(depth, times):
+def hlo_calls(depth, times):
     text = "f0 { ROOT p = f32[] parameter(0) }\n"
     for i in range(depth):
         calls = " ".join(f"p{j + 1} = f32[] call(p{j}), to_apply=f{i}" for j in range(times))
@@ -77,7 +77,7 @@ NESTING, RANK, ELEMENTS, PARTS, EXPANSION, MEMORY = "64 levels", "is 32", r"2\^4
 
 # For each, the limit that its error must name.
 PROGRAMS = {
-    "HLO calls": (NESTING, _parsed(_hlo_calls(DEEP, 1))),
+    "HLO calls": (NESTING, _parsed(hlo_calls(DEEP, 1))),
     "HLO tuples": (NESTING, _parsed(_hlo_tuples(DEEP, 1))),
     "HLO tuple type": (NESTING, _parsed(f"x = {'(' * DEEP}f32[]{')' * DEEP} parameter(0)")),
     "HLO rank": (RANK, _parsed(f"x = f32[{','.join('1' * 33)}] parameter(0)")),
@@ -88,7 +88,7 @@ PROGRAMS = {
         _parsed(f"x = f32[{1 << 48}] parameter(0) y = concatenate(x, x), dimensions={{0}}"),
     ),
     "HLO doubling tuples": (PARTS, _parsed(_hlo_tuples(50, 2))),
-    "HLO doubling calls": (EXPANSION, _parsed(_hlo_calls(40, 2))),
+    "HLO doubling calls": (EXPANSION, _parsed(hlo_calls(40, 2))),
     "HLO memory": (MEMORY, _parsed(f"ROOT x = f64[{1 << 48}] iota(), iota_dimension=0")),
     "StableHLO calls": (NESTING, _parsed(_mlir_calls(DEEP, 1))),
     "StableHLO regions": (NESTING, _parsed(_mlir_regions(DEEP))),

@@ -20,6 +20,7 @@ class Scatter:
         self.batch_sizes = tuple(sizes[d] for d in other_axes(len(sizes), self.window_axes))
         self.window_sizes = tuple(sizes[d] for d in self.window_axes)
         self.spanned = other_axes(len(self.dims), attrs["inserted_window_dims"], attrs["input_batching_dims"])
+        self.extent = dict(zip(self.spanned, self.window_sizes))  # of a window, along each axis that it spans
 
     @property
     def independent_axes(self) -> int:
@@ -31,11 +32,10 @@ class Scatter:
 
     def starts(self, e: Elemental, batch: Position) -> tuple[dict[int, Index], Value]:
         """A window's corner, and whether all of the window is in bounds. Only then may the corner be used."""
-        extent = dict(zip(self.spanned, self.window_sizes))
         starts, inside = {}, e.k.constant(True, DType.PRED)
         for part, d in enumerate(self.attrs["scatter_dims_to_operand_dims"]):
             value = e(self.indices, maps.index_part(self.indices, self.attrs["index_vector_dim"], batch, part))
-            limit = self.dims[d] - extent.get(d, 1)
+            limit = self.dims[d] - self.extent.get(d, 1)
             start = unsigned(value)  # a negative one is now too large
             inside &= start <= min(limit, value.dtype.max)
             starts[d] = as_index(start, 0, limit)

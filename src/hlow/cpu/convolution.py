@@ -89,7 +89,7 @@ class _Direct:
         for at in totals:
             feature = at[axes.output_feature]
             tap = (*taps[: axes.kernel_output], feature, *taps[axes.kernel_output :])
-            position, bounds = conv.undilated(conv.input_position(at, tap, feature // conv.columns), clamped=False)
+            position, bounds = conv.undilated(conv.input_position(at, tap, feature // conv.columns))
             products.append((position, tap))
         # Where there is padding the vectors run along features, so one test serves them all.
         with k.when(holds(k, bounds)):

@@ -48,8 +48,7 @@ class _Windows:
     def banded_axis(self) -> int | None:
         """An indexed axis of the result, along which a window is one element."""
         scatter = self.scatter
-        extent = dict(zip(scatter.spanned, scatter.window_sizes))
-        indexed = [d for d in scatter.attrs["scatter_dims_to_operand_dims"] if extent.get(d, 1) == 1]
+        indexed = [d for d in scatter.attrs["scatter_dims_to_operand_dims"] if scatter.extent.get(d, 1) == 1]
         return max(indexed, key=scatter.dims.__getitem__, default=None)
 
     def emit(self, frame: Frame) -> None:

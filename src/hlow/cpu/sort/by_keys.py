@@ -57,6 +57,7 @@ class KeySort:
         # For each round, the bits of a word that hold its share of the keys.
         self.rounds = [range(self.index_bits, _WORD_BITS)[: total - done] for done in range(0, total, self.key_bits)]
         self.ordering = ordering or min(MergeSort(lines, job.target), RadixSort(lines), key=self._cost)
+        self.stages = [self.ordering.stages(bits) for bits in self.rounds]
         self.lanes = min(job.target.lanes(S32), self.ordering.block)
         # Scratch: two arrays of words, the ordering's tables, and two arrays of the order that earlier rounds found.
         self.words = Shape(U64, (2, self.ordering.blocks * self.ordering.block))
@@ -70,7 +71,7 @@ class KeySort:
 
     def strategy(self) -> Strategy:
         name = self.ordering.name
-        stages = [(n, i) for n, bits in enumerate(self.rounds) for i, _ in enumerate(self.ordering.stages(bits))]
+        stages = [(n, i) for n, every in enumerate(self.stages) for i in range(len(every))]
         if self.ordering.chunks == 1:
             return Strategy(name, [self._phase(stages)], local_bytes=self.line_bytes)
         phases = [self._phase([stage]) for stage in stages]
@@ -81,7 +82,7 @@ class KeySort:
         ordering, cost, own_cost = self.ordering, 0.0, 0.0
         fused = 1 + sum(node.op.row.cost for node in self.job.fusion.nodes if node is not self.job.hero)
         for number, i in stages:
-            every = ordering.stages(self.rounds[number])
+            every = self.stages[number]
             ends = _END_COST * ((i == 0) + (i == len(every) - 1))
             cost += ends + sum(step.cost for step in every[i])
             own_cost += ends * _END_SHARE * fused + sum(step.own_cost for step in every[i])
@@ -95,7 +96,7 @@ class KeySort:
             start = value_of(k, which * ordering.chunk)
             stop = k.min(start + ordering.chunk, ordering.blocks)
             for number, i in stages:
-                every = ordering.stages(self.rounds[number])
+                every = self.stages[number]
                 if i == 0:
                     self._make_words(number, frame, line, scratch, start, stop)
                 for step in every[i]:

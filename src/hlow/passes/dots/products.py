@@ -126,16 +126,16 @@ class Convolution(Product):
             at[d] = output[o] * w.stride + (w.size - 1 - tap[t] if w.reversed else tap[t]) * w.window_dilation - w.low
         return tuple(at[d] for d in range(len(at)))
 
-    def undilated(self, at: Position, *, clamped: bool = True) -> tuple[Position, list[Bound]]:
+    def undilated(self, at: Position) -> tuple[Position, list[Bound]]:
         """Where such a position is in the input itself, and when it is there rather than in the padding.
 
-        Unless it is `clamped`, it may be read only behind a test of the bounds.
+        It may be read only behind a test of the bounds.
         """
         position, bounds = list(at), []
         for d, w in zip(self.axes.input_spatial, self.node.attrs["window"]):
             if w.low > 0 or w.high > 0 or w.base_dilation > 1:
                 last, gap = self.input.dims[d] - 1, w.base_dilation
-                position[d] = (at[d] // gap).clamp(0, last) if clamped else at[d] // gap
+                position[d] = at[d] // gap
                 bounds += [Bound(at[d], 0, last * gap), Bound(at[d] % gap, 0, 0)]
         return tuple(position), bounds
 
