@@ -110,6 +110,24 @@ def test_text_in_a_legacy_encoding(tmp_path):
     assert load(tmp_path / "old", seed=0).entry == parse(MLIR, seed=0).entry
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("first", ["", "\n", "\x1b[1m", "é\n", "➜ cat\n", "一\n", "a一\n", "😀\n"])
+def test_an_encoding_is_read_rightly_or_refused(tmp_path, encoding, first):
+    (path := tmp_path / "p").write_bytes(f"\ufeff{first}{HLO}".encode(encoding))
+    assert str(load(path, seed=0)) == read(HLO)
+    path.write_bytes(f"{first}{HLO}".encode(encoding))
+    try:
+        assert str(load(path, seed=0)) == read(HLO)
+    except ParseError:
+        assert encoding != "utf-8" and not first.isascii()
+
+
+def test_utf16_that_was_cut_short(tmp_path):
+    (tmp_path / "cut").write_bytes(HLO.encode("utf-16")[:-1])
+    with pytest.raises(ParseError, match="cut is not valid utf-16-le at byte"):
+        load(tmp_path / "cut")
+
+
 @pytest.mark.parametrize("text", [HLO, MLIR, MLIR.partition("\n")[2]])
 @pytest.mark.parametrize(
     "before",

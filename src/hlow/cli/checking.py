@@ -10,7 +10,7 @@ from hlow.cli import compare, spec_tests
 from hlow.cli.inputs import gather_inputs
 from hlow.cli.output import show_notice
 from hlow.cli.parameters import Device, Inputs, Program, Seed, read_program
-from hlow.frontends.files import decoded, parse_bytes
+from hlow.frontends.files import holds_bytecode, parse_bytes, text_in
 from hlow.runtime.devices import choose_device
 
 EXAMPLES = """Examples:
@@ -36,9 +36,9 @@ def check(
     """
     data, path = read_program(file)
     is_interpreter = choose_device(device) == "interpreter"  # an unknown device is one error, not one for each test
-    if spec_tests.is_test_file(decoded(data) or ""):
+    if not holds_bytecode(data) and spec_tests.is_test_file(text_in(data, path)):
         files = [(data, path), *(read_program(str(each)) for each in inputs or [])]
-        passed = spec_tests.run_files([(decoded(data) or "", path) for data, path in files], device)
+        passed = spec_tests.run_files([(text_in(data, path), path) for data, path in files], device)
     else:
         if is_interpreter:
             show_notice("this compares the interpreter with itself; name another device with --device")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 from pathlib import Path
 
@@ -12,12 +12,6 @@ from hlow.ir import Module
 
 _BYTECODE = b"ML\xefR"
 _INSTALL = 'run `pip install ".[jax]"` in hlow\'s folder'
-_MARKS = {  # the longer marks first, since they start like the shorter
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def load(path: str | os.PathLike[str], *, seed: int | None = None) -> Module:
@@ -34,10 +28,8 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
 
 
 def parse_bytes(data: bytes, path: str, *, seed: int | None = None) -> Module:
-    if (text := decoded(data)) is not None:
-        return parse(text, path, seed=seed)
-    if _BYTECODE not in data:
-        raise ParseError(f"{path} is not text, MLIR bytecode or a JAX export; for an HLO proto, dump the text instead")
+    if not holds_bytecode(data):
+        return parse(text_in(data, path), path, seed=seed)
     try:
         text, platform = (_bytecode_text(data), 0) if data.startswith(_BYTECODE) else _export_text(data)
     except ImportError as error:
@@ -47,20 +39,21 @@ def parse_bytes(data: bytes, path: str, *, seed: int | None = None) -> Module:
     return parse(text, path, seed=seed, platform=platform)
 
 
-def decoded(data: bytes) -> str | None:
-    """The text in a file, or None if it is binary."""
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    head = data[:64]
-    if encoding is None and len(head) > 1:
-        # With no mark, UTF-16 shows by the zero that goes with each ASCII character.
-        for name, zeros, letters in ("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2]):
-            if 2 * zeros.count(0) > len(zeros) and 0 not in letters:
-                encoding = name
-    if encoding is not None:
-        return data.decode(encoding, errors="replace")
-    if data.startswith(_BYTECODE) or b"\0" in data[:4096].rstrip(b"\0"):
-        return None
-    return data.decode(errors="surrogateescape")
+def holds_bytecode(data: bytes) -> bool:
+    """Alone, or inside a JAX export. Its magic number is not valid UTF-8."""
+    return _BYTECODE in data
+
+
+def text_in(data: bytes, path: str) -> str:
+    """A byte that is not UTF-8 stays that byte, as in XLA's and MLIR's strings."""
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
+    except UnicodeDecodeError as error:
+        raise ParseError(f"{path} is not valid {error.encoding} at byte {error.start}: {error.reason}") from None
+    if "\0" in text[:4096].rstrip("\0"):
+        remedy = "save text as UTF-8, and for an HLO proto, dump the text instead"
+        raise ParseError(f"{path} is not text, MLIR bytecode or a JAX export; {remedy}")
+    return text
 
 
 def _bytecode_text(data: bytes) -> str:
