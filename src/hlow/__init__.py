@@ -6,7 +6,7 @@ import atexit
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hlow import installation  # noqa: F401  (it notes the time)
+from hlow import installation
 from hlow.errors import (
     ArgumentError,
     DeviceError,
@@ -81,6 +81,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'hlow' has no attribute {name!r}")
+        installation.check_system()
 
         def load() -> Any:
             value = globals()[name] = getattr(importlib.import_module(f"hlow.{_HOMES[name]}"), name)

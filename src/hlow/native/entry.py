@@ -11,34 +11,20 @@ import numpy as np
 
 from hlow.codegen.values import Value
 from hlow.errors import DeviceError
-from hlow.host.capsules import pointer_in
 from hlow.ir import Shape
 from hlow.ir.dtypes import S32
 from hlow.native.abi import Status
 from hlow.native.invocation import invoke
 from hlow.native.loader import LoadedProgram
 from hlow.native.memory import LARGEST, LEAST_RECYCLED, allocate, release
-from hlow.native.records import Field, Record, Space, Words, words_at
+from hlow.native.numpy_abi import ALIGNED, CONTIGUOUS, NEW_FROM_DESCR, SET_BASE_OBJECT, WRITEABLE, NumpyArray, api_table
+from hlow.native.records import Field, Record, Words
 from hlow.native.routines import WORD, Function, Routine, Word, addresses_of, c_string, immortal
 
 Runner = Callable[..., tuple[Any, ...]]
 
 _FASTCALL_WITH_KEYWORDS = 0x82
-_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400  # NumPy's flags
-_NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282  # slots of NumPy's C API
 _NO_DONOR = -1
-
-
-class NumpyArray(Record):
-    head = Space(object.__basicsize__ - WORD)
-    type = Field()
-    data = Field()
-    rank = Field(S32)
-    dims = Field()
-    strides = Field()
-    base = Field()
-    dtype = Field()
-    flags = Field(S32)
 
 
 class Method(Record):
@@ -121,7 +107,7 @@ def _check_and_launch(k: Routine, own: Value, arguments: Value, count: Value, ke
         with k.loop(0, count) as i:
             array, row = NumpyArray(k.load(arguments + i * WORD)), Row.nth(table.rows, i)
             give_up_if(array.type.ne(id(np.ndarray)))
-            is_plain = (array.flags & (_CONTIGUOUS | _ALIGNED)).eq(_CONTIGUOUS | _ALIGNED)
+            is_plain = (array.flags & (CONTIGUOUS | ALIGNED)).eq(CONTIGUOUS | ALIGNED)
             give_up_if(~is_plain | array.dtype.ne(row.dtype) | array.rank.ne(row.rank))
             with k.loop(0, row.rank * WORD, WORD) as offset:
                 give_up_if(k.load(array.dims + offset).ne(k.load(row.dims + offset)))
@@ -182,17 +168,17 @@ def _new_result(k: Routine, address: Value, arguments: Value) -> Value:
 
 def _array_over(k: Routine, address: Value, data: Value, owner: Value) -> Value:
     """An array in the memory of `owner`, whose reference it takes."""
-    array = _new_array(k, Row(address), data, _CONTIGUOUS | _ALIGNED | _WRITEABLE)
+    array = _new_array(k, Row(address), data, CONTIGUOUS | ALIGNED | WRITEABLE)
     with k.when(array.eq(0)):
         k.call("Py_DecRef", owner)
     with k.otherwise():
-        k.call(_numpy_function(k, _SET_BASE_OBJECT), array, owner)
+        k.call(k.word(api_table()[SET_BASE_OBJECT]), array, owner)
     return array
 
 
 def _new_array(k: Routine, row: Row, data: Word, flags: int) -> Value:
     k.call("Py_IncRef", row.dtype)  # NumPy takes a reference
-    return k.call(_numpy_function(k, _NEW_FROM_DESCR), id(np.ndarray), row.dtype, row.rank, row.dims, 0, data, flags, 0)
+    return k.call(k.word(api_table()[NEW_FROM_DESCR]), id(np.ndarray), row.dtype, row.rank, row.dims, 0, data, flags, 0)
 
 
 def _drop_block(k: Routine, capsule: Value) -> None:
@@ -201,11 +187,6 @@ def _drop_block(k: Routine, capsule: Value) -> None:
 
 def _table_of(k: Routine, own: Value) -> Table:
     return Table(k.call("PyLong_AsVoidPtr", k.call("PyTuple_GetItem", own, 0)))
-
-
-def _numpy_function(k: Routine, slot: int) -> Value:
-    api = pointer_in(np._core._multiarray_umath._ARRAY_API)  # type: ignore[attr-defined]
-    return k.word(words_at(api + slot * WORD, 1)[0])
 
 
 def _raise(k: Routine, message: str) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 from hlow.codegen.kernel import MOST_SUBROUTINES
 from hlow.errors import DeviceError, UnsupportedError
 from hlow.native.beside import beside
+from hlow.native.binding import binding, close_once
 from hlow.native.machine_code import emit_object
-from hlow.native.pass_builders import close_once
 from hlow.native.processors import host_features
 from hlow.native.resources import usable_threads
 from hlow.native.splitting import Part, split
@@ -29,9 +29,7 @@ class Library:
     """Object files, linked with each other and with this process. The code is unmapped when this is dropped."""
 
     def __init__(self, objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int] = {}) -> None:
-        import llvmlite.binding as llvm
-
-        builder = llvm.JITLibraryBuilder().add_current_process()
+        builder = binding().JITLibraryBuilder().add_current_process()
         for image in objects:
             builder.add_object_img(image)
         for name in exports:
@@ -52,13 +50,11 @@ class Library:
 
 def _place() -> tuple[Any, str]:
     """An engine is slow to make, but keeps a little of every library until it goes itself: so each takes a few."""
-    import llvmlite.binding as llvm
-
     try:
         return _PLACES.pop()
     except IndexError:
         # LLVM's older linker maps each section by itself, and aborts if a huge array comes between two of them.
-        engine = llvm.create_lljit_compiler(use_jit_link=True)
+        engine = binding().create_lljit_compiler(use_jit_link=True)
         _PLACES.extend((engine, f"hlow{i}") for i in range(1, _LIBRARIES_TO_AN_ENGINE))
         return engine, "hlow"
 

@@ -12,7 +12,7 @@ from typing import Any
 from hlow.codegen.kernel import COLD
 from hlow.errors import UnsupportedError
 from hlow.host.forks import hold_while_forking
-from hlow.native.pass_builders import pass_builder
+from hlow.native.binding import binding, pass_builder
 from hlow.native.processors import host_features, host_target
 from hlow.target import Target
 
@@ -52,8 +52,7 @@ def _emit(text: str, target: Target, *, optimise: bool, is_object: bool) -> byte
 
     The context and the module are bare pointers, since Ctrl-C can make llvmlite's wrappers free them twice.
     """
-    import llvmlite.binding as llvm
-
+    llvm = binding()
     _check_intrinsics(text, target)
     api, error = llvm.ffi.lib, ctypes.c_char_p()
     with _machine(target, _level(text, target, optimise)) as (machine, layout):
@@ -86,15 +85,12 @@ def _level(text: str, target: Target, optimise: bool) -> int:
 
 def _unlocked(name: str) -> Any:
     """One of llvmlite's functions, without the one lock that it holds during every call."""
-    import llvmlite.binding as llvm
-
-    return getattr(llvm.ffi.lib, f"LLVMPY_{name}")._cfn
+    return getattr(binding().ffi.lib, f"LLVMPY_{name}")._cfn
 
 
 def _tidy(module: Any, machine: Any) -> None:
     """Kernels come vectorised, hoisted and free of repeats: all that is left is to put variables in registers."""
-    import llvmlite.binding as llvm
-
+    llvm = binding()
     passes = llvm.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
     passes.add_global_dead_code_eliminate_pass()
@@ -121,8 +117,7 @@ def _machine(target: Target, level: int) -> Iterator[tuple[Any, bytes]]:
 
 
 def _new_machine(triple: str, processor: str, features: frozenset[str], level: int) -> Any:
-    import llvmlite.binding as llvm
-
+    llvm = binding()
     initialise_llvm()
     # A virtual machine may lack some of what its processor's name implies.
     is_local = triple == host_target().triple
@@ -138,8 +133,7 @@ def _new_machine(triple: str, processor: str, features: frozenset[str], level: i
 
 @functools.cache
 def initialise_llvm() -> None:
-    import llvmlite.binding as llvm
-
+    llvm = binding()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()

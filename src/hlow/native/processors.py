@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hlow.errors import ArgumentError
+from hlow.native.binding import binding
 from hlow.native.resources import usable_threads
 from hlow.target import Target, describe_cpu
 
@@ -38,8 +39,7 @@ _ARM = {
 @functools.cache
 def host_target(cpu: str = "") -> Target:
     """This machine; or, given LLVM's name for a processor of the same architecture, that one."""
-    import llvmlite.binding as llvm
-
+    llvm = binding()
     triple, own_name = llvm.get_process_triple(), llvm.get_host_cpu_name()
     if cpu in ("", own_name):
         features = frozenset(name for name, is_present in host_features().items() if is_present)
@@ -70,10 +70,8 @@ def named_target(cpu: str = "", triple: str = "", others: Iterable[str] = ()) ->
 @functools.cache
 def host_features() -> dict[str, bool]:
     """For each feature that LLVM can test for, whether this machine has it."""
-    import llvmlite.binding as llvm
-
     try:
-        return dict(llvm.get_host_cpu_features())
+        return dict(binding().get_host_cpu_features())
     except RuntimeError:  # not every system can tell; the processor's name then speaks for it
         return {}
 

@@ -19,7 +19,7 @@ from hlow.gpu.simulator.checks import emit_access
 from hlow.gpu.simulator.state import FINISHED, Fault, State
 from hlow.host import stopping
 from hlow.ir.dtypes import S32, S64, U8
-from hlow.native.pass_builders import close_once, pass_builder
+from hlow.native.binding import binding, close_once, pass_builder
 from hlow.target import Target
 
 SERVICES = ("sim_access", "sim_frame")  # the functions that kernels call
@@ -45,8 +45,7 @@ def link(
 
 def _without_coroutines(text: str) -> str:
     """LLVM text in which each coroutine has become plain functions. Only LLVM's stock pipelines can do that."""
-    import llvmlite.binding as llvm
-
+    llvm = binding()
     llvm.initialize_native_target()
     machine = llvm.Target.from_default_triple().create_target_machine()
     context = llvm.create_context()
