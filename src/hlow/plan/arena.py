@@ -37,20 +37,22 @@ def _lifetimes(thunks: list[Thunk]) -> dict[Slice, tuple[int, int]]:
                 lifetimes[each] = lifetimes.get(each, (now, now))[0], now
 
     def visit(sequence: list[Thunk]) -> set[Slice]:
-        touched: set[Slice] = set()
-        for thunk in sequence:
-            own, sequences = slices_of(thunk), sequences_in(thunk)
-            if not isinstance(thunk, While):  # its predicate is made inside it
-                touch(own)
-            touched.update(own)
-            if sequences:
-                start = next(clock)
-                inner = set[Slice]().union(*map(visit, sequences))
-                if isinstance(thunk, While | For):
-                    # What a loop is given from outside must last until its final trip.
-                    touch([each for each in inner if each in lifetimes and lifetimes[each][0] < start])
-                touched.update(inner)
-        return touched
+        return set[Slice]().union(*map(visit_thunk, sequence))
+
+    def visit_thunk(thunk: Thunk) -> set[Slice]:
+        """Touch its slices in the order that a run does, and return them all."""
+        own = slices_of(thunk)
+        if isinstance(thunk, While):
+            start, inner = next(clock), visit(thunk.condition)
+            touch(own)  # the predicate is read once the whole condition has run, side effects and all
+            inner |= visit(thunk.body)
+        else:
+            touch(own)
+            start, inner = next(clock), set[Slice]().union(*map(visit, sequences_in(thunk)))
+        if isinstance(thunk, While | For):
+            # What a loop is given from outside must last until its final trip.
+            touch([each for each in inner if each in lifetimes and lifetimes[each][0] < start])
+        return inner.union(own)
 
     visit(thunks)
     return lifetimes

@@ -113,6 +113,8 @@ class _Checker:
                         self.run(condition, repeats=again)
                         memory.read(predicate)
                         self.run(body, repeats=again)
+                    if repeats:
+                        self.run(condition, repeats=False)  # a loop ends with its condition
                 case For(_, body, unset):
                     for each in unset:
                         memory.write(each, _NAMELESS)
