@@ -29,9 +29,9 @@ import programs  # noqa: F401
 from registry import WORKLOADS, Data
 
 import hlow
-from hlow.gpu.cuda.api import bindings, call
-from hlow.gpu.driver import Memory
-from hlow.runtime.on_gpu import BACKEND
+from hlow.backends.gpu.backend import BACKEND
+from hlow.backends.gpu.cuda.api import bindings, call
+from hlow.backends.gpu.runtime.driver import Memory
 
 COPIED_BYTES, COPIES = 1 << 30, 20
 GRAIN = 1 << 16  # bytes of difference that only the rounding of allocations makes

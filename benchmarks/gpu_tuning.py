@@ -26,8 +26,8 @@ import race
 from registry import WORKLOADS, Data, workload
 
 import hlow
-from hlow.runtime.on_gpu import BACKEND
-from hlow.target.tuning import Tuning
+from hlow.backends.gpu.backend import BACKEND
+from hlow.backends.gpu.tuning import Tuning
 
 LEAST_GAIN = 1.02
 ROUNDS, ROUND_SECONDS = 3, 0.01

@@ -18,11 +18,12 @@ from registry import Data
 from targets import exit_status, hold
 
 import hlow
-from hlow import native
-from hlow.codegen.kernel import Kernel, Unit
-from hlow.codegen.memory import Pointer
 from hlow.ir import DType
-from hlow.native.resources import usable_threads
+from hlow.llvm.builder import Kernel, Unit
+from hlow.llvm.linker import link
+from hlow.llvm.pointers import Pointer
+from hlow.llvm.processors import host_target
+from hlow.system.resources import usable_threads
 
 THREADS = usable_threads()
 POOL = ThreadPoolExecutor(THREADS)
@@ -47,7 +48,7 @@ def plain_copy(nbytes):
 
 
 def only_fmas():
-    target = native.host_target()
+    target = host_target()
     k, lanes = Kernel(Unit(target), "peak"), target.lanes(DType.F32)
     memory = Pointer.parameter(k)
     x = memory.load(DType.F32, lanes)
@@ -57,7 +58,7 @@ def only_fmas():
             chain.set(k.multiply_add(x, x, chain.get()))
     memory.store(sum(chain.get() for chain in chains))
     k.finish(prefix="")
-    library = native.link(k.unit.text(), target, ["peak"])
+    library = link(k.unit.text(), target, ["peak"])
     zeros = np.zeros((THREADS, 64), np.float32)
 
     def call():

@@ -15,16 +15,18 @@ from registry import WORKLOADS, Data
 from targets import exit_status, hold
 
 import hlow
-from hlow.native.resources import usable_threads
+from hlow.backends.compilation import Compilation
+from hlow.backends.cpu.backend import BACKEND
 from hlow.options import Options
-from hlow.runtime import driver
+from hlow.runtime.host import Host
+from hlow.system.resources import usable_threads
 
 PAGE = 4096  # added to both sides, so that a program with no scratch has a ratio
 
 
 def scratch_bytes(module):
     """The arena, and each thread's own tiles."""
-    _, program, _ = driver.plan_for_cpu(driver.prepare(module)[0], Options(), frozenset())
+    program = BACKEND.generate(Compilation(module, Options(), Host("cpu"))).program
     return program.scratch_bytes, usable_threads() * program.local_bytes
 
 

@@ -2,6 +2,10 @@ import signal
 
 import pytest
 
+from hlow.passes.runner import PassRunner
+
+PassRunner.always_verifies = True
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _interruptible():

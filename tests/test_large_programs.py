@@ -10,16 +10,13 @@ import numpy as np
 import pytest
 from support import huge_arrays
 from support import large_programs as programs
-from support.pipeline import check_on_cpu, normalised
+from support.gpu_programs import code_for
+from support.pipeline import check_on_cpu, cpu_code, normalised
 
 import hlow
-from hlow.codegen.kernel import Kernel
-from hlow.gpu.compiler import Code
 from hlow.ir import DType, Module
 from hlow.ir.limits import MAX_NESTING
-from hlow.options import Options
-from hlow.runtime import driver
-from hlow.target.gpus import SM_80
+from hlow.llvm.builder import Kernel
 
 SMALL, GROWTH = 100, 4
 FRAMES = 800  # of Python's usual 1,000; the rest are the caller's
@@ -36,7 +33,7 @@ def frames_limited(count):
 
 
 def text_for_cpu(module):
-    return driver.plan_for_cpu(normalised(module), Options(), frozenset())[1].text
+    return cpu_code(module).text
 
 
 def lines_run(module):
@@ -48,7 +45,7 @@ def lines_run(module):
         return count
 
     def enter(frame, event, _):
-        return count if frame.f_globals["__name__"].startswith(("hlow.passes", "hlow.plan")) else None
+        return count if frame.f_globals["__name__"].startswith(("hlow.passes", "hlow.buffers")) else None
 
     outer = sys.gettrace()
     sys.settrace(enter)
@@ -84,7 +81,7 @@ def test_diamonds_are_not_multiplied_out(make):
 )
 def test_no_function_grows_with_the_program(make, size, monkeypatch):
     """LLVM's time is quadratic in a function's length."""
-    monkeypatch.setattr("hlow.cpu.program._MOST_WEIGHT", 40)
+    monkeypatch.setattr("hlow.backends.cpu.emitters.program._MOST_WEIGHT", 40)
     module = make(size)
     lengths = [x.count("\n") for x in text_for_cpu(module).split("\ndefine ") if "@kernel" not in x.partition("\n")[0]]
     assert max(lengths) < 400 < sum(lengths) / 2
@@ -133,5 +130,5 @@ def test_a_gpu_kernel_on_a_huge_array_counts_in_64_bits(name, monkeypatch):
         finish(k, **attributes)
 
     monkeypatch.setattr(Kernel, "finish", note)
-    Code(driver.optimise(normalised(huge_arrays.CASES[name].module()), SM_80, Options()), SM_80, Options())
+    code_for(huge_arrays.CASES[name].module())
     assert set(index_types) == {DType.S64}

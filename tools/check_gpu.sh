@@ -10,7 +10,7 @@ packs=${PACKS:-../shared/conformance}
 jobs=${JOBS:-8}
 export PYTHONPATH="$PWD/src${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false
 
-gpu_tests() { JAX_PLATFORMS=cpu "$python" -m pytest -q -m gpu --tb=short tests/gpu "$@"; }
+gpu_tests() { JAX_PLATFORMS=cpu "$python" -m pytest -q -m gpu --tb=short tests/backends/gpu "$@"; }
 stage_tests() { gpu_tests -n "$jobs" -k "not sanitizer"; }
 stage_sanitizer() { gpu_tests -k sanitizer; }
 stage_targets() { "$python" benchmarks/gpu_targets.py --match "${MATCH:-}"; }

@@ -121,7 +121,7 @@ def main() -> None:
         '"""Written by tools/fit_special_functions.py. Change that, not this."""\n',
         "from math import inf\n",
         "from hlow.ir.dtypes import F32, F64, DType",
-        "from hlow.recipes.floats import Piece\n",
+        "from hlow.decompositions.floats import Piece\n",
         "# fmt: off",
     ]
     for table in tables("F32"):

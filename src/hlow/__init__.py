@@ -6,30 +6,22 @@ import atexit
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hlow import installation
-from hlow.errors import (
-    ArgumentError,
-    DeviceError,
-    ExecutionError,
-    HlowError,
-    ParseError,
-    ShapeError,
-    UnsupportedError,
-)
-from hlow.replicas.launcher import end_job_after_early_error
+from hlow.errors import ArgumentError, DeviceError, ExecutionError, HlowError, ParseError, ShapeError, UnsupportedError
+from hlow.system import installation
+from hlow.system.launcher import end_job_after_early_error
 
 if TYPE_CHECKING:
+    from hlow.api import compile
+    from hlow.api.executable import Executable
+    from hlow.backends.gpu.runtime.array import Array
     from hlow.frontends import load, parse
-    from hlow.gpu.array import Array
-    from hlow.host import register_custom_call
     from hlow.ir import Module
     from hlow.ir.builder import Builder
     from hlow.jax.api import jit, lower
     from hlow.options import Options
-    from hlow.runtime.api import compile
+    from hlow.runtime.custom_calls.registry import register_custom_call
     from hlow.runtime.devices import device_put, devices
-    from hlow.runtime.executable import Executable
-    from hlow.runtime.export import export
+    from hlow.tools.export import export
 
 __version__ = "0.1.0"
 __all__ = [
@@ -58,20 +50,20 @@ __all__ = [
 
 # Names are imported on first use, because every JAX process imports this package to find the plug-in.
 _HOMES = {
-    "Array": "gpu.array",
+    "Array": "backends.gpu.runtime.array",
     "Builder": "ir.builder",
-    "Executable": "runtime.executable",
+    "Executable": "api.executable",
     "Module": "ir",
     "Options": "options",
-    "compile": "runtime.api",
+    "compile": "api",
     "device_put": "runtime.devices",
     "devices": "runtime.devices",
-    "export": "runtime.export",
+    "export": "tools.export",
     "jit": "jax.api",
     "load": "frontends",
     "lower": "jax.api",
     "parse": "frontends",
-    "register_custom_call": "host",
+    "register_custom_call": "runtime.custom_calls.registry",
 }
 
 atexit.register(end_job_after_early_error)

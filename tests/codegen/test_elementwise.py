@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 from support.lanes import assert_identical, edge_values, emit_map, mapped, operands, samples
 
-from hlow import native
 from hlow.codegen.convert import convert
 from hlow.codegen.elementwise import apply, emit_elementwise
 from hlow.errors import ShapeError
 from hlow.interpreter import evaluate_node, floats
 from hlow.ir import DType, Op, Shape, build, make
 from hlow.ir.dtypes import BF16, F16, F32, F64, PRED, S8, S32, S64, U8, U32, U64
-from hlow.target import Target
-from hlow.target.description import describe_cpu
+from hlow.llvm.machine_code import emit_assembly
+from hlow.llvm.processors import host_target
+from hlow.llvm.target import Target, describe_cpu
 
 EXPANDED = {
     Op.CLAMP,
@@ -66,7 +66,7 @@ def emit_all(nodes, *values):
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 def test_exact_ops(dtype, lanes):
     inexact = {*floats.FUNCTIONS} if dtype.is_float else set()
-    inexact |= {Op.FMA} if dtype.is_narrow_float or not native.host_target().has_fma else set()
+    inexact |= {Op.FMA} if dtype.is_narrow_float or not host_target().has_fma else set()
     nodes = [node for node in nodes_on(dtype) if node.op not in inexact]
     arrays = operands(dtype, 3 if dtype.is_float else 2)
     if dtype is DType.F4E2M1FN:  # it has no NaN, and the sign of one decides which zero it becomes
@@ -117,7 +117,7 @@ def test_other_targets_need_no_library(target, dtype):
         return emit_all(nodes, *values) + [convert(values[0], goal) for goal in (U64, BF16, F16, F32, DType.F8E5M2)]
 
     text, _ = emit_map(target, emit, [dtype] * 3 + [PRED], min(4, target.lanes(F32)))
-    assembly = native.emit_assembly(text, target)
+    assembly = emit_assembly(text, target)
     assert "map" in assembly
     for routine in ("__trunc", "__extend", "__float", "__fix", "__mul", "__div", "fmod", "fmaf", ".extern"):
         assert routine not in assembly

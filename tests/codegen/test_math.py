@@ -6,11 +6,11 @@ import pytest
 from support.lanes import assert_identical, compiled, edge_values, emit_map, mapped, needs_x86, operands, samples
 from support.ulps import EXACT, arguments, ulp_errors
 
-from hlow import native
 from hlow.codegen.elementwise import apply
 from hlow.interpreter import evaluate_node
 from hlow.ir import DType, Op, Shape, build, make
 from hlow.ir.dtypes import BF16, F16, F32, F64
+from hlow.llvm.processors import host_target
 
 BOUND = 3
 ANGULAR = [Op.SINE, Op.COSINE, Op.TAN]
@@ -67,7 +67,7 @@ def test_angles_nearest_to_whole_quarter_turns(dtype):
 
 
 def test_sine_and_cosine_share_their_reduction():
-    text, _ = emit_map(native.host_target(), lambda v: [apply(op, v) for op in ANGULAR], [F32], 8)
+    text, _ = emit_map(host_target(), lambda v: [apply(op, v) for op in ANGULAR], [F32], 8)
     assert text.count("call void @hlow_huge_angles") == 1
 
 

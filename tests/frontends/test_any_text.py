@@ -14,7 +14,7 @@ def test_the_samples_are_programs_with_every_op_that_is_not_elementwise():
     modules = [module_in(text) for text in samples()]
     assert [text for text, module in zip(samples(), modules) if module is None] == []
     used = {node.op for module in modules for each in module.computations() for node in each.nodes}
-    assert {op for op in Op if not op.elementwise} - used == {Op.ROUTINE, Op.HOST_CALL}
+    assert {op for op in Op if not op.elementwise} - used == {Op.LIBRARY_CALL, Op.HOST_CALL}
 
 
 @pytest.mark.parametrize("language", [HLO, MLIR], ids=["hlo", "mlir"])

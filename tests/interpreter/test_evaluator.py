@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from hlow.errors import UnsupportedError
-from hlow.host import INITIAL_RNG_STATE, Host
 from hlow.interpreter import evaluate, evaluate_node
 from hlow.ir import Computation, Op, Shape, build, make
 from hlow.ir.attributes import WindowAxis
 from hlow.ir.dtypes import BF16, F32, S32, S64
+from hlow.runtime.host import INITIAL_RNG_STATE, Host
 
 
 def value(node):

@@ -27,7 +27,7 @@ def test_the_other_platform_starts_on_the_first_request_with_no_setting_changed(
 def test_only_waiting_for_a_result_waits_for_a_device_that_queues():
     script = """
         import ctypes, jax, hlow
-        from hlow.runtime.on_interpreter import BACKEND
+        from hlow.backends.interpreter import BACKEND
 
         wait = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64)(lambda queue: print("waiting for", queue) or 0)
         BACKEND.waiter = lambda device: (ctypes.cast(wait, ctypes.c_void_p).value, 7)

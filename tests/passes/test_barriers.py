@@ -10,10 +10,10 @@ from support.pipeline import check_on_cpu, fused, fusions, normalised, plan_of, 
 from support.random_programs import random_program
 
 import hlow
+from hlow.buffers.thunks import Copy, Fill
 from hlow.ir import Computation, Module, Op, Shape, build
 from hlow.ir.rewrite import map_callees
 from hlow.passes.barriers import barrier
-from hlow.plan.thunks import Copy, Fill
 
 LAYERS, WIDE = 8, np.zeros((512, 128), np.float32)
 X, WEIGHTS = np.zeros((512, 16), np.float32), [(np.zeros((16, 128), np.float32), np.zeros((128, 16), np.float32))]
@@ -139,7 +139,7 @@ def with_barriers(computation, rng):
 @pytest.mark.parametrize("seed", range(12))
 def test_barriers_anywhere_change_no_result(seed, monkeypatch):
     monkeypatch.setattr("hlow.passes.barriers._LEAST_SAVED", 0)
-    monkeypatch.setattr("hlow.plan.assignment._WORTH_OVERWRITING", 0)
+    monkeypatch.setattr("hlow.buffers.assignment._WORTH_OVERWRITING", 0)
     rng = random.Random(seed)
     program = random_program(rng, large=False)
     program = program._replace(module=Module("m", with_barriers(program.module.entry, rng)))

@@ -2,12 +2,14 @@ import numpy as np
 import pytest
 from support.products import einsum, operands_for, random_convolution, shapes_for
 
+from hlow.analysis.dot_fusion import fused_operands, pipeline_rows
 from hlow.interpreter import evaluate
 from hlow.ir import Module, Op, Shape, build
 from hlow.ir.dtypes import F32
+from hlow.llvm.target import describe_cpu
 from hlow.options import Options
-from hlow.passes.dots import convolutions, fused_operands, lower_dots, pipeline_rows
-from hlow.target import describe_cpu
+from hlow.passes.dots import convolutions
+from hlow.passes.dots.lowering import lower_dots
 
 TARGET = describe_cpu("x86_64-unknown-linux-gnu", "haswell", frozenset({"avx2", "fma"}))
 

@@ -6,8 +6,9 @@ import pytest
 from support.pipeline import check_on_cpu, fused, module_of, normalised
 
 import hlow
+from hlow.analysis import arrays
+from hlow.buffers import make_plan
 from hlow.ir import Op
-from hlow.plan import make_plan, values
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def two_loops_that_rotate(count):
 
 
 def test_planning_is_linear_in_the_width_of_a_loop(monkeypatch):
-    looks, real = [], values.Value
+    looks, real = [], arrays.Value
 
     def counted(*fields):
         looks.append(fields)
@@ -105,5 +106,5 @@ def test_planning_is_linear_in_the_width_of_a_loop(monkeypatch):
         make_plan(entry, lambda _: 0, range(count))
         return len(looks)
 
-    monkeypatch.setattr(values, "Value", counted)
+    monkeypatch.setattr(arrays, "Value", counted)
     assert work(200) < 2.1 * work(100)

@@ -7,7 +7,7 @@ from support.pipeline import check_on_cpu, check_pass, normalised
 
 import hlow
 from hlow.ir import Op
-from hlow.passes.contract import contract_products
+from hlow.passes.fma_contraction import contract_to_fma
 from hlow.passes.simplify import simplify
 
 X = "x = f32[2,3,5] parameter(0)\n"
@@ -164,8 +164,8 @@ def test_a_switch_on_a_constant_is_its_branch():
 def test_only_a_product_with_one_use_joins_its_sum():
     product = "x = f32[4] parameter(0)  z = f32[4] parameter(1)  p = f32[4] multiply(x, x)\n"
     check_pass(
-        contract_products,
+        contract_to_fma,
         product + "ROOT y = f32[4] add(z, p)",
         "x = f32[4] parameter(0)  z = f32[4] parameter(1)  ROOT y = f32[4] fma(x, x, z)",
     )
-    check_pass(contract_products, product + "s = f32[4] add(p, z)  ROOT y = (f32[4], f32[4]) tuple(s, p)")
+    check_pass(contract_to_fma, product + "s = f32[4] add(p, z)  ROOT y = (f32[4], f32[4]) tuple(s, p)")

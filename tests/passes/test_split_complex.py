@@ -5,8 +5,8 @@ from support.lowering import check_lowering, lowered, run_lowered, traced
 from hlow.ir import DType, Op, Shape, TupleShape, build, make
 from hlow.ir.attributes import ConvAxes, WindowAxis
 from hlow.ir.dtypes import C64, C128, F32, S32
-from hlow.passes.split_complex import split_complex
-from hlow.recipes.slices import window_at, with_window_at
+from hlow.ir.slices import window_at, with_window_at
+from hlow.passes.expanders.split_complex import split_complex
 
 Z = Shape(C64)
 
@@ -104,8 +104,8 @@ def test_complex_values_inside_a_real_callee():
 
 def test_memory_passes_straight_between_boundaries():
     def function(z):
-        return make(Op.ROUTINE, z, shape=TupleShape((z.type, Shape(S32))), name="anything")
+        return make(Op.LIBRARY_CALL, z, shape=TupleShape((z.type, Shape(S32))), name="anything")
 
     entry = split_complex(traced(function, numbers(3)))
-    assert {node.op for node in entry.nodes} == {Op.PARAMETER, Op.ROUTINE, Op.GET_TUPLE_ELEMENT, Op.TUPLE}
+    assert {node.op for node in entry.nodes} == {Op.PARAMETER, Op.LIBRARY_CALL, Op.GET_TUPLE_ELEMENT, Op.TUPLE}
     assert entry.result_shape == TupleShape((Shape(F32, (3, 2)), Shape(S32)))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hlow
-from hlow.runtime import driver
+from hlow.backends.cpu import pipeline
 from hlow.runtime.cache import keys, store
 
 X = np.arange(4, dtype=np.float32)
@@ -34,8 +34,8 @@ def compiles(tmp_path, monkeypatch):
     monkeypatch.setenv("HLOW_CACHE", "on")
     monkeypatch.setenv("HLOW_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(keys, "compiler_digest", lambda: "this code")  # even if a file is edited meanwhile
-    seen, original = [], driver.plan_for_cpu
-    monkeypatch.setattr(driver, "plan_for_cpu", lambda *args: seen.append(args) or original(*args))
+    seen, original = [], pipeline.generate
+    monkeypatch.setattr(pipeline, "generate", lambda *args: seen.append(args) or original(*args))
     return seen
 
 
@@ -183,18 +183,18 @@ def test_another_process_hits_until_hlow_changes(tmp_path):
     environment = os.environ | {"HLOW_CACHE": "on", "HLOW_CACHE_DIR": str(tmp_path / "cache")}
     script = f"""
 import sys, numpy, hlow
-print(hlow.compile({SCALE!r}, "cpu")(numpy.ones(4, "f"))[0], "hlow.runtime.driver" in sys.modules)
+print(hlow.compile({SCALE!r}, "cpu")(numpy.ones(4, "f"))[0], "hlow.backends.compilation" in sys.modules)
 """
 
     def run():
         return subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
 
     assert [run(), run()] == ["[1. 2. 3. 4.] True\n", "[1. 2. 3. 4.] False\n"]
-    with (tmp_path / "hlow/codegen/values.py").open("a") as file:
+    with (tmp_path / "hlow/llvm/values.py").open("a") as file:
         file.write("# changed\n")
     assert run() == "[1. 2. 3. 4.] True\n"
 
 
 def test_nothing_is_cached_by_code_that_changed_after_it_was_imported(monkeypatch):
-    monkeypatch.setattr("hlow.installation.IMPORTED_AT", 0)
+    monkeypatch.setattr("hlow.system.installation.IMPORTED_AT", 0)
     assert keys.compiler_digest.__wrapped__() is None

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hlow
-from hlow.native.resources import usable_threads
+from hlow.system.resources import usable_threads
 
 DEVICES = ["cpu", "cuda-sim", "interpreter"]
 # It ends only if its counter starts even, and not above 0.

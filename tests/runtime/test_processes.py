@@ -12,7 +12,7 @@ from support.pipeline import module_of, whole_numbers
 from support.processes import run_script
 
 import hlow
-from hlow.runtime.compiling import compiling
+from hlow.system.compiling import compiling
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="asks Linux about the process")
 
@@ -132,7 +132,7 @@ def test_a_child_runs_compiles_and_is_interrupted():
 def test_a_fork_waits_for_a_compile_that_holds_a_lock():
     script = """
         from contextlib import nullcontext
-        from hlow.runtime.progress import WATCHER
+        from hlow.system.progress import WATCHER
 
         run = hlow.compile('''func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
             %y = stablehlo.negate %x : tensor<?xf32>  return %y : tensor<?xf32> }''')
@@ -175,13 +175,13 @@ def test_workers_follow_the_affinity_and_use_no_time_while_idle():
     script = """
         def workers_after(**options):
             hlow.compile(adding(1), **options)(x)
-            return hlow.native.threads.POOL.workers
+            return hlow.backends.cpu.runtime.thread_pool.POOL.workers
 
         allowed = os.sched_getaffinity(0)
         os.sched_setaffinity(0, [min(allowed)])
         print(workers_after())
         os.sched_setaffinity(0, sorted(allowed)[:2])
-        print(workers_after() + 1 == hlow.native.resources.usable_threads(), workers_after(threads=8))
+        print(workers_after() + 1 == hlow.system.resources.usable_threads(), workers_after(threads=8))
         time.sleep(0.3)
         before = time.process_time()
         time.sleep(0.5)
@@ -247,8 +247,8 @@ def test_compiles_and_calls_leave_nothing_behind():
         run, few = hlow.compile(adding(1, 4096)), x[:4096]
         print(growth(lambda i: run(few), 20_000) // 20_000)
         print(growth(lambda i: hlow.compile(adding(i, 4096))(few), 96) // 96)
-        target = hlow.native.host_target()
-        print(growth(lambda i: hlow.native.emit_object("define void @f() { ret void }", target), 50) // 50)
+        target = hlow.llvm.processors.host_target()
+        print(growth(lambda i: hlow.llvm.machine_code.emit_object("define void @f() { ret void }", target), 50) // 50)
     """
     for_each_call, *for_each_compile = map(int, lines_of(script))
     assert for_each_call < 1 and max(for_each_compile) < 700  # bytes; a table that llvmlite would lose takes 1,488

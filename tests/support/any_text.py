@@ -72,7 +72,7 @@ def _replicas_for(module):
     """As many as its collectives name, if those are a few and the module does not say."""
     groups = [x.attrs.get(name, ()) for x in _nodes(module) for name in ("replica_groups", "source_target_pairs")]
     count = 1 + max((device for each in groups for group in each for device in group), default=0)
-    return count if 1 < count <= 8 and module.spread.devices == 1 else None
+    return count if 1 < count <= 8 and module.partitioning.devices == 1 else None
 
 
 def _is_quick(module):

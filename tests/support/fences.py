@@ -9,17 +9,17 @@ import mmap
 from unittest import mock
 
 import numpy as np
+from support.pipeline import compilation_of
 
-from hlow.cpu import program as emitter
-from hlow.host import Host
-from hlow.native.abi import Slot, Status
-from hlow.native.loader import LoadedProgram
-from hlow.native.records import Words, words_at
-from hlow.native.routines import address_in
-from hlow.options import Options
-from hlow.plan.thunks import Launch, Space, walk
-from hlow.runtime import driver
-from hlow.target.alignment import ALIGNMENT
+from hlow.backends.cpu.backend import BACKEND
+from hlow.backends.cpu.emitters import program as emitter
+from hlow.backends.cpu.runtime.abi import Slot, Status
+from hlow.backends.cpu.runtime.loader import LoadedProgram
+from hlow.buffers.alignment import ALIGNMENT
+from hlow.buffers.thunks import Launch, Space, walk
+from hlow.llvm.runtime_functions import address_in
+from hlow.llvm.structs import Words, words_at
+from hlow.runtime.host import Host
 
 _WORD = ctypes.c_int64
 _protect = ctypes.CFUNCTYPE(ctypes.c_int, _WORD, _WORD, ctypes.c_int)(("mprotect", ctypes.CDLL(None)))
@@ -59,10 +59,10 @@ class Fences:
 
 
 class Fenced:
-    """A prepared program, compiled to run within `Fences`."""
+    """A program, compiled to run within `Fences`."""
 
-    def __init__(self, entry, donated=(), **options):
-        options, self._numbers, home = Options.resolve(**options), {}, emitter._Runner.home
+    def __init__(self, program, donated=(), **options):
+        self._numbers, home = {}, emitter._Runner.home
 
         def from_table(runner, each):
             if each.space is not Space.SCRATCH:
@@ -70,9 +70,11 @@ class Fenced:
             return runner.scratch.load_pointer(self._numbers.setdefault(each, len(self._numbers)))
 
         with mock.patch.object(emitter._Runner, "home", from_table), mock.patch.object(emitter, "_SMALL_SLICE", 0):
-            self.plan, self._program, target = driver.plan_for_cpu(entry, options, frozenset(donated))
-        self._results = list(entry.result_shape.leaves())
-        self._loaded, self._donated = LoadedProgram(self._program, target, options, Host("cpu")), donated
+            compilation = compilation_of(program, donated, **options)
+            code = BACKEND.generate(compilation)
+        self.plan, self._program, self._donated = code.plan, code.program, donated
+        self._results = compilation.signature[1]
+        self._loaded = LoadedProgram(code.program, code.target, compilation.options, Host("cpu"))
         self._workspaces = {thunk.workspace for thunk in walk(self.plan.thunks) if isinstance(thunk, Launch)}
         self.task_counts = []  # of each phase that the last run shared out
 

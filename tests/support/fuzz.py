@@ -16,9 +16,9 @@ from support.random_programs import Program, random_program
 from support.workers import Isolated, outcome
 
 import hlow
-from hlow.host import flatten
 from hlow.interpreter import evaluate
 from hlow.ir import Computation, Module, Op, Shape, build
+from hlow.ir.trees import flatten
 
 
 def run_on_xla(program):

@@ -8,16 +8,13 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+from support.pipeline import compilation_of
 
 import hlow
-from hlow.gpu.compiler import Code
-from hlow.gpu.simulator import Simulator
-from hlow.host import Host
-from hlow.options import Options
-from hlow.runtime import on_gpu
-from hlow.runtime.driver import optimise, prepare
-from hlow.target.gpus import SM_80
-from hlow.target.tuning import Tuning
+from hlow.backends.gpu import backend, pipeline
+from hlow.backends.gpu.simulator import Simulator
+from hlow.backends.gpu.targets import SM_80
+from hlow.backends.gpu.tuning import Tuning
 
 # Two multiprocessors fill up so soon that small arrays reach wide loads and blocks that stride.
 SMALL = {"multiprocessors": 2, "resident_threads": 1024, "tuning": Tuning(waves=4, radix_blocks=6)}
@@ -415,8 +412,9 @@ def arguments_for(module, spread=4):
 
 
 def code_for(text, gpu=SM_80, donated=(), dialect=None, **options):
-    chosen = Options(**options)
-    return Code(optimise(prepare(hlow.parse(text))[0], gpu, chosen), gpu, chosen, donated, dialect)
+    """With no vendor's libraries, so that every kernel is generated."""
+    compilation = compilation_of(hlow.parse(text) if isinstance(text, str) else text, donated, "cuda", **options)
+    return pipeline.generate(compilation, gpu, pipeline.VendorLibraries(accepts=lambda _: False), dialect)
 
 
 def strategies_in(code):
@@ -430,7 +428,7 @@ def simulator(gpu):
 
 def run_on(driver, module, arguments, **options):
     """The results; those of a program with dynamic shapes have one more at the end, which tells of faults."""
-    run = on_gpu.load(driver, prepare(module)[0], Options(**options), (), Host(driver.name))
+    run = backend.load(driver, compilation_of(module, device=driver.name, **options)).run
     return [np.asarray(x) for x in run(*arguments)]
 
 

@@ -19,15 +19,15 @@ from pathlib import Path
 import numpy as np
 from support.fences import Fenced, Fences
 from support.fuzz import mismatch
+from support.pipeline import compilation_of
 from support.random_programs import random_program
 from support.wild import has_indices, with_wild_indices
 from support.workers import Isolated
 
 import hlow
 from hlow.frontends.text import parse_tests, split_tests
-from hlow.host import flatten
 from hlow.interpreter import evaluate
-from hlow.runtime import driver
+from hlow.ir.trees import flatten
 
 _MOST_TRIPS = 2000  # of while loops whose data has been tampered with
 
@@ -51,7 +51,9 @@ def random_bytes_like(array, rng):
 def check_guarded(module, arguments, seed=0, *, is_exact=False):
     """Make every check, and give the results. An `is_exact` program has one right answer whatever its indices."""
     choices, rng = random.Random(seed), np.random.default_rng(seed)
-    entry, dynamic = driver.prepare(module)
+    compilation = compilation_of(module)
+    entry = compilation.normal_form
+    dynamic = compilation.dynamic
     padded = dynamic.pad_arguments(arguments, [""] * len(arguments)) if dynamic else arguments
     donated = frozenset(i for i in range(len(arguments)) if not dynamic and choices.randrange(4) == 0)
     program = Fenced(entry, donated)

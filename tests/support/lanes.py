@@ -6,11 +6,12 @@ import platform
 import numpy as np
 import pytest
 
-from hlow import native
-from hlow.codegen.kernel import Kernel, Unit
-from hlow.codegen.memory import Pointer
 from hlow.ir import DType
 from hlow.ir.dtypes import S64
+from hlow.llvm.builder import Kernel, Unit
+from hlow.llvm.linker import link
+from hlow.llvm.pointers import Pointer
+from hlow.llvm.processors import host_target
 
 needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs code for an older x86")
 
@@ -22,16 +23,16 @@ def emit_map(target, function, dtypes, lanes):
     with k.loop(0, k.parameter(S64), lanes) as i:
         results = function(*[addresses.load_pointer(n).at(i, t).load(t, lanes) for n, t in enumerate(dtypes)])
         for n, result in enumerate(results, len(dtypes)):
-            addresses.load_pointer(n).at(i, result.dtype).store(result.spread(lanes))
+            addresses.load_pointer(n).at(i, result.dtype).store(result.splat(lanes))
     k.finish(prefix="")
     return k.unit.text(), [result.dtype for result in results]
 
 
 def compiled(function, dtypes, lanes=8, cpu=""):
     """`function`, which lists its results, as a function of arrays."""
-    target = native.host_target(cpu)
+    target = host_target(cpu)
     text, result_types = emit_map(target, function, dtypes, lanes)
-    library = native.link(text, target, ["map"])
+    library = link(text, target, ["map"])
 
     def run(*arrays):
         count = len(arrays[0])

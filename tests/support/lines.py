@@ -3,15 +3,11 @@
 import numpy as np
 from support.lanes import assert_identical
 from support.lowering import traced
+from support.pipeline import cpu_code
 
 import hlow
-from hlow.codegen.kernel import Unit
-from hlow.cpu.kernels import Kernels
 from hlow.interpreter import evaluate
 from hlow.ir import Module, Op
-from hlow.native import host_target
-from hlow.options import Options
-from hlow.runtime import driver
 
 
 def on_cpu(function, *arrays, **options):
@@ -30,6 +26,5 @@ def drawn(values, *dims, seed=0):
 
 def strategy_names(computation, **options):
     """How the CPU runs each kernel."""
-    options, target = Options(**options), host_target()
-    kernels = Kernels(Unit(target), options)
-    return [kernels.strategy(x).name for x in driver.optimise(computation, target, options).nodes if x.op is Op.FUSION]
+    code = cpu_code(computation, **options)
+    return [code.kernels.strategy(x).name for x in code.fused.nodes if x.op is Op.FUSION]

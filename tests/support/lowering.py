@@ -2,13 +2,15 @@
 
 import numpy as np
 
+from hlow.backends.cpu.passes.expanders import cpu_expanders
+from hlow.backends.cpu.passes.fft_boundary import transform_pairs
+from hlow.decompositions import elementary
+from hlow.decompositions.collectives import COLLECTIVES
 from hlow.interpreter import evaluate
 from hlow.ir import DType, Module, Op, Shape, build
-from hlow.passes.expand import expand
-from hlow.passes.split_complex import split_complex
-from hlow.recipes import elementary
-from hlow.recipes.collectives import COLLECTIVES
-from hlow.target import Target
+from hlow.llvm.target import Target
+from hlow.passes.expanders import expand
+from hlow.passes.expanders.split_complex import split_complex
 
 TARGET = Target(triple="x86_64-unknown-linux-gnu", processor="x86-64", vector_bytes=16)
 HARD_OPS = {
@@ -28,9 +30,13 @@ def nodes_of(entry):
     return [node for computation in Module("module", entry).computations() for node in computation.nodes]
 
 
+def expanded(entry, target=TARGET):
+    return transform_pairs(expand(entry, cpu_expanders(target)))
+
+
 def lowered(entry):
     """The computation after both passes, checked to hold only what a back end takes."""
-    entry = split_complex(expand(entry, TARGET))
+    entry = split_complex(expanded(entry))
     for node in nodes_of(entry):
         assert node.op not in HARD_OPS, node
         assert not any(shape.dtype.is_complex for shape in node.type.leaves()), node

@@ -9,9 +9,9 @@ from nvmath import bindings
 from support import mock_cuda, mock_libraries, mock_products
 from support.gpu_programs import simulator
 
-from hlow.gpu.cuda import api
-from hlow.runtime import on_gpu
-from hlow.target.gpus import SM_80
+from hlow.backends.gpu import backend
+from hlow.backends.gpu.cuda import api
+from hlow.backends.gpu.targets import SM_80
 
 
 @contextlib.contextmanager
@@ -35,17 +35,17 @@ def installed(monkeypatch, runs=True):
         raise ModuleNotFoundError(f"No module named {name!r}")
 
     monkeypatch.setattr(api, "module", module)
-    monkeypatch.setattr(on_gpu.BACKEND, "_drivers", {})
+    monkeypatch.setattr(backend.BACKEND, "_drivers", {})
     if runs:
-        monkeypatch.setattr(on_gpu, "Code", functools.partial(_code_with_twin, mock, on_gpu.Code))
+        monkeypatch.setattr(backend, "Code", functools.partial(_code_with_twin, mock, backend.Code))
     api.bindings.cache_clear()
     gc.freeze()  # so that the collection at the end looks only at what is new
     gc.disable()  # a finaliser must not call the mock while that is running queued work
     try:
         yield mock
     finally:
-        on_gpu.BACKEND._drivers.clear()
-        on_gpu._gatherer.cache_clear()
+        backend.BACKEND._drivers.clear()
+        backend._gatherer.cache_clear()
         gc.enable()
         gc.collect()
         gc.unfreeze()

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from cuda.bindings import driver as real
 
-from hlow import native
-from hlow.gpu.cuda.graphs import SETTERS_TEXT
+from hlow.backends.gpu.cuda.graphs import SETTERS_TEXT
+from hlow.llvm.linker import link
+from hlow.llvm.processors import host_target
 
 _BODIES_AT = 16  # of phGraph_out, in a CUDA_CONDITIONAL_NODE_PARAMS
 _conditions = {}
@@ -36,7 +37,7 @@ def _set_conditional(handle, value):
 def _setters():
     imports = {"cudaGraphSetConditional": ctypes.cast(_set_conditional, ctypes.c_void_p).value}
     names = ["test_predicate", "pick_branch", "start_count", "count_down"]
-    return native.link(SETTERS_TEXT.replace("ptx_kernel ", ""), native.host_target(), names, imports=imports)
+    return link(SETTERS_TEXT.replace("ptx_kernel ", ""), host_target(), names, imports=imports)
 
 
 class Graphs:

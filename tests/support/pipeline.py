@@ -3,14 +3,16 @@
 import numpy as np
 
 import hlow
+from hlow.backends.compilation import Compilation
+from hlow.backends.cpu import pipeline
+from hlow.buffers.thunks import Launch, walk
 from hlow.interpreter import evaluate
-from hlow.ir import Module, Op
+from hlow.ir import Computation, Module, Op
 from hlow.ir.verifier import verify
-from hlow.native import host_target
+from hlow.llvm.processors import host_target
 from hlow.options import Options
 from hlow.passes.normalise import normalise
-from hlow.plan.thunks import Launch, walk
-from hlow.runtime import driver
+from hlow.runtime.host import Host
 
 REDUCERS = """
 add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT r = f32[] add(a, b) }
@@ -49,8 +51,18 @@ def check_pass(run_pass, before, after=None):
     np.testing.assert_equal(evaluate(new, arguments), evaluate(old, arguments))
 
 
-def fused(program):
-    return driver.optimise(normalised(program), host_target(), Options())
+def compilation_of(program, donated=(), device="cpu", **options):
+    module = Module(program.name, program) if isinstance(program, Computation) else module_of(program)
+    return Compilation(module, Options.resolve(**options), Host(device), donated)
+
+
+def fused(program, **options):
+    compilation = compilation_of(program, **options)
+    return compilation.run(pipeline.passes(compilation, host_target()))
+
+
+def cpu_code(program, donated=(), target=None, **options):
+    return pipeline.generate(compilation_of(program, donated, **options), target or host_target())
 
 
 def fusions(computation):
@@ -58,7 +70,7 @@ def fusions(computation):
 
 
 def plan_of(program, donated=()):
-    return driver.plan_for_cpu(normalised(program), Options(), frozenset(donated))[0]
+    return cpu_code(program, donated).plan
 
 
 def thunks_of(plan, kind=Launch):

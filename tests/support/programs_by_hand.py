@@ -1,13 +1,13 @@
 """Programs written directly against the native ABI, to test the runtime without the compiler."""
 
-from hlow.codegen.kernel import Unit
-from hlow.host import Host
-from hlow.native import host_target
-from hlow.native.abi import Program
-from hlow.native.entry import Entry
-from hlow.native.loader import LoadedProgram
-from hlow.native.routines import define
+from hlow.backends.cpu.runtime.abi import Program
+from hlow.backends.cpu.runtime.entry import Entry
+from hlow.backends.cpu.runtime.loader import LoadedProgram
+from hlow.llvm.builder import Unit
+from hlow.llvm.processors import host_target
+from hlow.llvm.runtime_functions import define
 from hlow.options import Options
+from hlow.runtime.host import Host
 
 
 def builtin_for(run, inputs, outputs, *, scratch_bytes=0, local_bytes=0, **options):
@@ -16,4 +16,4 @@ def builtin_for(run, inputs, outputs, *, scratch_bytes=0, local_bytes=0, **optio
     symbol = define(unit, run, {})
     text = unit.text().replace(f"@{symbol}(", "@run(")
     program = Program(text, (), (), (), scratch_bytes, local_bytes, is_parallel=True, is_brief=False)
-    return Entry(LoadedProgram(program, unit.target, Options(**options), Host()), inputs, outputs, {}).trusting()
+    return Entry(LoadedProgram(program, unit.target, Options(**options), Host("cpu")), inputs, outputs, {}).trusting()

@@ -3,9 +3,9 @@
 import numpy as np
 
 from hlow.frontends import parse
-from hlow.host import flatten
 from hlow.interpreter import evaluate
 from hlow.ir import DType
+from hlow.ir.trees import flatten
 from hlow.ir.verifier import verify
 
 

@@ -1,5 +1,5 @@
 """The command line."""
 
-from hlow.installation import check_system
+from hlow.system.installation import check_system
 
 check_system()

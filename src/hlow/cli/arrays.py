@@ -14,7 +14,7 @@ from hlow.cli.output import show_notice, widened
 from hlow.errors import ArgumentError
 from hlow.frontends.files import read_bytes
 from hlow.ir import DType
-from hlow.runtime.files import replacing
+from hlow.system.files import replacing
 
 Array = NDArray[Any]
 

@@ -11,8 +11,8 @@ import numpy as np
 import hlow
 from hlow.cli.arrays import Array
 from hlow.cli.output import shape_of, show_verdict, widened
-from hlow.host import flatten, unflatten
 from hlow.ir import Computation, DType, Module, Node, Op, TupleShape, build
+from hlow.ir.trees import flatten, unflatten
 
 Runner = Callable[[Sequence[Array]], list[Array]]
 

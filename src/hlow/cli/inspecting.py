@@ -14,7 +14,7 @@ from hlow.cli.inputs import gather_inputs
 from hlow.cli.parameters import Inputs, Program, Seed, parsed
 from hlow.errors import ArgumentError
 from hlow.options import Options
-from hlow.runtime.files import replacing
+from hlow.system.files import replacing
 
 EXPLAIN_EXAMPLES = """Examples:
 
@@ -50,14 +50,13 @@ def explain(
 
     Inputs are needed only to settle symbolic sizes.
     """
-    from hlow.runtime.inspection import explanation
-    from hlow.runtime.inspection.compilation import target_named
+    from hlow.tools.inspection.explanation import explain_for
 
     if emit and as_json:
         raise ArgumentError("--emit and --json both say what to print; give one of them")
     options, module = Options.resolve(), parsed(file, 0)
     module = gather_inputs(module, inputs, 0)[0] if inputs else module
-    report = explanation.explain(module, target_named(target or ("sm_90" if emit == "ptx" else options.cpu)), options)
+    report = explain_for(target or ("sm_90" if emit == "ptx" else options.cpu), module, options)
     text = report.emit(emit).rstrip("\n") if emit else json.dumps(report.data(), indent=1) if as_json else report
     _save(html, report.html)
     print(text)
@@ -73,7 +72,7 @@ def profile(
     html: Html = None,
 ) -> None:
     """Time each kernel of a program on the CPU."""
-    from hlow.runtime.inspection.tables import duration
+    from hlow.tools.inspection.tables import duration
 
     if against not in ("", "xla"):
         raise ArgumentError(f"--against takes only xla, not {against!r}")

@@ -11,7 +11,7 @@ import typer
 from hlow.errors import ArgumentError
 from hlow.frontends.files import parse_bytes, read_bytes
 from hlow.ir import Module
-from hlow.runtime.progress import stage
+from hlow.system.progress import stage
 
 Program = Annotated[str, typer.Argument(metavar="FILE", help="An HLO or StableHLO program; - reads standard input.")]
 Inputs = Annotated[

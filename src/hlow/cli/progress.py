@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from hlow.runtime.progress import WATCHER
+from hlow.system.progress import WATCHER
 
 _PATIENCE = 0.5  # seconds before anything is shown
 _TICK = 0.1

@@ -14,11 +14,12 @@ from hlow.cli import arrays, output
 from hlow.cli.arrays import Array
 from hlow.cli.inputs import gather_inputs
 from hlow.cli.parameters import Device, Inputs, Program, Seed, parsed
-from hlow.host import Feed, flatten
-from hlow.replicas.launcher import own_rank
+from hlow.ir.trees import flatten
+from hlow.runtime.collectives.joining import own_rank
+from hlow.runtime.feeds import Feed
 
 if TYPE_CHECKING:
-    from hlow.replicas.mpi import Rank
+    from hlow.runtime.collectives.mpi import Rank
 
 EXAMPLES = """Examples:
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlow.codegen.values import Value, type_text
 from hlow.ir.dtypes import BF16, F16, F32, F64, PRED, S32, U16, U32, DType
+from hlow.llvm.values import Value, type_text
 
 _E8M0 = DType.F8E8M0FNU  # a bare exponent: no sign, no zero and no subnormals
 

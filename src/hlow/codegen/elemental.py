@@ -9,30 +9,30 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from hlow.codegen import nested, reductions
-from hlow.codegen.buffers import Buffer
+from hlow.codegen.arrays import Buffer
 from hlow.codegen.convert import convert
 from hlow.codegen.elementwise import emit_elementwise
 from hlow.codegen.indices import as_index, holds, lanes_of, value_of
 from hlow.codegen.integers import unsigned
-from hlow.codegen.kernel import Kernel
-from hlow.codegen.memory import Pointer
-from hlow.codegen.values import Value
 from hlow.errors import UnsupportedError
-from hlow.index import Index, Position, maps
+from hlow.indexing import Index, MultiIndex, maps
 from hlow.ir import Computation, Node, Op
+from hlow.llvm.builder import Kernel
+from hlow.llvm.pointers import Pointer
+from hlow.llvm.values import Value
 
 # Where an instruction's elements come from, in place of computing them. A tuple gives a value for each array.
-Source = Buffer | Callable[[Position], Sequence[Value]]
+Source = Buffer | Callable[[MultiIndex], Sequence[Value]]
 
 
 class Elemental:
     def __init__(self, k: Kernel, sources: Mapping[Node, Source]) -> None:
         self.k = k
         self.sources = dict(sources)
-        self.known: dict[tuple[Node, Position], Sequence[Value]] = {}
+        self.known: dict[tuple[Node, MultiIndex], Sequence[Value]] = {}
         self.lookups: dict[tuple[str, int], Index] = {}
 
-    def __call__(self, node: Node, at: Position) -> Value:
+    def __call__(self, node: Node, at: MultiIndex) -> Value:
         """The element of an array at a position."""
         return self.all(node, at)[0]
 
@@ -41,11 +41,11 @@ class Elemental:
         """Whether every source is a buffer that is at hand from the kernel's start."""
         return all(isinstance(x, Buffer) and x.pointer.scope is self.k.root for x in self.sources.values())
 
-    def define(self, node: Node, at: Position, *values: Value) -> None:
+    def define(self, node: Node, at: MultiIndex, *values: Value) -> None:
         """Say what an instruction's element is, as the emitter of a fusion's hero does before the epilogue."""
         self.known[node, at] = values
 
-    def all(self, node: Node, at: Position) -> Sequence[Value]:
+    def all(self, node: Node, at: MultiIndex) -> Sequence[Value]:
         """The element of each array that an instruction makes."""
         # A chain of elementwise ops can be too long to recurse on.
         pending = [node]
@@ -62,11 +62,11 @@ class Elemental:
                 self.known[top, at] = (emit_elementwise(self.k, top, operands),)
         return self.known[node, at]
 
-    def _recall(self, node: Node, at: Position) -> Sequence[Value] | None:
+    def _recall(self, node: Node, at: MultiIndex) -> Sequence[Value] | None:
         values = self.known.get((node, at))
         return values if values is not None and all(value.scope.is_open for value in values) else None
 
-    def _compute(self, node: Node, at: Position) -> Sequence[Value]:
+    def _compute(self, node: Node, at: MultiIndex) -> Sequence[Value]:
         k = self.k
         if (source := self.sources.get(node)) is not None:
             return (source[at],) if isinstance(source, Buffer) else source(at)
@@ -116,7 +116,7 @@ class Elemental:
         with self.k.otherwise():
             self._branch(options[half:], keep)
 
-    def lookup(self, node: Node, at: Position, limit: int) -> Index:
+    def lookup(self, node: Node, at: MultiIndex, limit: int) -> Index:
         """An element of an integer array, clamped to lie from 0 to `limit`, as an index."""
         k, value = self.k, self(node, at)
         if value.constant is not None:

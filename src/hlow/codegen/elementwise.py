@@ -11,11 +11,11 @@ import numpy as np
 
 from hlow.codegen import integers
 from hlow.codegen.convert import bits_of, convert, narrow, reduce_precision, widen
-from hlow.codegen.kernel import Kernel
 from hlow.codegen.math import FUNCTIONS
-from hlow.codegen.values import Value
 from hlow.ir import DType, Node, Op
 from hlow.ir.dtypes import BF16, F64, PRED, U8
+from hlow.llvm.builder import Kernel
+from hlow.llvm.values import Value
 
 
 def emit_elementwise(k: Kernel, node: Node, operands: Sequence[Value]) -> Value:

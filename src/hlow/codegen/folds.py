@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlow.codegen.buffers import Buffer
+from hlow.analysis.reducers import monoid_ops
+from hlow.codegen.arrays import Buffer
 from hlow.codegen.convert import convert
 from hlow.codegen.elemental import Elemental
 from hlow.codegen.reductions import Reducer
-from hlow.codegen.values import Value
-from hlow.index import Index, Position
-from hlow.index.lines import Lines
+from hlow.indexing import Index, MultiIndex
+from hlow.indexing.lines import Lines
 from hlow.ir import Node, Op
-from hlow.passes.reducers import monoid_ops
+from hlow.llvm.values import Value
 
 Values = Sequence[Value]  # one for each array of a variadic op
 
@@ -27,7 +27,7 @@ class Fold:
         sums = [op is Op.ADD for op in self.ops] or [False] * len(self.inputs)
         self.dtypes = [x.dtype.accumulator if is_sum else x.dtype for x, is_sum in zip(self.inputs, sums)]
 
-    def read(self, e: Elemental, at: Position) -> Values:
+    def read(self, e: Elemental, at: MultiIndex) -> Values:
         return [convert(e(x, at), dtype) for x, dtype in zip(self.inputs, self.dtypes)]
 
     def initial(self, e: Elemental) -> Values:
@@ -35,7 +35,7 @@ class Fold:
 
     def combine(self, e: Elemental, earlier: Values, later: Values) -> Values:
         lanes = max(x.lanes for x in (*earlier, *later))
-        return [x.spread(lanes) for x in Reducer(e, self.node).combine(earlier, later)]
+        return [x.splat(lanes) for x in Reducer(e, self.node).combine(earlier, later)]
 
     def rounded(self, totals: Values) -> Values:
         return [convert(total, x.dtype) for total, x in zip(totals, self.inputs)]
@@ -48,7 +48,7 @@ class Scan(Fold):
         super().__init__(node)
         self.lines, self.is_reverse = Lines(self.inputs[0].dims, *node.attrs["dimensions"]), node.attrs["is_reverse"]
 
-    def position(self, line: Index, step: Index) -> Position:
+    def position(self, line: Index, step: Index) -> MultiIndex:
         return self.lines.position(line, self.lines.length - 1 - step if self.is_reverse else step)
 
     def combine(self, e: Elemental, earlier: Values, later: Values) -> Values:

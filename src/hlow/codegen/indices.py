@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from hlow.codegen.integers import unsigned
-from hlow.codegen.kernel import Kernel
-from hlow.codegen.values import Scope, Value
-from hlow.index.algebra import Atom, Clamp, Index, Operation, Quotient, Var
-from hlow.index.maps import Bound
+from hlow.indexing.algebra import Atom, Clamp, Index, Operation, Quotient, Var
+from hlow.indexing.maps import Bound
 from hlow.ir.dtypes import PRED, S32, DType
+from hlow.llvm.builder import Kernel
+from hlow.llvm.values import Scope, Value
 
 
 class Emitted(Var):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from hlow.codegen.convert import convert
-from hlow.codegen.values import Value
 from hlow.ir.dtypes import F32, F64, S32, U64, DType
+from hlow.llvm.values import Value
 
 
 def signed(x: Value) -> Value:

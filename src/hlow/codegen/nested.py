@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from hlow.codegen.values import Value
 from hlow.errors import UnsupportedError
 from hlow.ir import Computation, Node, Op
+from hlow.llvm.values import Value
 
 if TYPE_CHECKING:
     from hlow.codegen.elemental import Elemental

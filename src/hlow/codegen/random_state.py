@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from hlow.codegen.memory import Pointer
-from hlow.codegen.values import Value
 from hlow.ir.dtypes import U64
+from hlow.llvm.pointers import Pointer
+from hlow.llvm.values import Value
 
 
 def _add(word: Pointer, step: Value) -> Value:

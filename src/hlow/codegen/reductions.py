@@ -11,15 +11,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
+from hlow.analysis.reducers import monoid_ops
 from hlow.codegen.convert import convert
 from hlow.codegen.elementwise import apply, ordered_bits
 from hlow.codegen.indices import as_index, counting, holds, lanes_of, scope_of
-from hlow.codegen.kernel import Variable
-from hlow.codegen.values import Value
-from hlow.index import Index, Position, delinearize, maps
+from hlow.indexing import Index, MultiIndex, delinearize, maps
 from hlow.ir import Dims, DType, Node, Op, build
 from hlow.ir.graph import post_order
-from hlow.passes.reducers import monoid_ops
+from hlow.llvm.builder import Variable
+from hlow.llvm.values import Value
 
 if TYPE_CHECKING:
     from hlow.codegen.elemental import Elemental
@@ -51,7 +51,7 @@ class Reducer:
             elif keyed and op is not Op.MULTIPLY and self.dtypes[i].is_float:
                 self.dtypes[i] = DType.integer(self.dtypes[i].bits, signed=True)
 
-    def _read(self, i: int, x: Node, at: Position) -> Value:
+    def _read(self, i: int, x: Node, at: MultiIndex) -> Value:
         """An element, in the type of accumulator `i`."""
         value, dtype = self.e(x, at), self.dtypes[i]
         if value.dtype.is_float and dtype.is_integer:
@@ -77,7 +77,7 @@ class Reducer:
             return self.e.call(self.node.attrs["to_apply"], [*left, *right])
         return list(map(_combined, self.ops, left, right))
 
-    def take(self, partial: Sequence[Value], at: Position, step: Position) -> list[Value]:
+    def take(self, partial: Sequence[Value], at: MultiIndex, step: MultiIndex) -> list[Value]:
         """Partial results, with the elements of one more step."""
         choice = maps.reduced(self.node, at, step)
         if choice is None:
@@ -90,7 +90,7 @@ class Reducer:
             values = [self.e.k.select(inside, value, padding) for value, padding in zip(values, self._initial())]
         return self.combine(partial, values)
 
-    def _accumulate(self, i: int, op: Op, total: Value, at: Position) -> Value:
+    def _accumulate(self, i: int, op: Op, total: Value, at: MultiIndex) -> Value:
         e, x = self.e, self.inputs[i]
         is_product = x.op is Op.MULTIPLY and x.dtype in (DType.F32, DType.F64) and x not in e.sources
         if op is Op.ADD and is_product and not _is_identity(op, total):
@@ -130,11 +130,11 @@ def unrolled_steps(node: Node) -> int:
     return count
 
 
-def emit_reduction(e: Elemental, node: Node, at: Position) -> list[Value]:
+def emit_reduction(e: Elemental, node: Node, at: MultiIndex) -> list[Value]:
     k, sizes = e.k, maps.reduced_sizes(node)
     looped = len(sizes) - unrolled_steps(node)
 
-    def take_unrolled(reducer: Reducer, partial: list[Value], outer: Position) -> list[Value]:
+    def take_unrolled(reducer: Reducer, partial: list[Value], outer: MultiIndex) -> list[Value]:
         for inner in itertools.product(*map(range, sizes[looped:])):
             partial = reducer.take(partial, at, (*outer, *map(Index.of, inner)))
         return partial
@@ -143,7 +143,7 @@ def emit_reduction(e: Elemental, node: Node, at: Position) -> list[Value]:
     if not looped:
         return reducer.finish(take_unrolled(reducer, reducer.start(), ()))
     with k.hoisted(scope_of(k, *at) if e.can_hoist_loops else k.scope):
-        totals = [k.variable(value.spread(lanes_of(*at))) for value in reducer.start()]
+        totals = [k.variable(value.splat(lanes_of(*at))) for value in reducer.start()]
         with ExitStack() as loops:
             if reducer.ops and math.prod(sizes) > LONGEST_CHAIN:
                 outer, totals_now = loops.enter_context(_in_blocks(reducer, totals, sizes[:looped]))
@@ -155,11 +155,11 @@ def emit_reduction(e: Elemental, node: Node, at: Position) -> list[Value]:
 
 
 @contextmanager
-def _in_blocks(reducer: Reducer, totals: list[Variable], sizes: Dims) -> Iterator[tuple[Position, list[Variable]]]:
+def _in_blocks(reducer: Reducer, totals: list[Variable], sizes: Dims) -> Iterator[tuple[MultiIndex, list[Variable]]]:
     """Loop over every step, with fresh accumulators for each block of them, which then join `totals`."""
     k, count = reducer.e.k, math.prod(sizes)
     with k.loop(0, count, LONGEST_CHAIN) as first:
-        block = [k.variable(value.spread(total.lanes)) for value, total in zip(reducer.start(), totals)]
+        block = [k.variable(value.splat(total.lanes)) for value, total in zip(reducer.start(), totals)]
         with k.loop(first, k.min(first + LONGEST_CHAIN, count)) as step:
             yield delinearize(as_index(step, 0, count - 1), sizes), block
         for total, value in zip(totals, reducer.combine([x.get() for x in totals], [x.get() for x in block])):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from hlow.codegen.elemental import Elemental
 from hlow.codegen.indices import as_index
 from hlow.codegen.integers import unsigned
-from hlow.codegen.values import Value
-from hlow.index import Index, Position, maps
+from hlow.indexing import Index, MultiIndex, maps
 from hlow.ir import DType, Node
 from hlow.ir.shapes import other_axes
+from hlow.llvm.values import Value
 
 
 class Scatter:
@@ -30,7 +30,7 @@ class Scatter:
         batching = {d - (d > self.attrs["index_vector_dim"]) for d in self.attrs["scatter_indices_batching_dims"]}
         return next(d for d in range(len(self.batch_sizes) + 1) if d not in batching)
 
-    def starts(self, e: Elemental, batch: Position) -> tuple[dict[int, Index], Value]:
+    def starts(self, e: Elemental, batch: MultiIndex) -> tuple[dict[int, Index], Value]:
         """A window's corner, and whether all of the window is in bounds. Only then may the corner be used."""
         starts, inside = {}, e.k.constant(True, DType.PRED)
         for part, d in enumerate(self.attrs["scatter_dims_to_operand_dims"]):
@@ -41,12 +41,14 @@ class Scatter:
             starts[d] = as_index(start, 0, limit)
         return starts, inside
 
-    def positions(self, batch: Position, offsets: Position, starts: dict[int, Index]) -> tuple[Position, Position]:
+    def positions(
+        self, batch: MultiIndex, offsets: MultiIndex, starts: dict[int, Index]
+    ) -> tuple[MultiIndex, MultiIndex]:
         """Where an element of a window is in the updates, and where it goes."""
         batch_indices, window_indices = iter(batch), iter(offsets)
         rank = len(batch) + len(offsets)
         source = tuple([next(window_indices if d in self.window_axes else batch_indices) for d in range(rank)])
         batching = self.attrs["input_batching_dims"], self.attrs["scatter_indices_batching_dims"]
         window = dict(zip(self.spanned, offsets))
-        within = maps.window_position(len(self.dims), window, batch, self.attrs["index_vector_dim"], batching)
+        within = maps.window_index(len(self.dims), window, batch, self.attrs["index_vector_dim"], batching)
         return source, tuple([index + starts.get(d, 0) for d, index in enumerate(within)])

@@ -7,14 +7,14 @@ from contextlib import ExitStack, contextmanager
 
 from hlow.codegen.elemental import Elemental
 from hlow.codegen.indices import counting, holds, lanes_of, value_of
-from hlow.codegen.kernel import Kernel
-from hlow.codegen.values import Value
-from hlow.index import ZERO, Position, linearize, maps
+from hlow.indexing import ZERO, MultiIndex, linearize, maps
 from hlow.ir import Node
 from hlow.ir.dtypes import S32
+from hlow.llvm.builder import Kernel
+from hlow.llvm.values import Value
 
 
-def selected_tap(e: Elemental, node: Node, window: Position) -> Value:
+def selected_tap(e: Elemental, node: Node, window: MultiIndex) -> Value:
     """The number, within a window, of the element that it selects; -1 if it covers only padding."""
     k, operand, lanes = e.k, node.operands[0], lanes_of(*window)
     best, chosen = k.variable(k.constant(0, operand.dtype, lanes)), k.variable(k.constant(-1, S32, lanes))
@@ -27,7 +27,7 @@ def selected_tap(e: Elemental, node: Node, window: Position) -> Value:
 
 
 @contextmanager
-def each_tap(k: Kernel, node: Node, window: Position) -> Iterator[tuple[Value, Position]]:
+def each_tap(k: Kernel, node: Node, window: MultiIndex) -> Iterator[tuple[Value, MultiIndex]]:
     """Loop over the elements of a window that are not padding: each one's number, and its place in the operand."""
     sizes = maps.reduced_sizes(node)
     nowhere = maps.Choice(node.operands[0], (ZERO,) * len(sizes), (maps.Bound(ZERO, 1, 1),))

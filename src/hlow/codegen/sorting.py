@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from hlow.codegen.elementwise import order_key
 from hlow.codegen.integers import unsigned
-from hlow.codegen.values import Value
 from hlow.ir.dtypes import PRED, DType
+from hlow.llvm.values import Value
 
 
 def sortable(key: Value, is_descending: bool) -> Value:

@@ -11,7 +11,7 @@ from hlow.errors import ParseError, Span
 from hlow.ir import Dims
 from hlow.ir.limits import MAX_RANK
 from hlow.ir.shapes import strides_of
-from hlow.ir.spread import MAX_DEVICES
+from hlow.ir.sharding import MAX_DEVICES
 
 _NAME = r"""['"]([^'"\n]{0,200}+)['"]"""
 _NUMBER = r"([0-9]{1,9}+)"

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hlow.decompositions import casts, collectives, custom_calls, layouts, random
 from hlow.errors import UnsupportedError
-from hlow.host import Host, flatten, request_for, stopping, unflatten
-from hlow.interpreter import batch_norm, elementwise, movement, products, reductions, sorting
+from hlow.interpreter import batch_norm, dots, elementwise, movement, reductions, sorting
 from hlow.interpreter.values import Array, Value, one_or_tuple
 from hlow.ir import Computation, DType, Module, Node, Op, build
-from hlow.recipes import casts, collectives, layouts, library_calls, random
+from hlow.ir.host_calls import HostServices, request_for
+from hlow.ir.trees import flatten, unflatten
+from hlow.system import cancellation
 
 Observer = Callable[[Node, Value], None]
 Function = Callable[..., Value]
@@ -56,10 +58,10 @@ _SHAPED_FUNCTIONS: dict[Op, Function] = {
     Op.BROADCAST: movement.broadcast,
     Op.RESHAPE: movement.reshape,
     Op.GATHER: movement.gather,
-    Op.DOT: products.dot,
-    Op.RAGGED_DOT: products.ragged_dot,
-    Op.CONVOLUTION: products.convolution,
-    Op.FFT: products.fft,
+    Op.DOT: dots.dot,
+    Op.RAGGED_DOT: dots.ragged_dot,
+    Op.CONVOLUTION: dots.convolution,
+    Op.FFT: dots.fft,
 }
 
 
@@ -69,29 +71,32 @@ _RECIPES: dict[Op, Callable[[Node], Node | None]] = {
     Op.STOCHASTIC_CONVERT: casts.stochastic_convert,
     Op.RNG: random.rng,
     Op.RNG_BIT_GENERATOR: random.rng_bit_generator,
-    Op.CUSTOM_CALL: library_calls.as_ordinary,
+    Op.CUSTOM_CALL: custom_calls.as_ordinary,
     **dict.fromkeys(collectives.COLLECTIVES, collectives.alone),
 }
 
 
 def evaluate(
-    computation: Computation, arguments: Sequence[Value], host: Host | None = None, observer: Observer | None = None
+    computation: Computation,
+    arguments: Sequence[Value],
+    host: HostServices | None = None,
+    observer: Observer | None = None,
 ) -> Value:
     """The result of a computation. It may share memory with the arguments and the constants, and be read-only.
 
     `observer` sees each instruction's value as it is made, in calls, loops and branches too, but not in reducers.
     """
     with np.errstate(all="ignore"):
-        return _Evaluator(host or Host(), observer).run(computation, *map(_as_value, arguments))
+        return _Evaluator(host, observer).run(computation, *map(_as_value, arguments))
 
 
-def evaluate_node(node: Node, operands: Sequence[Value], host: Host | None = None) -> Value:
+def evaluate_node(node: Node, operands: Sequence[Value], host: HostServices | None = None) -> Value:
     """The result of one instruction."""
     with np.errstate(all="ignore"):
-        return _Evaluator(host or Host(), None).function_of(node)(*map(_as_value, operands))
+        return _Evaluator(host, None).function_of(node)(*map(_as_value, operands))
 
 
-def prepare(entry: Computation, host: Host) -> Function:
+def prepare(entry: Computation, host: HostServices) -> Function:
     """A computation as a function to call many times. What cannot run is refused now, even in a branch not taken."""
     evaluator = _Evaluator(host, None)
     for computation in Module(entry.name, entry).computations():
@@ -110,8 +115,8 @@ class _Step(NamedTuple):
 
 
 class _Evaluator:
-    def __init__(self, host: Host, observer: Observer | None) -> None:
-        self.host = host
+    def __init__(self, host: HostServices | None, observer: Observer | None) -> None:
+        self.host = host or HostServices()
         self.observer = observer
         self.unobserved = _Evaluator(host, None) if observer else self
         self.steps: dict[int, tuple[Computation, list[_Step]]] = {}  # holding a computation keeps its id from reuse
@@ -160,11 +165,11 @@ class _Evaluator:
                 return partial(self.scan, node)
             case Op.CUSTOM_CALL | Op.INFEED | Op.OUTFEED | Op.HOST_CALL:
                 request = attrs["request"] if op is Op.HOST_CALL else request_for(node)
-                self.host.check(request, self.host.device)
+                self.host.check(request)
                 return partial(self.call_host, node, request)
             case Op.RNG_GET_AND_UPDATE_STATE:
                 return partial(self.host.advance_rng, **attrs)
-            case Op.CHOLESKY | Op.TRIANGULAR_SOLVE | Op.ROUTINE:
+            case Op.CHOLESKY | Op.TRIANGULAR_SOLVE | Op.LIBRARY_CALL:
                 from hlow.interpreter.linalg import evaluate_linalg  # it imports SciPy, which is slow
 
                 return lambda *operands: evaluate_linalg(node, operands)
@@ -177,14 +182,14 @@ class _Evaluator:
 
     def while_loop(self, state: Value, *, condition: Computation, body: Computation) -> Value:
         while self.run(condition, state):
-            stopping.check()
+            cancellation.check()
             state = self.run(body, state)
         return state
 
     def flat_loop(self, *operands: Array, condition: Computation, body: Computation, trip_count: int) -> Value:
         count = len(list(body.result_shape.leaves()))
         while self.run(condition, *operands):
-            stopping.check()
+            cancellation.check()
             operands = (*self.run(body, *operands), *operands[count:])
         return operands[:count]
 

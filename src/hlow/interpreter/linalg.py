@@ -11,17 +11,16 @@ from scipy.linalg import get_blas_funcs, get_lapack_funcs
 from hlow.interpreter.casts import narrowed, widened
 from hlow.interpreter.values import Array, Value
 from hlow.ir import Node, Op, Shape
-from hlow.recipes.fft import SHORT_FFT
-from hlow.recipes.routines import SIGNATURES, Routine
+from hlow.ir.library_calls import SHORT_FFT, SIGNATURES, LibraryCall
 
 _WORK_PER_ROW = 64  # lets LAPACK work in blocks
 
 
 def evaluate_linalg(node: Node, operands: Sequence[Array]) -> Value:
-    """The value of a CHOLESKY, a TRIANGULAR_SOLVE or a ROUTINE."""
-    if node.op is Op.ROUTINE:
+    """The value of a CHOLESKY, a TRIANGULAR_SOLVE or a LIBRARY_CALL."""
+    if node.op is Op.LIBRARY_CALL:
         if (name := node.attrs["name"]) in SIGNATURES:
-            return _routine(Routine.of(node), operands)
+            return _routine(LibraryCall.of(node), operands)
         results = _short_fft(node, *operands) if name == SHORT_FFT else _fft(node, *operands)
         return tuple(x.astype(shape.dtype.numpy).reshape(shape.dims) for x, shape in zip(results, node.type.leaves()))
     function: Callable[..., Array] = _cholesky if node.op is Op.CHOLESKY else _triangular_solve
@@ -72,7 +71,7 @@ def _short_fft(node: Node, *operands: Array) -> list[Array]:
     return [y.real, y.imag] if len(results) == 2 else [y if results[0].dtype.is_complex else _as_pairs(y)]
 
 
-def _routine(routine: Routine, operands: Sequence[Array]) -> tuple[Array, ...]:
+def _routine(routine: LibraryCall, operands: Sequence[Array]) -> tuple[Array, ...]:
     def by_rows(x: Array, item: Shape) -> Array:
         return (_from_pairs(x) if item.dtype.is_complex else x).transpose(0, *range(item.rank, 0, -1))
 
@@ -89,7 +88,7 @@ def _routine(routine: Routine, operands: Sequence[Array]) -> tuple[Array, ...]:
 class _Solvers:
     """Each routine on one item of its batch. A result of None is left zero, and any beyond the last are dropped."""
 
-    def __init__(self, routine: Routine) -> None:
+    def __init__(self, routine: LibraryCall) -> None:
         self.has = routine.options.__contains__
         self.sizes = routine.sizes
         self.is_complex = routine.dtype.is_complex

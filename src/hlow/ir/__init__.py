@@ -4,7 +4,7 @@ from hlow.ir.dtypes import DType
 from hlow.ir.graph import Computation, Module, Node, Origin, make
 from hlow.ir.ops import Op
 from hlow.ir.shapes import AnyShape, Dims, Shape, TupleShape
-from hlow.ir.spread import Spread
+from hlow.ir.sharding import Partitioning
 
 __all__ = [
     "AnyShape",
@@ -15,8 +15,8 @@ __all__ = [
     "Node",
     "Op",
     "Origin",
+    "Partitioning",
     "Shape",
-    "Spread",
     "TupleShape",
     "make",
 ]

@@ -16,7 +16,7 @@ from hlow.ir.cached import cached
 from hlow.ir.dtypes import DType
 from hlow.ir.ops import Op
 from hlow.ir.shapes import AnyShape, Dims, Shape
-from hlow.ir.spread import ONE_DEVICE, Spread
+from hlow.ir.sharding import ONE_DEVICE, Partitioning
 
 _LARGEST_COMPARED_LITERAL = 1 << 16  # bytes; larger constants are equal only to themselves
 
@@ -293,7 +293,7 @@ class Module:
     output_names: tuple[str, ...] = ()
     aliases: tuple[Alias, ...] = ()
     specialize: Callable[[Sequence[Shape]], Module] | None = None
-    spread: Spread = ONE_DEVICE
+    partitioning: Partitioning = ONE_DEVICE
 
     def __str__(self) -> str:
         from hlow.ir.printer import print_module  # the printer imports this file

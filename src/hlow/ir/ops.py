@@ -8,8 +8,8 @@ from enum import Enum
 
 from hlow.ir.attributes import API_VERSIONS, Attr, Kind
 from hlow.ir.cached import cached
+from hlow.ir.shape_inference import collectives, control, elementwise, linalg, movement, reductions
 from hlow.ir.shapes import AnyShape
-from hlow.ir.typing_rules import collectives, control, elementwise, movement, products, reductions
 
 VARIADIC = None
 
@@ -241,16 +241,16 @@ class Op(Enum):
     BATCH_NORM_GRAD = OpDef("batch-norm-grad", 5, reductions.batch_norm_grad, _BATCH_NORM)
 
     # Products, transforms and solvers.
-    DOT = OpDef("dot", 2, products.dot, _DOT | {"algorithm": Attr(Kind.WORD, "")}, declared=True)
+    DOT = OpDef("dot", 2, linalg.dot, _DOT | {"algorithm": Attr(Kind.WORD, "")}, declared=True)
     RAGGED_DOT = OpDef(
-        "ragged-dot", 3, products.ragged_dot, _DOT | {"lhs_ragged_dims": INTS, "rhs_group_dims": NO_INTS}, declared=True
+        "ragged-dot", 3, linalg.ragged_dot, _DOT | {"lhs_ragged_dims": INTS, "rhs_group_dims": NO_INTS}, declared=True
     )
-    CONVOLUTION = OpDef("convolution", 2, products.convolution, _CONVOLUTION, declared=True)
-    FFT = OpDef("fft", 1, products.fft, {"fft_type": _word("FFT", "IFFT", "RFFT", "IRFFT"), "fft_length": INTS})
-    CHOLESKY = OpDef("cholesky", 1, products.cholesky, {"lower": FLAG})
-    TRIANGULAR_SOLVE = OpDef("triangular-solve", 2, products.triangular_solve, _SOLVE)
+    CONVOLUTION = OpDef("convolution", 2, linalg.convolution, _CONVOLUTION, declared=True)
+    FFT = OpDef("fft", 1, linalg.fft, {"fft_type": _word("FFT", "IFFT", "RFFT", "IRFFT"), "fft_length": INTS})
+    CHOLESKY = OpDef("cholesky", 1, linalg.cholesky, {"lower": FLAG})
+    TRIANGULAR_SOLVE = OpDef("triangular-solve", 2, linalg.triangular_solve, _SOLVE)
     # Work that a device does with a routine of its own or a library's, such as LU. The result is a flat tuple.
-    ROUTINE = OpDef(
+    LIBRARY_CALL = OpDef(
         "routine",
         VARIADIC,
         control.declared,

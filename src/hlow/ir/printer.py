@@ -31,8 +31,8 @@ def print_module(module: Module) -> str:
     header = f"HloModule {_Names().fresh(module.name)[1:]}"
     if module.aliases:
         header += f", input_output_alias={{ {', '.join(_alias(each, ', may-alias') for each in module.aliases)} }}"
-    if not module.spread.is_automatic:  # its shardings are not kept, so it is printed as a program for one device
-        counts = {"replica_count": module.spread.replicas, "num_partitions": module.spread.partitions}
+    if not module.partitioning.is_automatic:  # its shardings are not kept, so it is printed as a program for one device
+        counts = {"replica_count": module.partitioning.replicas, "num_partitions": module.partitioning.partitions}
         header += "".join(f", {name}={count}" for name, count in counts.items() if count > 1)
     blocks = [header]
     for computation in computations:

@@ -6,8 +6,8 @@ from hlow.errors import ShapeError
 from hlow.ir.graph import Computation, Module, Node, make
 from hlow.ir.limits import check_expansion, check_size
 from hlow.ir.ops import Op
+from hlow.ir.shape_inference.checks import check_aliases
 from hlow.ir.shapes import TupleShape
-from hlow.ir.typing_rules.checks import check_aliases
 
 
 def verify(program: Module | Computation) -> None:

@@ -16,9 +16,9 @@ from jax.extend.mlir.dialects import func, stablehlo
 
 from hlow.errors import HlowError
 from hlow.frontends import parse
-from hlow.host import register_custom_call
 from hlow.ir import AnyShape, Shape, TupleShape
 from hlow.ir.dtypes import BY_MLIR
+from hlow.runtime.custom_calls.registry import register_custom_call
 
 Callback = Callable[..., Sequence[Any]]
 

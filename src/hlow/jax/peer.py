@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from hlow.errors import UnsupportedError
-from hlow.host.trees import Array
 from hlow.ir import Module
-from hlow.runtime.inspection.limits import quickest, timed
+from hlow.ir.trees import Array
+from hlow.tools.inspection.limits import quickest, timed
 
 
 def seconds_on_xla(module: Module, arguments: Sequence[Array]) -> float:

@@ -16,10 +16,10 @@ from hlow.jax.modules import Callback, Lowered, naming_source_lines, stand_in
 from hlow.jax.pjrt.executables import Loaded
 from hlow.jax.pjrt.placement import new_devices
 from hlow.jax.pjrt.table import make_table
-from hlow.native.beside import beside
 from hlow.options import Options
-from hlow.runtime.compiling import compiling
 from hlow.runtime.devices import backend_of
+from hlow.system.background import beside
+from hlow.system.compiling import compiling
 
 _MARK = re.compile(rb"hlow_compiled_(\d+)_")
 _OPTIONS = frozenset(option.name for option in dataclasses.fields(Options))

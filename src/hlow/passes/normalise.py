@@ -16,13 +16,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from hlow.decompositions import layouts
+from hlow.decompositions.custom_calls import as_ordinary
 from hlow.errors import UnsupportedError
-from hlow.host import request_for
 from hlow.ir import AnyShape, Computation, DType, Node, Op, Shape, TupleShape, build, make
+from hlow.ir.host_calls import request_for
 from hlow.ir.rewrite import map_callees
 from hlow.passes.barriers import barrier, drop_idle_barriers
-from hlow.recipes import layouts
-from hlow.recipes.library_calls import as_ordinary
 
 # A value, taken apart: a node for an array, a list for a tuple, and None for a token.
 Tree = Any

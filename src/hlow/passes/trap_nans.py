@@ -16,13 +16,12 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from hlow.errors import ExecutionError
-from hlow.host import register_custom_call, request_for
-from hlow.index import maps
+from hlow.indexing import maps
 from hlow.ir import Computation, DType, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.attributes import Config
+from hlow.ir.host_calls import request_for
 
-_TARGET = "hlow.trap_nans"
+TRAP_TARGET = "hlow.trap_nans"  # the host reports it
 _COUNTER = Shape(DType.S64)
 _PLUMBING = {Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.OPT_BARRIER, Op.SELECT, Op.IOTA}
 _MAKE_NONE = _PLUMBING | maps.MOVES | maps.CHOICES
@@ -30,7 +29,6 @@ _MAKE_NONE = _PLUMBING | maps.MOVES | maps.CHOICES
 
 def trap_nans(entry: Computation) -> Computation:
     """`entry` must be normalised."""
-    register_custom_call(_TARGET, _report, convention="views")
     return _checked(entry, 0)
 
 
@@ -97,12 +95,7 @@ def _reporter(node: Node, depth: int) -> Computation:
     nothing = TupleShape(())
     attrs: dict[str, Any] = {"custom_call_has_side_effect": True, "backend_config": Config("{}", items)}
     request = request_for(
-        make(Op.CUSTOM_CALL, *counters, shape=nothing, origin=origin, custom_call_target=_TARGET, **attrs)
+        make(Op.CUSTOM_CALL, *counters, shape=nothing, origin=origin, custom_call_target=TRAP_TARGET, **attrs)
     )
     call = make(Op.HOST_CALL, *counters, shape=nothing, origin=origin, request=request)
     return Computation("report", counters, build.tuple_of([]), [call])
-
-
-def _report(counters: Sequence[Any], _: object, *, what: str, place: int) -> None:
-    loops = " within".join(f" iteration {counter}" for counter in reversed(counters))
-    raise ExecutionError(f"{what} made a NaN from operands with none" + f", in loop{loops}" * bool(loops))

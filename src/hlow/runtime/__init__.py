@@ -1,5 +1,5 @@
-"""The driver and the executables that it makes."""
+"""What a program needs to be called: devices, arguments, custom calls, collectives and the cache. Nothing compiles."""
 
-from hlow.installation import check_system
+from hlow.system.installation import check_system
 
 check_system()

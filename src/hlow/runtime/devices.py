@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from hlow.backends.backend import Backend
 from hlow.errors import DeviceError
 from hlow.ir import DType
-from hlow.runtime.backend import Backend
 from hlow.runtime.signature import as_numpy
 
 # For each kind of device, the module that has its BACKEND.
 _BACKENDS = {
-    "cpu": "hlow.runtime.on_cpu",
-    "cuda": "hlow.runtime.on_gpu",
-    "cuda-sim": "hlow.runtime.on_gpu",
-    "interpreter": "hlow.runtime.on_interpreter",
+    "cpu": "hlow.backends.cpu.backend",
+    "cuda": "hlow.backends.gpu.backend",
+    "cuda-sim": "hlow.backends.gpu.backend",
+    "interpreter": "hlow.backends.interpreter",
 }
 _NUMBERED = ("cuda",)  # the kinds that a machine may have several of
 

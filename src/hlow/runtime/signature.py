@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from hlow.errors import ArgumentError
-from hlow.host.trees import Array
 from hlow.ir import DType, Module, Shape
 from hlow.ir.shapes import UNKNOWN
+from hlow.ir.trees import Array
 
 # The kinds of element that each of Python's numbers may stand for.
 _NUMBER_KINDS = {bool: "p", int: "sufc", float: "fc", complex: "c"}

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from hlow.codegen.math import exponentials, logarithms, powers, trigonometry
 from hlow.codegen.math.remainder import remainder
-from hlow.codegen.values import Value
 from hlow.ir import Op
+from hlow.llvm.values import Value
 
 FUNCTIONS: dict[Op, Callable[..., Value]] = {
     Op.EXPONENTIAL: exponentials.exp,

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from hlow.codegen.kernel import Kernel, Unit
 from hlow.codegen.math.basics import LAYOUTS, PI, fused, multiply_add, pieces, raw, sum_and_error
 from hlow.codegen.math.coefficients import TURNS_PER_RADIAN
-from hlow.codegen.memory import Pointer
-from hlow.codegen.values import Value
 from hlow.ir.dtypes import F32, F64, S32, S64, U64, DType
+from hlow.llvm.builder import Kernel, Unit
+from hlow.llvm.pointers import Pointer
+from hlow.llvm.values import Value
 
 # Up to here, pi/2 in three floats is precise enough.
 _MODERATE = {F32: 2.0**20, F64: 2.0**40}
@@ -54,7 +54,7 @@ def _huge_angle_function(unit: Unit, dtype: DType, space: int) -> str:
                 rests.at(i, dtype).store(r.cast(dtype) + (x - x))  # NaN for an infinite angle
                 quadrants.at(i, dtype).store(n.cast(raw(x).dtype))
 
-    return unit.subroutine(f"hlow_huge_angles_{dtype}", define, "cold")
+    return unit.outline(f"hlow_huge_angles_{dtype}", define, "cold")
 
 
 def _payne_hanek(x: Value) -> tuple[Value, Value]:

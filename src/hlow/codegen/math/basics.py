@@ -8,8 +8,8 @@ from math import floor, log2
 from typing import NamedTuple
 
 from hlow.codegen.convert import bits_of
-from hlow.codegen.values import Value
 from hlow.ir.dtypes import F32, F64, DType
+from hlow.llvm.values import Value
 
 LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494")

@@ -7,8 +7,8 @@ import math
 from hlow.codegen.convert import bits_of
 from hlow.codegen.math import coefficients
 from hlow.codegen.math.basics import LAYOUTS, LN2, as_exponent, flipped, multiply_add, pieces, polynomial, raw, sign_bit
-from hlow.codegen.values import Value
 from hlow.ir.dtypes import F32, F64
+from hlow.llvm.values import Value
 
 # Any exponent times the first piece is exact.
 LN2_PIECES = {F32: pieces(LN2, 15, 24), F64: pieces(LN2, 41, 53)}

@@ -10,7 +10,7 @@ import numpy as np
 from hlow.codegen.math import coefficients
 from hlow.codegen.math.basics import LAYOUTS, fused, multiply_add, pieces, polynomial, raw, sum_and_error
 from hlow.codegen.math.exponentials import LN2_PIECES
-from hlow.codegen.values import Value
+from hlow.llvm.values import Value
 
 
 def log(x: Value) -> Value:

@@ -13,8 +13,8 @@ from hlow.codegen.math import coefficients
 from hlow.codegen.math.basics import LAYOUTS, as_exponent, flipped, fused, multiply_add, polynomial, sign_bit
 from hlow.codegen.math.exponentials import exp
 from hlow.codegen.math.logarithms import decomposed, extended_log, with_edges
-from hlow.codegen.values import Value
 from hlow.ir.dtypes import F32
+from hlow.llvm.values import Value
 
 
 def power(x: Value, y: Value) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from hlow.codegen.math.basics import LAYOUTS, fused
-from hlow.codegen.values import Value
+from hlow.llvm.values import Value
 
 
 def remainder(x: Value, y: Value) -> Value:

@@ -6,7 +6,7 @@ from hlow.codegen.convert import bits_of
 from hlow.codegen.math import coefficients
 from hlow.codegen.math.angles import reduced
 from hlow.codegen.math.basics import LAYOUTS, PI, flipped, multiply_add, pieces, polynomial, sign_bit
-from hlow.codegen.values import Value
+from hlow.llvm.values import Value
 
 
 def sin(x: Value) -> Value:

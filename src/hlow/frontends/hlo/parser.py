@@ -17,8 +17,8 @@ from hlow.frontends.surroundings import end_of_code
 from hlow.ir import AnyShape, Computation, Module, Node, Op, Origin, TupleShape, build, make
 from hlow.ir.attributes import Alias, Kind
 from hlow.ir.limits import check_expansion, check_size
-from hlow.ir.spread import checked_spread
-from hlow.ir.typing_rules.checks import check_aliases
+from hlow.ir.shape_inference.checks import check_aliases
+from hlow.ir.sharding import checked_partitioning
 
 _NAME = r"%?([\w.-]++)"
 NAME = token(_NAME)
@@ -80,8 +80,8 @@ class _Parser(ValueParser):
             raise ShapeError(error.message, self.span(self.text.find("input_output_alias"))) from None
         name = header[1] if header and header[1] else entry.name
         replicas, partitions = counts.values()
-        spread = checked_spread(replicas, partitions, partitions > 1 and _is_unpartitioned(self.text))
-        return Module(name, entry, _input_names(entry), aliases=aliases, spread=spread)
+        partitioning = checked_partitioning(replicas, partitions, partitions > 1 and _is_unpartitioned(self.text))
+        return Module(name, entry, _input_names(entry), aliases=aliases, partitioning=partitioning)
 
     def _computations(self) -> Computation:
         """Read them all, and give the entry: the one so marked, else the last."""

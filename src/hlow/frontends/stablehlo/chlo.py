@@ -11,7 +11,7 @@ from hlow.frontends.stablehlo.regions import call
 from hlow.frontends.stablehlo.site import Handler, Site
 from hlow.ir import Node, Op, build, make
 from hlow.ir.ops import BY_TEXT
-from hlow.ir.typing_rules.checks import check_kind, check_same
+from hlow.ir.shape_inference.checks import check_kind, check_same
 
 # The ops that HLO lacks, with the count and kinds of their operands.
 _RECIPES = dict.fromkeys(["bessel_i1e", "digamma", "erf_inv", "erfc", "lgamma"], (1, "f"))
@@ -28,7 +28,7 @@ _BROADCASTING = """
 def _elementwise(name: str, *operands: Node) -> Node:
     if name not in _RECIPES:
         return make(BY_TEXT[name.replace("_", "-")], *operands)
-    from hlow.recipes.chlo import RECIPES  # few programs need them
+    from hlow.decompositions.chlo import RECIPES  # few programs need them
 
     count, kinds = _RECIPES[name]
     if len(operands) != count:

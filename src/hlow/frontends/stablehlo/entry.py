@@ -14,7 +14,7 @@ from hlow.frontends.stablehlo.calls import expansion
 from hlow.frontends.stablehlo.handlers import HANDLERS
 from hlow.frontends.stablehlo.scope import Program, Scope, check_results
 from hlow.frontends.stablehlo.shards import Shards
-from hlow.ir import AnyShape, Computation, Module, Node, Op, Shape, Spread, build
+from hlow.ir import AnyShape, Computation, Module, Node, Op, Partitioning, Shape, build
 from hlow.ir.attributes import Alias
 from hlow.ir.dtypes import S32, S64
 from hlow.ir.limits import check_expansion
@@ -76,8 +76,10 @@ class Entry:
         is_open = [shards.declared(attrs, x, span) is None for x, attrs in zip(self.types, self.argument_attrs)]
         entry, inputs = shards.narrowed(whole, is_open)
         outputs = tuple(sharding for _, sharding in results)
-        spread = Spread(shards.spread(()).replicas, shards.count, inputs=tuple(inputs), outputs=outputs)
-        return replace(self._module(entry), aliases=(), spread=spread)
+        partitioning = Partitioning(
+            shards.partitioning(()).replicas, shards.count, inputs=tuple(inputs), outputs=outputs
+        )
+        return replace(self._module(entry), aliases=(), partitioning=partitioning)
 
     def _specialize(self, shapes: Sequence[Shape]) -> Module:
         wanted = [leaf for shape in self.types for leaf in shape.leaves()]
@@ -109,8 +111,11 @@ class Entry:
     def _module(self, entry: Computation, **extra: Any) -> Module:
         labels = [attrs.get("jax.result_info") for attrs in self.result_attrs]
         outputs = leaf_names(labels, self.results)
-        name, spread = self.tree.name or self.name, self.shards.spread(self.argument_attrs + self.result_attrs)
-        return Module(name, entry, self._input_names(), outputs, self._aliases(), spread=spread, **extra)
+        name, partitioning = (
+            self.tree.name or self.name,
+            self.shards.partitioning(self.argument_attrs + self.result_attrs),
+        )
+        return Module(name, entry, self._input_names(), outputs, self._aliases(), partitioning=partitioning, **extra)
 
     def _input_names(self) -> tuple[str, ...]:
         locations = Locations(self.tree.locations)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from hlow.frontends.stablehlo import arrays, chlo, outside, products, regions
+from hlow.decompositions import base_two
+from hlow.frontends.stablehlo import arrays, chlo, dots, outside, regions
 from hlow.frontends.stablehlo.site import Handler, Site
 from hlow.ir import Node, Op, build
 from hlow.ir.attributes import Kind
-from hlow.ir.typing_rules.checks import check_kind
-from hlow.recipes import base_two
+from hlow.ir.shape_inference.checks import check_kind
 
 _SIMPLE_KINDS = {Kind.INT, Kind.FLOAT, Kind.BOOL, Kind.WORD, Kind.STRING, Kind.INTS, Kind.GROUPS}
 _ONLY_IN_HLO = {Op.BITCAST, Op.COPY, Op.ADD_DEPENDENCY, Op.OPT_BARRIER, Op.RNG_GET_AND_UPDATE_STATE}
@@ -60,7 +60,7 @@ HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(["sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier"], _unchanged),
     "sdy.sharding_group": lambda site: [],
     **arrays.HANDLERS,
-    **products.HANDLERS,
+    **dots.HANDLERS,
     **regions.HANDLERS,
     **outside.HANDLERS,
     **chlo.HANDLERS,

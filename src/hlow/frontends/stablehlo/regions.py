@@ -10,7 +10,7 @@ from hlow.frontends.stablehlo.arrays import window_of
 from hlow.frontends.stablehlo.scope import Scope
 from hlow.frontends.stablehlo.site import Handler, Site
 from hlow.ir import Computation, DType, Node, Op, Shape, build
-from hlow.ir.spread import NEEDS_PARTITIONING
+from hlow.ir.sharding import NEEDS_PARTITIONING
 
 
 class _Closure:

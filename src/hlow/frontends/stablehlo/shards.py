@@ -19,7 +19,7 @@ from hlow.frontends.sizes import checked_shape
 from hlow.frontends.stablehlo.calls import callees_of, operations_in
 from hlow.ir import AnyShape, Computation, Module, Node, Op, Shape, build, make
 from hlow.ir.cached import cached
-from hlow.ir.spread import MAX_DEVICES, NEEDS_PARTITIONING, MeshAxis, Sharding, Spread, checked_spread
+from hlow.ir.sharding import MAX_DEVICES, NEEDS_PARTITIONING, MeshAxis, Partitioning, Sharding, checked_partitioning
 
 MANUAL = "sdy.manual_computation"
 _AXIS = re.compile(rf"({QUOTED})\s*=\s*([1-9][0-9]{{0,8}})")
@@ -136,12 +136,12 @@ class Shards:
                     message = f"{x.type} is sharded, and is used outside shard_map; that {NEEDS_PARTITIONING}"
                     raise UnsupportedError(message, (x.span if x is computation.root else node.span) or x.span)
 
-    def spread(self, described: Sequence[Attrs]) -> Spread:
+    def partitioning(self, described: Sequence[Attrs]) -> Partitioning:
         """That of a module with no manual computation on several devices."""
         replicas, partitions = (self.tree.attrs.get(f"mhlo.num_{name}") for name in ("replicas", "partitions"))
         replicas, partitions = (n if type(n) is int else 1 for n in (replicas, partitions))
         is_sharded = self.count > 1 or any("devices=" in str(attrs.get("mhlo.sharding")) for attrs in described)
-        return checked_spread(replicas, max(partitions, self.count), is_sharded)
+        return checked_partitioning(replicas, max(partitions, self.count), is_sharded)
 
 
 def _axes_of(mesh: str) -> dict[str, MeshAxis]:

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from hlow.codegen.values import Value
-from hlow.host.trees import Array
+from hlow.backends.cpu.runtime.loader import array_at
 from hlow.ir import Shape
 from hlow.ir.dtypes import BY_TEXT, S32, U8, DType
+from hlow.ir.trees import Array
 from hlow.jax.pjrt.failures import DELETED, OUT_OF_MEMORY, UNIMPLEMENTED, Arguments, ask_python
 from hlow.jax.pjrt.storage import Storage, drop, hold, new_storage, object_at, own
-from hlow.native.loader import array_at
-from hlow.native.records import Field, Record, Space, Words, words_at
-from hlow.native.routines import WORD, Routine, Word, address_in, immortal
+from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, address_in, immortal
+from hlow.llvm.structs import Field, Record, Space, Words, words_at
+from hlow.llvm.values import Value
 
 READY = 1  # the only event, since everything is done before it returns
 _BUSY = 1  # in place of a buffer's storage, while a thread takes a reference to it
@@ -75,13 +75,13 @@ class Query(Arguments):
     answer = Field()
 
 
-def new_buffer(k: Routine, like: Value, storage: Value, device: Value) -> Value:
+def new_buffer(k: RuntimeFunction, like: Value, storage: Value, device: Value) -> Value:
     """A buffer that takes over a reference to `storage`; or 0, with that dropped, if there is no memory."""
     description = Description(like)
     buffer = Buffer(k.call("malloc", description.rank * WORD + Buffer.nbytes))
     with k.when(buffer.address.eq(0)):
         k.call(drop, storage)
-        k.give(0)
+        k.return_(0)
     buffer.fill(type=description.type, size=description.size, dims=buffer.own_dims, rank=description.rank, lent=0)
     buffer.device = device
     k.store(buffer.place_of("storage"), storage)
@@ -89,7 +89,7 @@ def new_buffer(k: Routine, like: Value, storage: Value, device: Value) -> Value:
     return k.word(buffer.address)
 
 
-def borrow(k: Routine, address: Value) -> Value:
+def borrow(k: RuntimeFunction, address: Value) -> Value:
     """A new reference to a buffer's storage, or 0 if it is deleted."""
     storage = k.call(_claim, address)
     with k.when(storage.ne(0)):
@@ -98,60 +98,60 @@ def borrow(k: Routine, address: Value) -> Value:
     return storage
 
 
-def empty(k: Routine, address: Value) -> None:
+def empty(k: RuntimeFunction, address: Value) -> None:
     storage = k.call(_claim, address)
     Buffer(address).storage = 0
     k.call(drop, storage)
 
 
-def discard(k: Routine, address: Value) -> None:
+def discard(k: RuntimeFunction, address: Value) -> None:
     with k.when(address.ne(0)):
         k.call(drop, Buffer(address).storage)
         k.call("free", address)
 
 
-def duplicate(k: Routine, address: Value, storage: Value, result: Value) -> Word:
+def duplicate(k: RuntimeFunction, address: Value, storage: Value, result: Value) -> Word:
     """Put a copy of a buffer's storage in the word at `result`. Gives an error or 0."""
     error, size = k.call(_bring_to_host, address, storage), Buffer(address).size
-    k.give_if(error.ne(0), error)
+    k.return_if(error.ne(0), error)
     copy = k.call(new_storage, size)
-    k.give_if(copy.eq(0), OUT_OF_MEMORY)
+    k.return_if(copy.eq(0), OUT_OF_MEMORY)
     k.call("memcpy", Storage(copy).data, Storage(storage).data, size)
     k.store(result, copy)
     return 0
 
 
-def _claim(k: Routine, address: Value) -> None:
+def _claim(k: RuntimeFunction, address: Value) -> None:
     with k.repeat():
-        storage = k.update("xchg", Buffer(address).place_of("storage"), _BUSY)
-        k.give_if(storage.ne(_BUSY), storage)
+        storage = k.atomic_rmw("xchg", Buffer(address).place_of("storage"), _BUSY)
+        k.return_if(storage.ne(_BUSY), storage)
         k.call("sched_yield")
 
 
-def _bring_to_host(k: Routine, address: Value, storage: Value) -> Value:
-    k.give_if(Storage(storage).data.ne(0), 0)
+def _bring_to_host(k: RuntimeFunction, address: Value, storage: Value) -> Value:
+    k.return_if(Storage(storage).data.ne(0), 0)
     return ask_python(k, _download, storage)
 
 
-def _borrow_on_host(k: Routine, buffer: Value) -> Storage:
+def _borrow_on_host(k: RuntimeFunction, buffer: Value) -> Storage:
     """Emit `borrow`, for storage whose `data` is needed. The routine gives an error if it cannot be had."""
     storage = k.call(borrow, buffer)
-    k.give_if(storage.eq(0), DELETED)
+    k.return_if(storage.eq(0), DELETED)
     error = k.call(_bring_to_host, buffer, storage)
     with k.when(error.ne(0)):
         k.call(drop, storage)
-        k.give(error)
+        k.return_(error)
     return Storage(storage)
 
 
 # The API's functions.
 
 
-def from_host(k: Routine, arguments: Value) -> Word:
+def from_host(k: RuntimeFunction, arguments: Value) -> Word:
     given = FromHost(arguments)
-    k.give_if(given.type >= len(ELEMENT_TYPES), UNIMPLEMENTED)
+    k.return_if(given.type >= len(ELEMENT_TYPES), UNIMPLEMENTED)
     size, is_dense = k.variable(k.load(_ITEMSIZES.address + given.type * WORD)), k.variable(k.word(1))
-    k.give_if(size.get() < 0, UNIMPLEMENTED)
+    k.return_if(size.get() < 0, UNIMPLEMENTED)
     with k.loop(0, given.rank) as i:
         offset = (given.rank - 1 - i) * WORD
         length = k.load(given.dims + offset)
@@ -161,68 +161,68 @@ def from_host(k: Routine, arguments: Value) -> Word:
     description = Description(k.stack(Description.nbytes // WORD))
     description.fill(type=given.type, size=size.get(), dims=given.dims, rank=given.rank)
     storage = k.call(new_storage, size.get())
-    k.give_if(storage.eq(0), OUT_OF_MEMORY)
+    k.return_if(storage.eq(0), OUT_OF_MEMORY)
     buffer = k.call(new_buffer, description.address, storage, k.choose(given.memory.ne(0), given.memory, given.device))
-    k.give_if(buffer.eq(0), OUT_OF_MEMORY)
+    k.return_if(buffer.eq(0), OUT_OF_MEMORY)
     with k.when(is_dense.get().ne(0) | size.get().eq(0)):
         k.call("memcpy", Storage(storage).data, given.data, size.get())
     with k.otherwise():
         error = ask_python(k, _copy_strided, buffer, given.data, given.strides)
         with k.when(error.ne(0)):
             k.call(discard, buffer)
-            k.give(error)
+            k.return_(error)
     given.fill(event=READY, buffer=buffer)
     return 0
 
 
-def to_host(k: Routine, arguments: Value) -> None:
+def to_host(k: RuntimeFunction, arguments: Value) -> None:
     given = ToHost(arguments)
     size = Buffer(given.handle).size
     with k.when(given.destination.eq(0)):
         given.fill(size=size, event=READY)
-        k.give(0)
+        k.return_(0)
     storage = _borrow_on_host(k, given.handle)
     k.call("memcpy", given.destination, storage.data, k.min(size, given.size))
     k.call(drop, storage.address)
     given.event = READY
 
 
-def copy(k: Routine, arguments: Value) -> Word:
+def copy(k: RuntimeFunction, arguments: Value) -> Word:
     given, result = Copy(arguments), k.stack(1)
     storage = _borrow_on_host(k, given.handle)
     error = k.call(duplicate, given.handle, storage.address, result)
     k.call(drop, storage.address)
-    k.give_if(error.ne(0), error)
+    k.return_if(error.ne(0), error)
     given.copy = k.call(new_buffer, given.handle, k.load(result), given.where)
     return k.choose(given.copy.eq(0), OUT_OF_MEMORY, 0)
 
 
-def destroy(k: Routine, arguments: Value) -> None:
+def destroy(k: RuntimeFunction, arguments: Value) -> None:
     k.call(discard, Arguments(arguments).handle)
 
 
-def delete(k: Routine, arguments: Value) -> None:
+def delete(k: RuntimeFunction, arguments: Value) -> None:
     k.call(empty, Arguments(arguments).handle)
 
 
-def is_deleted(k: Routine, arguments: Value) -> None:
+def is_deleted(k: RuntimeFunction, arguments: Value) -> None:
     query = Query(arguments)
     k.store(query.place_of("answer"), Buffer(query.handle).storage.eq(0), U8)
 
 
-def pointer(k: Routine, arguments: Value) -> None:
+def pointer(k: RuntimeFunction, arguments: Value) -> None:
     query = Query(arguments)
     storage = _borrow_on_host(k, query.handle)
     query.answer = storage.data
     k.call(drop, storage.address)
 
 
-def lend(k: Routine, arguments: Value) -> None:
+def lend(k: RuntimeFunction, arguments: Value) -> None:
     buffer = Buffer(Arguments(arguments).handle)
     buffer.lent = _borrow_on_host(k, buffer.address).address
 
 
-def take_back(k: Routine, arguments: Value) -> None:
+def take_back(k: RuntimeFunction, arguments: Value) -> None:
     k.call(drop, Buffer(Arguments(arguments).handle).lent)
 
 

@@ -8,25 +8,25 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from hlow.host import Host
+from hlow.api.executable import Executable, replica_on
+from hlow.backends.backend import Runner
+from hlow.backends.cpu.runtime.loader import array_at
+from hlow.backends.cpu.runtime.memory import LARGEST
+from hlow.driver import Build, Input
 from hlow.ir import DType, Module, Shape
 from hlow.jax.modules import Lowered
 from hlow.jax.pjrt.buffers import set_contents, type_number
 from hlow.jax.pjrt.execution import NOWHERE, Row, Table
 from hlow.jax.pjrt.placement import Device, device_assignment, partitioned_signature
 from hlow.jax.pjrt.storage import Storage, drop, from_python, hold, make_storage, object_at, own
-from hlow.native.loader import array_at
-from hlow.native.memory import LARGEST
-from hlow.native.records import Words, words_at
-from hlow.native.routines import address_in, c_string
+from hlow.llvm.runtime_functions import address_in, c_string
+from hlow.llvm.structs import Words, words_at
 from hlow.options import Options
 from hlow.passes.dynamic_shapes import has_dynamic_shapes
-from hlow.replicas.threads import run_together
-from hlow.runtime import driver, on_cpu
-from hlow.runtime.backend import Build, Runner
+from hlow.runtime.collectives.replicas import Replicas
+from hlow.runtime.collectives.threads import run_together
 from hlow.runtime.devices import backend_of
-from hlow.runtime.executable import Executable, replica_on
-from hlow.runtime.replicated import Replicas
+from hlow.runtime.host import Host
 
 MEMORY_KIND = "device"
 _MEMORY_KIND = c_string(MEMORY_KIND)
@@ -49,8 +49,9 @@ class Loaded:
         donated = frozenset(place for place, number in enumerate(inputs) if number in lowered.donated)
         donations: dict[int, int] = {}
         if self._devices == ["cpu"] and not has_dynamic_shapes(lowered.module):
-            entry, _ = driver.prepare(lowered.module, options)
-            program, donations = on_cpu.load(Build(entry, "cpu", options, donated, Host("cpu")))
+            host = Host("cpu")
+            image = Build(Input.of(lowered.module), options, host, donated).cpu_image()
+            program, donations = image.linked(options, host), image.donations
             table.fill(settings=program.settings.address, scratch_bytes=program.settings.scratch_bytes)
             self._memory.append(program)
         else:
@@ -103,7 +104,7 @@ class Loaded:
         table.logical_ids = self._kept([partition << 32 for partition in range(len(devices))])  # after the replica's
         table.assignment, table.assignment_length = self._kept_bytes(device_assignment(devices))
         if len(devices) > 1:
-            signature = partitioned_signature(lowered.arguments, lowered.results, lowered.module.spread)
+            signature = partitioned_signature(lowered.arguments, lowered.results, lowered.module.partitioning)
             table.signature, table.signature_length = self._kept_bytes(signature)
 
     def _describe(self) -> None:
@@ -141,7 +142,7 @@ def _runners(module: Module, devices: Sequence[str], donated: frozenset[int], op
     if devices[0] == "cpu":
         donated = frozenset()  # its arguments are views of storage, which a result must not outlive
     if len(devices) == 1:
-        return {devices[0]: Executable(module, devices[0], donated, options)}
+        return {devices[0]: Executable(Input.of(module), devices[0], donated, options)}
     replicas = Replicas(module, len(devices), None)
     return {device: replica_on(module, device, donated, options, replicas) for device in dict.fromkeys(devices)}
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from hlow.codegen.values import Value
+from hlow.backends.cpu.runtime.abi import Status
+from hlow.backends.cpu.runtime.invocation import holding_gil, invoke
 from hlow.jax.pjrt.buffers import READY, Buffer, Description, borrow, discard, duplicate, empty, new_buffer
 from hlow.jax.pjrt.failures import (
     DELETED,
@@ -17,10 +18,9 @@ from hlow.jax.pjrt.failures import (
     take_exception,
 )
 from hlow.jax.pjrt.storage import Storage, drop, hold, new_storage, object_at
-from hlow.native.abi import Status
-from hlow.native.invocation import holding_gil, invoke
-from hlow.native.records import Field, Record, Space
-from hlow.native.routines import WORD, Function, Routine, Word
+from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word
+from hlow.llvm.structs import Field, Record, Space
+from hlow.llvm.values import Value
 
 NOWHERE = -1
 _MISMATCHED = fixed_error(Code.INVALID_ARGUMENT, "The arguments are not those that the program was compiled for")
@@ -81,10 +81,10 @@ def table_of(handle: Value) -> Table:
     return Table(Storage(handle).data)
 
 
-def execute(k: Routine, address: Value) -> Value:
+def execute(k: RuntimeFunction, address: Value) -> Value:
     call = Execute(address)
     table = table_of(call.handle)
-    k.give_if(call.argument_count.ne(table.argument_count) | call.device_count.ne(table.device_count), _MISMATCHED)
+    k.return_if(call.argument_count.ne(table.argument_count) | call.device_count.ne(table.device_count), _MISMATCHED)
     # For each device, the storage of each argument and then of each result. This holds a reference to each.
     count = (table.argument_count + table.result_count) * table.device_count
     held = k.stack(count)
@@ -104,7 +104,7 @@ def execute(k: Routine, address: Value) -> Value:
     return error.get()
 
 
-def _on_each_device(k: Routine, step: Function, address: Value, held: Value) -> Value:
+def _on_each_device(k: RuntimeFunction, step: Function, address: Value, held: Value) -> Value:
     """Emit a step for each device in turn, until one gives an error."""
     table, error = table_of(Execute(address).handle), k.variable(k.word(0))
     with k.loop(0, table.device_count) as device, k.when(error.get().eq(0)):
@@ -112,17 +112,17 @@ def _on_each_device(k: Routine, step: Function, address: Value, held: Value) -> 
     return error.get()
 
 
-def _borrow_arguments(k: Routine, address: Value, held: Value, device: Value) -> None:
+def _borrow_arguments(k: RuntimeFunction, address: Value, held: Value, device: Value) -> None:
     table = table_of(Execute(address).handle)
     with k.loop(0, table.argument_count) as i:
         buffer, row = _argument(k, address, device, i), Row.nth(table.arguments, i)
-        k.give_if(buffer.size < row.size, _MISMATCHED)
+        k.return_if(buffer.size < row.size, _MISMATCHED)
         storage = k.call(borrow, buffer.address)
-        k.give_if(storage.eq(0) & (row.place.ne(NOWHERE) | row.is_donated.ne(0)), DELETED)
+        k.return_if(storage.eq(0) & (row.place.ne(NOWHERE) | row.is_donated.ne(0)), DELETED)
         k.store(held + i * WORD, storage)
 
 
-def _take_donations(k: Routine, address: Value, held: Value, device: Value) -> None:
+def _take_donations(k: RuntimeFunction, address: Value, held: Value, device: Value) -> None:
     """Delete each donated argument. One that something else can still see is copied, since it will be overwritten."""
     call = Execute(address)
     table = table_of(call.handle)
@@ -132,17 +132,17 @@ def _take_donations(k: Routine, address: Value, held: Value, device: Value) -> N
             k.call(empty, buffer.address)
         with k.when(storage.references.ne(1)):
             error = k.call(duplicate, buffer.address, storage.address, held + i * WORD)
-            k.give_if(error.ne(0), error)
+            k.return_if(error.ne(0), error)
             k.call(drop, storage.address)
 
 
-def _is_kept(k: Routine, address: Value, number: Value) -> None:
+def _is_kept(k: RuntimeFunction, address: Value, number: Value) -> None:
     options = ExecuteOptions(address)
     with k.loop(0, options.kept_count) as i:
-        k.give_if(k.load(options.kept + i * WORD).eq(number), 1)
+        k.return_if(k.load(options.kept + i * WORD).eq(number), 1)
 
 
-def _make_results(k: Routine, address: Value, held: Value, device: Value) -> None:
+def _make_results(k: RuntimeFunction, address: Value, held: Value, device: Value) -> None:
     table = table_of(Execute(address).handle)
     with k.loop(0, table.result_count) as i:
         row, place = Row.nth(table.results, i), _result_place(table, held, i)
@@ -151,25 +151,25 @@ def _make_results(k: Routine, address: Value, held: Value, device: Value) -> Non
             hold(k, k.load(place))
         with k.otherwise():
             k.store(place, k.call(new_storage, k.choose(table.settings.eq(0), 0, row.size)))
-            k.give_if(k.load(place).eq(0), OUT_OF_MEMORY)
+            k.return_if(k.load(place).eq(0), OUT_OF_MEMORY)
 
 
-def _run(k: Routine, address: Value, held: Value) -> Value:
+def _run(k: RuntimeFunction, address: Value, held: Value) -> Value:
     handle = Execute(address).handle
     table = table_of(handle)
     with k.when(table.settings.eq(0)):
-        k.give(ask_python(k, _run_in_python, handle, held))
+        k.return_(ask_python(k, _run_in_python, handle, held))
     inputs = _addresses(k, table.arguments, table.argument_count, held)
     outputs = _addresses(k, table.results, table.result_count, _result_place(table, held, 0))
     status = k.call(invoke, table.settings, inputs, outputs)
-    k.give_if(status.eq(Status.OK), 0)
-    k.give_if(status.eq(Status.OUT_OF_MEMORY), OUT_OF_MEMORY)
+    k.return_if(status.eq(Status.OK), 0)
+    k.return_if(status.eq(Status.OUT_OF_MEMORY), OUT_OF_MEMORY)
     with holding_gil(k):
         error = k.call(take_exception, status.eq(Status.INTERRUPTED))
     return error
 
 
-def _hand_over(k: Routine, address: Value, held: Value, device: Value) -> None:
+def _hand_over(k: RuntimeFunction, address: Value, held: Value, device: Value) -> None:
     """Make a buffer of each result's storage."""
     call = Execute(address)
     table, buffers = table_of(call.handle), k.load(call.result_lists + device * WORD)
@@ -182,19 +182,19 @@ def _hand_over(k: Routine, address: Value, held: Value, device: Value) -> None:
         with k.when(buffer.eq(0)):
             with k.loop(0, i) as made:
                 k.call(discard, k.load(buffers + made * WORD))
-            k.give(OUT_OF_MEMORY)
+            k.return_(OUT_OF_MEMORY)
     with k.when(call.events.ne(0)):
         k.store(call.events + device * WORD, READY)
 
 
-def _drop_unfinished(k: Routine, address: Value, held: Value, device: Value) -> None:
+def _drop_unfinished(k: RuntimeFunction, address: Value, held: Value, device: Value) -> None:
     table = table_of(Execute(address).handle)
     with k.loop(0, table.result_count) as i, k.when(Row.nth(table.results, i).place.ne(NOWHERE)):
         k.call(drop, k.load(_result_place(table, held, i)))
         k.store(_result_place(table, held, i), 0)
 
 
-def _addresses(k: Routine, rows: Value, count: Value, held: Value) -> Value:
+def _addresses(k: RuntimeFunction, rows: Value, count: Value, held: Value) -> Value:
     addresses = k.stack(count)
     with k.loop(0, count) as i:
         place = Row.nth(rows, i).place
@@ -203,7 +203,7 @@ def _addresses(k: Routine, rows: Value, count: Value, held: Value) -> Value:
     return addresses
 
 
-def _argument(k: Routine, address: Value, device: Value, number: Value) -> Buffer:
+def _argument(k: RuntimeFunction, address: Value, device: Value, number: Value) -> Buffer:
     return Buffer(k.load(k.load(Execute(address).argument_lists + device * WORD) + number * WORD))
 
 

@@ -7,13 +7,13 @@ import threading
 from collections.abc import Callable
 from enum import IntEnum
 
-from hlow.codegen.values import Value
+from hlow.backends.cpu.runtime.invocation import call_python, holding_gil
 from hlow.errors import ArgumentError, HlowError, UnsupportedError
 from hlow.ir.dtypes import S32
 from hlow.jax.pjrt.storage import drop, empty_graveyard, make_storage, object_at
-from hlow.native.invocation import call_python, holding_gil
-from hlow.native.records import Field, Record, Space
-from hlow.native.routines import WORD, Routine, Word, c_string, immortal
+from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, c_string, immortal
+from hlow.llvm.structs import Field, Record, Space
+from hlow.llvm.values import Value
 
 
 class Code(IntEnum):
@@ -56,13 +56,13 @@ INTERRUPTED = fixed_error(Code.CANCELLED, "Interrupted")  # Python raises the ex
 _ABANDONED = fixed_error(Code.CANCELLED, "Interrupted")  # Python cannot be told to
 
 
-def destroy_error(k: Routine, arguments: Value) -> None:
+def destroy_error(k: RuntimeFunction, arguments: Value) -> None:
     error = Error(Arguments(arguments).handle)
     with k.when(error.address.ne(0)):
         k.call(drop, error.storage)
 
 
-def ask_python(k: Routine, function: Callable[..., None], *numbers: Word) -> Value:
+def ask_python(k: RuntimeFunction, function: Callable[..., None], *numbers: Word) -> Value:
     """Emit a call of a Python function, and give its error or 0."""
     with holding_gil(k):
         k.call(empty_graveyard, 0)
@@ -70,13 +70,13 @@ def ask_python(k: Routine, function: Callable[..., None], *numbers: Word) -> Val
     return error
 
 
-def _outcome(k: Routine, result: Value) -> Value:
+def _outcome(k: RuntimeFunction, result: Value) -> Value:
     k.call("Py_DecRef", result)
-    k.give_if(result.ne(0), 0)
+    k.return_if(result.ne(0), 0)
     return k.call(take_exception, 0)
 
 
-def take_exception(k: Routine, is_from_signal: Value) -> Value:
+def take_exception(k: RuntimeFunction, is_from_signal: Value) -> Value:
     """Clear this thread's Python exception, and give an error for it. The GIL must be held."""
     kind = k.stack(3)
     parts = kind, kind + WORD, kind + 2 * WORD
@@ -99,7 +99,7 @@ def take_exception(k: Routine, is_from_signal: Value) -> Value:
     return error.get()
 
 
-def _raise(k: Routine, exception: Value) -> Word:
+def _raise(k: RuntimeFunction, exception: Value) -> Word:
     k.call("PyErr_SetObject", k.load(exception + (object.__basicsize__ - WORD)), exception)
     k.call("Py_DecRef", exception)
     return -1

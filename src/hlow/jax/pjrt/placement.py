@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from hlow.ir import Shape
 from hlow.ir.dtypes import DType
-from hlow.ir.spread import Sharding, Spread
-from hlow.native.records import Field, Record
-from hlow.native.routines import c_string
+from hlow.ir.sharding import Partitioning, Sharding
+from hlow.llvm.runtime_functions import c_string
+from hlow.llvm.structs import Field, Record
 from hlow.runtime.devices import backend_of
 
 
@@ -54,9 +54,11 @@ def _varint(n: int) -> bytes:
     return bytes([n]) if n < 128 else bytes([n & 127 | 128]) + _varint(n >> 7)
 
 
-def partitioned_signature(arguments: Sequence[Shape], results: Sequence[Shape], spread: Spread) -> bytes:
+def partitioned_signature(arguments: Sequence[Shape], results: Sequence[Shape], partitioning: Partitioning) -> bytes:
     """MLIR for a partition's program with no body to speak of. From it jaxlib learns how each array is sharded."""
-    inputs, outputs = ([_as_hlo(x, spread.partitions) for x in each] for each in (spread.inputs, spread.outputs))
+    inputs, outputs = (
+        [_as_hlo(x, partitioning.partitions) for x in each] for each in (partitioning.inputs, partitioning.outputs)
+    )
     listed = ", ".join(f'"{sharding}"' for sharding in inputs)
     output = outputs[0] if len(outputs) == 1 else "{" + (", ".join(outputs) or "{replicated}") + "}"
     parameters = ", ".join(f"%x{i}: {_as_mlir(shape)}" for i, shape in enumerate(arguments))

@@ -11,12 +11,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from hlow.codegen.values import Value
+from hlow.backends.cpu.runtime.memory import allocate, release
+from hlow.buffers.alignment import ALIGNMENT
 from hlow.errors import DeviceError
-from hlow.native.memory import allocate, release
-from hlow.native.records import Field, Record, Space
-from hlow.native.routines import Function, Routine, address_of
-from hlow.target.alignment import ALIGNMENT
+from hlow.llvm.runtime_functions import Function, RuntimeFunction, address_of
+from hlow.llvm.structs import Field, Record, Space
+from hlow.llvm.values import Value
 
 
 class Storage(Record):
@@ -34,37 +34,37 @@ class Graveyard(Record):
 GRAVEYARD = Graveyard.forever()
 
 
-def new_storage(k: Routine, nbytes: Value) -> Value:
+def new_storage(k: RuntimeFunction, nbytes: Value) -> Value:
     """Storage with one reference, or 0 if there is no memory for it."""
     storage = Storage(k.call(allocate, nbytes + Storage.nbytes))
-    k.give_if(storage.address.eq(0), 0)
+    k.return_if(storage.address.eq(0), 0)
     k.store(storage.place_of("references"), 1)
     storage.fill(data=storage.inline, owned=0)
     return k.word(storage.address)
 
 
-def hold(k: Routine, address: Value) -> None:
-    k.update("add", Storage(address).place_of("references"), 1)
+def hold(k: RuntimeFunction, address: Value) -> None:
+    k.atomic_rmw("add", Storage(address).place_of("references"), 1)
 
 
-def drop(k: Routine, address: Value) -> None:
+def drop(k: RuntimeFunction, address: Value) -> None:
     storage, graveyard = Storage(address), GRAVEYARD.seen_by(k)
-    k.give_if(address.eq(0), 0)
-    k.give_if(k.update("sub", storage.place_of("references"), 1) > 1, 0)
+    k.return_if(address.eq(0), 0)
+    k.return_if(k.atomic_rmw("sub", storage.place_of("references"), 1) > 1, 0)
     with k.when(storage.owned.eq(0)):
-        k.give(k.call(release, address))
+        k.return_(k.call(release, address))
     first = k.variable(k.word(0))
     with k.repeat() as leave_if:
         first.set(graveyard.first)
         storage.next = first.get()
-        leave_if(k.replace(graveyard.place_of("first"), first.get(), address))
+        leave_if(k.compare_and_swap(graveyard.place_of("first"), first.get(), address))
     with k.when(first.get().eq(0) & (k.call("Py_IsInitialized") & 1).ne(0)):
         k.call("Py_AddPendingCall", k.address_of(empty_graveyard), 0)
 
 
-def empty_graveyard(k: Routine, unused: Value) -> None:
+def empty_graveyard(k: RuntimeFunction, unused: Value) -> None:
     """The GIL must be held."""
-    rest = k.variable(k.update("xchg", GRAVEYARD.seen_by(k).place_of("first"), 0))
+    rest = k.variable(k.atomic_rmw("xchg", GRAVEYARD.seen_by(k).place_of("first"), 0))
     with k.repeat() as leave_if:
         storage = Storage(rest.get())
         leave_if(storage.address.eq(0))

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 from hlow import __version__
-from hlow.codegen.values import Value
 from hlow.ir.dtypes import S32
 from hlow.jax.pjrt import buffers
 from hlow.jax.pjrt.buffers import READY, Buffer, Query
@@ -16,8 +15,9 @@ from hlow.jax.pjrt.execution import execute, table_of
 from hlow.jax.pjrt.failures import UNIMPLEMENTED, Arguments, Code, Error, ask_python, destroy_error, fixed_error
 from hlow.jax.pjrt.placement import Device
 from hlow.jax.pjrt.storage import drop, hold
-from hlow.native.records import Field, Record, Space, Words
-from hlow.native.routines import WORD, Function, Routine, Word, addresses_of, c_string, immortal
+from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, addresses_of, c_string, immortal
+from hlow.llvm.structs import Field, Record, Space, Words
+from hlow.llvm.values import Value
 
 _MINOR_VERSION = 80  # from some later one on, jaxlib looks inside handles
 _SLOTS = 512  # jaxlib does not always check how many there are, so there are plenty
@@ -65,9 +65,9 @@ def _describing(platform: str, devices: Sequence[Device]) -> dict[int, Function]
     """The functions that say what the platform is."""
     handles = immortal(Words(device.address for device in devices)).address
 
-    def look_up(k: Routine, arguments: Value) -> None:
+    def look_up(k: RuntimeFunction, arguments: Value) -> None:
         call = Lookup(arguments)
-        k.give_if((call.number < 0) | (call.number >= len(devices)), _NO_SUCH_DEVICE)
+        k.return_if((call.number < 0) | (call.number >= len(devices)), _NO_SUCH_DEVICE)
         call.device = k.load(handles + call.number * WORD)
 
     return {
@@ -90,26 +90,26 @@ def _compiling(load: Callable[[bytes], Loaded]) -> Function:
     return lambda k, arguments: ask_python(k, in_python, arguments)
 
 
-def _ready_event(k: Routine, arguments: Value) -> None:
+def _ready_event(k: RuntimeFunction, arguments: Value) -> None:
     query = Query(arguments)
     device = Device(Buffer(query.handle).device)
     with k.when(device.wait.ne(0)):
-        k.give_if(k.call(device.wait, device.wait_argument, returns=S32).ne(0), _DEVICE_FAILED)
+        k.return_if(k.call(device.wait, device.wait_argument, returns=S32).ne(0), _DEVICE_FAILED)
     query.answer = READY
 
 
-def _assignment(k: Routine, arguments: Value) -> None:
+def _assignment(k: RuntimeFunction, arguments: Value) -> None:
     query = Query(arguments)
     table = table_of(query.handle)
     for i, word in enumerate((table.assignment, table.assignment_length, 0, k.address_of(_nothing))):
         k.store(query.place_of("answer") + i * WORD, word)
 
 
-def _optimised_program(k: Routine, arguments: Value) -> None:
+def _optimised_program(k: RuntimeFunction, arguments: Value) -> None:
     """It is called twice: for the length, and then with memory for the text."""
     call = Compile(arguments)
     table, program = table_of(call.handle), Program(call.program)
-    k.give_if(table.signature.eq(0), UNIMPLEMENTED)
+    k.return_if(table.signature.eq(0), UNIMPLEMENTED)
     program.fill(length=table.signature_length, format=_MLIR, format_length=len("mlir"))
     with k.when(program.start.ne(0)):
         k.call("memcpy", program.start, table.signature, table.signature_length)
@@ -119,7 +119,7 @@ def _optimised_program(k: Routine, arguments: Value) -> None:
 def _answering(*answers: int | Function, skipping: int = 1) -> Function:
     """A function that always gives the same words, after `skipping` words of input. Narrower ones are padded."""
 
-    def answer(k: Routine, arguments: Value) -> None:
+    def answer(k: RuntimeFunction, arguments: Value) -> None:
         for i, word in enumerate(answers):
             place = Arguments(arguments).place_of("handle") + (skipping + i) * WORD
             k.store(place, word if isinstance(word, int) else k.address_of(word))
@@ -134,7 +134,7 @@ def _saying(text: str) -> Function:
 def _relaying(view: Callable[[Value], Record], *fields: str) -> Function:
     """A function that gives these fields of its handle."""
 
-    def relay(k: Routine, arguments: Value) -> None:
+    def relay(k: RuntimeFunction, arguments: Value) -> None:
         query = Query(arguments)
         record = view(query.handle)
         for i, field in enumerate(fields):
@@ -143,24 +143,24 @@ def _relaying(view: Callable[[Value], Record], *fields: str) -> Function:
     return relay
 
 
-def _nothing(k: Routine, arguments: Value) -> None:
+def _nothing(k: RuntimeFunction, arguments: Value) -> None:
     pass
 
 
-def _unimplemented(k: Routine, arguments: Value) -> Word:
+def _unimplemented(k: RuntimeFunction, arguments: Value) -> Word:
     return UNIMPLEMENTED
 
 
-def _on_ready(k: Routine, arguments: Value) -> None:
+def _on_ready(k: RuntimeFunction, arguments: Value) -> None:
     call = OnReady(arguments)
     k.call(call.callback, 0, call.argument)
 
 
-def _drop_handle(k: Routine, arguments: Value) -> None:
+def _drop_handle(k: RuntimeFunction, arguments: Value) -> None:
     k.call(drop, Arguments(arguments).handle)
 
 
-def _share_handle(k: Routine, arguments: Value) -> None:
+def _share_handle(k: RuntimeFunction, arguments: Value) -> None:
     query = Query(arguments)
     hold(k, query.handle)
     query.answer = query.handle

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hlow.index.rounding import ceil_div
+from hlow.analysis.matmuls import Convolution, minor_axis
+from hlow.indexing.rounding import ceil_div
 from hlow.ir import Dims, Node, Op, build, make
 from hlow.ir.attributes import ConvAxes, WindowAxis
 from hlow.ir.shapes import inverse_permutation, other_axes
 from hlow.passes.dots.matrices import summed_as
-from hlow.passes.dots.products import Convolution, minor_axis
 
 _SHORT_AXIS = 8  # elements; too few to fill a vector
 _WORTH_SPLITTING = 1 << 23  # multiplications, against the time to compile more kernels

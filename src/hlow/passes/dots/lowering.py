@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from hlow.analysis.dot_fusion import has_short_side
+from hlow.analysis.matmuls import Convolution, Dot
+from hlow.backends.cpu.emitters.gemm.tiles import choose_tile
 from hlow.ir import Computation, Node, Op, build
 from hlow.ir.rewrite import map_callees
+from hlow.llvm.target import Target
 from hlow.options import Options
 from hlow.passes.dots import convolutions, matrices
-from hlow.passes.dots.fusing import has_short_side
-from hlow.passes.dots.products import Convolution, Dot
-from hlow.passes.dots.tiles import choose_tile
-from hlow.target import Target
 
 _FEW_ROWS = 64
 _FEW_TAPS = 256  # that one GPU thread sums; a longer sum is better as a reduction

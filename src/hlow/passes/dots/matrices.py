@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from hlow.analysis.matmuls import Dot, Factor, minor_axis
 from hlow.ir import Dims, DType, Node, Op, build, make
 from hlow.ir.shapes import Shape
-from hlow.passes.dots.products import Dot, Factor, minor_axis
 
 _TINY_PRODUCT = 1000  # multiplications; under this, setting up tiles costs more than they save
 _LONG_SUM = 64  # terms; enough to repay adding up a vector's lanes, or transposing the result

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from hlow.analysis.reducers import sole_op
 from hlow.errors import UnsupportedError
 from hlow.ir import Computation, DType, Node, Op, build, make
 from hlow.ir.attributes import WindowAxis
 from hlow.ir.shapes import other_axes
 from hlow.passes.dynamic_shapes.padded import Faults, Padded, Sizes, is_real, masked, rebuilt, refuse_dynamic
-from hlow.passes.reducers import sole_op
 
 
 def _alike(node: Node, faults: Faults, arrays: Sequence[Padded]) -> Padded:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hlow.index import maps
+from hlow.indexing import maps
 from hlow.interpreter import evaluate_node
 from hlow.ir import Node, Op, build
 from hlow.ir.rewrite import Rules

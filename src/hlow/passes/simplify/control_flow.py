@@ -11,7 +11,7 @@ from hlow.ir import Computation, DType, Node, Op, build, make
 from hlow.ir.graph import post_order
 from hlow.ir.rewrite import map_callees
 from hlow.passes.simplify.constants import splat_value
-from hlow.passes.simplify.invariants import hoistable
+from hlow.passes.simplify.licm import hoistable
 
 _CONTROL_FLOW = frozenset({Op.LOOP, Op.SWITCH})
 _MOST_UNROLLED_TRIPS = 8

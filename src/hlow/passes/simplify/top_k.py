@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from hlow.index.rounding import power_above
+from hlow.analysis.sort_keys import sort_keys
+from hlow.indexing.rounding import power_above
 from hlow.ir import Node, Op, build, make
 from hlow.ir.attributes import Range
 from hlow.ir.dtypes import S32
 from hlow.ir.rewrite import Rules
 from hlow.ir.shapes import inverse_permutation, other_axes
 from hlow.passes.simplify.idioms import on_arrays
-from hlow.passes.sort_keys import sort_keys
 
 rules = Rules()
 

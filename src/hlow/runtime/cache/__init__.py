@@ -1,1 +1,1 @@
-"""The disk cache: `store` keeps checked files, `keys` names them, and `images` and `outlines` are what they hold."""
+"""The compilation cache: `store` keeps checked files, `keys` names them, and they hold `images` and `interfaces`."""

@@ -1,30 +1,26 @@
-"""A program's machine code, and all else that loading it takes."""
+"""The cache's entries for machine code."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
+from hlow.backends.cpu.backend import Image
+from hlow.backends.cpu.runtime.abi import Program
 from hlow.ir import Computation, Module
-from hlow.native.abi import Program
-from hlow.native.linker import check_runs_here
+from hlow.llvm.linker import check_runs_here
+from hlow.llvm.processors import host_target
 from hlow.options import Options
 from hlow.runtime.cache import keys, store
-from hlow.target import Target
+from hlow.runtime.cache.interfaces import shapes_as_json, shapes_from_json
 
 _NOT_IN_JSON = ("text", "constants", "requests")
 
 
-class Image(NamedTuple):
-    program: Program
-    objects: list[bytes]
-    donations: dict[int, int]
-
-
-def key_for(digest: str, target: Target, options: Options, donated: frozenset[int]) -> str:
+def key_for(digest: str, options: Options, donated: frozenset[int]) -> str:
+    target = host_target(options.cpu)
     check_runs_here(target)  # machines may share a cache
     return keys.key_of("image", digest, vars(target) | {"features": sorted(target.features)}, options, sorted(donated))
 
@@ -43,6 +39,8 @@ def save(key: str, image: Image, entry: Computation) -> None:
         "requests": [places[id(request)] for request in program.requests],
         "donations": list(image.donations.items()),
         "objects": len(image.objects),
+        "inputs": shapes_as_json(image.inputs),
+        "outputs": shapes_as_json(image.outputs),
     }
     store.write(key, store.Entry(header, [*image.objects, *map(keys.bytes_of, program.constants)]))
 
@@ -58,4 +56,6 @@ def recall(key: str, entry: Callable[[], Computation]) -> Image | None:
         requests=tuple(computations[place] for place in header["requests"]),
         **header["program"],
     )
-    return Image(program, list(map(bytes, parts[: header["objects"]])), dict(header["donations"]))
+    objects = list(map(bytes, parts[: header["objects"]]))
+    inputs, outputs = shapes_from_json(header["inputs"]), shapes_from_json(header["outputs"])
+    return Image(program, objects, inputs, outputs, dict(header["donations"]))

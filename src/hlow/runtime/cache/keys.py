@@ -11,10 +11,10 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from hlow import installation
 from hlow.ir import Computation, Module, Op
 from hlow.options import Options
 from hlow.runtime.cache import store
+from hlow.system import installation
 
 
 def is_wanted(options: Options) -> bool:

@@ -1,0 +1,1 @@
+"""What passes, planners and emitters all ask of a graph. Nothing here changes one."""

@@ -1,0 +1,145 @@
+"""What a fusion reads, and where: the facts that fusing, planning and choosing loops all depend on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hlow.indexing import maps
+from hlow.indexing.algebra import Index, MultiIndex, Var, linearize
+from hlow.ir import Computation, Dims, Node, Op
+from hlow.ir.shapes import other_axes
+
+
+def fresh_index(dims: Iterable[int]) -> MultiIndex:
+    """A new variable for each axis."""
+    return tuple([Var(0, size - 1).index for size in dims])
+
+
+class Step(Var):
+    """The counter of a loop inside one element: a reduction's or a contraction's."""
+
+    __slots__ = ()
+
+
+def fresh_steps(sizes: Iterable[int]) -> MultiIndex:
+    return tuple([Step(0, size - 1).index for size in sizes])
+
+
+def repeats(indices: Iterable[Index]) -> int:
+    """How many times the inner loops that these indices depend on go round."""
+    steps = {var for index in indices for var in index.variables if isinstance(var, Step)}
+    return math.prod(var.high + 1 for var in steps)
+
+
+class Reader:
+    """Follows instructions to their operands with no code emitted. An index read from memory is a variable."""
+
+    def __init__(self) -> None:
+        self.looked_up: dict[tuple[Node, MultiIndex, int], Index] = {}
+        self.lookups: list[maps.Choice] = []
+
+    def lookup(self, node: Node, at: MultiIndex, limit: int) -> Index:
+        self.lookups.append(maps.Choice(node, at))
+        if (node, at, limit) not in self.looked_up:
+            self.looked_up[node, at, limit] = Var(0, limit, [var for index in at for var in index.variables]).index
+        return self.looked_up[node, at, limit]
+
+    def reads(self, node: Node, at: MultiIndex, steps: MultiIndex | None = None) -> list[maps.Choice]:
+        """Each element that the one at `at` may need. `steps` are the counters of a reduction's loops."""
+        self.lookups = []
+        if node.op.elementwise or node.op is Op.GET_TUPLE_ELEMENT:
+            return [maps.Choice(x, at) for x in node.operands]
+        if node.op in maps.MOVES:
+            found = [maps.Choice(node.operands[0], maps.moved(node, at, self.lookup))]
+        elif node.op in maps.CHOICES:
+            found = maps.choices(node, at, self.lookup)
+        elif node.op in maps.REDUCTIONS:
+            count = len(node.operands) // 2
+            first = maps.reduced(node, at, fresh_steps(maps.reduced_sizes(node)) if steps is None else steps)
+            found = [first._replace(operand=x) for x in node.operands[:count]] if first else []
+            found += [maps.Choice(x, ()) for x in node.operands[count:]]
+        elif node.op is Op.DOT:
+            found = _dot_reads(node, at)
+        else:
+            found = [maps.Choice(x, fresh_steps(x.dims)) for x in node.operands]
+        return found + self.lookups
+
+    def updated(self, node: Node, at: MultiIndex) -> tuple[MultiIndex, list[maps.Choice]]:
+        """Where a dynamic-update-slice writes the element of its update at `at`, and what it reads to do so."""
+        self.lookups = []
+        update = node.operands[1]
+        starts = maps.window_starts(node.operands[2:], node.dims, update.dims, self.lookup)
+        return tuple([i + start for i, start in zip(at, starts)]), [maps.Choice(update, at), *self.lookups]
+
+
+def _dot_reads(node: Node, at: MultiIndex) -> list[maps.Choice]:
+    attrs, batch = node.attrs, len(node.attrs["lhs_batch_dims"])
+    steps = fresh_steps(node.operands[0].dims[d] for d in attrs["lhs_contracting_dims"])
+    free, found = iter(at[batch:]), []
+    for x, side in zip(node.operands, ("lhs", "rhs")):
+        named = attrs[f"{side}_batch_dims"] + attrs[f"{side}_contracting_dims"]
+        position = dict(zip(named, at[:batch] + steps)) | {d: next(free) for d in other_axes(len(x.dims), named)}
+        found.append(maps.Choice(x, tuple([position[d] for d in range(len(x.dims))])))
+    return found
+
+
+class Access(NamedTuple):
+    parameter: Node
+    offset: Index  # in elements
+
+
+@dataclass
+class Accesses:
+    """What it takes to compute some elements of a fusion."""
+
+    loads: list[Access] = field(default_factory=list)
+    bounds: list[maps.Bound] = field(default_factory=list)  # tested by pads, concatenations and windows
+    iotas: list[Index] = field(default_factory=list)
+    work: float = 0  # the cost of the ops, inner loops included
+    size: int = 0  # the cost of the ops as written, which is what compiling them takes
+
+    def indices(self) -> list[Index]:
+        return [load.offset for load in self.loads] + [bound.value for bound in self.bounds] + self.iotas
+
+
+def trace(
+    fusion: Computation,
+    wanted: Iterable[maps.Choice],
+    reader: Reader | None = None,
+    steps: Callable[[Node], MultiIndex | None] = lambda _: None,
+) -> Accesses:
+    """Follow some elements back to the fusion's parameters. `steps` may give the counters of a reduction."""
+    reader, found = reader or Reader(), Accesses()
+    positions: dict[Node, dict[MultiIndex, None]] = {node: {} for node in fusion.nodes}
+    for choice in wanted:
+        positions[choice.operand][choice.position] = None
+    for node in reversed(fusion.nodes):
+        for at in positions[node]:
+            if node.op is Op.PARAMETER:
+                found.loads.append(Access(node, linearize(at, node.dims)))
+                continue
+            if node.op is Op.IOTA:
+                found.iotas.append(at[node.attrs["iota_dimension"]])
+            cost, inner_steps = node.op.row.cost, 1
+            if node.op in maps.REDUCTIONS:
+                cost = sum(x.op.row.cost for x in node.attrs["to_apply"].nodes)
+                inner_steps = math.prod(maps.reduced_sizes(node))
+            if cost:
+                found.size += cost
+                found.work += cost * inner_steps * repeats(at)
+            for operand, position, bounds in reader.reads(node, at, steps(node)):
+                positions[operand][position] = None
+                found.bounds += bounds
+    return found
+
+
+def results_at(fusion: Computation, at: MultiIndex, dims: Dims) -> list[maps.Choice]:
+    """The element of each result that is at the same offset as `at` is within `dims`."""
+    return [maps.Choice(result, maps.reshaped(at, dims, result.dims)) for result in fusion.results]
+
+
+def reads_only_at(loads: Sequence[Access], parameter: Node, offset: Index) -> bool:
+    return all(load.offset == offset for load in loads if load.parameter is parameter)

@@ -1,0 +1,58 @@
+"""The cost model: work repeated against bytes moved. The unit is one cheap op on one element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from hlow.analysis.heroes import is_long_reduction
+from hlow.indexing import maps
+from hlow.ir import Computation, Node, Op
+
+FUSIBLE = {op for op in Op if op.elementwise} | maps.MOVES | maps.CHOICES | maps.REDUCTIONS | {Op.IOTA}
+FREE = (maps.MOVES - {Op.GATHER}) | {Op.IOTA}
+
+_KERNEL_COST = 160  # of having one more kernel, in time to compile it as much as to run it
+_LEAST_ELEMENTS = 8  # fewer cost as much, since they still take an instruction
+_MOST_SOURCES = 8
+
+
+def size_of(node: Node) -> int:
+    return next(node.type.leaves()).size
+
+
+class Costs:
+    """For each value, an estimate of making one element, with the operands that will probably fuse into it."""
+
+    def __init__(self, computation: Computation) -> None:
+        self.per_element: dict[Node, float] = {}
+        self.sources: dict[Node, frozenset[Node]] = {}  # a few of the large stored arrays that it reads
+        for node in computation.nodes:
+            if node.op in FUSIBLE:
+                self._estimate(node, computation)
+
+    def _estimate(self, node: Node, computation: Computation) -> None:
+        size = size_of(node)
+        steps = math.prod(maps.reduced_sizes(node)) if node.op in maps.REDUCTIONS else 1
+        cost: float = steps if node.op in maps.REDUCTIONS else node.op.row.cost
+        sources: set[Node] = set()
+        for x in set(node.operands):
+            share = min(x.shape.size / size, steps)
+            users = computation.users[x]  # a node's uses of one value are listed together
+            private = users[0] is users[-1] and not is_long_reduction(x)
+            if x in self.per_element and (x.op in FREE or (private and share >= 1) or node.op in maps.CHOICES):
+                cost += self.per_element[x] * share
+                sources |= self.sources[x]
+            else:
+                cost += x.dtype.itemsize * share
+                sources |= {x} if x.shape.size >= size else set()
+        self.per_element[node] = cost
+        self.sources[node] = frozenset(sources) if len(sources) <= _MOST_SOURCES else frozenset([node])
+
+    def prefers_repeating(self, node: Node, evaluations: Collection[float], kernels: int) -> bool:
+        """Whether to compute a value at each of its uses, which take so many of its elements, rather than store it."""
+        size, cost = max(size_of(node), _LEAST_ELEMENTS), self.per_element[node]
+        total = sum(max(count, _LEAST_ELEMENTS) for count in evaluations)
+        itemsize = sum(shape.dtype.itemsize for shape in node.type.leaves())
+        traffic = itemsize * (size + min(total, size * kernels))
+        return total * cost <= size * cost + traffic + total + _KERNEL_COST

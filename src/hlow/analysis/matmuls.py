@@ -1,0 +1,164 @@
+"""Dots and convolutions, both seen as batches of matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from hlow.indexing import ZERO, Index, MultiIndex, delinearize
+from hlow.indexing.maps import Bound
+from hlow.ir import Dims, DType, Node, Op
+from hlow.ir.attributes import ConvAxes
+from hlow.ir.dtypes import F32, F64, S32, S64
+from hlow.ir.shapes import other_axes
+
+
+def accumulator_of(node: Node) -> DType:
+    """The type that a product is summed in. Integers wrap, so their signs do not matter; pred counts its trues."""
+    if node.dtype.is_float:
+        return F64 if F64 in (node.dtype, node.operands[0].dtype) else F32
+    return S64 if node.dtype.bits == 64 else S32
+
+
+class MatMul:
+    """`result[batch, row, column]` is the sum over `step` of `left[batch, row, step] * right[batch, column, step]`.
+
+    Each of the four indices is flat, and stands for any number of the instruction's axes.
+    """
+
+    batches: int
+    rows: int
+    columns: int
+    depth: int
+    row_stride: int  # in the result, if columns are last
+    panel_width = 0  # if the right operand is laid out in panels
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.accumulator = accumulator_of(node)
+
+    @staticmethod
+    def of(node: Node) -> MatMul:
+        return Dot(node) if node.op is Op.DOT else Convolution(node)
+
+    def left(self, batch: Index, row: Index, step: Index) -> MultiIndex:
+        raise NotImplementedError
+
+    def right(self, batch: Index, column: Index, step: Index) -> MultiIndex:
+        raise NotImplementedError
+
+    def result(self, batch: Index, row: Index, column: Index) -> MultiIndex:
+        raise NotImplementedError
+
+
+class Factor:
+    """An operand of a dot, and the part that each of its axes plays."""
+
+    def __init__(self, node: Node, batch: Sequence[int], summed: Sequence[int]) -> None:
+        self.node, self.batch, self.summed = node, tuple(batch), tuple(summed)
+        self.free = other_axes(len(node.dims), batch, summed)
+
+    def sizes(self, axes: Dims) -> Dims:
+        return tuple(self.node.dims[d] for d in axes)
+
+    @property
+    def is_summed_last(self) -> bool:
+        """Whether neighbours in memory are terms of the same sum."""
+        return minor_axis(self.node.dims) in self.summed
+
+    def position(self, batch: Index, line: Index, step: Index) -> MultiIndex:
+        return _placed(self.node.dims, (self.batch, batch), (self.free, line), (self.summed, step))
+
+
+class Dot(MatMul):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.lhs, self.rhs = lhs, rhs = [
+            Factor(x, node.attrs[f"{side}_batch_dims"], node.attrs[f"{side}_contracting_dims"])
+            for x, side in zip(node.operands, ("lhs", "rhs"))
+        ]
+        self.groups = lhs.sizes(lhs.batch), lhs.sizes(lhs.free), rhs.sizes(rhs.free)
+        self.batches, self.rows, self.columns = map(math.prod, self.groups)
+        self.depth, self.row_stride = math.prod(lhs.sizes(lhs.summed)), self.columns
+        if rhs.summed and rhs.free[1:] and rhs.free[-2] < min(rhs.summed) and max(rhs.summed) < rhs.free[-1]:
+            self.panel_width = rhs.node.dims[-1]
+
+    def left(self, batch: Index, row: Index, step: Index) -> MultiIndex:
+        return self.lhs.position(batch, row, step)
+
+    def right(self, batch: Index, column: Index, step: Index) -> MultiIndex:
+        return self.rhs.position(batch, column, step)
+
+    def result(self, batch: Index, row: Index, column: Index) -> MultiIndex:
+        return tuple(x for flat, sizes in zip((batch, row, column), self.groups) for x in delinearize(flat, sizes))
+
+
+class Convolution(MatMul):
+    """Groups are batches and output points are rows. Steps follow the kernel's memory, and rows the result's.
+
+    Spatial positions in the input are those after dilation, so they may lie in the padding or between elements.
+    """
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.input, self.kernel = node.operands
+        self.axes: ConvAxes = node.attrs["dim_labels"]
+        self.groups_batch = node.attrs["batch_group_count"] > 1
+        self.batches = node.attrs["feature_group_count"] * node.attrs["batch_group_count"]
+        self.point_axes = other_axes(len(node.dims), [self.axes.output_feature])
+        self.step_axes = other_axes(len(node.dims), [self.axes.kernel_output])
+        features = node.dims[self.axes.output_feature]
+        self.rows, self.columns = node.shape.size // features, features // self.batches
+        self.depth, self.row_stride = self.kernel.shape.size // features, features
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether too few outputs share their inputs to fill a matrix product's tile, as in a depthwise one."""
+        return self.columns < 4 and (self.batches > 1 or self.kernel.dims[self.axes.kernel_input] < 4)
+
+    def input_index(self, output: MultiIndex, tap: MultiIndex, group: Index) -> MultiIndex:
+        """What is multiplied by the kernel's element at `tap`, for the result's at `output`."""
+        axes = self.axes
+        at = {axes.input_batch: output[axes.output_batch], axes.input_feature: tap[axes.kernel_input]}
+        grouped = axes.input_batch if self.groups_batch else axes.input_feature
+        at[grouped] += group * (self.input.dims[grouped] // self.batches)
+        for w, d, o, t in zip(self.node.attrs["window"], axes.input_spatial, axes.output_spatial, axes.kernel_spatial):
+            at[d] = output[o] * w.stride + (w.size - 1 - tap[t] if w.reversed else tap[t]) * w.window_dilation - w.low
+        return tuple(at[d] for d in range(len(at)))
+
+    def undilated(self, at: MultiIndex) -> tuple[MultiIndex, list[Bound]]:
+        """Where such a position is in the input itself, and when it is there rather than in the padding.
+
+        It may be read only behind a test of the bounds.
+        """
+        position, bounds = list(at), []
+        for d, w in zip(self.axes.input_spatial, self.node.attrs["window"]):
+            if w.low > 0 or w.high > 0 or w.base_dilation > 1:
+                last, gap = self.input.dims[d] - 1, w.base_dilation
+                position[d] = at[d] // gap
+                bounds += [Bound(at[d], 0, last * gap), Bound(at[d] % gap, 0, 0)]
+        return tuple(position), bounds
+
+    def left(self, batch: Index, row: Index, step: Index) -> MultiIndex:
+        return self.input_index(self.result(batch, row, ZERO), self.right(batch, ZERO, step), batch)
+
+    def right(self, batch: Index, column: Index, step: Index) -> MultiIndex:
+        feature = batch * self.columns + column
+        return _placed(self.kernel.dims, (self.step_axes, step), ((self.axes.kernel_output,), feature))
+
+    def result(self, batch: Index, row: Index, column: Index) -> MultiIndex:
+        feature = batch * self.columns + column
+        return _placed(self.node.dims, (self.point_axes, row), ((self.axes.output_feature,), feature))
+
+
+def minor_axis(dims: Dims) -> int:
+    """The last axis that has more than one element, or -1."""
+    return max((d for d, size in enumerate(dims) if size > 1), default=-1)
+
+
+def _placed(dims: Dims, *groups: tuple[Dims, Index]) -> MultiIndex:
+    """A position, from a flat index for each group of axes."""
+    at: dict[int, Index] = {}
+    for axes, flat in groups:
+        at.update(zip(axes, delinearize(flat, [dims[d] for d in axes])))
+    return tuple([at[d] for d in range(len(dims))])

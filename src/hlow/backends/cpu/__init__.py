@@ -1,0 +1,1 @@
+"""The CPU back end. Start at `pipeline`. In XLA: xla/backends/cpu."""

@@ -1,0 +1,85 @@
+"""The `cpu` device. In XLA: CpuExecutable."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hlow.backends.backend import Backend, Compiled, Runner
+from hlow.backends.cpu.runtime.abi import Program
+from hlow.backends.cpu.runtime.entry import Entry
+from hlow.backends.cpu.runtime.loader import LoadedProgram
+from hlow.ir import Shape
+from hlow.ir.host_calls import HostServices
+from hlow.ir.trees import Array
+from hlow.llvm.linker import objects_of
+from hlow.llvm.processors import host_target
+from hlow.llvm.runtime_functions import address_in
+from hlow.options import Options
+from hlow.system.progress import stage
+
+if TYPE_CHECKING:
+    from hlow.backends.compilation import Compilation
+    from hlow.backends.cpu.pipeline import CpuCode
+
+
+class Image(NamedTuple):
+    """A program's machine code, and all else that loading it takes. It holds no address, so it can be cached."""
+
+    program: Program
+    objects: list[bytes]
+    inputs: Sequence[Shape]
+    outputs: Sequence[Shape]
+    donations: dict[int, int]  # for each output that lives in a donated input's memory, that input
+
+    def linked(self, options: Options, host: HostServices) -> LoadedProgram:
+        return LoadedProgram(self.program, host_target(options.cpu), options, host, self.objects)
+
+    def loaded(self, options: Options, host: HostServices, donated: Collection[int]) -> Compiled:
+        """With an entry point for Python."""
+        entry = Entry(self.linked(options, host), self.inputs, self.outputs, self.donations)
+        if donated:
+            return Compiled(functools.partial(_run_donating, entry.trusting(), donated))
+        return Compiled(entry.trusting(), entry.checking)
+
+
+class Cpu(Backend):
+    def devices(self) -> list[str]:
+        return ["cpu"]
+
+    def generate(self, compilation: Compilation) -> CpuCode:
+        from hlow.backends.cpu import pipeline  # a cache hit does without it, and it is slow to import
+
+        return pipeline.generate(compilation, host_target(compilation.options.cpu))
+
+    def image(self, compilation: Compilation) -> Image:
+        code = self.generate(compilation)
+        with stage("machine code"):
+            objects = objects_of(code.text, code.target)
+        return Image(code.program, objects, *compilation.signature, code.plan.donations)
+
+    def compile(self, compilation: Compilation) -> Compiled:
+        return self.image(compilation).loaded(compilation.options, compilation.host, compilation.donated)
+
+
+def _run_donating(run: Runner, donated: Collection[int], *arguments: Array) -> tuple[Any, ...]:
+    """A donated array that cannot be overwritten without harm is copied."""
+    shared = _overlapping(arguments)
+    copied = {i for i in donated if i in shared or not arguments[i].flags.writeable}
+    return run(*(x.copy() if i in copied else x for i, x in enumerate(arguments)))
+
+
+def _overlapping(arrays: Sequence[Array]) -> set[int]:
+    """The positions of the contiguous arrays that share memory with another."""
+    found: set[int] = set()
+    reach = furthest = 0
+    for start, i in sorted((address_in(x), i) for i, x in enumerate(arrays) if x.size):
+        if start < reach:
+            found |= {i, furthest}
+        if start + arrays[i].nbytes > reach:
+            reach, furthest = start + arrays[i].nbytes, i
+    return found
+
+
+BACKEND = Cpu()

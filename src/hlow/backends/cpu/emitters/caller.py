@@ -1,0 +1,133 @@
+"""A function with the signature of `run` (see `native.abi`), and the thunks in it that hold no others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hlow.backends.cpu.emitters.copies import transfer_function
+from hlow.backends.cpu.emitters.kernels import Function, Kernels, call, pack_arguments
+from hlow.backends.cpu.runtime.abi import Slot, Status
+from hlow.buffers.thunks import Call, Copy, Fill, Launch, Slice, Space, Thunk, slices_of, walk
+from hlow.codegen.random_state import draw
+from hlow.errors import UnsupportedError
+from hlow.ir import Computation, DType, Op
+from hlow.llvm.builder import Kernel
+from hlow.llvm.pointers import Pointer
+from hlow.llvm.values import Value
+
+SMALL_KERNEL = 250  # instructions
+_SMALL_TRANSFER = 1 << 17  # bytes; not worth another thread
+_TASK_HEADER = 3  # words ahead of a shared kernel's arguments: the function, the grain and the count of units
+
+
+class Caller:
+    """`requests` collects the program's host calls."""
+
+    def __init__(self, name: str, thunks: Sequence[Thunk], kernels: Kernels, requests: list[Computation]) -> None:
+        k = self.k = Kernel(kernels.unit, name)
+        self.kernels, self.requests = kernels, requests
+        self.parameters = self.context, inputs, outputs, self.scratch = [Pointer.parameter(k) for _ in range(4)]
+        constants = self.context.load_pointer(Slot.CONSTANTS)
+        self.tables = {Space.INPUT: inputs, Space.OUTPUT: outputs, Space.CONSTANT: constants}
+        self.local, self.imports = self.context.load_pointer(Slot.LOCAL), self.context.load_pointer(Slot.IMPORTS)
+        widest = max((len(slices_of(thunk)) for thunk in walk(thunks)), default=0)
+        self.block = Pointer.stack(k, 8 * (widest + _TASK_HEADER + 1), 8)  # the arguments of one call at a time
+        self.on_stack: dict[Slice, Pointer] = {}
+        self.may_inline = 0  # more kernels
+
+    def finish(self, *, prefix: str, attributes: str) -> None:
+        self.k.ret(self.k.constant(Status.OK, DType.S32))
+        self.k.finish(prefix=prefix, returns="i32", attributes=attributes)
+
+    def address(self, each: Slice) -> Pointer:
+        return self.on_stack.get(each) or self.home(each)
+
+    def home(self, each: Slice) -> Pointer:
+        if each.space is Space.SCRATCH:
+            return self.scratch.at(each.offset)
+        return self.tables[each.space].load_pointer(each.number)
+
+    def step(self, thunk: Launch | Copy | Fill | Call) -> float:
+        """Emit a thunk, and say roughly how many instructions it takes."""
+        match thunk:
+            case Launch(node, inputs, outputs, workspace):
+                pointers = [self.imports, *map(self.address, [workspace, *inputs, *outputs])]
+                functions = self.kernels.functions(node, overwritten=overwritten_by(thunk))
+                return self._launch(functions, pointers)
+            case Copy(source, destination) if source.nbytes <= _SMALL_TRANSFER:
+                self.address(destination).copy_from(self.address(source), source.nbytes)
+                return source.nbytes / 16
+            case Fill(destination, 0) if destination.nbytes <= _SMALL_TRANSFER:
+                self.address(destination).zero(destination.nbytes)
+                return destination.nbytes / 16
+            case Copy() | Fill():
+                return self._launch([transfer_function(self.k.unit, thunk)], [*map(self.address, slices_of(thunk))])
+        self._call(thunk)
+        return float("inf")
+
+    def _launch(self, functions: Sequence[Function], pointers: Sequence[Pointer]) -> float:
+        k, cost = self.k, sum(function.phase.cost for function in functions)
+        may_inline = self.may_inline > 0 and cost <= SMALL_KERNEL
+        is_inlined = may_inline and not any(function.phase in self.kernels.cold for function in functions)
+        self.may_inline -= is_inlined
+        arguments = pack_arguments(k, pointers, None if is_inlined else self.block.at(_TASK_HEADER, DType.S64))
+        for function in functions:
+            phase = function.phase
+            if phase.is_shared if k.scope.depth else phase.is_worth_waking:  # in a loop the workers stay awake
+                self._share(function)
+            else:
+                begin, end = k.constant(0, DType.S64), k.constant(phase.units, DType.S64)
+                attribute = "alwaysinline" if is_inlined else "noinline"
+                call(k, function.symbol, arguments, begin, end, self.local, attribute)
+        return cost + len(pointers)
+
+    def _share(self, function: Function) -> None:
+        k, phase = self.k, function.phase
+        self.block.store_pointer(Pointer(k.root, function.symbol))
+        self.block.at(1, DType.S64).store(k.constant(phase.grain, DType.S64))
+        self.block.at(2, DType.S64).store(k.constant(phase.units, DType.S64))
+        parallel_for, task = self.context.load_pointer(Slot.PARALLEL_FOR), k.unit.outline("task", _task)
+        k.do(f"call void {parallel_for.name}({self.context}, ptr {task}, {self.block}, i64 {phase.tasks})")
+
+    def _call(self, thunk: Call) -> None:
+        node = thunk.node
+        if node.op is Op.HOST_CALL:
+            self.requests.append(node.attrs["request"])
+            addresses = pack_arguments(self.k, [self.address(each) for each in slices_of(thunk)], self.block)
+            call_host = self.context.load_pointer(Slot.CALL_HOST)
+            self.stop_unless_ok(call_host.name, self.context, f"i64 {len(self.requests) - 1}", addresses)
+        elif node.op is Op.RNG_GET_AND_UPDATE_STATE:
+            state = self.context.load_pointer(Slot.RANDOM_STATE)
+            draw(state, self.address(thunk.outputs[0]), node.attrs["delta"], _add_atomically)
+        else:
+            raise UnsupportedError(f"{node.op} is not supported on the CPU", node.span)
+
+    def poll(self) -> None:
+        """Let Ctrl-C stop a loop."""
+        k = self.k
+        flag = k.here(DType.S32, 1, f"load volatile i32, {self.context.load_pointer(Slot.CANCEL)}")
+        with k.when(flag.ne(0), rarely=True):
+            self.stop_unless_ok(self.context.load_pointer(Slot.POLL).name, self.context)
+
+    def stop_unless_ok(self, callee: str, *arguments: object) -> None:
+        k = self.k
+        status = k.here(DType.S32, 1, f"call i32 {callee}({', '.join(map(str, arguments))})")
+        with k.when(status.ne(Status.OK), rarely=True):
+            k.ret(status)
+
+
+def overwritten_by(launch: Launch) -> frozenset[int]:
+    return frozenset(i for i, each in enumerate(launch.inputs) if each in launch.outputs)
+
+
+def _add_atomically(word: Pointer, step: Value) -> Value:
+    """Several threads may be calling one executable."""
+    return word.k.here(step.dtype, 1, f"atomicrmw add {word}, {step} monotonic")
+
+
+def _task(k: Kernel) -> None:
+    """The function that the thread pool calls: it turns a task's number into a range of units."""
+    block, number, local = Pointer.parameter(k, readonly=True), k.parameter(DType.S64), Pointer.parameter(k)
+    grain, units = (block.at(i, DType.S64).load(DType.S64) for i in (1, 2))
+    begin, arguments = number * grain, block.at(_TASK_HEADER, DType.S64)
+    call(k, block.load_pointer().name, arguments, begin, k.min(begin + grain, units), local)

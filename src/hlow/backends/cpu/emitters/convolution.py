@@ -1,0 +1,107 @@
+"""Convolutions: a matrix product that reads patches where they lie, or plain loops for thin ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from hlow.analysis.matmuls import Convolution
+from hlow.backends.cpu.emitters import gemm
+from hlow.backends.cpu.emitters.gemm.epilogue import store_line
+from hlow.backends.cpu.emitters.gemm.spans import Span, blocks, each, even_block, shifted
+from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
+from hlow.codegen.convert import convert
+from hlow.codegen.indices import as_index, holds, lane_indices, value_of
+from hlow.indexing import MultiIndex, delinearize
+from hlow.indexing.rounding import ceil_div, power_below
+from hlow.llvm.builder import Variable
+
+_MOST_VECTORS = 12  # of sums at a time
+_LONGEST_SPAN = 2048
+_LONG_SUM = 256  # terms; a longer sum is made in blocks
+
+
+def strategy(job: Job) -> Strategy:
+    assert job.hero is not None
+    conv = Convolution(job.hero)
+    if not conv.is_thin:
+        return gemm.strategy(job, conv)
+    direct = _Direct(conv, job.target.lanes(conv.accumulator))
+    phase = Phase(direct.emit, math.prod(direct.grid), 2 * conv.depth * direct.span / direct.lanes)
+    return Strategy("direct convolution", [phase], local_bytes=2 * direct.span * conv.accumulator.itemsize)
+
+
+class _Direct:
+    """Vectors run along the result's last axis, and a unit is a span of that. Taps in the padding are skipped.
+
+    Sums are made a chunk at a time. The last chunk overlaps the one before, and so does the last vector of each.
+    """
+
+    def __init__(self, conv: Convolution, lanes: int) -> None:
+        self.conv, self.dtype = conv, conv.accumulator
+        *outer, self.length = conv.node.dims
+        self.lanes = min(lanes, power_below(self.length))
+        chunk = even_block(self.length, _MOST_VECTORS * lanes, lanes)
+        self.chunk = min(chunk, self.length)
+        self.span = even_block(self.length, _LONGEST_SPAN, chunk)
+        self.vectors = list(_covering(self.chunk, self.lanes))
+        self.grid = (*outer, ceil_div(self.length, self.span))
+
+    def emit(self, frame: Frame) -> None:
+        k, dtype, sums = frame.k, self.dtype, frame.local.at(self.chunk, self.dtype)
+        with k.loop(frame.begin, frame.end) as unit:
+            *outer, number = delinearize(as_index(unit, 0, math.prod(self.grid) - 1), self.grid)
+            for index in outer:
+                value_of(k, index)  # or it would be worked out again for each tap, behind the test for padding
+            span = Span.whole(self.length).block(number, self.span)
+            with blocks(k, span, self.chunk) as chunk:
+                first = chunk.start.clamp(0, self.length - self.chunk)
+                totals = {
+                    (*outer, first + start + lane_indices(lanes)[0]): k.variable(k.constant(0, dtype, lanes))
+                    for start, lanes in self.vectors
+                }
+                self._add_taps(frame, totals, (), self.conv.depth)
+                for (start, _), total in zip(self.vectors, totals.values()):
+                    shifted(sums, first + start - span.start, dtype).store(total.get())
+            store_line(frame, self.conv.node, sums, span, self.length, lambda last: (*outer, last))
+
+    def _add_taps(self, frame: Frame, totals: dict[MultiIndex, Variable], taps: MultiIndex, terms: int) -> None:
+        """Loop over the kernel's summed axes that `taps` does not yet have, which make so many terms."""
+        k, conv = frame.k, self.conv
+        if len(taps) == len(conv.step_axes):
+            self._add_term(frame, totals, taps)
+            return
+        size = conv.kernel.dims[conv.step_axes[len(taps)]]
+        if terms <= _LONG_SUM or size == 1:
+            with each(k, size) as i:
+                self._add_taps(frame, totals, (*taps, i), terms // size)
+            return
+        with blocks(k, Span.whole(size), max(1, _LONG_SUM * size // terms)) as block:
+            partial = {at: k.variable(k.constant(0, self.dtype, total.lanes)) for at, total in totals.items()}
+            with each(k, block.size) as i:
+                self._add_taps(frame, partial, (*taps, block.start + i), terms // size)
+            for at, total in totals.items():
+                total.set(total.get() + partial[at].get())
+
+    def _add_term(self, frame: Frame, totals: dict[MultiIndex, Variable], taps: MultiIndex) -> None:
+        k, conv, axes = frame.k, self.conv, self.conv.axes
+        products = []
+        for at in totals:
+            feature = at[axes.output_feature]
+            tap = (*taps[: axes.kernel_output], feature, *taps[axes.kernel_output :])
+            position, bounds = conv.undilated(conv.input_index(at, tap, feature // conv.columns))
+            products.append((position, tap))
+        # Where there is padding the vectors run along features, so one test serves them all.
+        with k.when(holds(k, bounds)):
+            for (position, tap), total in zip(products, totals.values()):
+                x, y = frame.element(conv.input, position), frame.element(conv.kernel, tap)
+                total.set(k.multiply_add(convert(x, self.dtype), convert(y, self.dtype), total.get()))
+
+
+def _covering(length: int, lanes: int) -> Iterator[tuple[int, int]]:
+    """The start and width of a few wide vectors. Any width but a power of two makes slow code."""
+    start, registers = 0, ceil_div(length, lanes)
+    while start < length:
+        width = lanes * power_below(min(registers, length // lanes))
+        yield min(start, length - width), width
+        start, registers = start + width, registers - width // lanes

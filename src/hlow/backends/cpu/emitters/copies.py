@@ -1,0 +1,34 @@
+"""Large copies and fills, as kernels that threads can share."""
+
+from __future__ import annotations
+
+from hlow.backends.cpu.emitters.kernels import Function
+from hlow.backends.cpu.emitters.strategy import Phase
+from hlow.buffers.thunks import Copy, Fill
+from hlow.ir import DType
+from hlow.llvm.builder import Kernel, Unit
+from hlow.llvm.pointers import Pointer
+
+_COST_PER_BYTE = 1 / 4
+_WORDS = 16  # stored at a time
+
+
+def transfer_function(unit: Unit, thunk: Copy | Fill) -> Function:
+    """Its arguments are the thunk's slices, and its units are bytes."""
+
+    def define(k: Kernel) -> None:
+        arguments, begin, end = Pointer.parameter(k, readonly=True), k.parameter(DType.S64), k.parameter(DType.S64)
+        Pointer.parameter(k)
+        first = arguments.load_pointer(0)
+        if isinstance(thunk, Copy):
+            arguments.load_pointer(1).at(begin).copy_from(first.at(begin), end - begin)
+        elif thunk.pattern == 0:
+            first.at(begin).zero(end - begin)
+        else:
+            middle = end - (end - begin) % (4 * _WORDS)
+            for start, stop, lanes in ((begin, middle, _WORDS), (middle, end, 1)):
+                with k.loop(start, stop, 4 * lanes) as offset:
+                    first.at(offset).store(k.constant(thunk.pattern, DType.U32, lanes))
+
+    symbol = unit.outline("copy" if isinstance(thunk, Copy) else f"fill{thunk.pattern}", define)
+    return Function(symbol, Phase(lambda _: None, thunk.destination.nbytes, _COST_PER_BYTE, multiple=4 * _WORDS))

@@ -1,0 +1,163 @@
+"""How a matrix product is cut into blocks for the caches and for threads, and which operands are packed."""
+
+from __future__ import annotations
+
+from hlow.analysis.matmuls import MatMul
+from hlow.backends.cpu.emitters.gemm.microkernel import Word
+from hlow.backends.cpu.emitters.gemm.operands import Operand
+from hlow.backends.cpu.emitters.gemm.spans import even_block
+from hlow.backends.cpu.emitters.gemm.tiles import choose_tile, narrow_tile
+from hlow.backends.cpu.emitters.strategy import TASK_COST, Job
+from hlow.indexing.rounding import ceil_div, round_up
+from hlow.ir import Op
+from hlow.ir.dtypes import S16, S32
+
+_TILES_TO_A_GROUP = 4
+_MOST_STEPS = 512  # of a block; a tile's rows must stay in the first-level cache
+_STREAMS = 16  # steps of a right operand that comes straight from memory: the processor prefetches along each
+_MOST_SUMS = 1 << 20  # bytes that wait for the next block of steps
+_CACHE_SHARE = 0.5  # of the second level, for a block of the right operand
+_FAR_APART = 64  # elements; such steps take a cache line each, and often fall in the same few sets
+_FEW_ROWS, _FEW_COLUMNS = 24, 64  # with no more, the other operand is read too seldom to repay packing
+_ENOUGH_UNITS = 64  # for the largest machines
+_LEAST_PART = 1024  # steps; a sum is split among threads only in pieces this long
+_PACKING_COST = 6  # of a vector, in multiply-adds
+_COPY_COST = 3  # of a vector, leaving out the wait for memory
+_CALL_COST = 40  # of the inner loops
+
+
+class Blocking:
+    """A unit of work is `rows` by `columns` of one batch's result, over one of `parts` pieces of the sum.
+
+    It takes `depth` steps at a time. Those of the right operand stay in the second-level cache while the rows pass,
+    `group` at a time. Only `depth` and `parts` affect rounding, and they do not depend on the number of threads.
+    """
+
+    def __init__(self, job: Job, product: MatMul) -> None:
+        self.job, self.product = job, product
+        self.word = _choose_word(job, product)
+        self.lanes = job.target.lanes(self.word.dtype)
+        self.left, self.right = (Operand(product, self.word, is_left=is_left) for is_left in (True, False))
+        self.is_narrow = self._is_narrow()
+        self.tile = (narrow_tile if self.is_narrow else choose_tile)(product, job.target, job.options)
+        self.group = self.tile.rows * _TILES_TO_A_GROUP
+        self.packs_left = self._packs_left()
+        self.panel_strides = self._strides_in_place()
+
+        most = job.options.dot_tile_depth or self._most_steps() * self.word.elements
+        self.depth = even_block(product.depth, most, self.lanes * self.word.elements)
+        self.steps = self.depth // self.word.elements
+        self.part_depth = self._part_depth()
+        self.parts = ceil_div(product.depth, self.part_depth)
+        self.sums_in_place = self._sums_in_place()
+        self.rows, self.columns = self._unit_size()
+        self.row_blocks = ceil_div(product.rows, self.rows)
+        self.column_blocks = ceil_div(product.columns, self.columns)
+
+    @property
+    def revisits(self) -> bool:
+        """Whether a unit takes more than one block of steps."""
+        return self.part_depth > self.depth
+
+    def cost(self, rows: int, columns: int) -> float:
+        """Of a unit of this size, in vector instructions."""
+        left = rows * (_PACKING_COST + self.left.cost if self.packs_left else _PACKING_COST / 2)
+        right = columns * (_PACKING_COST / 3 if self.panel_strides else _PACKING_COST + self.right.cost)
+        steps = min(self.part_depth, self.product.depth) / self.word.elements
+        return ((rows * columns + left + right) * steps + 4 * rows * columns) / self.lanes
+
+    def own_share(self, rows: int, columns: int) -> float:
+        """How much of that cost is outside the inner loops: packing, the epilogue and the calls."""
+        packing = rows * self.packs_left * (_COPY_COST + self.left.cost)
+        packing += columns * (not self.panel_strides) * (_COPY_COST + self.right.cost)
+        epilogue = sum(node.op.row.cost for node in self.job.fusion.nodes if node is not self.product.node)
+        finishing = rows * columns * (not self.sums_in_place) * (_COPY_COST + epilogue)
+        steps = min(self.part_depth, self.product.depth) / self.word.elements
+        calls = ceil_div(rows, self.group) * steps / self.steps
+        return ((packing * steps + finishing) / self.lanes + _CALL_COST * calls) / self.cost(rows, columns)
+
+    def _is_narrow(self) -> bool:
+        """Whether columns are too few to fill a vector, and vectors can run along the sums instead."""
+        product, left = self.product, self.left
+        if 2 * product.columns > self.lanes or product.depth < 4 * self.lanes or self.word.elements > 1:
+            return False
+        return left.has_vectors_of_steps(self.lanes) or (product.node.op is Op.DOT and left.step_distance == 1)
+
+    def _packs_left(self) -> bool:
+        if self.is_narrow:
+            return not self.left.has_vectors_of_steps(self.lanes)
+        if not self.left.is_separable or self.job.options.dot_strategy == "packed":
+            return True
+        is_scattered = self.left.runs_across_lines and self.left.step_distance > _FAR_APART
+        return is_scattered and self.product.columns > _FEW_COLUMNS and self.job.options.dot_strategy != "small"
+
+    def _strides_in_place(self) -> tuple[int, int] | None:
+        """The right operand's strides, if it is not to be packed."""
+        strides, forced = self.right.panel_strides(self.tile.columns), self.job.options.dot_strategy
+        if strides is None or forced == "packed" or self.is_narrow:
+            return None
+        columns = self.product.columns
+        if columns % self.lanes and (columns < self.lanes or self.right.stride(self.right.line) != 1):
+            return None  # a ragged last vector takes the columns before it too
+        is_dense = abs(strides[0]) <= _FAR_APART and strides[0] % self.lanes == 0
+        return strides if is_dense or self.job.rows or self.product.rows <= _FEW_ROWS or forced == "small" else None
+
+    def _most_steps(self) -> int:
+        product, target = self.product, self.job.target
+        step_bytes = product.columns * self.word.dtype.itemsize
+        if self.is_narrow:
+            return target.l1_bytes // (2 * step_bytes)
+        is_strided = self.panel_strides is not None and abs(self.panel_strides[0]) > _FAR_APART
+        if is_strided and product.rows <= _FEW_ROWS and product.depth * step_bytes > target.l2_bytes:
+            return _STREAMS
+        takes_a_line_each = not self.packs_left and self.left.runs_across_lines
+        return _MOST_STEPS // 4 if takes_a_line_each else _MOST_STEPS
+
+    def _sums_in_place(self) -> bool:
+        """Whether the sums are the fusion's result, and fill whole vectors."""
+        node, results = self.product.node, self.job.fusion.results
+        made = results[0].operands[0] if results[0].op is Op.RESHAPE else results[0]
+        is_plain = len(results) == 1 and made is node and node.dtype is self.word.dtype
+        return is_plain and self.parts == 1 and self.product.columns % self.lanes == 0
+
+    def _part_depth(self) -> int:
+        """A deep product with a small result has too few units, unless its sums are split."""
+        product = self.product
+        units = product.batches * ceil_div(product.rows, self.group) * ceil_div(product.columns, 4 * self.tile.columns)
+        parts = max(1, min(_ENOUGH_UNITS // units, product.depth // _LEAST_PART))
+        return round_up(ceil_div(product.depth, 1 if self.job.rows else parts), self.depth)
+
+    def _unit_size(self) -> tuple[int, int]:
+        """The size with which all threads finish soonest: larger units pack less, and smaller ones share better."""
+        product, tile, itemsize = self.product, self.tile, self.word.dtype.itemsize
+        threads = self.job.options.threads or self.job.target.cores
+        in_cache = int(self.job.target.l2_bytes * _CACHE_SHARE) // (self.steps * itemsize)
+        widest = even_block(product.columns, in_cache, tile.columns)
+        waiting = _MOST_SUMS // (widest * itemsize) if self.revisits else product.rows + tile.rows
+        tallest = even_block(product.rows, waiting, tile.rows)
+        if self.job.rows:
+            return min(tallest, 4 * self.group), widest
+
+        def time(size: tuple[int, int]) -> float:
+            units = product.batches * self.parts * ceil_div(product.rows, size[0]) * ceil_div(product.columns, size[1])
+            cost = self.cost(*size)
+            if cost < TASK_COST:  # such units are run several to a task
+                return max(units * cost / threads, min(units * cost, TASK_COST)) + TASK_COST
+            return (ceil_div(units, threads) + 0.1 * (threads > 1)) * cost
+
+        heights = _finer_blocks(product.rows, tallest, tile.rows, threads)
+        widths = _finer_blocks(product.columns, widest, tile.columns, threads)
+        return min(((rows, columns) for rows in heights for columns in widths), key=time)
+
+
+def _finer_blocks(total: int, largest: int, multiple: int, threads: int) -> list[int]:
+    fewest = ceil_div(total, largest)
+    counts = {fewest + 1, *[fewest * n * 2**i for n in (1, 3) for i in range(threads.bit_length() + 1)]}
+    return sorted({round_up(ceil_div(total, count), multiple) for count in counts}, reverse=True)
+
+
+def _choose_word(job: Job, product: MatMul) -> Word:
+    """x86 multiplies pairs of 16-bit integers, and adds each pair's products, in one instruction."""
+    given = product.node.operands[0].dtype
+    is_short = product.accumulator is S32 and given.max <= S16.max
+    return Word(product.accumulator, 2 if is_short and job.target.is_x86 else 1)

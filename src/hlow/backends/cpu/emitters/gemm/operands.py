@@ -1,0 +1,150 @@
+"""An operand of a matrix product: how it lies in memory, and how its elements are read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from hlow.analysis.matmuls import MatMul
+from hlow.backends.cpu.emitters.gemm.microkernel import Word
+from hlow.backends.cpu.emitters.gemm.spans import Span, blocks, is_positive, shifted
+from hlow.backends.cpu.emitters.strategy import Frame
+from hlow.codegen.convert import convert
+from hlow.codegen.indices import lane_indices
+from hlow.indexing import Index, MultiIndex, Var, linearize, maps
+from hlow.indexing.rounding import power_below
+from hlow.ir import Node, Op
+from hlow.ir.dtypes import S32, U16
+from hlow.ir.graph import post_order
+from hlow.llvm.pointers import Pointer
+from hlow.llvm.values import Value
+
+Place = Callable[[Index, Index, Index], MultiIndex]
+
+
+class Operand:
+    """A batch of matrices whose lines, the rows of a left operand or the columns of a right one, are summed along."""
+
+    def __init__(self, product: MatMul, word: Word, *, is_left: bool) -> None:
+        self.product, self.word = product, word
+        self.node = product.node.operands[0 if is_left else 1]
+        self.place: Place = product.left if is_left else product.right
+        self.lines = product.rows if is_left else product.columns
+        self.batch, self.line, self.step = (Var(0, n - 1) for n in (product.batches, self.lines, product.depth))
+        reads = list(_reads(self.node, self.place(self.batch.index, self.line.index, self.step.index)))
+        # For each array that is read, its size and the distances to the next line and the next step.
+        apart = [(x.shape.size, _distance(at, self.line), _distance(at, self.step)) for x, at in reads]
+        _, self.line_distance, self.step_distance = max(apart, default=(0, 0, 1))
+        self.cost = sum(x.op.row.cost for x in post_order([self.node]))  # of its producers, for each element
+        source = self.node
+        while source.op in maps.MOVES and source.op is not Op.GATHER:
+            source = source.operands[0]
+        self.is_view = source.op is Op.PARAMETER
+        # Within the array that it is a view of, if the inner loops can take its words from there.
+        self.offset = reads[0][1] if self.is_view and source.dtype is word.dtype and word.elements == 1 else None
+
+    @property
+    def runs_across_lines(self) -> bool:
+        """Whether vectors are better read across lines than along them."""
+        return self.line_distance == 1 and self.step_distance != 1
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether each element is in memory, at an offset that is a sum of one for its line and one for its step."""
+        if self.offset is None:
+            return False
+        return all(len(x.variables) == 1 or x.variables.isdisjoint([self.line, self.step]) for x in self.offset.terms)
+
+    def has_vectors_of_steps(self, lanes: int) -> bool:
+        """Whether each line is whole vectors in memory."""
+        vector, lane = Var(0, (self.product.depth - 1) // lanes), Var(0, lanes - 1)
+        if not self.is_separable or self.product.depth % lanes:
+            return False
+        return self.offset_along(self.step, vector.index * lanes + lane.index).stride(lane) == 1
+
+    def stride(self, var: Var) -> int | None:
+        """Of lines or of steps, if they are in memory at even distances."""
+        return None if self.offset is None else self.offset.stride(var)
+
+    def panel_strides(self, width: int) -> tuple[int, int] | None:
+        """The strides of steps and of panels, if each step of `width` lines is a vector in memory."""
+        if self.offset is None:
+            return None
+        panel, lane = Var(0, (self.lines - 1) // width), Var(0, min(width, self.lines) - 1)
+        offset = self.offset.substitute({self.line: panel.index * width + lane.index})
+        step_stride, panel_stride = offset.stride(self.step), offset.stride(panel)
+        if step_stride is None or panel_stride is None or (offset.stride(lane) != 1 and self.lines > 1):
+            return None
+        return step_stride, panel_stride
+
+    def offset_along(self, var: Var, index: Index) -> Index:
+        """The part of a separable operand's offset that comes from its line, or from its step."""
+        assert self.offset is not None
+        part, _ = self.offset.partition(lambda atom: var in atom.variables)
+        return Index.of(part.evaluate({var: index}))
+
+    def address(self, frame: Frame, batch: Index, line: Index, step: Index) -> Pointer:
+        """Where an element of a view is."""
+        node, at = self.node, self.place(batch, line, step)
+        while node.op is not Op.PARAMETER:
+            node, at = node.operands[0], maps.moved(node, at, frame.element.lookup)
+        buffer = frame.inputs[int(node.attrs["number"])]
+        return buffer.address(buffer.offset_of(at))
+
+    def elements(self, frame: Frame, batch: Index, line: Index, step: Index) -> Value:
+        return convert(frame.element(self.node, self.place(batch, line, step)), self.word.element)
+
+    def words(self, frame: Frame, batch: Index, lines: Index, step: Index) -> Value:
+        """The word that starts at a step, of each lane's line."""
+        k, depth = frame.k, self.product.depth
+        first = self.elements(frame, batch, lines, step)
+        if self.word.elements == 1:
+            return first
+        second = self.elements(frame, batch, lines, (step + 1).clamp(0, depth - 1))
+        second = k.select(is_positive(k, depth - 1 - step), second, 0)
+        return first.bitcast(U16).cast(S32) | (second.cast(S32) << 16)
+
+    def copy_line(self, frame: Frame, batch: Index, line: Index, steps: Span, to: Pointer, multiple: int = 1) -> None:
+        """Copy some steps of a line, and add zeros up to a multiple of so many.
+
+        They start at a multiple of a vector, and `to` has one to spare at each end.
+        """
+        k, depth, dtype = frame.k, self.product.depth, self.word.element
+        lanes = min(k.target.lanes(dtype), power_below(depth))
+        with blocks(k, steps, lanes) as vector:
+            # The last vector overlaps the one before, so that it needs no code of its own.
+            first = vector.start.clamp(0, depth - lanes) if depth % lanes else vector.start
+            values = self.elements(frame, batch, line, first + lane_indices(lanes)[0])
+            shifted(to, first - steps.start, dtype).store(values.splat(lanes))
+        if depth % multiple:
+            shifted(to, steps.size, dtype).store(k.constant(0, dtype, multiple))
+
+
+def _reads(root: Node, position: MultiIndex) -> Iterator[tuple[Node, Index]]:
+    """The parameters that an element is made from, and the offset in each. Looked-up indices count as 0."""
+    pending, seen = [(root, position)], {root}
+    while pending:
+        node, at = pending.pop()
+        if node.op is Op.PARAMETER:
+            yield node, linearize(at, node.dims)
+        elif node.op in maps.MOVES:
+            pending.append((node.operands[0], maps.moved(node, at, _unknown)))
+        elif node.op in maps.CHOICES:
+            pending += [(x, place) for x, place, _ in maps.choices(node, at, _unknown) if x not in seen]
+            seen.update(node.operands)
+        elif node.op.elementwise:
+            pending += [(x, at) for x in node.operands if x not in seen]
+            seen.update(node.operands)
+
+
+def _unknown(node: Node, at: MultiIndex, limit: int) -> Index:
+    return Var(0, limit).index
+
+
+def _distance(offset: Index, var: Var) -> int:
+    """How far apart the elements at two neighbouring values of a variable are, away from any padding."""
+
+    def at(place: int) -> int:
+        return int(offset.evaluate(lambda other: place if other is var else other.high // 2))
+
+    even_middle = var.high // 4 * 2
+    return abs(at(even_middle + 1) - at(even_middle))

@@ -1,0 +1,142 @@
+"""Fusions as functions. Fusions that are equal up to names share theirs.
+
+Every function has one signature, `void (ptr arguments, i64 begin, i64 end, ptr local)`, and does units `begin` to `end`
+of a phase. `arguments` is an array of addresses: the imports, the shared scratch, the inputs, then the outputs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from hlow.analysis.arrays import Value as Result
+from hlow.analysis.arrays import steps_of, value_of
+from hlow.analysis.heroes import hero_of
+from hlow.backends.cpu.emitters.gemm.tiles import USUAL_ROWS
+from hlow.backends.cpu.emitters.select import strategy_for
+from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
+from hlow.buffers.alignment import aligned
+from hlow.codegen.arrays import Buffer
+from hlow.codegen.elemental import Elemental
+from hlow.indexing.rounding import round_up
+from hlow.ir import Computation, DType, Node
+from hlow.llvm.builder import COLD, Kernel, Unit
+from hlow.llvm.pointers import Pointer
+from hlow.llvm.values import Value
+from hlow.options import Options
+
+_FIRST_ARRAY = 2
+# Unoptimised, a function takes up to a dozen bytes of stack for each value; and a thread may have only 512 kB.
+_MOST_COLD_VALUES = 20_000
+_LEAST_DOT_ROWS = 48  # in a tile, so that reading the right operand again costs little beside the products
+
+
+@dataclass(frozen=True)
+class Function:
+    symbol: str
+    phase: Phase
+
+
+class Kernels:
+    def __init__(self, unit: Unit, options: Options) -> None:
+        self.unit, self.options = unit, options
+        self.imports: dict[str, int] = {}
+        self.strategies: dict[tuple[Computation, int, bool], Strategy] = {}
+        self.first: dict[Computation, Computation] = {}  # of equal fusions; strategies refer to its nodes
+        self.emitted: dict[tuple[object, ...], list[Function]] = {}
+        self.cold: Container[object] = ()
+
+    def strategy(self, node: Node, rows: int = 0) -> Strategy:
+        """How a fusion runs, alone or as a stage of a pipeline of so many rows."""
+        fusion, is_pipeline = self.first.setdefault(node.attrs["calls"], node.attrs["calls"]), bool(node.attrs["rows"])
+        key = fusion, rows or node.attrs["rows"], is_pipeline
+        if key not in self.strategies:
+            job = Job(fusion, None if is_pipeline else hero_of(fusion), self.unit.target, self.options, key[1])
+            self.strategies[key] = self._pipeline(job) if is_pipeline else strategy_for(job)
+        return self.strategies[key]
+
+    def functions(self, node: Node, rows: int = 0, overwritten: frozenset[int] = frozenset()) -> list[Function]:
+        """A function for each phase. `overwritten` are the inputs that share memory with an output."""
+        strategy, fusion = self.strategy(node, rows), self.first[node.attrs["calls"]]
+        key = id(strategy), overwritten
+        if key not in self.emitted:
+            self.emitted[key] = [self._emit(fusion, phase, overwritten, whole=not rows) for phase in strategy.phases]
+        return self.emitted[key]
+
+    def _emit(self, fusion: Computation, phase: Phase, overwritten: frozenset[int], *, whole: bool) -> Function:
+        k = Kernel(self.unit, self.unit.reserve("kernel"))
+        arguments = Pointer.parameter(k, readonly=True)
+        begin, end, local = k.parameter(DType.S64), k.parameter(DType.S64), Pointer.parameter(k)
+        if whole and not phase.is_shared:
+            begin, end = k.constant(0, DType.S64), k.constant(phase.units, DType.S64)
+        arrays = [
+            Buffer(
+                arguments.load_pointer(_FIRST_ARRAY + i, readonly=i < len(fusion.parameters) and i not in overwritten),
+                x.shape,
+            )
+            for i, x in enumerate([*fusion.parameters, *fusion.results])
+        ]
+        inputs, outputs = arrays[: len(fusion.parameters)], arrays[len(fusion.parameters) :]
+
+        def imported(name: str) -> Pointer:
+            slot = self.imports.setdefault(name, len(self.imports))
+            return arguments.load_pointer(0, readonly=True).load_pointer(slot)
+
+        element = Elemental(k, dict(zip(fusion.parameters, inputs)))
+        phase.emit(Frame(k, fusion, element, inputs, outputs, arguments.load_pointer(1), local, begin, end, imported))
+        k.finish(attributes=COLD if phase in self.cold and k.names <= _MOST_COLD_VALUES else "")
+        return Function(f"@{k.name}", phase)
+
+    def _pipeline(self, job: Job) -> Strategy:
+        """Run every stage on a tile of rows, then go on to the next tile. What passes between them stays in cache."""
+        fusion, rows, stages = job.fusion, job.rows, steps_of(job.fusion)
+        strategies = [self.strategy(stage, rows) for stage in stages]
+        phases = [strategy.phases[0] for strategy in strategies]
+        exported = {value_of(result): i for i, result in enumerate(fusion.results)}
+        made = [Result(stage, i) for stage in stages for i, _ in enumerate(stage.type.leaves())]
+        row_bytes = {value: value.shape.nbytes // rows for value in made}
+
+        has_dot = any(hero_of(stage.attrs["calls"]) for stage in stages)
+        tile = max(job.target.l1_bytes // (2 * max(row_bytes.values())), _LEAST_DOT_ROWS if has_dot else 1)
+        tile = min(tile, max(rows // 16, 1))
+        tile = round_up(tile, math.lcm(USUAL_ROWS if has_dot else 1, *(phase.multiple for phase in phases)))
+        offsets, local_bytes = {}, 0
+        for value in made:
+            if value not in exported:
+                offsets[value], local_bytes = local_bytes, local_bytes + aligned(tile * row_bytes[value])
+
+        def emit(frame: Frame) -> None:
+            k = frame.k
+            with k.loop(frame.begin, frame.end, tile) as top:
+
+                def address(value: Result) -> Pointer:
+                    if value in offsets:  # placed so that the tile's first row falls on its start
+                        return frame.local.at(offsets[value] - top * row_bytes[value])
+                    if value in exported:
+                        return frame.outputs[exported[value]].pointer
+                    return frame.inputs[int(value.node.attrs["number"])].pointer
+
+                for stage in stages:
+                    arrays = [value_of(x) for x in stage.operands] + [value for value in made if value.node is stage]
+                    # A stage has no shared scratch, and calls no library.
+                    arguments = pack_arguments(k, [frame.shared, frame.shared, *map(address, arrays)])
+                    (function,) = self.functions(stage, rows)
+                    call(k, function.symbol, arguments, top, k.min(top + tile, frame.end), frame.local.at(local_bytes))
+
+        phase = Phase(emit, rows, sum(phase.unit_cost for phase in phases), tile, own_share=0, stages=phases)
+        names = " + ".join(strategy.name for strategy in strategies)
+        return Strategy(f"rows ({names})", [phase], 0, local_bytes + max(each.local_bytes for each in strategies))
+
+
+def pack_arguments(k: Kernel, pointers: Sequence[Pointer], block: Pointer | None = None) -> Pointer:
+    block = block or Pointer.stack(k, 8 * len(pointers), 8)
+    for i, pointer in enumerate(pointers):
+        block.store_pointer(pointer, i)
+    return block
+
+
+def call(
+    k: Kernel, callee: str, arguments: Pointer, begin: Value, end: Value, local: Pointer, attribute: str = "noinline"
+) -> None:
+    k.do(f"call void {callee}({arguments}, {begin}, {end}, {local}) {attribute}")

@@ -1,0 +1,16 @@
+"""Routines on a CPU: generated kernels for transforms and the commonest solvers, and LAPACK for the rest."""
+
+from __future__ import annotations
+
+from hlow.backends.cpu.emitters.library_calls import fft, lapack, small, triangular
+from hlow.backends.cpu.emitters.strategy import Job, Strategy
+from hlow.ir.library_calls import SHORT_FFT, LibraryCall
+
+
+def strategy(job: Job) -> Strategy:
+    assert job.hero is not None
+    if job.hero.attrs["name"] == SHORT_FFT:
+        return fft.strategy(job.hero, job.target)
+    routine = LibraryCall.of(job.hero)
+    own = small.strategy(job.hero, routine, job.target) or triangular.strategy(job.hero, routine, job.target)
+    return own or lapack.strategy(job.hero, routine)

@@ -1,0 +1,13 @@
+"""Loop kernels: elementwise work, transposes, reductions and updates in place, in the host's vector width."""
+
+from __future__ import annotations
+
+from hlow.analysis.heroes import long_reduction_of
+from hlow.backends.cpu.emitters.loops.elementwise import loop_strategy
+from hlow.backends.cpu.emitters.loops.reduction import reduction_strategy
+from hlow.backends.cpu.emitters.strategy import Job, Strategy
+
+
+def strategy(job: Job) -> Strategy:
+    reduction = None if job.hero else long_reduction_of(job.fusion)
+    return reduction_strategy(job, reduction) if reduction else loop_strategy(job)

@@ -1,0 +1,135 @@
+"""Choosing a kernel's loops: which axes there are, which go in the lanes, and where they split.
+
+All of it is read off the indices of the loads and stores.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from itertools import pairwise
+
+from hlow.analysis.accesses import Accesses, Step, fresh_index, repeats
+from hlow.indexing import Index, MultiIndex, Var
+from hlow.indexing.algebra import Clamp, Quotient
+from hlow.indexing.rounding import ceil_div
+from hlow.ir import Computation, Dims, Op
+from hlow.llvm.target import Target
+
+_MOST_SPLITS = 4
+_MOST_PIECES = 34
+
+
+def variables(at: MultiIndex) -> list[Var]:
+    """The variable of each axis of a fresh position, none of whose axes has size 1."""
+    return [next(iter(index.variables)) for index in at]
+
+
+def refine(dims: Sequence[int], indices_at: Callable[[MultiIndex, Dims], Sequence[Index]]) -> Dims:
+    """Other sizes for the same loop order, that make the indices as simple as they can be.
+
+    An axis that is divided by a factor of its size becomes two, so the division goes away. Two neighbours that every
+    index steps through as one become one, which makes a longer vector loop.
+    """
+    sizes = tuple(n for n in dims if n > 1)
+    if len(sizes) == 0:
+        return sizes
+    for attempt in range(_MOST_SPLITS + 1):
+        at = fresh_index(sizes)
+        indices, loops = indices_at(at, sizes), variables(at)
+        split = _split(indices, loops) if attempt < _MOST_SPLITS else None
+        if split is None:
+            break
+        d, inner = split
+        sizes = (*sizes[:d], sizes[d] // inner, inner, *sizes[d + 1 :])
+    merged = [sizes[0]]
+    for outer, inner_loop, size in zip(loops, loops[1:], sizes[1:]):
+        if all(_step_as_one(index, outer, inner_loop, size) for index in indices):
+            merged[-1] *= size
+        else:
+            merged.append(size)
+    return tuple(merged)
+
+
+def _split(indices: Sequence[Index], loops: Sequence[Var]) -> tuple[int, int] | None:
+    for index in indices:
+        for operation in index.operations():
+            if isinstance(operation, Clamp):
+                continue
+            for d, var in enumerate(loops):
+                step, divisor = operation.inner.unclamped().terms.get(var, 0), operation.numbers[0]
+                if step > 0 and divisor % step == 0:
+                    inner = divisor // step
+                    if 1 < inner <= var.high and (var.high + 1) % inner == 0:
+                        return d, inner
+    return None
+
+
+def _step_as_one(index: Index, outer: Var, inner: Var, size: int) -> bool:
+    stride = index.stride(inner)
+    return stride is not None and index.stride(outer) == stride * size
+
+
+def cuts(found: Accesses, var: Var) -> list[int]:
+    """Where along an axis a pad or a concatenation changes its mind. Between cuts no lane needs a test."""
+    limits = [(bound.value, bound.low, bound.high) for bound in found.bounds]
+    clamps = [x for load in found.loads for x in load.offset.operations() if isinstance(x, Clamp)]
+    limits += [(x.inner, x.numbers[0], x.numbers[1]) for x in clamps]
+    points = set()
+    for clamped, low, high in limits:
+        index = clamped.unclamped()
+        if _follows(index, var) and (step := index.stride(var)):
+            rest = index - var.index * step  # within a window, the cuts bound the stretch where all steps are inside
+            edges = (low - rest.low, high + 1 - rest.high) if step > 0 else (rest.high - high, rest.low + 1 - low)
+            points |= {ceil_div(edge, abs(step)) for edge in edges}
+    inside = sorted(point for point in points if 0 < point <= var.high)
+    return inside if len(inside) < _MOST_PIECES else []
+
+
+def _follows(index: Index, var: Var) -> bool:
+    """Whether an index depends on this loop, and on no other but for the steps of a window."""
+    return var in index.variables and all(x is var or isinstance(x, Step) for x in index.variables)
+
+
+def register_lanes(fusion: Computation, target: Target) -> int:
+    """Lanes that fill a register with the widest type that the kernel computes in."""
+    computed = [node.operands[0] if node.op is Op.COMPARE else node for node in fusion.nodes if node.op.elementwise]
+    sizes = [node.dtype.accumulator.itemsize for node in computed if node.dims]
+    sizes += [result.dtype.itemsize for result in fusion.results]
+    sizes += [shape.dtype.itemsize for node in fusion.nodes if node.op is Op.REDUCE for shape in node.type.leaves()]
+    return max(1, target.vector_bytes // max(sizes))
+
+
+def stride_along(index: Index, var: Var, is_cut: bool) -> int | None:
+    """As `Index.stride`, but seeing through the clamps that cutting the loop will remove."""
+    return (index.unclamped(lambda clamp: _follows(clamp.inner, var)) if is_cut else index).stride(var)
+
+
+def is_spread(offset: Index, var: Var, lanes: int) -> bool:
+    """Whether neighbouring lanes share elements, as under interior padding, in a pattern that each vector repeats."""
+    atoms = [atom for atom in offset.unclamped().terms if var in atom.variables]
+    match atoms:
+        case [Quotient(inner=inner, numbers=[divisor])] if lanes % divisor == 0 and var.high >= lanes:
+            return inner.terms == {var: 1} and offset.unclamped().terms[atoms[0]] == 1
+    return False
+
+
+@cache
+def access_cost(stride: int | None, lanes: int) -> float:
+    """Instructions for one vector load or store."""
+    if stride is None:
+        return 2.0 * lanes
+    return 1.0 if stride in (0, 1) else min(2.0 * abs(stride), 1.5 * lanes)
+
+
+def vector_cost(found: Accesses, stores: Iterable[Index], var: Var, lanes: int) -> float:
+    """Instructions for each element, if this axis goes in the lanes."""
+    size = var.high + 1
+    edges = [0, *cuts(found, var), size] if size > lanes else [0, size]
+    vectors = sum(math.ceil((stop - start) / lanes) for start, stop in pairwise(edges))
+    offsets = [*(load.offset for load in found.loads), *stores]
+    strides = [stride_along(offset, var, len(edges) > 2 or size <= lanes) for offset in offsets]
+    costs = [access_cost(2 if is_spread(x, var, lanes) else n, min(lanes, size)) for x, n in zip(offsets, strides)]
+    memory = sum(cost * repeats([offset]) for cost, offset in zip(costs, offsets))
+    return (memory + found.work + 1) * vectors / size

@@ -1,0 +1,54 @@
+"""Kernels with one trip for each element: plain loops, transposes, and slices updated in place."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from hlow.analysis.accesses import Accesses, Reader, fresh_index, results_at, trace
+from hlow.backends.cpu.emitters.loops import axes
+from hlow.backends.cpu.emitters.loops.layout import blocked, layouts
+from hlow.backends.cpu.emitters.loops.unrolled import unrolled_strategy
+from hlow.backends.cpu.emitters.strategy import Frame, Job, Strategy
+from hlow.indexing import Index, MultiIndex, linearize, maps
+from hlow.ir import Dims
+
+
+def loop_strategy(job: Job) -> Strategy:
+    fusion, update = job.fusion, job.hero
+    dims = (update.operands[1] if update else fusion.results[0]).dims
+
+    def survey(at: MultiIndex, sizes: Dims) -> tuple[Accesses, list[Index]]:
+        """What one trip reads, and the offsets that it writes."""
+        if update is None:
+            return trace(fusion, results_at(fusion, at, sizes)), [linearize(at, sizes)] * len(fusion.results)
+        reader = Reader()
+        written, reads = reader.updated(update, maps.reshaped(at, sizes, dims))
+        return trace(fusion, reads, reader), [linearize(written, update.dims)]
+
+    def indices_at(at: MultiIndex, sizes: Dims) -> list[Index]:
+        found, stores = survey(at, sizes)
+        return found.indices() + stores
+
+    sizes = axes.refine(dims, indices_at)
+    at = fresh_index(sizes)
+    lanes = axes.register_lanes(fusion, job.target)
+    cost, nest = min(layouts(sizes, at, *survey(at, sizes), lanes, job.rows), key=lambda layout: layout.cost)
+    if update is None and (unrolled := unrolled_strategy(job, sizes, lanes, cost)):
+        return unrolled
+    nest = blocked(nest, fusion.results[0].dtype.itemsize)
+
+    def emit(frame: Frame) -> None:
+        def body(at: MultiIndex) -> None:
+            if update is None:
+                frame.store_all(at, sizes)
+                return
+            at = maps.reshaped(at, sizes, dims)
+            starts = maps.window_starts(update.operands[2:], update.dims, dims, frame.element.lookup)
+            frame.outputs[0][[i + start for i, start in zip(at, starts)]] = frame.element(update.operands[1], at)
+
+        # An element that is overwritten in place cannot be computed a second time.
+        may_repeat = not frame.reads_outputs
+        (nest if may_repeat else replace(nest, blocks={})).emit(frame.k, frame.limits, body, may_repeat=may_repeat)
+
+    name = "update" if update else "transpose" if len(nest.widths) > 1 else "loop"
+    return Strategy(name, [nest.phase(emit, cost)])

@@ -1,0 +1,118 @@
+"""Which axes of a loop nest go in the lanes, by the cost of the loads and stores that each choice makes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from hlow.analysis.accesses import Accesses, repeats
+from hlow.backends.cpu.emitters.loops import axes
+from hlow.backends.cpu.emitters.loops.nest import Nest, row_axes
+from hlow.indexing import Index, MultiIndex, Var
+from hlow.indexing.rounding import ceil_div, round_up
+from hlow.ir import Dims
+
+_CACHE_LINE = 64
+_BLOCK = 128  # elements
+_ALIASING = 1024  # elements; rows of a multiple of this length all fall in the same few sets of a cache
+_BEYOND_CACHE = 1 << 24  # bytes
+_FEW_ELEMENTS = 512  # not worth the time to compile a longer body
+_MIDDLING_BODY = range(18, 72)  # in ops; about one math function
+
+
+class Layout(NamedTuple):
+    cost: float  # instructions for each element
+    nest: Nest
+
+
+def layouts(
+    sizes: Dims, at: MultiIndex, found: Accesses, stores: Sequence[Index], lanes: int, rows: int
+) -> Iterator[Layout]:
+    """Each way to run the loops: on scalars, with one axis in the lanes, or with a tile of two."""
+    loops = axes.variables(at)
+    accesses = sum(repeats([load.offset]) for load in found.loads) + len(stores)
+    yield Layout(found.work + accesses + 1, Nest(sizes, rows=rows))
+    # A pipeline's rows must be whole trips of the outer loops, or stretches of the one outermost.
+    of_rows = row_axes(sizes, rows) if rows else 0
+    first = of_rows if of_rows > 1 else 0
+    for d in reversed(range(first, len(sizes))):
+        size = sizes[d]
+        cuts = axes.cuts(found, loops[d]) if size > lanes else []
+        if cuts and d < of_rows:
+            continue
+        width = even_width(size, lanes, lanes * _registers_a_trip(math.prod(sizes), found, loops[d]))
+        keeps_step = any(axes.is_spread(load.offset, loops[d], lanes) for load in found.loads)
+        nest = Nest(sizes, {d: width}, cuts, rows, keeps_step=keeps_step)
+        yield Layout(axes.vector_cost(found, stores, loops[d], lanes), nest)
+        for outer in range(first, d):
+            if tile := _tile(sizes, at, found, stores, lanes, outer, d):
+                yield Layout(tile.cost, replace(tile.nest, rows=rows))
+
+
+def _registers_a_trip(elements: int, found: Accesses, var: Var) -> int:
+    """A math function is one long chain of dependent instructions, so several must be in flight at once."""
+    if elements < _FEW_ELEMENTS or has_shuffles(found, var):
+        return 1
+    return 4 if found.size in _MIDDLING_BODY and elements >= 32 * _FEW_ELEMENTS else 2
+
+
+def has_shuffles(found: Accesses, var: Var) -> bool:
+    """Shuffles and gathers fill the processor's pipeline by themselves, and are slow to compile."""
+    return any(axes.stride_along(load.offset, var, True) not in (0, 1) for load in found.loads)
+
+
+def even_width(size: int, lanes: int, widest: int) -> int:
+    """A width of whole registers that covers an axis in equal trips, with little to spare."""
+    if size <= widest:
+        return size
+    return round_up(ceil_div(size, ceil_div(size, widest)), lanes)
+
+
+def _tile(
+    sizes: Dims, at: MultiIndex, found: Accesses, stores: Sequence[Index], lanes: int, outer: int, inner: int
+) -> Layout | None:
+    """Two axes in the lanes: a square to transpose in registers, or a very short axis with the next one out."""
+    across, along = axes.variables(at)[outer], axes.variables(at)[inner]
+    side = min(lanes, 16)
+    is_square = min(sizes[outer], sizes[inner]) >= side >= 4
+    if not is_square and (sizes[inner] >= lanes or sizes[inner] > 4):
+        return None
+    height, width = (side, side) if is_square else (min(lanes, sizes[outer]), sizes[inner])
+    registers = math.ceil(height * width / lanes)
+    cost, transposes = found.work * registers + 1, False
+    for offset in [*(load.offset for load in found.loads), *stores]:
+        down, right = offset.stride(across), axes.stride_along(offset, along, not is_square)
+        if down is None or right is None:
+            each = 2.0 * height * width
+        elif is_square and down == 1 and abs(right) >= side:
+            each, transposes = side * (1 + math.log2(side)), True
+        elif is_square:
+            each = side * axes.access_cost(right, side)
+        else:
+            span = abs(down) * (height - 1) + abs(right) * (width - 1) + 1
+            each = registers if (down, right) == (width, 1) else min(span / lanes + 2 * registers, 1.5 * height * width)
+        cost += each * repeats([offset])
+    if is_square and not transposes:
+        return None
+    return Layout(cost / (height * width), Nest(sizes, {outer: height, inner: width}))
+
+
+def blocked(nest: Nest, itemsize: int) -> Nest:
+    """A transposing nest that reads a long stretch of each row of its input before it moves on."""
+    if len(nest.widths) < 2 or len(set(nest.widths.values())) > 1 or nest.rows:
+        return nest
+    row_bytes = math.prod(nest.sizes[min(nest.widths) + 1 :]) * itemsize
+    is_aliasing = row_bytes % (_ALIASING * max(itemsize, 2)) == 0
+    if itemsize >= 4 and math.prod(nest.sizes) * itemsize > _BEYOND_CACHE:
+        limits = [(2 if is_aliasing else 4) * _BLOCK] * 2
+    elif is_aliasing:  # a line that was left half written would be evicted
+        limits = [4 * _CACHE_LINE // itemsize, 2 * _CACHE_LINE // itemsize]
+    else:  # a tile of narrow elements has so many rows that more than a line of each would overflow the cache's sets
+        limits = [_BLOCK if itemsize >= 4 else _CACHE_LINE // itemsize]
+    blocks = {}
+    for (d, width), limit in zip(nest.widths.items(), limits):
+        size = nest.sizes[d]
+        blocks[d] = even_width(size, width, max(min(limit, size - size % width), width)) // width
+    return replace(nest, blocks={d: count for d, count in blocks.items() if count > 1})

@@ -1,0 +1,132 @@
+"""A nest of loops with some axes in the lanes, shared among threads along its outer axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from hlow.backends.cpu.emitters.strategy import Frame, Phase
+from hlow.codegen.indices import as_index, counting, lane_indices
+from hlow.indexing import Index, MultiIndex, delinearize
+from hlow.indexing.rounding import ceil_div
+from hlow.ir import Dims
+from hlow.llvm.builder import Kernel
+from hlow.llvm.values import Value
+
+_ENOUGH_UNITS = 128
+
+
+@dataclass(frozen=True)
+class Nest:
+    sizes: Dims
+    widths: dict[int, int] = field(default_factory=dict)  # lanes, for each axis that has some
+    cuts: Sequence[int] = ()  # of the last axis with lanes
+    rows: int = 0  # as in `Job`
+    # Trips of an axis with lanes that go innermost, so that a transpose reads and writes long stretches.
+    blocks: dict[int, int] = field(default_factory=dict)
+    keeps_step: bool = False  # loads need every vector to start a whole number of vectors after the first
+
+    @property
+    def shared_axes(self) -> range:
+        """The axes whose trips are the units of work: some leading ones with no lanes, or one with."""
+        first = min(self.widths, default=len(self.sizes))
+        if self.rows:
+            return range(row_axes(self.sizes, self.rows))
+        count = next((n for n in range(first) if math.prod(self.sizes[:n]) >= _ENOUGH_UNITS), first)
+        vectors = self.sizes[first] // self.widths[first] if self.widths else 0
+        if math.prod(self.sizes[:count]) < min(_ENOUGH_UNITS // 8, vectors // 4):
+            return range(first, first + 1)
+        return range(count)
+
+    def step(self, axis: int) -> int:
+        return self.widths.get(axis, 1) * self.blocks.get(axis, 1)
+
+    def phase(self, emit: Callable[[Frame], None], element_cost: float) -> Phase:
+        shared = self.shared_axes
+        trips = math.prod(self.sizes[d] for d in shared)
+        units = self.rows or trips
+        step = self.step(shared[0]) if shared else 1
+        return Phase(emit, units, element_cost * math.prod(self.sizes) / units, step // math.gcd(step, trips // units))
+
+    def emit(
+        self, k: Kernel, limits: tuple[Value, Value] | None, body: Callable[[MultiIndex], None], *, may_repeat: bool
+    ) -> None:
+        """Call `body` on every position. With `may_repeat`, a ragged end is done by stepping back to a whole vector."""
+        shared = self.shared_axes
+        trips = math.prod(self.sizes[d] for d in shared)
+        scale = trips // (self.rows or trips)
+        limits = (limits[0] * scale, limits[1] * scale) if limits and scale > 1 else limits
+        _Emitter(self, k, body, limits, may_repeat and not self.keeps_step).loops((), ())
+
+
+def row_axes(sizes: Dims, rows: int) -> int:
+    """How many leading axes it takes to tell a pipeline's rows apart."""
+    return next(n for n in range(len(sizes) + 1) if math.prod(sizes[:n]) % rows == 0)
+
+
+class _Emitter:
+    def __init__(
+        self,
+        nest: Nest,
+        k: Kernel,
+        body: Callable[[MultiIndex], None],
+        limits: tuple[Value, Value] | None,
+        may_repeat: bool,
+    ) -> None:
+        self.nest, self.k, self.body, self.limits, self.may_repeat = nest, k, body, limits, may_repeat
+        self.shared = nest.shared_axes if limits else range(0)
+
+    def loops(self, starts: MultiIndex, lanes: Dims) -> None:
+        """Open the loop of the next axis. `starts` and `lanes` hold each outer axis's first index and lane count."""
+        nest, d = self.nest, len(starts)
+        if d == len(nest.sizes):
+            self.innermost(starts, lanes)
+        elif d in nest.widths:
+            edges = [0, *nest.cuts, nest.sizes[d]] if d == max(nest.widths) else [0, nest.sizes[d]]
+            for low, high in pairwise(edges):
+                self.piece(starts, lanes, low, high)
+        elif d in self.shared and self.limits:
+            sizes = nest.sizes[d : self.shared.stop]
+            with self.k.loop(*self.limits) as unit:
+                shared = delinearize(as_index(unit, 0, math.prod(sizes) - 1), sizes)
+                self.loops(starts + shared, lanes + (1,) * len(sizes))
+        else:
+            with counting(self.k, 0, nest.sizes[d]) as i:
+                self.loops((*starts, i), (*lanes, 1))
+
+    def piece(self, starts: MultiIndex, lanes: Dims, low: int, high: int) -> None:
+        """The stretch from `low` to `high` of an axis with lanes."""
+        d, length = len(starts), high - low
+        width, step = self.nest.widths[d], self.nest.step(d)
+        steps_back = self.may_repeat and length > step and not (self.nest.rows and d in self.shared)
+        whole = ceil_div(length, step) if steps_back else length // step
+        if whole:
+            with self.trips(d, low, whole, step) as i:
+                self.loops((*starts, (i * step + low).clamp(low, high - step)), (*lanes, width))
+        if (rest := length - whole * step) > 0:
+            assert d not in self.nest.blocks
+            with self.trips(d, high - rest, 1, step):
+                self.loops((*starts, Index.of(high - rest)), (*lanes, rest))
+
+    @contextmanager
+    def trips(self, d: int, low: int, count: int, step: int) -> Iterator[Index]:
+        """Count vectors from `low`; on a shared axis, only those that start within this task's limits."""
+        k = self.k
+        if d not in self.shared or self.limits is None:
+            with counting(k, 0, count) as i:
+                yield i
+        else:
+            first, last = (k.min(k.max(limit + (step - 1 - low), 0) // step, count) for limit in self.limits)
+            # A pipeline has memory only for this task's rows, so no load may be hoisted out of a loop with no trips.
+            with k.when(first < last) if self.nest.rows else nullcontext(), k.loop(first, last) as trip:
+                yield as_index(trip, 0, count - 1)
+
+    def innermost(self, starts: MultiIndex, lanes: Dims) -> None:
+        position = [start + lane for start, lane in zip(starts, lane_indices(*lanes))]
+        with ExitStack() as loops:
+            for d, count in self.nest.blocks.items():
+                position[d] += loops.enter_context(counting(self.k, 0, count)) * lanes[d]
+            self.body(tuple(position))

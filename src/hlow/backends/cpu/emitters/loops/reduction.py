@@ -1,0 +1,175 @@
+"""Kernels around one long reduction.
+
+The lanes go along a reduced axis (a row reduction, which ends by folding them) or along a kept one (a column
+reduction), whichever loads more cheaply. When the results are too few to share among threads, or a sum is long, the
+reduced axis is cut into chunks, by shape alone, and a second phase combines the chunks' partial results.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from hlow.analysis.accesses import Accesses, fresh_index, fresh_steps, results_at, trace
+from hlow.analysis.reducers import monoid_ops
+from hlow.backends.cpu.emitters.loops import axes
+from hlow.backends.cpu.emitters.loops.layout import even_width, has_shuffles, layouts
+from hlow.backends.cpu.emitters.loops.nest import Nest
+from hlow.backends.cpu.emitters.loops.steps import Steps, Stretch
+from hlow.backends.cpu.emitters.strategy import TASK_COST, Frame, Job, Phase, Strategy
+from hlow.buffers.alignment import aligned
+from hlow.codegen.arrays import Buffer
+from hlow.codegen.indices import as_index, counting, lanes_of
+from hlow.codegen.reductions import LONGEST_CHAIN, Reducer
+from hlow.indexing import Index, MultiIndex, linearize, maps
+from hlow.indexing.rounding import ceil_div, power_below, round_up
+from hlow.ir import Dims, DType, Node, Shape
+from hlow.ir.graph import post_order
+from hlow.llvm.values import Value
+
+_ACCUMULATORS = 4  # registers, to hide the latency of the reducer
+_LONGEST_BODY = 160  # ops, over all accumulators
+_ENOUGH_TASKS = 16
+_STREAMS = 4  # rows that a wide column reduction reads at once; the prefetcher loses track of more
+_WIDE_ROW_BYTES = 1024
+_FOLD_COST = 8
+
+
+def reduction_strategy(job: Job, node: Node) -> Strategy:
+    return _Reduction(job, node).strategy()
+
+
+class _Reduction:
+    def __init__(self, job: Job, node: Node) -> None:
+        self.job, self.node, self.lanes = job, node, axes.register_lanes(job.fusion, job.target)
+        self.dims, self.reduced = next(node.type.leaves()).dims, maps.reduced_sizes(node)
+        # Any other reducer is only regrouped: its operands keep their order.
+        self.commutes = monoid_ops(node.attrs["to_apply"]) is not None
+        anywhere = fresh_index(self.dims)
+        steps = axes.refine(self.reduced, lambda at, sizes: self.survey(anywhere, self.dims, at, sizes).indices())
+        self.sizes = axes.refine(
+            self.dims, lambda at, sizes: self.survey(at, sizes, fresh_steps(steps), steps).indices()
+        )
+        self.cost, self.nest, self.steps, self.is_wide = self.lay_out(steps)
+
+    def survey(self, at: MultiIndex, sizes: Dims, steps: MultiIndex, step_sizes: Dims) -> Accesses:
+        fusion, own = self.job.fusion, maps.reshaped(steps, step_sizes, self.reduced)
+        return trace(fusion, results_at(fusion, at, sizes), steps=lambda node: own if node is self.node else None)
+
+    def lay_out(self, sizes: Dims) -> tuple[float, Nest, Steps, bool]:
+        """The cost of a result, the loops over results and over steps, and whether the input has wide rows."""
+        job, lanes, at, steps = self.job, self.lanes, fresh_index(self.sizes), fresh_steps(sizes)
+        found, stores = self.survey(at, self.sizes, steps, sizes), [linearize(at, self.sizes)] * len(job.fusion.results)
+        body = sum(x.op.row.cost for x in post_order(self.node.operands)) + 1
+        accumulators = max(1, min(_ACCUMULATORS // (len(self.node.operands) // 2), _LONGEST_BODY // body))
+        widest = lanes * power_below(accumulators)
+
+        kept = [x for x in layouts(self.sizes, at, found, stores, lanes, job.rows) if len(x.nest.widths) < 2]
+        column_cost, nest = min(kept, key=lambda layout: layout.cost)
+        along = [axes.vector_cost(found, [], var, lanes) + _FOLD_COST for var in axes.variables(steps)]
+        if self.commutes and (cost := min(along)) < column_cost:
+            axis = along.index(cost)
+            row_steps = Steps(self.reduced, sizes, axis, min(widest, power_below(sizes[axis])), lanes)
+            # A costly epilogue is worth doing on a vector of results.
+            last, epilogue = len(self.sizes) - 1, found.size - body
+            in_vectors = next((x.nest for x in kept if last in x.nest.widths and epilogue > max(cost / 4, 16)), None)
+            if in_vectors:
+                return cost, replace(in_vectors, widths={last: min(lanes, self.sizes[last])}), row_steps, False
+            return cost, Nest(self.sizes, rows=job.rows), row_steps, False
+        for d in nest.widths:
+            widest = lanes if has_shuffles(found, axes.variables(at)[d]) else widest * (2 if body <= 4 else 1)
+            nest = replace(nest, widths={d: even_width(self.sizes[d], lanes, widest)})
+        size, innermost = math.prod(self.sizes) * math.prod(sizes), axes.variables(steps)[-1]
+        streamed = [x.parameter for x in found.loads if x.parameter.shape.size >= size and x.offset.stride(innermost)]
+        is_wide = bool(nest.widths) and any(self.sizes[-1] * x.dtype.itemsize >= _WIDE_ROW_BYTES for x in streamed)
+        return column_cost, nest, Steps(self.reduced, sizes), is_wide
+
+    def strategy(self) -> Strategy:
+        name = "column reduce" if self.steps.axis is None else "row reduce"
+        whole, trips = self.nest.phase(self.emit_whole, self.cost), self.steps.trips
+        cost, chain = whole.cost, math.prod(trips)
+        tasks = min(_ENOUGH_TASKS, int(cost / TASK_COST))
+        in_passes = self.is_wide and tasks >= 1  # a narrow column of wide rows would be far-flung reads
+        if self.job.rows or not (in_passes or chain > LONGEST_CHAIN or 4 * whole.units < tasks * whole.multiple):
+            return Strategy(name, [whole])
+        long_enough = (d for d, count in enumerate(trips) if count >= 4 * _ENOUGH_TASKS or not self.commutes)
+        axis = next(long_enough, trips.index(max(trips)))
+        count = max(tasks, ceil_div(chain, LONGEST_CHAIN))
+        length = round_up(ceil_div(trips[axis], count), _STREAMS if in_passes else 1)
+        chunks = _Chunks(self, axis, length, _STREAMS if in_passes else length)
+        first = Phase(chunks.emit_partials, chunks.count, cost / chunks.count)
+        return Strategy(name, [first, self.nest.phase(chunks.emit_combination, chunks.count / 8)], chunks.nbytes)
+
+    def reducer(self, frame: Frame) -> Reducer:
+        truths = DType.integer(8 * self.job.target.vector_bytes // self.lanes, signed=False)
+        return Reducer(frame.element, self.node, keyed=self.job.target.is_x86, truths=truths)
+
+    def partial(self, reducer: Reducer, at: MultiIndex, start: list[Value], stretch: Stretch | None) -> list[Value]:
+        return self.steps.reduce(reducer, maps.reshaped(at, self.sizes, self.dims), start, stretch)
+
+    def emit_whole(self, frame: Frame) -> None:
+        self.emit_results(frame, lambda reducer, at: self.partial(reducer, at, reducer.start(), None))
+
+    def emit_results(self, frame: Frame, total: Callable[[Reducer, MultiIndex], list[Value]]) -> None:
+        def body(at: MultiIndex) -> None:
+            reducer = self.reducer(frame)
+            values = reducer.finish(total(reducer, at))
+            frame.store_results(self.node, maps.reshaped(at, self.sizes, self.dims), *values)
+
+        self.nest.emit(frame.k, frame.limits, body, may_repeat=self.may_repeat(frame))
+
+    def may_repeat(self, frame: Frame) -> bool:
+        """Not between cuts: a piece's last partial results would land on the next piece's first."""
+        return not frame.reads_outputs and not self.nest.cuts
+
+
+class _Chunks:
+    """Each chunk is `length` trips of a reduced axis, and goes over all the results once for each `pass_length`."""
+
+    def __init__(self, reduction: _Reduction, axis: int, length: int, pass_length: int) -> None:
+        self.reduction, self.axis, self.length, self.pass_length = reduction, axis, length, pass_length
+        self.trips = reduction.steps.trips[axis]
+        self.count = ceil_div(self.trips, length)
+        # A last vector that steps back over the one before keeps partial results of its own, beyond the end.
+        widths = reduction.nest.widths
+        self.dims = (self.count, *(round_up(n, widths.get(d, 1)) for d, n in enumerate(reduction.sizes)))
+        self.stride = aligned(8 * math.prod(self.dims))
+        self.nbytes = self.stride * (len(reduction.node.operands) // 2)
+
+    def partials(self, frame: Frame, reducer: Reducer) -> list[Buffer]:
+        return [Buffer(frame.shared.at(i * self.stride), Shape(x, self.dims)) for i, x in enumerate(reducer.dtypes)]
+
+    @staticmethod
+    def slot(chunk: Index, at: MultiIndex) -> MultiIndex:
+        return (chunk, *(index.unclamped() for index in at))
+
+    def emit_partials(self, frame: Frame) -> None:
+        k, reduction = frame.k, self.reduction
+        reducer = reduction.reducer(frame)
+        buffers = self.partials(frame, reducer)
+        with k.loop(frame.begin, frame.end) as chunk:
+            top = chunk * self.length
+            bottom = k.min(top + self.length, self.trips)
+            with k.loop(top, bottom, self.pass_length) as first:
+                stretch = Stretch(self.axis, first, k.min(first + self.pass_length, bottom))
+
+                def body(at: MultiIndex) -> None:
+                    start, slot = reducer.start(), self.slot(as_index(chunk, 0, self.count - 1), at)
+                    if self.pass_length < self.length:
+                        start = [k.select(first.eq(top), x, buffer[slot]) for x, buffer in zip(start, buffers)]
+                    for buffer, value in zip(buffers, reduction.partial(reducer, at, start, stretch)):
+                        buffer[slot] = value
+
+                reduction.nest.emit(k, None, body, may_repeat=reduction.may_repeat(frame))
+
+    def emit_combination(self, frame: Frame) -> None:
+        def total(reducer: Reducer, at: MultiIndex) -> list[Value]:
+            totals = [frame.k.variable(value.splat(lanes_of(*at))) for value in reducer.start()]
+            with counting(frame.k, 0, self.count) as chunk:
+                taken = [buffer[self.slot(chunk, at)] for buffer in self.partials(frame, reducer)]
+                for each, value in zip(totals, reducer.combine([each.get() for each in totals], taken)):
+                    each.set(value)
+            return [each.get() for each in totals]
+
+        self.reduction.emit_results(frame, total)

@@ -1,0 +1,111 @@
+"""The loops over the steps of a long reduction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hlow.codegen.indices import Lane, as_index, counting, lane_indices, lanes_of, value_of
+from hlow.codegen.reductions import Reducer
+from hlow.indexing import ZERO, Index, MultiIndex, maps
+from hlow.indexing.rounding import round_up
+from hlow.ir import Dims
+from hlow.llvm import shuffles
+from hlow.llvm.builder import Kernel, Variable
+from hlow.llvm.pointers import Pointer
+from hlow.llvm.values import Value
+
+
+class Stretch(NamedTuple):
+    """Some of the trips of one loop: from `first` up to `last`."""
+
+    axis: int
+    first: Value
+    last: Value
+
+
+@dataclass(frozen=True)
+class Steps:
+    reduced: Dims  # the sizes of the reduced axes
+    sizes: Dims  # the same steps in the same order, as the loops take them
+    axis: int | None = None  # the loop that has the lanes, if one does
+    width: int = 1
+    register: int = 1  # lanes
+
+    @property
+    def trips(self) -> Dims:
+        return tuple(n // self.width if d == self.axis else n for d, n in enumerate(self.sizes))
+
+    def reduce(self, reducer: Reducer, at: MultiIndex, start: list[Value], stretch: Stretch | None) -> list[Value]:
+        """The reduction of a result's elements, or of those in a stretch."""
+        k, lanes = reducer.e.k, lanes_of(*at)
+        if self.axis is not None and lanes > 1:
+            return self._one_result_at_a_time(reducer, at, start, stretch)
+        totals = [k.variable(value.splat(max(self.width, lanes))) for value in start]
+        with ExitStack() as loops:
+            step = [
+                ZERO if d == self.axis else loops.enter_context(self._loop(k, d, stretch))
+                for d in range(len(self.sizes))
+            ]
+            if self.axis is None:
+                self._take(reducer, totals, at, step, lanes)
+            else:
+                self._take_row(reducer, totals, at, step, stretch)
+        values = [total.get() for total in totals]
+        return values if self.axis is None else shuffles.fold(values, reducer.combine)
+
+    def _one_result_at_a_time(
+        self, reducer: Reducer, at: MultiIndex, start: list[Value], stretch: Stretch | None
+    ) -> list[Value]:
+        k, lanes = reducer.e.k, lanes_of(*at)
+        (lane,) = {var for index in at for var in index.variables if isinstance(var, Lane)}
+        results = [Pointer.stack(k, lanes * dtype.itemsize) for dtype in reducer.dtypes]
+        with counting(k, 0, lanes) as i:
+            one = tuple(index.substitute({lane: i}) for index in at)
+            for result, value in zip(results, self.reduce(reducer, one, start, stretch)):
+                result.at(value_of(k, i), value.dtype).store(value)
+        return [result.load(dtype, lanes) for result, dtype in zip(results, reducer.dtypes)]
+
+    def _take_row(
+        self, reducer: Reducer, totals: list[Variable], at: MultiIndex, step: list[Index], stretch: Stretch | None
+    ) -> None:
+        assert self.axis is not None
+        k, d = reducer.e.k, self.axis
+        with self._loop(k, d, stretch) as i:
+            step[d] = i * self.width + lane_indices(self.width)[0]
+            self._take(reducer, totals, at, step, self.width)
+        if rest := self.sizes[d] % self.width:
+            # Whole registers, which step back over some elements, compile far sooner than an odd number of lanes.
+            lanes = min(round_up(rest, self.register), self.width)
+            step[d] = self.sizes[d] - lanes + lane_indices(lanes)[0]
+            with ExitStack() as guard:
+                if stretch and stretch.axis == d:
+                    guard.enter_context(k.when(stretch.last.eq(self.trips[d])))
+                self._take(reducer, totals, at, step, lanes, repeated=lanes - rest)
+
+    def _take(
+        self,
+        reducer: Reducer,
+        totals: list[Variable],
+        at: MultiIndex,
+        step: Sequence[Index],
+        lanes: int,
+        repeated: int = 0,
+    ) -> None:
+        """One step, in the first `lanes` of the accumulators; but the first `repeated` of those stay as they were."""
+        old, position = [total.get() for total in totals], maps.reshaped(tuple(step), self.sizes, self.reduced)
+        new = reducer.take([shuffles.part(x, 0, lanes) for x in old], at, position)
+        for total, before, after in zip(totals, old, new):
+            picks = [i + total.lanes * (not repeated <= i < lanes) for i in range(total.lanes)]
+            total.set(shuffles.shuffle(shuffles.widened(after.splat(lanes), total.lanes), before, picks))
+
+    @contextmanager
+    def _loop(self, k: Kernel, axis: int, stretch: Stretch | None) -> Iterator[Index]:
+        if stretch and stretch.axis == axis:
+            with k.loop(stretch.first, stretch.last) as i:
+                yield as_index(i, 0, self.trips[axis] - 1)
+        else:
+            with counting(k, 0, self.trips[axis]) as index:
+                yield index

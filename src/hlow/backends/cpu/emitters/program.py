@@ -1,0 +1,162 @@
+"""The whole plan, control flow included, as one function: see `native.abi`.
+
+`run` is only a list of calls, so LLVM spends no effort on it. Each outermost loop that is not cold is a function
+of its own, with its tiny kernels inlined and its small slices on the stack, from where LLVM lifts them into registers.
+LLVM's time grows faster than a function does, so a very long sequence, loop or switch is spread over several.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from operator import methodcaller
+from typing import NamedTuple
+
+from hlow.backends.cpu.emitters.caller import SMALL_KERNEL, Caller
+from hlow.backends.cpu.emitters.kernels import Kernels
+from hlow.backends.cpu.emitters.tiers import cold_functions
+from hlow.backends.cpu.runtime.abi import Program
+from hlow.buffers.thunks import Call, Copy, Fill, For, Launch, Plan, Slice, Space, Switch, Thunk, While, slices_of, walk
+from hlow.ir import Computation, DType
+from hlow.llvm.builder import COLD
+from hlow.llvm.pointers import Pointer
+
+_MOST_STACK_SLICES = 256
+_SMALL_SLICE = 512  # bytes
+_MOST_INLINED = 150  # kernels in one function
+_MOST_WEIGHT = 2000  # thunks and their slices, in one function
+_BRIEF = 20_000  # instructions
+_LONG_WAIT = 1e8  # instructions
+
+# Emits code before and after a thunk that has none inside it. It is given the addresses of the inputs.
+Probe = Callable[[Thunk, Pointer], AbstractContextManager[None]]
+
+
+class _Whole(NamedTuple):
+    """What all of a program's functions share."""
+
+    kernels: Kernels
+    requests: list[Computation]
+    touches: Counter[Slice]  # the uses of each slice
+    probe: Probe | None
+
+
+def emit_program(plan: Plan, kernels: Kernels, probe: Probe | None = None) -> Program:
+    kernels.cold = cold_functions(plan.thunks, kernels.strategy, kernels.unit.target.cores)
+    runner = _Runner("run", plan.thunks, _Whole(kernels, [], _touches(plan.thunks), probe))
+    cost = runner.sequence(plan.thunks)
+    runner.finish(prefix="", attributes=COLD)
+    return Program(
+        text=kernels.unit.text(),
+        constants=tuple(plan.constants),
+        imports=tuple(kernels.imports),
+        requests=tuple(runner.requests),
+        scratch_bytes=plan.scratch_bytes,
+        local_bytes=max((strategy.local_bytes for strategy in kernels.strategies.values()), default=0),
+        is_parallel="@task" in kernels.unit.globals,
+        is_brief=cost <= _BRIEF,
+    )
+
+
+class _Runner(Caller):
+    """Each method that emits thunks says roughly how many instructions they take."""
+
+    def __init__(self, name: str, thunks: Sequence[Thunk], whole: _Whole, *, is_loop: bool = False) -> None:
+        super().__init__(name, thunks, whole.kernels, whole.requests)
+        self.whole, self.is_loop = whole, is_loop
+        self.is_spread = _weight(thunks) > _MOST_WEIGHT  # its thunks are too many for one function
+
+    def sequence(self, thunks: Sequence[Thunk]) -> float:
+        if self.is_spread and len(thunks) > 1:
+            return sum(self.apart(part, methodcaller("sequence", part)) for part in _parts(thunks))
+        return sum(map(self.thunk, thunks))
+
+    def thunk(self, thunk: Thunk) -> float:
+        match thunk:
+            case For() | While() if self.wants_registers(thunk):
+                return self.apart([thunk], methodcaller("in_registers", thunk), is_hot_loop=True)
+            case For(count, body):
+                with self.k.loop(0, count):
+                    cost = self.sequence(body) + 1
+                    if cost > SMALL_KERNEL or count * cost > _LONG_WAIT:
+                        self.poll()
+                return count and count * cost
+            case While(condition, predicate, body):
+                with self.k.repeat() as leave_if:
+                    self.sequence(condition)
+                    leave_if(~self.address(predicate).load(DType.PRED))
+                    self.sequence(body)
+                    self.poll()
+                return float("inf")
+            case Switch(choice, branches):
+                return self.switch(choice, branches, 0)
+        with self.whole.probe(thunk, self.tables[Space.INPUT]) if self.whole.probe else nullcontext():
+            return self.step(thunk)
+
+    def switch(self, choice: Slice, branches: Sequence[list[Thunk]], first: int) -> float:
+        """`first` is the number of the first of these branches. Unsigned, a choice out of range is beyond the last."""
+        if len(branches) == 1:
+            return self.sequence(branches[0])
+        half = len(branches) // 2
+
+        def arm(some: Sequence[list[Thunk]], number: int) -> float:
+            emit: Callable[[_Runner], float] = methodcaller("switch", choice, some, number)
+            return self.apart([x for branch in some for x in branch], emit) if self.is_spread else emit(self)
+
+        with self.k.when(self.address(choice).load(DType.U32) < first + half):
+            cost = arm(branches[:half], first)
+        with self.k.otherwise():
+            return max(cost, arm(branches[half:], first + half))
+
+    def apart(self, thunks: Sequence[Thunk], emit: Callable[[_Runner], float], *, is_hot_loop: bool = False) -> float:
+        """Emit some thunks as a function of their own, and call it."""
+        name = self.k.unit.reserve("loop" if is_hot_loop else "part")
+        inner = _Runner(name, thunks, self.whole, is_loop=is_hot_loop)
+        cost = emit(inner)
+        inner.finish(prefix="internal", attributes="noinline" if is_hot_loop else COLD)
+        self.stop_unless_ok(f"@{name}", *self.parameters)
+        return cost
+
+    def wants_registers(self, loop: For | While) -> bool:
+        return not self.is_loop and loop not in self.kernels.cold and _weight([loop]) <= _MOST_WEIGHT
+
+    def in_registers(self, loop: For | While) -> float:
+        """Emit a loop with its tiny kernels inlined, and its small slices on the stack."""
+        touches, written = _touches([loop]), {each for thunk in walk([loop]) for each in _written_by(thunk)}
+        small = [each for each in touches if 0 < each.nbytes <= _SMALL_SLICE][:_MOST_STACK_SLICES]
+        self.on_stack, self.may_inline = {each: Pointer.stack(self.k, each.nbytes, 32) for each in small}, _MOST_INLINED
+        # Only these have memory of their own all through the loop; the others' may be shared.
+        lasting = [x for x in small if x.space is not Space.SCRATCH or touches[x] < self.whole.touches[x]]
+        for each in lasting:
+            self.on_stack[each].copy_from(self.home(each), each.nbytes)
+        cost = self.thunk(loop)
+        for each in filter(written.__contains__, lasting):
+            self.home(each).copy_from(self.on_stack[each], each.nbytes)
+        return cost
+
+
+def _touches(thunks: Sequence[Thunk]) -> Counter[Slice]:
+    return Counter(each for thunk in walk(thunks) for each in slices_of(thunk))
+
+
+def _weight(thunks: Sequence[Thunk]) -> int:
+    return sum([1 + len(slices_of(thunk)) for thunk in walk(thunks)])
+
+
+def _parts(thunks: Sequence[Thunk]) -> Iterator[Sequence[Thunk]]:
+    """Stretches that each fit in one function, or are one thunk."""
+    start = total = 0
+    for i, thunk in enumerate(thunks):
+        weight = _weight([thunk])
+        if total and total + weight > _MOST_WEIGHT:
+            yield thunks[start:i]
+            start, total = i, 0
+        total += weight
+    yield thunks[start:]
+
+
+def _written_by(thunk: Thunk) -> list[Slice]:
+    if isinstance(thunk, Launch | Call):
+        return thunk.outputs
+    return [thunk.destination] if isinstance(thunk, Copy | Fill) else []

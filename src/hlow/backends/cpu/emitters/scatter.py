@@ -1,0 +1,89 @@
+"""Scatter, in place. Windows go in the order of their indices, so colliding updates always give the same result.
+
+Threads share the indices if no two windows can meet. Otherwise each may take a band of the result, look through all
+of the indices, and do the windows that fall in its band.
+"""
+
+from __future__ import annotations
+
+import math
+from contextlib import ExitStack
+from functools import partial
+
+from hlow.backends.cpu.emitters.loops import axes
+from hlow.backends.cpu.emitters.loops.nest import Nest
+from hlow.backends.cpu.emitters.strategy import TASK_COST, Frame, Job, Phase, Strategy
+from hlow.codegen.indices import as_index, counting, value_of
+from hlow.codegen.scatter import Scatter
+from hlow.indexing import MultiIndex, delinearize
+from hlow.ir.dtypes import S64
+from hlow.llvm.values import Value
+
+_INDEX_COST = 6
+_MOST_REGISTERS = 8  # of a window, at a time
+_SIFTED = 256  # indices at a time
+
+
+def strategy(job: Job) -> Strategy:
+    assert job.hero is not None
+    windows = _Windows(job, Scatter(job.hero))
+    units, cost = math.prod(windows.shared), windows.count * (_INDEX_COST + windows.cost)
+    # A band is worth having while its windows cost more than looking through the indices does.
+    bands = min(job.options.threads or job.target.cores, int(cost / TASK_COST), int(windows.cost / _INDEX_COST))
+    if units == 1 and bands > 1 and (axis := windows.banded_axis) is not None:
+        phase = Phase(partial(windows.emit_bands, axis, bands), bands, cost / bands)
+        return Strategy("scatter in bands", [phase], local_bytes=_SIFTED * S64.itemsize)
+    return Strategy("scatter", [Phase(windows.emit, units, cost / units)])
+
+
+class _Windows:
+    def __init__(self, job: Job, scatter: Scatter) -> None:
+        self.scatter, lanes, sizes = scatter, axes.register_lanes(job.fusion, job.target), scatter.window_sizes
+        inner = max((d for d, size in enumerate(sizes) if size > 1), default=None)
+        self.nest = Nest(sizes, {} if inner is None else {inner: min(sizes[inner], _MOST_REGISTERS * lanes)})
+        self.count, self.cost = math.prod(scatter.batch_sizes), 3 * math.prod(sizes) / lanes
+        self.shared = scatter.batch_sizes[: scatter.independent_axes]
+
+    @property
+    def banded_axis(self) -> int | None:
+        """An indexed axis of the result, along which a window is one element."""
+        scatter = self.scatter
+        indexed = [d for d in scatter.attrs["scatter_dims_to_operand_dims"] if scatter.extent.get(d, 1) == 1]
+        return max(indexed, key=scatter.dims.__getitem__, default=None)
+
+    def emit(self, frame: Frame) -> None:
+        k, sizes = frame.k, self.scatter.batch_sizes
+        with k.loop(frame.begin, frame.end) as unit, ExitStack() as loops:
+            batch = delinearize(as_index(unit, 0, math.prod(self.shared) - 1), self.shared)
+            batch += tuple([loops.enter_context(counting(k, 0, size)) for size in sizes[len(self.shared) :]])
+            self._update(frame, batch)
+
+    def emit_bands(self, axis: int, bands: int, frame: Frame) -> None:
+        k, scatter = frame.k, self.scatter
+        low, high = (edge * scatter.dims[axis] // bands for edge in (frame.begin, frame.end))
+
+        def batch(number: Value) -> MultiIndex:
+            return delinearize(as_index(number, 0, self.count - 1), scatter.batch_sizes)
+
+        with k.loop(0, self.count, _SIFTED) as first:
+            # Listing the band's windows first takes no branch, which would be guessed wrong half of the time.
+            listed = k.variable(k.constant(0, S64))
+            with k.loop(first, k.min(first + _SIFTED, self.count)) as number:
+                start = value_of(k, scatter.starts(frame.element, batch(number))[0][axis], S64)
+                frame.local.at(listed.get(), S64).store(number)
+                listed.set(listed.get() + ((start >= low) & (start < high)).cast(S64))
+            with k.loop(0, listed.get()) as i:
+                self._update(frame, batch(frame.local.at(i, S64).load(S64)))
+
+    def _update(self, frame: Frame, batch: MultiIndex) -> None:
+        scatter, e = self.scatter, frame.element
+        starts, inside = scatter.starts(e, batch)
+
+        def update(offsets: MultiIndex) -> None:
+            source, destination = scatter.positions(batch, offsets, starts)
+            operands = [output[destination] for output in frame.outputs] + [e(x, source) for x in scatter.updates]
+            for output, value in zip(frame.outputs, e.call(scatter.combiner, operands)):
+                output[destination] = value
+
+        with frame.k.when(inside):
+            self.nest.emit(frame.k, None, update, may_repeat=False)

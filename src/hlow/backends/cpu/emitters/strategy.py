@@ -1,0 +1,118 @@
+"""What a CPU emitter declares about a fusion, and what it is handed to emit it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from hlow.analysis.accesses import results_at
+from hlow.codegen.arrays import Buffer
+from hlow.codegen.elemental import Elemental
+from hlow.indexing import MultiIndex
+from hlow.indexing.rounding import ceil_div, round_up
+from hlow.ir import Computation, Dims, Node
+from hlow.llvm.builder import Kernel
+from hlow.llvm.pointers import Pointer
+from hlow.llvm.target import Target
+from hlow.llvm.values import Value
+from hlow.options import Options
+
+# Vector instructions, roughly, that are worth handing to another thread: some 10 microseconds.
+TASK_COST = 30_000
+
+
+@dataclass(frozen=True)
+class Job:
+    """A fusion to emit. Its parameters are the kernel's inputs, and its results the outputs."""
+
+    fusion: Computation
+    hero: Node | None  # the instruction, within the fusion, that picks the emitter
+    target: Target
+    options: Options
+    # If not 0, the kernel is a stage of a row pipeline. Each output is then this many equal stretches of memory,
+    # and the strategy must be one phase with no shared scratch, whose unit i makes stretch i.
+    rows: int = 0
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The function that does units `begin` to `end` of a phase."""
+
+    k: Kernel
+    fusion: Computation
+    element: Elemental  # reads `inputs`, and computes whatever else the fusion holds
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Buffer]
+    shared: Pointer  # scratch that all phases and threads see
+    local: Pointer  # scratch of this thread's own; it does not outlast the call
+    begin: Value
+    end: Value
+    imported: Callable[[str], Pointer]  # a library's function, such as "lapack.dgetrf"
+
+    @property
+    def limits(self) -> tuple[Value, Value] | None:
+        """`begin` and `end`, unless this one call does every unit."""
+        return None if self.end.constant is not None else (self.begin, self.end)
+
+    @property
+    def reads_outputs(self) -> bool:
+        """Whether the kernel reads an input that it overwrites in place."""
+        return any(not buffer.pointer.readonly for buffer in self.inputs)
+
+    def store_results(self, node: Node, at: MultiIndex, *values: Value) -> None:
+        """Given an element of the hero, compute the fusion's epilogue and store its results."""
+        # The epilogue wants only this element, though through reshapes it may spell the position another way.
+        self.element.sources[node] = lambda _: values
+        self.element.define(node, at, *values)
+        self.store_all(at, next(node.type.leaves()).dims)
+
+    def store_all(self, at: MultiIndex, dims: Dims) -> None:
+        """Store the element of each result that is at this position in `dims`. All loads come before any store."""
+        wanted = results_at(self.fusion, at, dims)
+        values = [self.element(choice.operand, choice.position) for choice in wanted]
+        for output, choice, value in zip(self.outputs, wanted, values):
+            output[choice.position] = value
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    """Independent units of work. How they are grouped into tasks depends on shapes alone, never on threads."""
+
+    emit: Callable[[Frame], None]
+    units: int = 1
+    unit_cost: float = 0  # in vector instructions
+    multiple: int = 1  # `begin` is always a multiple of this, and so is `end` unless it is the last
+    own_share: float = 1  # of the cost; the rest is in the subroutines, libraries or stages that it calls
+    stages: Sequence[Phase] = ()  # of a row pipeline
+
+    @property
+    def cost(self) -> float:
+        return self.units * self.unit_cost
+
+    @property
+    def grain(self) -> int:
+        """Units to a task."""
+        return round_up(max(1, min(int(TASK_COST / max(self.unit_cost, 1e-3)), ceil_div(self.units, 2))), self.multiple)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether there is enough work to involve other threads, if they are awake."""
+        return self.units > self.grain and self.cost >= TASK_COST / 2
+
+    @property
+    def is_worth_waking(self) -> bool:
+        return self.is_shared and self.cost >= 1.5 * TASK_COST
+
+    @property
+    def tasks(self) -> int:
+        return ceil_div(self.units, self.grain) if self.is_shared else 1
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """How a fusion runs: phases, one after another, and the scratch that they need (64-byte aligned)."""
+
+    name: str
+    phases: Sequence[Phase]
+    shared_bytes: int = 0
+    local_bytes: int = 0

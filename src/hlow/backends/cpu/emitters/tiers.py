@@ -1,0 +1,69 @@
+"""Which functions are *cold*: so small a part of a program's time that optimising them would not show.
+
+LLVM compiles those in about a third of the time, into code that is up to a few times slower. Most of a model's
+functions are cold, since its time goes to the inner loops of its matrix products.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from hlow.backends.cpu.emitters.strategy import Phase, Strategy
+from hlow.buffers.thunks import For, Launch, Switch, Thunk, While, sequences_in, slices_of
+from hlow.ir import Node
+
+Function = Phase | For | While  # a loop stands for the function that calls its kernels
+
+_COLD_SHARE = 0.02  # of the time, for all cold functions together
+_UNNOTICED = 200  # instructions, beside the cost of any call of a program
+_CALL_COST = 10  # instructions
+_ARGUMENT_COST = 3
+
+
+def cold_functions(thunks: Sequence[Thunk], strategy_of: Callable[[Node], Strategy], cores: int) -> set[Function]:
+    """A function must be cold wherever it is called."""
+    regions = [_Region(thunks, (), _UNNOTICED)]
+    cold, hot = set[Function](), set[Function]()
+    while regions:
+        region = regions.pop()
+        region.survey(strategy_of, cores)
+        regions += region.inner
+        spent = 0.0
+        for function, time in sorted(region.own_times.items(), key=lambda item: item[1]):
+            spent += time
+            (cold if spent <= region.allowance + _COLD_SHARE * region.time else hot).add(function)
+    return cold - hot
+
+
+class _Region:
+    """Thunks that run a known number of times for each other. A `while` or a branch is judged against itself alone."""
+
+    def __init__(self, thunks: Sequence[Thunk], loops: tuple[For | While, ...], allowance: float = 0) -> None:
+        self.pending = [(thunk, 1, loops) for thunk in thunks]  # with its trips, and the loops around it
+        self.allowance, self.time = allowance, 0.0
+        self.own_times: dict[Function, float] = defaultdict(float)
+        self.inner: list[_Region] = []
+
+    def survey(self, strategy_of: Callable[[Node], Strategy], cores: int) -> None:
+        while self.pending:
+            thunk, trips, loops = self.pending.pop()
+            loops = (*loops, thunk) if isinstance(thunk, For | While) else loops
+            for loop in loops:
+                self.own_times[loop] += trips * (_CALL_COST + _ARGUMENT_COST * len(slices_of(thunk)))
+            match thunk:
+                case Launch():
+                    self._add(strategy_of(thunk.node), trips, cores)
+                case For(count, body):
+                    self.pending += [(each, trips * count, loops) for each in body]
+                case While(condition, _, body):
+                    self.inner.append(_Region([*condition, *body], loops))
+                case Switch():
+                    self.inner += [_Region(branch, loops) for branch in sequences_in(thunk)]
+
+    def _add(self, strategy: Strategy, trips: int, cores: int) -> None:
+        for phase in strategy.phases:
+            threads = min(cores, phase.tasks)
+            self.time += trips * phase.cost / threads
+            for part in (phase, *phase.stages):
+                self.own_times[part] += trips * (_CALL_COST + part.cost * part.own_share / threads)

@@ -1,0 +1,1 @@
+"""The passes that only a CPU wants. In XLA: xla/backends/cpu/transforms."""

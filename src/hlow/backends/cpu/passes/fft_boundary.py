@@ -1,0 +1,61 @@
+"""Transforms that read a program's arguments, or write its results, as the pairs that they are in memory."""
+
+from __future__ import annotations
+
+from hlow.ir import Computation, Node, Op, TupleShape, build
+from hlow.ir.library_calls import SHORT_FFT
+
+
+def transform_pairs(entry: Computation) -> Computation:
+    """Save the passes that would split a complex argument and join a complex result. Runs before `split_complex`.
+
+    Before:
+        parts = (f32[8], f32[8]) routine(real(z), imag(z), roots)
+        ROOT w = c64[8] complex(parts.0, parts.1)
+    After:
+        ROOT w = (c64[8]) routine(z, roots)
+    """
+    if not any(map(_is_transform, entry.nodes)):
+        return entry
+    new: dict[Node, Node] = {}
+    for old in entry.nodes:
+        operands = [new[x] for x in old.operands]
+        if _is_transform(old) and (argument := _split_argument(old)):
+            operands = [argument, operands[-1]]
+        if source := _joined_transform(old, entry):
+            routine = Node(Op.LIBRARY_CALL, new[source].operands, source.attrs, TupleShape((old.type,)), source.origin)
+            new[old] = build.element(routine, 0)
+        else:
+            new[old] = old.with_operands(operands) if operands else old
+    return Computation(entry.name, entry.parameters, new[entry.root], [new[x] for x in entry.effects])
+
+
+def _is_transform(node: Node) -> bool:
+    return node.op is Op.LIBRARY_CALL and node.attrs["name"] == SHORT_FFT
+
+
+def _back_through_reshapes(x: Node) -> list[Node]:
+    chain = [x]
+    while chain[-1].op is Op.RESHAPE:
+        chain += chain[-1].operands
+    return chain
+
+
+def _split_argument(transform: Node) -> Node | None:
+    """The argument whose parts a transform reads."""
+    match [_back_through_reshapes(x)[-1] for x in transform.operands]:
+        case [Node(Op.REAL, [z]), Node(Op.IMAG, [same]), _] if z is same and z.dtype.is_complex:
+            return z if z.op is Op.PARAMETER else None
+    return None
+
+
+def _joined_transform(node: Node, entry: Computation) -> Node | None:
+    """The transform whose results are only the parts of `node`, which is only a result."""
+    if node.op is not Op.COMPLEX or entry.users[node] != [entry.root] or entry.root.op is not Op.TUPLE:
+        return None
+    real, imag = map(_back_through_reshapes, node.operands)
+    match real[-1], imag[-1]:
+        case Node(Op.GET_TUPLE_ELEMENT, [x], {"index": 0}), Node(Op.GET_TUPLE_ELEMENT, [same], {"index": 1}):
+            if x is same and _is_transform(x) and all(len(entry.users[each]) == 1 for each in real + imag):
+                return x
+    return None

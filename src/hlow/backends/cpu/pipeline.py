@@ -1,0 +1,78 @@
+"""The CPU's pipeline, top to bottom: passes, buffer assignment and code generation. In XLA: CpuCompiler."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hlow.backends.code import Emitted
+from hlow.backends.compilation import Compilation
+from hlow.backends.cpu.emitters.caller import overwritten_by
+from hlow.backends.cpu.emitters.kernels import Kernels
+from hlow.backends.cpu.emitters.program import Probe, emit_program
+from hlow.backends.cpu.passes.expanders import cpu_expanders
+from hlow.backends.cpu.passes.fft_boundary import transform_pairs
+from hlow.backends.cpu.runtime.abi import Program
+from hlow.buffers import make_plan
+from hlow.buffers.thunks import Launch, Plan, Thunk, walk
+from hlow.ir import Computation
+from hlow.llvm.builder import Unit
+from hlow.llvm.target import Target
+from hlow.passes.dots.lowering import lower_dots
+from hlow.passes.expanders import expand
+from hlow.passes.expanders.split_complex import split_complex
+from hlow.passes.fma_contraction import contract_to_fma
+from hlow.passes.fusion import fuse
+from hlow.passes.runner import Pass
+from hlow.passes.simplify import simplify
+from hlow.system.progress import stage
+
+
+def passes(compilation: Compilation, target: Target) -> list[Pass]:
+    options = compilation.options
+    return [
+        *compilation.first_passes,
+        Pass("expand", lambda x: expand(x, cpu_expanders(target))),
+        # While the complex arguments and results are still whole.
+        Pass("fft-boundary", transform_pairs),
+        # After the expanders, which may use complex numbers.
+        Pass("split-complex", split_complex),
+        # Algebraic simplification, constant folding, CSE, DCE and LICM.
+        Pass("simplify", simplify, is_idempotent=True),
+        # Once transposes and constants have settled.
+        Pass("lower-dots", lambda x: lower_dots(x, target, options)),
+        # Hoists and folds the packing of dots' operands.
+        Pass("simplify", simplify, is_idempotent=True),
+        # After CSE has merged equal values, and before fusion repeats any.
+        Pass("fma-contraction", contract_to_fma),
+        Pass("fuse", lambda x: fuse(x, target)),
+    ]
+
+
+def generate(compilation: Compilation, target: Target, probe: Probe | None = None) -> CpuCode:
+    """`probe` emits code around each thunk, for a profiler."""
+    fused = compilation.run(passes(compilation, target))
+    with stage("emit"):
+        # Each fusion's emitter is chosen first, since that settles how much scratch memory it needs.
+        kernels = Kernels(Unit(target), compilation.options)
+        plan = make_plan(fused, lambda fusion: kernels.strategy(fusion).shared_bytes, compilation.donated)
+        return CpuCode(fused, target, plan, kernels, emit_program(plan, kernels, probe))
+
+
+@dataclass
+class CpuCode:
+    fused: Computation
+    target: Target
+    plan: Plan
+    kernels: Kernels
+    program: Program
+
+    @property
+    def text(self) -> str:
+        return self.program.text
+
+    def emitted(self) -> dict[Thunk, Emitted]:
+        return {thunk: self._emitted(thunk) for thunk in walk(self.plan.thunks) if isinstance(thunk, Launch)}
+
+    def _emitted(self, thunk: Launch) -> Emitted:
+        functions = self.kernels.functions(thunk.node, overwritten=overwritten_by(thunk))
+        return Emitted(self.kernels.strategy(thunk.node).name, [each.symbol for each in functions])

@@ -1,0 +1,47 @@
+"""What the runtime knows about a program and about one call of it."""
+
+from __future__ import annotations
+
+from hlow.backends.cpu.runtime.abi import Slot
+from hlow.ir.dtypes import S32, S64
+from hlow.llvm.runtime_functions import WORD, RuntimeFunction
+from hlow.llvm.structs import Field, Record, Space
+from hlow.llvm.values import Value
+
+_X86_FLUSH = 0x8040  # MXCSR: flush to zero, and denormals are zero
+_ARM_FLUSH = 1 << 24  # FPCR: flush to zero
+
+
+class Settings(Record):
+    """One loaded program."""
+
+    context = Space(len(Slot) * WORD)  # each call starts from a copy
+    run = Field()
+    scratch_bytes = Field()
+    local_bytes = Field()  # of each thread; theirs lie one after another
+    threads = Field()
+    flushes = Field()  # whether subnormals count as zero
+    server = Field()  # the Python function that does its host calls
+    random_state = Space(16, align=16)
+
+
+def settings_of(k: RuntimeFunction, context: Value) -> Settings:
+    return Settings(k.load(context + Slot.PROGRAM * WORD))
+
+
+def set_flushing(k: RuntimeFunction, flushes: Value) -> Value:
+    """Make this thread flush subnormals or keep them, and tell which it did before."""
+    if k.target.is_x86:
+        bits, saved = _X86_FLUSH, k.stack(1)
+        k.do(k.call_text("void", "@llvm.x86.sse.stmxcsr", k.pointer(saved)))
+        old = k.load(saved, S32)
+    else:
+        bits, old = _ARM_FLUSH, k.here(S64, 1, k.call_text("i64", "@llvm.aarch64.get.fpcr"))
+    new = k.select(flushes.ne(0), old | bits, old & ~bits)
+    with k.when(new.ne(old)):
+        if k.target.is_x86:
+            k.store(saved, new, S32)
+            k.do(k.call_text("void", "@llvm.x86.sse.ldmxcsr", k.pointer(saved)))
+        else:
+            k.do(k.call_text("void", "@llvm.aarch64.set.fpcr", new))
+    return old & bits

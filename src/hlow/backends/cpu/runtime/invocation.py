@@ -1,0 +1,126 @@
+"""One call of a program: its context and arena, its calls back into Python, and Ctrl-C.
+
+A Python exception is left set on the calling thread, and the status says that there is one.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hlow.backends.cpu.runtime.abi import Slot, Status
+from hlow.backends.cpu.runtime.context import Settings, set_flushing, settings_of
+from hlow.backends.cpu.runtime.memory import allocate, release
+from hlow.backends.cpu.runtime.thread_pool import start_thread
+from hlow.buffers.alignment import ALIGNMENT
+from hlow.ir.dtypes import S32
+from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, immortal
+from hlow.llvm.structs import Field, Record
+from hlow.llvm.values import Value
+from hlow.system import cancellation
+
+_STACK_ARENA = 1 << 13  # bytes
+_POLL_MICROSECONDS = 200_000
+
+
+class Alarm(Record):
+    """Python handles signals only on its main thread, and only when asked: this says when a loop there should ask."""
+
+    is_due = Field(S32)
+    main_thread = Field()
+
+
+ALARM = Alarm.forever()
+_STOP_FLAG = ctypes.addressof(immortal(cancellation.IS_ANY_ASKED))  # what a loop on any other thread watches
+
+
+def invoke(k: RuntimeFunction, address: Value, inputs: Value, outputs: Value) -> Value:
+    """Run the program whose Settings are at `address`, and give its Status. The GIL may be held or not."""
+    settings, context = Settings(address), k.stack(len(Slot))
+    small = k.stack(_STACK_ARENA // WORD, ALIGNMENT)
+    nbytes, arena = settings.scratch_bytes + settings.threads * settings.local_bytes, k.variable(small)
+    with k.when(nbytes > _STACK_ARENA):
+        arena.set(k.call(allocate, nbytes))
+    scratch = arena.get()
+    k.return_if(scratch.eq(0), Status.OUT_OF_MEMORY)
+
+    k.call("memcpy", context, settings.context, len(Slot) * WORD)
+    k.store(context + Slot.LOCAL * WORD, scratch + settings.scratch_bytes)
+    k.store(context + Slot.CANCEL * WORD, _flag_to_watch(k))
+    with _flushing(k, settings.flushes):
+        status = k.call(settings.run, context, inputs, outputs, scratch, returns=S32)
+    with k.when(scratch.ne(small)):
+        k.call(release, scratch)
+    return status
+
+
+def call_host(k: RuntimeFunction, context: Value, request: Value, addresses: Value) -> Value:
+    return _status_of_python(k, settings_of(k, context).server, request, addresses)
+
+
+def _status_of_python(k: RuntimeFunction, function: Word, *numbers: Word) -> Value:
+    with _flushing(k, 0), holding_gil(k):
+        result = call_python(k, function, *numbers)
+        k.call("Py_DecRef", result)
+    return k.choose(result.eq(0), Status.HOST_ERROR, Status.OK)
+
+
+def poll(k: RuntimeFunction, context: Value) -> Value:
+    """Run Python's signal handlers, and set the alarm again. So it ticks only while some loop is running."""
+    with k.when(~_is_main_thread(k)):
+        k.return_(_status_of_python(k, id(immortal(cancellation.check))))
+    alarm = ALARM.seen_by(k)
+    alarm.is_due = 0
+    with k.when(~start_thread(k, _ring_later, 0)):
+        alarm.is_due = 1
+    with _flushing(k, 0), holding_gil(k):
+        has_raised = k.call("PyErr_CheckSignals", returns=S32).ne(0)
+    return k.choose(has_raised, Status.INTERRUPTED, Status.OK)
+
+
+def _flag_to_watch(k: RuntimeFunction) -> Value:
+    return k.choose(_is_main_thread(k), ALARM.seen_by(k).place_of("is_due"), _STOP_FLAG)
+
+
+def _is_main_thread(k: RuntimeFunction) -> Value:
+    return k.call("pthread_self").eq(ALARM.seen_by(k).main_thread)
+
+
+def _ring_later(k: RuntimeFunction, unused: Value) -> None:
+    k.call("usleep", _POLL_MICROSECONDS)
+    ALARM.seen_by(k).is_due = 1
+
+
+@contextmanager
+def holding_gil(k: RuntimeFunction) -> Iterator[None]:
+    state = k.call("PyGILState_Ensure", returns=S32)
+    yield
+    k.call("PyGILState_Release", state)
+
+
+def call_python(k: RuntimeFunction, function: Word, *numbers: Word) -> Value:
+    """Emit a call of a Python function on integers. It gives a new reference, or 0 after an exception."""
+    arguments = k.call("PyTuple_New", len(numbers))
+    for i, number in enumerate(numbers):
+        k.call("PyTuple_SetItem", arguments, i, k.call("PyLong_FromLongLong", number))
+    result = k.call("PyObject_CallObject", function, arguments)
+    k.call("Py_DecRef", arguments)
+    return result
+
+
+@contextmanager
+def _flushing(k: RuntimeFunction, flushes: Word) -> Iterator[None]:
+    before = k.call(set_flushing, flushes)
+    yield
+    k.call(set_flushing, before)
+
+
+def _reset_alarm() -> None:
+    ALARM.fill(is_due=1, main_thread=threading.main_thread().ident or 0)
+
+
+_reset_alarm()
+os.register_at_fork(after_in_child=_reset_alarm)

@@ -1,0 +1,108 @@
+"""A compiled program, linked and given all that its context needs."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hlow.backends.cpu.runtime.abi import Program, Slot
+from hlow.backends.cpu.runtime.context import Settings
+from hlow.backends.cpu.runtime.invocation import call_host, invoke, poll
+from hlow.backends.cpu.runtime.memory import LARGEST
+from hlow.backends.cpu.runtime.thread_pool import MOST_THREADS, parallel_for
+from hlow.buffers.alignment import ALIGNMENT, aligned
+from hlow.ir import Computation, Shape
+from hlow.ir.host_calls import INITIAL_RNG_STATE, HostServices
+from hlow.ir.trees import Array
+from hlow.llvm.linker import Library, link
+from hlow.llvm.machine_code import initialise_llvm
+from hlow.llvm.runtime_functions import WORD, address_in, addresses_of
+from hlow.llvm.structs import Words, words_at
+from hlow.llvm.target import Target
+from hlow.options import Options
+from hlow.system.capsules import pointer_in
+from hlow.system.resources import usable_threads
+
+_LARGEST_REALIGNED = 1 << 24  # bytes; a copy of a larger constant costs more than its alignment saves
+
+
+class LoadedProgram:
+    """While this lasts, `invoke` may be called on the address of its `settings`, from any number of threads."""
+
+    def __init__(
+        self, program: Program, target: Target, options: Options, host: HostServices, objects: Sequence[bytes] = ()
+    ) -> None:
+        """`objects` are the program's machine code, if that has been generated already."""
+        for request in program.requests:
+            host.check(request)
+        initialise_llvm()
+        library = Library(objects, ["run"]) if objects else link(program.text, target, ["run"])
+        constants = [_aligned(constant) for constant in program.constants]
+        addresses, imports = Words(map(address_in, constants)), Words(map(_imported, program.imports))
+        server = functools.partial(_serve, host, program.requests)
+        self.is_brief = program.is_brief
+        self.settings = settings = Settings.new(
+            run=library.address("run"),
+            scratch_bytes=_padded(program.scratch_bytes),
+            local_bytes=_padded(program.local_bytes),
+            threads=min(options.threads or usable_threads(), MOST_THREADS) if program.is_parallel else 1,
+            flushes=options.flush_subnormals,
+            server=id(server),
+        )
+        ctypes.c_int64.from_address(settings.random_state).value = INITIAL_RNG_STATE
+        services = addresses_of(parallel_for, call_host, poll, invoke)
+        context = {
+            **dict(zip((Slot.PARALLEL_FOR, Slot.CALL_HOST, Slot.POLL), services)),
+            Slot.CONSTANTS: addresses.address,
+            Slot.IMPORTS: imports.address,
+            Slot.RANDOM_STATE: settings.random_state,
+            Slot.PROGRAM: settings.address,
+        }
+        for slot, word in context.items():
+            ctypes.c_int64.from_address(settings.context + slot * WORD).value = word
+        self._memory = library, constants, addresses, imports, server
+
+
+def array_at(address: int, shape: Shape) -> Array:
+    """A view of memory that something else owns."""
+    if not shape.size:
+        return np.empty(shape.dims, shape.dtype.numpy)
+    return np.asarray(_Bytes(address, shape.nbytes)).view(shape.dtype.numpy).reshape(shape.dims)
+
+
+class _Bytes:
+    def __init__(self, address: int, nbytes: int) -> None:
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": (address, False)}
+
+
+def _serve(host: HostServices, requests: Sequence[Computation], number: int, addresses: int) -> None:
+    request = requests[number]
+    operands = [leaf for shape in request.parameter_shapes for leaf in shape.leaves()]
+    shapes = [*operands, *request.result_shape.leaves()]
+    arrays = [array_at(address, shape) for address, shape in zip(words_at(addresses, len(shapes)), shapes)]
+    host.call(request, arrays[: len(operands)], arrays[len(operands) :])
+
+
+def _imported(name: str) -> int:
+    library, _, function = name.partition(".")
+    return pointer_in(importlib.import_module(f"scipy.linalg.cython_{library}").__pyx_capi__[function])
+
+
+def _aligned(constant: np.ndarray[Any, Any]) -> Array:
+    """The constant, starting on a cache line, so that no vector load straddles two."""
+    if constant.nbytes <= ALIGNMENT or constant.nbytes > _LARGEST_REALIGNED or address_in(constant) % ALIGNMENT == 0:
+        return np.require(constant, requirements=["C", "A"])
+    memory = np.empty(constant.nbytes + ALIGNMENT, np.uint8)
+    copy: Array = memory[-address_in(memory) % ALIGNMENT :][: constant.nbytes].view(constant.dtype)
+    copy[:] = constant.reshape(-1)
+    return copy
+
+
+def _padded(nbytes: int) -> int:
+    """Whole cache lines. What could never be allocated stays so, but does not overflow a word."""
+    return min(aligned(nbytes), LARGEST // MOST_THREADS)

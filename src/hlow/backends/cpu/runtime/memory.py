@@ -1,0 +1,131 @@
+"""Memory for results and scratch. Large blocks are recycled, since page faults cost more than most kernels.
+
+There is a list of free blocks for each size class, eight classes to a power of two.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hlow.buffers.alignment import ALIGNMENT
+from hlow.llvm.runtime_functions import WORD, RuntimeFunction
+from hlow.llvm.structs import Field, Record, Space
+from hlow.llvm.values import Value
+from hlow.system.resources import swap_space, usable_memory
+
+LEAST_RECYCLED = 1 << 13  # bytes; malloc is as good for anything smaller
+LARGEST = 1 << 60
+_LEAST_ON_HUGE_PAGES = 1 << 22
+_STEP_BITS = 3
+_CLASSES = 64 << _STEP_BITS
+
+
+class Header(Record):
+    """What lies just before a block."""
+
+    start = Field()  # what malloc gave
+    capacity = Field()
+    free_list = Field()  # where it goes when released; 0 for a small block
+    next = Field()
+
+
+class Recycler(Record):
+    lock = Field(atomic=True)
+    held = Field()  # bytes on the lists
+    lists = Space(_CLASSES * WORD)
+    limit = Field()  # of `held`
+    largest = Field()  # of a block
+
+
+def _new_recycler() -> Recycler:
+    memory, swap = usable_memory(), swap_space()
+    # Linux grants a block that is beyond a container's quota, and kills the process that then writes to it.
+    return Recycler.forever(limit=min(memory // 8, 4 << 30), largest=LARGEST if swap is None else memory + swap)
+
+
+RECYCLER = _new_recycler()
+
+
+def allocate(k: RuntimeFunction, nbytes: Value) -> Value:
+    """An aligned block, or 0 if there is no memory for it."""
+    with k.when(nbytes < LEAST_RECYCLED):
+        k.return_(k.call(_fresh, nbytes, 0))
+    recycler = RECYCLER.seen_by(k)
+    k.return_if(nbytes > recycler.largest, 0)
+    shift = 63 - _STEP_BITS - k.intrinsic("ctlz", nbytes - 1, flags=["i1 false"])
+    steps = (nbytes - 1) >> shift  # from 8 to 15
+    capacity, free_list = (steps + 1) << shift, recycler.lists + ((shift << _STEP_BITS) + steps) * WORD
+    with _locked(k):
+        block = k.load(free_list)
+        with k.when(block.ne(0)):
+            k.store(free_list, _header(block).next)
+            recycler.held -= capacity
+    k.return_if(block.ne(0), block)
+    block = k.call(_fresh, capacity, free_list)
+    k.return_if(block.ne(0), block)
+    k.call(trim)
+    return k.call(_fresh, capacity, free_list)
+
+
+def release(k: RuntimeFunction, block: Value) -> None:
+    recycler, header = RECYCLER.seen_by(k), _header(block)
+    with k.when(header.free_list.eq(0) | (header.capacity > recycler.limit)):
+        k.call("free", header.start)
+        k.return_(0)
+    # Starting afresh drops the sizes that are no longer used; those that are soon come back.
+    with k.when(recycler.held + header.capacity > recycler.limit):
+        k.call(trim)
+    with _locked(k):
+        header.next = k.load(header.free_list)
+        k.store(header.free_list, block)
+        recycler.held += header.capacity
+
+
+def trim(k: RuntimeFunction) -> None:
+    """Give every free block back to the system."""
+    recycler = RECYCLER.seen_by(k)
+    with _locked(k):
+        with k.loop(recycler.lists, recycler.lists + _CLASSES * WORD, WORD) as free_list, k.repeat() as leave_if:
+            block = k.load(free_list)
+            leave_if(block.eq(0))
+            k.store(free_list, _header(block).next)
+            k.call("free", _header(block).start)
+        recycler.held = 0
+
+
+def _fresh(k: RuntimeFunction, capacity: Value, free_list: Value) -> Value:
+    start = k.call("malloc", capacity + (Header.nbytes + ALIGNMENT))
+    k.return_if(start.eq(0), 0)
+    block = (start + (Header.nbytes + ALIGNMENT - 1)) & -ALIGNMENT
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with k.when(capacity >= _LEAST_ON_HUGE_PAGES):
+            k.call("madvise", block & -mmap.PAGESIZE, capacity, mmap.MADV_HUGEPAGE)
+    _header(block).fill(start=start, capacity=capacity, free_list=free_list)
+    return block
+
+
+def _header(block: Value) -> Header:
+    return Header(block - Header.nbytes)
+
+
+@contextmanager
+def _locked(k: RuntimeFunction) -> Iterator[None]:
+    recycler = RECYCLER.seen_by(k)
+    with k.repeat() as leave_if:
+        leave_if(k.compare_and_swap(recycler.place_of("lock"), 0, 1))
+        k.call("sched_yield")
+    yield
+    recycler.lock = 0
+
+
+def _after_fork() -> None:
+    if RECYCLER.lock:  # a thread that no longer exists was changing the lists
+        limit, largest = RECYCLER.limit, RECYCLER.largest
+        RECYCLER.clear()
+        RECYCLER.fill(limit=limit, largest=largest)
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,37 @@
+"""Thin convolutions with short sums, such as depthwise ones: a thread sums the taps of a few neighbouring results."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import partial
+
+from hlow.analysis.matmuls import Convolution
+from hlow.backends.gpu.emitters.loop import over_elements
+from hlow.backends.gpu.emitters.strategy import Frame, Job, Strategy
+from hlow.codegen.convert import convert
+from hlow.codegen.indices import counting, holds, lanes_of
+from hlow.indexing import Index, MultiIndex, delinearize, maps
+
+
+def strategy(job: Job, conv: Convolution) -> Strategy:
+    return Strategy("direct convolution", [over_elements(job, conv.node.dims, partial(_emit, conv))])
+
+
+def input_element(conv: Convolution, at: MultiIndex) -> maps.Choice | None:
+    """What is at a position in the dilated input; it counts as zero unless its bounds hold."""
+    apart = {d: w.base_dilation for d, w in zip(conv.axes.input_spatial, conv.node.attrs["window"])}
+    return maps.undilated(conv.input, [(index, apart.get(d, 1)) for d, index in enumerate(at)])
+
+
+def _emit(conv: Convolution, frame: Frame, offset: Index) -> None:
+    k, dtype, axes, at = frame.k, conv.accumulator, conv.axes, delinearize(offset, conv.node.dims)
+    feature, total = at[axes.output_feature], k.variable(k.constant(0, dtype, lanes_of(offset)))
+    with ExitStack() as loops:
+        steps = [loops.enter_context(counting(k, 0, conv.kernel.dims[d])) for d in conv.step_axes]
+        tap = (*steps[: axes.kernel_output], feature, *steps[axes.kernel_output :])
+        x = k.constant(0, dtype)
+        if choice := input_element(conv, conv.input_index(at, tap, feature // conv.columns)):
+            x = k.select(holds(k, choice.bounds), convert(frame.element(conv.input, choice.position), dtype), x)
+        total.set(k.multiply_add(x, convert(frame.element(conv.kernel, tap), dtype), total.get()))
+    frame.assume(conv.node, convert(total.get(), conv.node.dtype))
+    frame.store_results(offset, conv.node.shape.size)

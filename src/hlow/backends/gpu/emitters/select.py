@@ -1,0 +1,73 @@
+"""Which emitter makes each fusion."""
+
+from __future__ import annotations
+
+from hlow.analysis.heroes import hero_of, long_reduction_of
+from hlow.backends.gpu.dialects import PARAMETER_BYTES
+from hlow.backends.gpu.emitters import (
+    gemm,
+    loop,
+    random_state,
+    scan,
+    scatter,
+    select_and_scatter,
+    slices,
+    sort,
+    stages,
+    transpose,
+)
+from hlow.backends.gpu.emitters import reduction as reduce
+from hlow.backends.gpu.emitters.strategy import Job, Kind, Strategy
+from hlow.backends.gpu.targets import Gpu
+from hlow.errors import UnsupportedError
+from hlow.ir import Computation, Node, Op, build
+from hlow.options import Options
+
+_BY_HERO = {
+    Op.CONVOLUTION: gemm.strategy,
+    Op.CUMULATIVE: scan.strategy,
+    Op.DOT: gemm.strategy,
+    Op.DYNAMIC_UPDATE_SLICE: slices.update_strategy,
+    Op.SCATTER: scatter.strategy,
+    Op.SELECT_AND_SCATTER: select_and_scatter.strategy,
+    Op.SORT: sort.strategy,
+    Op.TOPK: sort.strategy,
+}
+
+
+def computation_of(node: Node) -> Computation:
+    """What a kernel computes, for a fusion or for the one instruction that is a kernel by itself."""
+    if node.op is Op.RNG_GET_AND_UPDATE_STATE:
+        return Computation("random", [], build.tuple_of([node]))
+    fusion: Computation = node.attrs["calls"]
+    return fusion
+
+
+def strategy_for(node: Node, target: Gpu, options: Options) -> Strategy:
+    if node.op is Op.RNG_GET_AND_UPDATE_STATE:
+        return random_state.strategy(node)
+    job = Job(node.attrs["calls"], target, options)
+    strategy = _chosen(job, node.attrs["kind"], node.attrs["rows"])
+    arrays, most = (
+        len(job.fusion.parameters) + len(job.fusion.results) + len(strategy.scratch),
+        PARAMETER_BYTES // 8 - 1,
+    )
+    if arrays > most:  # one word is left for a phase's numbers
+        message = f"a GPU kernel can take at most {most} arrays, and this instruction's {strategy.name} needs {arrays}"
+        raise UnsupportedError(message, node.span)
+    return strategy
+
+
+def _chosen(job: Job, kind: str, rows: int) -> Strategy:
+    if kind == Kind.GROUP:
+        members = [strategy_for(x, job.target, job.options) for x in stages.stages_of(job.fusion)]
+        return stages.group_strategy(job, members)
+    if kind == Kind.SLICES:
+        return slices.slices_strategy(job)
+    if rows > 1:
+        return stages.pipeline_strategy(job, rows)
+    if hero := hero_of(job.fusion):
+        return _BY_HERO[hero.op](job, hero)
+    if reduction := long_reduction_of(job.fusion):
+        return reduce.strategy(job, reduction, is_transposed=kind == Kind.TRANSPOSED_OUTPUT)
+    return transpose.strategy(job) or loop.strategy(job)

@@ -1,0 +1,85 @@
+"""The pass that hands dots and convolutions to NVIDIA's libraries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from hlow.analysis.matmuls import Convolution, Dot, MatMul
+from hlow.backends.gpu.descriptions import Description, Offer
+from hlow.backends.gpu.passes.offload import convolutions, dots
+from hlow.backends.gpu.passes.offload.epilogues import Liberties, extended
+from hlow.backends.gpu.passes.replacing import Replacements, replaced
+from hlow.errors import DeviceError
+from hlow.ir import Computation, Node, Op
+from hlow.ir.dtypes import C64, F32
+from hlow.options import Options
+from hlow.passes.dots.matrices import is_better_as_loops
+
+_WORTH_A_LIBRARY = 1 << 20  # multiplications; a smaller product gains more by fusing with its neighbours
+
+
+@dataclass(frozen=True)
+class Offload:
+    """Replace each large product, and what a library can do to its result, by a routine that carries a description.
+
+    Before:
+        d = f32[64,96] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={1}
+        b = f32[64,96] broadcast(bias), dimensions={1}
+        y = f32[64,96] add(d, b)
+    After:
+        r = (f32[64,96]) routine(x, w, bias), name=matmul, options={f32[1,64,512]/(32768,512,1) x ... + bias}
+        y = f32[64,96] get-tuple-element(r), index=0
+
+    What the library refuses is offered again with a shorter epilogue, and at last left to a generated kernel.
+    """
+
+    accepts: Callable[[Description], bool]
+    options: Options
+
+    def complex_products(self, computation: Computation) -> Computation:
+        """Runs before they are split into parts."""
+        return replaced(computation, partial(self._replacements, is_complex=True))
+
+    def real_products(self, computation: Computation) -> Computation:
+        """Runs once transposes and constants have settled."""
+        return replaced(computation, partial(self._replacements, is_complex=False))
+
+    def _replacements(self, within: Computation, *, is_complex: bool) -> Replacements:
+        found, taken = {}, set[Node]()
+        for node in within.nodes if self.options.dot_strategy in ("auto", "blas") else ():
+            is_product = node.op in (Op.DOT, Op.CONVOLUTION) and node.dtype.is_complex == is_complex
+            if is_product and (offer := self._accepted(node, within, taken)):
+                found[offer.covered[-1]] = offer.built
+                taken.update(offer.covered)
+        return found
+
+    def _accepted(self, node: Node, within: Computation, taken: set[Node]) -> Offer | None:
+        if not all(x.shape.size for x in (node, *node.operands)) or not self._is_large(MatMul.of(node)):
+            return None
+        is_dot = node.op is Op.DOT
+        plain = dots.offer(Dot(node), within.users[node]) if is_dot else convolutions.offer(Convolution(node))
+        if plain is None:
+            return None
+        is_loose, excess = self._is_loose(node), self.options.excess_precision
+        may_use_tf32 = is_loose and node.operands[0].dtype in (F32, C64)
+        liberties = Liberties(may_approximate=may_use_tf32 or (is_loose and excess), may_skip_roundings=excess)
+        plain = plain.described(may_use_tf32=may_use_tf32, is_tuned=self.options.autotune)
+        offers = extended(plain, within, taken, liberties)
+        if node.dtype is F32 and node.operands[0].dtype.is_narrow_float:  # which cuDNN has no ready kernel for
+            offers[:0] = extended(plain.widened(), within, taken, liberties)
+        try:
+            return next((x for x in reversed(offers) if self.accepts(x.description)), None)
+        except DeviceError as error:
+            instead = 'dot_strategy="packed" needs no library'
+            raise DeviceError(f"{error.message}; {instead}", node.span) from error
+
+    def _is_large(self, product: MatMul) -> bool:
+        work = product.node.shape.size * product.depth
+        is_tiny = isinstance(product, Dot) and is_better_as_loops(product)  # however many there are in the batch
+        return self.options.dot_strategy == "blas" or (work >= _WORTH_A_LIBRARY and not is_tiny)
+
+    def _is_loose(self, node: Node) -> bool:
+        asked = [self.options.matmul_precision, *map(str.lower, node.attrs["operand_precision"])]
+        return "highest" not in asked and node.attrs.get("algorithm", "") in ("", "dot_tf32_tf32_f32")

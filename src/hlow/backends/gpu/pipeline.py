@@ -1,0 +1,70 @@
+"""The GPU's pipeline, top to bottom: passes, buffer assignment and code generation. In XLA: GpuCompiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hlow.backends.compilation import Compilation
+from hlow.backends.gpu.descriptions import Description
+from hlow.backends.gpu.dialects import Thread
+from hlow.backends.gpu.emitters.program import GpuCode
+from hlow.backends.gpu.passes.custom_call_layouts import in_declared_layouts
+from hlow.backends.gpu.passes.expanders import GPU_EXPANDERS
+from hlow.backends.gpu.passes.fusion_merging import merge_fusions
+from hlow.backends.gpu.passes.library_calls import suited_to_libraries
+from hlow.backends.gpu.passes.offload import Offload
+from hlow.backends.gpu.targets import Gpu
+from hlow.ir import Node
+from hlow.passes.dots.lowering import lower_dots
+from hlow.passes.expanders import expand
+from hlow.passes.expanders.split_complex import split_complex
+from hlow.passes.fma_contraction import contract_to_fma
+from hlow.passes.fusion import fuse
+from hlow.passes.runner import Pass
+from hlow.passes.simplify import simplify
+from hlow.system.progress import stage
+
+
+class VendorLibraries(NamedTuple):
+    """What the compiler asks of a device's libraries, such as cuBLASLt and cuDNN."""
+
+    accepts: Callable[[Description], bool]  # whether they can compute a GEMM or a convolution
+    workspace_bytes: Callable[[Node], int] = lambda _: 0  # that a library call needs
+
+
+def passes(compilation: Compilation, target: Gpu, libraries: VendorLibraries) -> list[Pass]:
+    options = compilation.options
+    offload = Offload(libraries.accepts, options)
+    return [
+        *compilation.first_passes,
+        Pass("custom-call-layouts", lambda x: in_declared_layouts(x, compilation.host)),
+        # While an FFT is still HLO's own op.
+        Pass("suit-libraries", suited_to_libraries),
+        Pass("expand", lambda x: expand(x, GPU_EXPANDERS)),
+        # While complex numbers are whole, as cuBLASLt takes them.
+        Pass("offload-complex", offload.complex_products),
+        # After the expanders, which may use complex numbers.
+        Pass("split-complex", split_complex),
+        # Algebraic simplification, constant folding, CSE, DCE and LICM.
+        Pass("simplify", simplify, is_idempotent=True),
+        # Once transposes and constants have settled.
+        Pass("offload", offload.real_products),
+        # What no library took.
+        Pass("lower-dots", lambda x: lower_dots(x, target, options)),
+        Pass("simplify", simplify, is_idempotent=True),
+        # After CSE has merged equal values, and before fusion repeats any.
+        Pass("fma-contraction", contract_to_fma),
+        Pass("fuse", lambda x: fuse(x, target)),
+        # Horizontal fusion, and others that only save launches.
+        Pass("merge-fusions", lambda x: merge_fusions(x, target, options)),
+    ]
+
+
+def generate(
+    compilation: Compilation, target: Gpu, libraries: VendorLibraries, dialect: type[Thread] | None = None
+) -> GpuCode:
+    """`dialect` spells the kernels, in place of the target's own."""
+    fused = compilation.run(passes(compilation, target, libraries))
+    with stage("emit"):
+        return GpuCode(fused, target, compilation.options, compilation.donated, dialect, libraries.workspace_bytes)

@@ -1,0 +1,88 @@
+"""Custom calls and feeds. One runs on the host, on copies; or queues work of its own; or is a kernel in PTX."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hlow.backends.gpu.runtime.driver import Driver, PtxKernel, Work
+from hlow.errors import ShapeError
+from hlow.frontends.hlo.values import as_dictionary
+from hlow.ir import Computation, Node, Op, Shape
+from hlow.ir.host_calls import HostServices, aliased_leaves, declared_operands
+
+PTX_TARGET = "__gpu$xla.gpu.ptx"
+
+
+def for_request(request: Computation, driver: Driver, host: HostServices) -> Work:
+    """The work of a host call, on the addresses of its operands and then its results."""
+    node = request.root
+    if is_ptx(node):
+        kernel, order = _read_ptx_config(node)
+        launch = driver.load_ptx(kernel)
+        return _with_aliases(node, driver, lambda addresses: launch([addresses[i] for i in order], ()))
+    host.check(request)
+    if host.takes_device_memory(request):
+        return _with_aliases(node, driver, lambda addresses: host.call_on_stream(request, driver.stream, addresses))
+    inputs = [leaf for x in node.operands for leaf in x.type.leaves()]
+    return partial(through_host, driver, inputs, list(node.type.leaves()), partial(host.call, request))
+
+
+def through_host(
+    driver: Driver, inputs: Sequence[Shape], outputs: Sequence[Shape], call: Any, at: Sequence[int]
+) -> None:
+    """Run `call(input arrays, output arrays)` on copies."""
+    given, made = ([np.zeros(shape.dims, shape.dtype.numpy) for shape in shapes] for shapes in (inputs, outputs))
+    for array, address in zip(given, at):
+        driver.download(array, address)
+    call(given, made)
+    for array, address in zip(made, at[len(given) :]):
+        driver.upload(address, array)
+
+
+def is_ptx(node: Node) -> bool:
+    return node.op is Op.CUSTOM_CALL and node.attrs["custom_call_target"] == PTX_TARGET
+
+
+def _with_aliases(node: Node, driver: Driver, work: Work) -> Work:
+    """A result that aliases an operand starts as a copy of it, and the call sees that one address for both."""
+    operands, pairs = list(declared_operands(node).leaves()), aliased_leaves(node)
+
+    def run(addresses: Sequence[int]) -> None:
+        addresses = list(addresses)
+        for result, operand in pairs:
+            driver.copy(addresses[len(operands) + result], addresses[operand], operands[operand].nbytes)
+            addresses[operand] = addresses[len(operands) + result]
+        work(addresses)
+
+    return run
+
+
+def _read_ptx_config(node: Node) -> tuple[PtxKernel, list[int]]:
+    """The kernel, and which of the operands and results each of its parameters is."""
+    config = node.attrs["backend_config"]
+    config = as_dictionary(config.strip()) if isinstance(config, str) else config
+    fields = config.as_dict() if config else {}
+
+    def field(name: str, default: Any, least: int = 0) -> Any:
+        value = fields.get(name, default)
+        if type(value) is not type(default) or value == "" or (isinstance(value, int) and not least <= value < 1 << 31):
+            wanted = {str: "text", int: f"a whole number, {least} or more", tuple: "a list"}[type(default)]
+            raise ShapeError(f"{PTX_TARGET} needs a backend_config dictionary whose {name} is {wanted}", node.span)
+        return value
+
+    if field("kernel_type", "ptx") != "ptx":
+        raise ShapeError(f'the kernel_type of {PTX_TARGET} must be "ptx"', node.span)
+    grid, block = ([field(f"{name}_{axis}", 1, least=1) for axis in "xyz"] for name in ("grid", "block"))
+    kernel = PtxKernel(
+        field("kernel_data", ""), field("name", ""), grid, block, field("shared_mem_bytes", 0), node.span
+    )
+    inputs, outputs = (len(list(each.leaves())) for each in (declared_operands(node), node.type))
+    every = range(inputs + outputs)
+    places = field("output_indices", ()) or every[inputs:]
+    if len(places) != outputs or len(others := [i for i in every if i not in places]) != inputs:
+        raise ShapeError(f"output_indices must give {outputs} distinct places among {len(every)} parameters", node.span)
+    return kernel, [[*others, *places].index(i) for i in every]

@@ -1,0 +1,94 @@
+"""One scratch arena, whose bytes are reused as soon as a slice is dead."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from itertools import count
+
+from hlow.buffers.alignment import aligned
+from hlow.buffers.thunks import For, Slice, Space, Thunk, While, sequences_in, slices_of
+
+
+def lay_out_scratch(thunks: list[Thunk]) -> int:
+    """Give every scratch slice its offset, and return the arena's size."""
+    born: dict[int, list[Slice]] = defaultdict(list)
+    dying: dict[int, list[Slice]] = defaultdict(list)
+    for each, (first, last) in _lifetimes(thunks).items():
+        born[first].append(each)
+        dying[last].append(each)
+    arena = _Arena()
+    for time in sorted(born.keys() | dying.keys()):
+        for each in born[time]:
+            each.offset = arena.take(aligned(each.nbytes))
+        for each in dying[time]:
+            arena.give_back(each.offset, aligned(each.nbytes))
+    return arena.size
+
+
+def _lifetimes(thunks: list[Thunk]) -> dict[Slice, tuple[int, int]]:
+    lifetimes: dict[Slice, tuple[int, int]] = {}
+    clock = count()
+
+    def touch(slices: list[Slice]) -> None:
+        now = next(clock)
+        for each in slices:
+            if each.space is Space.SCRATCH and each.nbytes:
+                lifetimes[each] = lifetimes.get(each, (now, now))[0], now
+
+    def visit(sequence: list[Thunk]) -> set[Slice]:
+        return set[Slice]().union(*map(visit_thunk, sequence))
+
+    def visit_thunk(thunk: Thunk) -> set[Slice]:
+        """Touch its slices in the order that a run does, and return them all."""
+        own = slices_of(thunk)
+        if isinstance(thunk, While):
+            start, inner = next(clock), visit(thunk.condition)
+            touch(own)  # the predicate is read once the whole condition has run, side effects and all
+            inner |= visit(thunk.body)
+        else:
+            touch(own)
+            start, inner = next(clock), set[Slice]().union(*map(visit, sequences_in(thunk)))
+        if isinstance(thunk, While | For):
+            # What a loop is given from outside must last until its final trip.
+            touch([each for each in inner if each in lifetimes and lifetimes[each][0] < start])
+        return inner.union(own)
+
+    visit(thunks)
+    return lifetimes
+
+
+class _Arena:
+    def __init__(self) -> None:
+        self.size = 0
+        self.holes: list[tuple[int, int]] = []  # (size, start), in order
+        self.end_of: dict[int, int] = {}  # each hole, by its start
+        self.start_of: dict[int, int] = {}  # and by its end
+
+    def take(self, nbytes: int) -> int:
+        """The smallest hole that fits; else the end, with any hole that reaches it."""
+        fitting = bisect_left(self.holes, (nbytes, 0))
+        start = self.holes[fitting][1] if fitting < len(self.holes) else self.start_of.get(self.size, self.size)
+        if start in self.end_of and (end := self.close(start)) > start + nbytes:
+            self.open(start + nbytes, end)
+        self.size = max(self.size, start + nbytes)
+        return start
+
+    def give_back(self, start: int, nbytes: int) -> None:
+        end = start + nbytes
+        if end in self.end_of:
+            end = self.close(end)
+        if start in self.start_of:
+            start = self.start_of[start]
+            self.close(start)
+        self.open(start, end)
+
+    def open(self, start: int, end: int) -> None:
+        self.end_of[start], self.start_of[end] = end, start
+        insort(self.holes, (end - start, start))
+
+    def close(self, start: int) -> int:
+        """Remove the hole that starts here, and return its end."""
+        end = self.end_of.pop(start)
+        del self.start_of[end], self.holes[bisect_left(self.holes, (end - start, start))]
+        return end

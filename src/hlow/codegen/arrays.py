@@ -1,0 +1,162 @@
+"""Arrays in memory, read and written at symbolic positions.
+
+How the position varies over the lanes picks the instructions: a scalar access, a wide one, a few wide ones with a
+shuffle or a register transpose, or a gather.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hlow.codegen.indices import Emitted, lane_numbers, lanes_of, scope_of, value_of
+from hlow.indexing import Index, linearize
+from hlow.ir import Shape
+from hlow.llvm import shuffles
+from hlow.llvm.pointers import Pointer
+from hlow.llvm.values import Value
+
+Offsets = np.ndarray[Any, Any]
+_SHORT_ROW = 32  # elements
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A row-major array. `buffer[i, j]` takes indices or whole numbers, and they must lie within it."""
+
+    pointer: Pointer
+    shape: Shape
+    align: int = 0  # of the first element, in bytes, if more than an element's size is known
+    _tiles: dict[Index, list[Value]] = field(default_factory=dict, init=False, compare=False)  # by their corners
+
+    def __getitem__(self, position: Sequence[Index | int] | Index | int) -> Value:
+        return self.load(self.offset_of(position))
+
+    def __setitem__(self, position: Sequence[Index | int] | Index | int, value: Value) -> None:
+        self.store(self.offset_of(position), value)
+
+    def offset_of(self, position: Sequence[Index | int] | Index | int) -> Index:
+        indices = [position] if isinstance(position, Index | int) else position
+        return linearize([Index.of(index) for index in indices], self.shape.dims)
+
+    def address(self, offset: Index) -> Pointer:
+        """The address at a uniform offset. Each loop adds its own terms, and the constant comes last."""
+        pointer, k, dtype = self.pointer, self.pointer.k, self.shape.dtype
+        by_depth: dict[int, dict[Any, int]] = {}
+        for atom, factor in offset.terms.items():
+            depth = atom.value.scope.depth if isinstance(atom, Emitted) else scope_of(k, atom).depth
+            by_depth.setdefault(depth, {})[atom] = factor
+        for depth in sorted(by_depth):
+            pointer = pointer.at(value_of(k, Index(by_depth[depth]), k.index_type), dtype)
+        return pointer.at(offset.offset, dtype)
+
+    def load(self, offset: Index) -> Value:
+        """The elements at an offset: one scalar if the offset is the same in every lane."""
+        varying, uniform = offset.partition(lambda atom: lanes_of(atom) > 1)
+        if not varying.terms:
+            return self._load_run(uniform, 1)
+        offsets = lane_numbers(varying)
+        if offsets is None:
+            return self.address(uniform).gather(value_of(self.pointer.k, varying), self.shape.dtype)
+        if side := _tile_side(offsets):
+            rows = [self._load_run(uniform + int(start), side) for start in offsets[:side]]
+            return shuffles.join(shuffles.transpose(rows))
+        if (column := self._load_column(uniform, offsets)) is not None:
+            return column
+        register = self.pointer.k.target.lanes(self.shape.dtype)
+        runs = self._whole_groups(uniform, offsets, register // 2) or _runs(offsets, gap=register // 2)
+        if len(runs) == 1 and runs[0][1] > max(register, len(offsets)) and runs[0][1] % register:
+            # An odd number of lanes is loaded in many small pieces; here the last register overlaps its neighbour.
+            ((first, count),) = runs
+            runs = [(first + min(i, count - register), register) for i in range(0, count, register)]
+        loaded = shuffles.join([self._load_run(uniform + start, count) for start, count in runs])
+        covered = [place for start, count in runs for place in range(start, start + count)]
+        lane_at = {place: lane for lane, place in enumerate(covered)}
+        return shuffles.shuffle(loaded, None, [lane_at[place] for place in offsets.tolist()])
+
+    def store(self, offset: Index, value: Value) -> None:
+        assert value.dtype is self.shape.dtype, f"{value.dtype} is stored in {self.shape}"
+        varying, uniform = offset.partition(lambda atom: lanes_of(atom) > 1)
+        if not varying.terms:
+            self._store_run(uniform, value.lane(0))
+            return
+        offsets = lane_numbers(varying)
+        if offsets is None:
+            self.address(uniform).scatter(value_of(self.pointer.k, varying), value)
+            return
+        value = value.splat(len(offsets))
+        if side := _tile_side(offsets):
+            for start, row in zip(offsets, shuffles.transpose(shuffles.split(value, side))):
+                self._store_run(uniform + int(start), row)
+            return
+        lane_at = {place: lane for lane, place in enumerate(offsets.tolist())}
+        for start, count in _runs(offsets, gap=1):
+            picks = [lane_at[place] for place in range(start, start + count)]
+            self._store_run(uniform + start, shuffles.shuffle(value, None, picks))
+
+    def _column(self, uniform: Index, offsets: Offsets) -> tuple[int, int] | None:
+        """If the lanes take one element from each of some neighbouring groups, their size and the place in each."""
+        pitch = int(offsets[1] - offsets[0])
+        if pitch < 2 or self.shape.dims[-1] % pitch or any(n % pitch for n in uniform.terms.values()):
+            return None
+        return None if (np.diff(offsets) != pitch).any() else (pitch, int(uniform.offset + offsets[0]) % pitch)
+
+    def _whole_groups(self, uniform: Index, offsets: Offsets, most: int) -> list[tuple[int, int]]:
+        """A run that is whole registers, and serves the groups' other elements too."""
+        pitch, place = self._column(uniform, offsets) or (0, 0)
+        return [(int(offsets[0]) - place, pitch * len(offsets))] if 0 < pitch <= most else []
+
+    def _load_column(self, uniform: Index, offsets: Offsets) -> Value | None:
+        """A column of short rows, by transposing tiles of them; the columns beside it then cost nothing more."""
+        side = min(self.pointer.k.target.lanes(self.shape.dtype), 8)
+        pitch, column = self._column(uniform, offsets) or (0, 0)
+        if not 4 <= side <= pitch <= _SHORT_ROW or len(offsets) % side:
+            return None
+        if not self.pointer.readonly or self.shape.dims[-1] != pitch:
+            return None
+        within = column - min(column - column % side, pitch - side)
+        return shuffles.join([self._tile(uniform + int(top) - within, pitch, side)[within] for top in offsets[::side]])
+
+    def _tile(self, corner: Index, pitch: int, side: int) -> list[Value]:
+        columns = self._tiles.get(corner)
+        if columns is None or not columns[0].scope.is_open:
+            rows = [self._load_run(corner + i * pitch, side) for i in range(side)]
+            columns = self._tiles[corner] = shuffles.transpose(rows)
+        return columns
+
+    def _load_run(self, offset: Index, count: int) -> Value:
+        return self.address(offset).load(self.shape.dtype, count, align=self._alignment(offset))
+
+    def _store_run(self, offset: Index, value: Value) -> None:
+        self.address(offset).store(value, align=self._alignment(offset))
+
+    def _alignment(self, offset: Index) -> int:
+        bits = self.align
+        if bits:
+            for number in (offset.offset, *offset.terms.values()):
+                bits |= number * self.shape.dtype.itemsize
+        return bits & -bits
+
+
+def _runs(offsets: Offsets, gap: int) -> list[tuple[int, int]]:
+    """Cover the offsets with (start, count) runs, breaking where neighbours are more than `gap` apart."""
+    runs: list[tuple[int, int]] = []
+    for place in sorted(set(offsets.tolist())):
+        if runs and place - (runs[-1][0] + runs[-1][1]) < max(gap, 1):
+            runs[-1] = runs[-1][0], place - runs[-1][0] + 1
+        else:
+            runs.append((place, 1))
+    return runs
+
+
+def _tile_side(offsets: Offsets) -> int:
+    """The side of a square tile whose columns are neighbours in memory, if the lanes form one; else 0."""
+    side = 1 << (len(offsets).bit_length() // 2)
+    if side < 4 or side * side != len(offsets):
+        return 0
+    tile = offsets.reshape(side, side)
+    apart = np.abs(np.diff(np.sort(tile[0]))).min() >= side
+    return side if apart and (tile == tile[0] + np.arange(side)[:, None]).all() else 0

@@ -1,0 +1,200 @@
+"""The calls that JAX makes to LAPACK, to cuSOLVER and to XLA's own expanders. They differ mostly in spelling."""
+
+from __future__ import annotations
+
+from hlow.decompositions import linalg
+from hlow.decompositions.custom_calls.call import Call, Results, handles
+from hlow.errors import ShapeError, UnsupportedError
+from hlow.ir import Node, Op, build, library_calls, make
+from hlow.ir.library_calls import transposed
+
+_GPU = "(cu|hip)"
+
+
+def _lapack(names: str) -> str:
+    return f"lapack_[sdcz]({names})_ffi"
+
+
+def _solver(names: str) -> str:
+    return f"{_GPU}solver_({names})_ffi"
+
+
+def _is_lower(call: Call) -> bool:
+    return call.letter("uplo", "LU") == "L" if call.target.startswith("lapack") else call.flag("lower")
+
+
+def _matrix_sizes(a: Node) -> tuple[int, int]:
+    columns, rows = transposed(a).dims[-2:]
+    return rows, columns
+
+
+def _all_but_last(x: Node) -> Node:
+    return build.slice_along(x, -1, 0, max(x.dims[-1] - 1, 0))
+
+
+# Triangular factors.
+
+
+@handles(_lapack("potrf"), _solver("potrf"))
+def _cholesky(call: Call, a: Node) -> Results:
+    return linalg.cholesky_with_info(a, lower=_is_lower(call))
+
+
+@handles(_lapack("trsm"))
+def _triangular_solve(call: Call, a: Node, b: Node, alpha: Node | None = None) -> Results:
+    solution = make(
+        Op.TRIANGULAR_SOLVE,
+        a,
+        b if alpha is None else b * alpha,
+        left_side=call.letter("side", "LR") == "L",
+        lower=_is_lower(call),
+        unit_diagonal=call.letter("diag", "UN") == "U",
+        transpose_a={"N": "NO_TRANSPOSE", "T": "TRANSPOSE", "C": "ADJOINT"}[call.letter("trans_x", "NTC")],
+    )
+    return [solution]
+
+
+@handles(_lapack("getrf"), _solver("getrf"))
+def _lu(call: Call, a: Node) -> Results:
+    return library_calls.call("lu", a)
+
+
+@handles("LuDecomposition")
+def _lu_with_permutation(call: Call, a: Node) -> Results:
+    factors, pivots, _ = library_calls.call("lu", a)
+    return [factors, pivots - 1, linalg.permutation_of(pivots - 1, a.dims[-2])]
+
+
+@handles(_lapack("gtsv"))
+def _tridiagonal_solve(call: Call, below: Node, diagonal: Node, above: Node, b: Node) -> Results:
+    return [None, None, None, *library_calls.call("tridiagonal_solve", below, diagonal, above, b)]
+
+
+@handles(f"{_GPU}sparse_gtsv2_ffi")
+def _tridiagonal_solve_without_info(call: Call, below: Node, diagonal: Node, above: Node, b: Node) -> Results:
+    x, info = library_calls.call("tridiagonal_solve", below, diagonal, above, b)
+    return [linalg.where_items(info.eq(0), x, linalg.nan_like(x))]
+
+
+# Householder reflections.
+
+
+@handles(_lapack("geqrf"), _solver("geqrf"), "Qr")
+def _qr(call: Call, a: Node) -> Results:
+    wide = build.convert(a, a.dtype.accumulator)
+    return [build.convert(x, a.dtype) for x in library_calls.call("qr", wide)]
+
+
+@handles(_lapack("geqp3"), f"{_GPU}hybrid_geqp3")
+def _pivoted_qr(call: Call, a: Node, pivots: Node) -> Results:
+    return library_calls.call("pivoted_qr", a, pivots)
+
+
+@handles(_lapack("orgqr|ungqr"), _solver("orgqr"), "ProductOfElementaryHouseholderReflectors")
+def _householder_product(call: Call, a: Node, taus: Node) -> Results:
+    rows, columns = _matrix_sizes(a)
+    if not taus.dims or not rows >= columns >= taus.dims[-1]:
+        raise ShapeError(f"{a.shape} cannot hold the reflections of {taus.shape}")
+    if columns and not taus.dims[-1]:  # a factor of 0 reflects nothing
+        taus = build.full(taus.shape.with_dims((*taus.dims[:-1], 1)), 0)
+    (q,) = library_calls.call("householder_product", *[build.convert(x, x.dtype.accumulator) for x in (a, taus)])
+    return [build.convert(q, a.dtype)]
+
+
+@handles(_lapack("ormqr|unmqr"), _solver("ormqr"))
+def _householder_multiply(call: Call, a: Node, taus: Node, c: Node) -> Results:
+    left, order = call.flag("left"), _matrix_sizes(a)[0]
+    if not taus.dims or not taus.dims[-1] <= order == _matrix_sizes(c)[not left]:
+        raise ShapeError(f"the reflections of {a.shape} and {taus.shape} cannot multiply {c.shape}")
+    a = build.slice_along(a, -1, 0, taus.dims[-1])
+    return library_calls.call("householder_multiply", a, taus, c, left=left, adjoint=call.flag("transpose"))
+
+
+@handles(_lapack("gehrd"))
+def _hessenberg(call: Call, a: Node) -> Results:
+    low, high, n = call.attribute("low", int), call.attribute("high", int), _matrix_sizes(a)[0]
+    if n and not 1 <= low <= high <= n:
+        raise ShapeError(f"low and high must be in order, from 1 to {n}, not {low} and {high}")
+    reduced, taus, info = library_calls.call("hessenberg", a, p=low, q=high)
+    return [reduced, _all_but_last(taus), info]
+
+
+@handles(_lapack("sytrd|hetrd"), _solver("sytrd"))
+def _tridiagonalize(call: Call, a: Node) -> Results:
+    reduced, diagonal, beside, taus, info = library_calls.call("tridiagonalize", a, lower=_is_lower(call))
+    return [reduced, diagonal, _all_but_last(beside), _all_but_last(taus), info]
+
+
+# Eigenvalues and singular values.
+
+
+def _eigh_of_triangle(a: Node, *, lower: bool, vectors: bool = True) -> list[Node]:
+    _matrix_sizes(a)
+    return linalg.on_finite(
+        "eigh", build.select(linalg.triangle(a.dims, lower=lower), a, 0), lower=lower, vectors=vectors
+    )
+
+
+@handles(_lapack("syevd|heevd"), _solver("syevd"))
+def _eigh(call: Call, a: Node) -> Results:
+    vectors = "mode" not in call.attrs or call.letter("mode", "NV") == "V"
+    return _eigh_of_triangle(a, lower=_is_lower(call), vectors=vectors)
+
+
+@handles("Eigh")
+def _eigh_without_info(call: Call, a: Node) -> Results:
+    lower = call.config.split(",")[0] if isinstance(call.config, str) else ""
+    if lower not in ("0", "1"):
+        raise ShapeError("backend_config must be `lower,sort,iterations,tolerance`")
+    v, w, info = _eigh_of_triangle(build.convert(a, a.dtype.accumulator), lower=lower == "1")
+    v, w = (linalg.where_items(info.eq(0), x, linalg.nan_like(x)) for x in (v, w))
+    return [build.convert(v, a.dtype), build.convert(w, a.dtype.real)]
+
+
+def _singular_values(a: Node, *, vectors: bool, full: bool, qr_iteration: bool = False) -> list[Node | None]:
+    m, n = _matrix_sizes(a)
+    p, q = (1, 1) if not vectors else (m, n) if full else (min(m, n), min(m, n))
+    s, u, vt, info = linalg.on_finite("svd", a, p=p, q=q, vectors=vectors, full=full, qr_iteration=qr_iteration)
+    return [None, s, u, vt, info] if vectors else [None, s, None, None, info]
+
+
+@handles(_lapack("gesdd|gesvd"))
+def _svd(call: Call, a: Node) -> Results:
+    mode = call.letter("mode", "ASN")
+    return _singular_values(a, vectors=mode != "N", full=mode == "A", qr_iteration="gesvd" in call.target)
+
+
+@handles(_solver("gesvd|gesdd|gesvdj|gesvdp"))
+def _gpu_svd(call: Call, a: Node) -> Results:
+    scratch, s, u, vt, info = _singular_values(a, vectors=call.flag("compute_uv"), full=call.flag("full_matrices"))
+    if vt is not None and call.target.endswith(("gesvdj_ffi", "gesvdp_ffi")):
+        vt = linalg.conjugate(transposed(vt))
+    return [scratch, s, vt, u, info] if call.attrs.get("transposed") else [scratch, s, u, vt, info]
+
+
+@handles(_lapack("geev"), f"{_GPU}hybrid_eig_(real|comp)")
+def _eig(call: Call, a: Node) -> Results:
+    sides = {
+        side: call.letter(f"compute_{side}", "NV") == "V" if call.target.startswith("lapack") else call.flag(side)
+        for side in ("left", "right")
+    }
+    if a.dtype.is_complex:
+        return linalg.on_finite("complex_eig", a, **sides)
+    real, imaginary, *vectors, info = linalg.on_finite("real_eig", a, **sides)
+    return [real, imaginary, *[linalg.unpack_conjugate_pairs(imaginary, x) for x in vectors], info]
+
+
+@handles(_solver("geev"))
+def _packed_eig(call: Call, a: Node) -> Results:
+    name = "complex_eig" if a.dtype.is_complex else "real_eig"
+    *values, left, right, info = linalg.on_finite(name, a, left=call.flag("left"), right=call.flag("right"))
+    return [None, values[0] if a.dtype.is_complex else make(Op.COMPLEX, *values), left, right, info]
+
+
+@handles(_lapack("gees"))
+def _schur(call: Call, a: Node) -> Results:
+    if call.letter("sort", "NS") == "S":
+        raise UnsupportedError("the eigenvalues of a Schur form cannot be sorted")
+    name = "complex_schur" if a.dtype.is_complex else "real_schur"
+    *results, info = linalg.on_finite(name, a, vectors=call.letter("mode", "NV") == "V")
+    return [*results, build.full(info.shape, 0), info]

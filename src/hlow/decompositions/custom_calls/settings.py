@@ -1,0 +1,76 @@
+"""What XLA:GPU's calls to cuBLAS and cuDNN share: settings in JSON, and the steps of an epilogue."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from hlow.decompositions.custom_calls.call import Call, Results
+from hlow.errors import ShapeError, UnsupportedError
+from hlow.ir import Dims, DType, Node, Op, build, make
+
+T = TypeVar("T")
+GELU_CUBIC = 0.044715  # in the tanh form, which is cuBLASLt's
+
+
+class Settings:
+    """A protocol buffer's JSON, in which a field that is zero may be missing."""
+
+    def __init__(self, fields: Any) -> None:
+        if not isinstance(fields, dict):
+            raise ShapeError("backend_config must be a JSON object")
+        self.fields = fields
+
+    @staticmethod
+    def of(call: Call, section: str) -> Settings:
+        try:
+            whole = Settings(json.loads(call.config or "{}") if isinstance(call.config, str) else None)
+        except (ValueError, RecursionError):
+            raise ShapeError("backend_config is not JSON") from None
+        return Settings(whole.fields.get(section, whole.fields))
+
+    def get(self, name: str, read: Callable[[Any], T], default: Any = 0) -> T:
+        try:
+            return read(self.fields.get(name, default))
+        except (TypeError, ValueError, OverflowError):
+            raise ShapeError(f"{name} in backend_config cannot be {self.fields[name]!r}") from None
+
+    def axes(self, name: str) -> Dims:
+        return self.get(name, lambda axes: tuple(map(int, axes)), ())
+
+
+def _gelu(x: Node) -> Node:
+    return x * 0.5 * (make(Op.TANH, (x + x * x * x * GELU_CUBIC) * math.sqrt(2 / math.pi)) + 1)
+
+
+_ACTIVATIONS: Mapping[str, Callable[[Node], Node]] = {
+    "none": lambda x: x,
+    "relu": lambda x: x.apply(Op.MAXIMUM, 0),
+    "relu6": lambda x: x.apply(Op.MAXIMUM, 0).apply(Op.MINIMUM, 6),
+    "elu": lambda x: build.select(x > 0, x, make(Op.EXPONENTIAL_MINUS_ONE, x)),
+    "gelu": _gelu,
+    "sigmoid": lambda x: make(Op.LOGISTIC, x),
+    "silu": lambda x: x * make(Op.LOGISTIC, x),
+    "tanh": lambda x: make(Op.TANH, x),
+}
+
+
+def activated(name: str, x: Node) -> Node:
+    if name not in _ACTIVATIONS:
+        raise UnsupportedError(f"the activation {name} is not supported")
+    return _ACTIVATIONS[name](x)
+
+
+def scaled(x: Node, factor: complex, dtype: DType) -> Node:
+    x = build.convert(x, dtype)
+    if factor.imag and not dtype.is_complex:
+        raise ShapeError(f"{x.shape} cannot be scaled by {factor}")
+    if dtype.is_integer and not (factor.real.is_integer() and dtype.min <= factor.real <= dtype.max):
+        raise ShapeError(f"{x.shape} cannot be scaled by {factor.real}")
+    return x if factor == 1 else x * (factor if dtype.is_complex else factor.real)
+
+
+def with_workspace(call: Call, *results: Node) -> Results:
+    return [*results, None] if len(call.results) > len(results) else results

@@ -1,0 +1,144 @@
+"""The error, gamma and Bessel families. `tools/fit_special_functions.py` says what each polynomial stands for."""
+
+from __future__ import annotations
+
+import math
+
+from hlow.decompositions import coefficients
+from hlow.decompositions.floats import (
+    Piecewise,
+    cases,
+    exp,
+    floor,
+    is_inf,
+    log,
+    nearest_integer,
+    rounded,
+    sin,
+    sqrt,
+    tan,
+    two_square,
+    two_sum,
+    widened,
+    with_sign_of,
+)
+from hlow.ir.build import select
+from hlow.ir.dtypes import F32, F64
+from hlow.ir.graph import Node
+from hlow.ir.ops import Op
+
+# How many terms of zeta are summed, and how many Euler-Maclaurin corrections stand in for the rest.
+_ZETA_TERMS = {F32: (5, 6), F64: (9, 12)}
+
+
+@widened
+def erfc(x: Node) -> Node:
+    a = abs(x).apply(Op.MINIMUM, coefficients.ERFC[x.dtype][-1].limit)
+    pieces = Piecewise(coefficients.ERFC, a)
+    square, lost = two_square(a)
+    p = pieces.polynomial(square, a, 1 / a)
+    # The exponential magnifies the square's rounding by x², so it is put back: exp(-lost) is 1 - lost.
+    scaled = select(pieces.below[1], p, p / a)
+    tail = (scaled - scaled * lost) * exp(-square)
+    return pieces.choose(1 - x * p, select(x < 0, 2 - tail, tail))
+
+
+@widened
+def erf_inv(x: Node) -> Node:
+    w = -log((1 - x) * (1 + x))
+    return x * select(abs(x).eq(1), math.inf, Piecewise(coefficients.ERF_INV, w).polynomial(w, sqrt(w)))
+
+
+@widened
+def bessel_i1e(x: Node) -> Node:
+    a = abs(x)
+    pieces = Piecewise(coefficients.BESSEL_I1E, a)
+    p = pieces.polynomial(a, a, 1 / a)
+    return with_sign_of(x, pieces.choose(a * p, p, p / sqrt(a)))
+
+
+def _is_pole(x: Node) -> Node:
+    """Whether the gamma function has a pole at `x`."""
+    return (x <= 0) & x.eq(floor(x))
+
+
+@widened
+def lgamma(x: Node) -> Node:
+    """Polynomials about the zeros at 1 and 2, reached by Γ(x + 1) = xΓ(x); further out, Stirling's series."""
+    a = abs(x)
+    pieces = Piecewise(coefficients.LGAMMA, a)
+    tiny, reciprocal = a < 0.5, 1 / a
+    t = cases(tiny, x, pieces.below[0], a - 1, a - floor(a + 0.5).apply(Op.MAXIMUM, 2))
+    p = pieces.polynomial(t, t, reciprocal * reciprocal)
+    product = select(tiny, a, 1)
+    for k in range(2, int(pieces.pieces[1].limit)):
+        product = select(a - t > k, product * (t + k), product)
+    logarithm = log(select(pieces.below[1], product, a))
+    stirling = (a - 0.5) * (logarithm - 1) + (reciprocal * p + (math.log(2 * math.pi) - 1) / 2)
+    direct = select(pieces.below[1], t * p + select(tiny, -logarithm, logarithm), stirling)
+    reflected = -log(a * sin(math.pi * abs(x - nearest_integer(x))) / math.pi) - direct
+    return cases(_is_pole(x), math.inf, x <= -0.5, reflected, direct)
+
+
+def _pi_cot_pi(x: Node) -> Node:
+    """π cot(πx), from the distance to the nearest pole or zero, which is exact."""
+    r = x - nearest_integer(x)
+    by_pole = abs(r) < 0.25
+    t = tan(math.pi * select(by_pole, r, with_sign_of(r, 0.5) - r))
+    return select(by_pole, math.pi / t, math.pi * t)
+
+
+@widened
+def digamma(x: Node) -> Node:
+    """A polynomial about the zero in [1, 2], reached by ψ(x + 1) = ψ(x) + 1/x; further out, an asymptotic series."""
+    a = abs(x)
+    pieces = Piecewise(coefficients.DIGAMMA, a)
+    t, reciprocal = a - floor(a), 1 / a
+    p = pieces.polynomial(t, reciprocal * reciprocal)
+    zero, rest = coefficients.DIGAMMA_ZERO
+    high = rounded(zero, x.dtype)
+    near = ((t - high) - (zero - high + rest)) * p
+    for k in range(int(pieces.pieces[0].limit) - 2, 0, -1):
+        near = select(a >= k + 1, near + 1 / (t + k), near)
+    # ψ(a), or ψ(a + 1) for a below 1.
+    value = pieces.choose(near, log(a) - reciprocal * (0.5 + reciprocal * p))
+    reflected = select(a < 1, value, value + reciprocal) - _pi_cot_pi(x)
+    return cases(_is_pole(x), math.nan, x < 0, reflected, a < 1, value - reciprocal, value)
+
+
+def _is_odd(n: Node) -> Node:
+    return (0.5 * n).ne(floor(0.5 * n))
+
+
+def _zeta_of_positive(s: Node, q: Node) -> Node:
+    summed, corrections = _ZETA_TERMS[s.dtype]
+    a, lost = two_sum(q, q.filled(summed))
+    series = s.filled(coefficients.BERNOULLI[corrections - 1])
+    inverse_square = 1 / (a * a)
+    for k in range(corrections - 1, 0, -1):
+        series = coefficients.BERNOULLI[k - 1] + series * ((s + (2 * k - 1)) * (s + 2 * k) * inverse_square)
+    # Not a^-s, which underflows before the result does.
+    power = a.apply(Op.POWER, 1 - s)
+    correction = select(power.eq(0) | is_inf(a), 0, power * ((0.5 - lost + series * s / a) / a))
+    middle = sum(((q + k).apply(Op.POWER, -s) for k in range(summed - 1, 0, -1)), correction)
+    # The first term is the largest for small q, and the integral for large q.
+    first, integral = q.apply(Op.POWER, -s), power / (s - 1)
+    return (middle + first.apply(Op.MINIMUM, integral)) + first.apply(Op.MAXIMUM, integral)
+
+
+@widened
+def zeta(s: Node, q: Node) -> Node:
+    """Hurwitz's zeta: the sum of (q + k)^-s over k = 0, 1, ..."""
+    negative, odd = q <= 0, _is_odd(s)
+    right = _zeta_of_positive(s, select(negative, q - floor(q), q))
+    # The terms with q + k below zero, mirrored, are a difference of two such sums.
+    left = _zeta_of_positive(s, q.apply(Op.CEIL) - q) - _zeta_of_positive(s, 1 - q)
+    whole = cases(_is_pole(q), select(odd, math.nan, s.filled(math.inf)), odd, right - left, right + left)
+    undefined = (s < 1) | (negative & s.ne(floor(s)))
+    return cases(s.eq(1), math.inf, undefined, math.nan, negative, whole, right)
+
+
+@widened
+def polygamma(n: Node, x: Node) -> Node:
+    magnitude = nearest_integer(exp(lgamma(n + 1))) * zeta(n + 1, x)
+    return cases((n < 0) | n.ne(floor(n)) | is_inf(n), math.nan, n.eq(0), digamma(x), _is_odd(n), magnitude, -magnitude)

@@ -1,5 +1,0 @@
-"""The `cuda` device: NVIDIA's driver and libraries, through NVIDIA's own bindings."""
-
-from hlow.gpu.cuda.driver import Cuda, device_count
-
-__all__ = ["Cuda", "device_count"]

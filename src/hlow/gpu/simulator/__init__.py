@@ -1,5 +1,0 @@
-"""`cuda-sim`: the GPU's kernels, compiled for the host and run one thread at a time, with every access checked."""
-
-from hlow.gpu.simulator.driver import Simulator
-
-__all__ = ["Simulator"]

@@ -1,0 +1,284 @@
+"""Symbolic indices: sums of variables, floor divisions, remainders and clamps, each with a known range.
+
+Every operator simplifies as it builds, so an index that is linear looks linear.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+
+class Atom:
+    """A term that is not a sum. Its value is always from `low` to `high`, both included."""
+
+    __slots__ = ("high", "low", "variables")
+
+    low: int
+    high: int
+    variables: frozenset[Var]
+
+
+class Var(Atom):
+    """A loop counter, a lane number, or a number read from memory at an index that uses the variables `via`."""
+
+    __slots__ = ()
+
+    def __init__(self, low: int, high: int, via: Iterable[Var] = ()) -> None:
+        self.low, self.high = low, high
+        self.variables = frozenset((self, *via))
+
+    def __repr__(self) -> str:
+        return f"v{id(self) % 9973}[{self.low}..{self.high}]"
+
+    @property
+    def index(self) -> Index:
+        return Index({}, self.low) if self.low == self.high else Index({self: 1})
+
+
+class Operation(Atom):
+    """A function of one index and some whole numbers."""
+
+    __slots__ = ("hash", "inner", "numbers")
+
+    def __init__(self, inner: Index, numbers: tuple[int, ...], low: int, high: int) -> None:
+        self.inner, self.numbers = inner, numbers
+        self.low, self.high, self.variables = low, high, inner.variables
+        self.hash = hash((type(self), inner, numbers))
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and self.numbers == other.numbers and self.inner == other.inner
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.inner}, {', '.join(map(str, self.numbers))})"
+
+    def on(self, x: Any) -> Any:
+        """This function of another index, or of an array of numbers."""
+        raise NotImplementedError
+
+
+class Quotient(Operation):
+    __slots__ = ()
+
+    def on(self, x: Any) -> Any:
+        return x // self.numbers[0]
+
+
+class Remainder(Operation):
+    __slots__ = ()
+
+    def on(self, x: Any) -> Any:
+        return x % self.numbers[0]
+
+
+class Clamp(Operation):
+    __slots__ = ()
+
+    def on(self, x: Any) -> Any:
+        return x.clamp(*self.numbers) if isinstance(x, Index) else np.clip(x, self.numbers[0], self.numbers[1])
+
+
+_NO_VARIABLES: frozenset[Var] = frozenset()
+
+
+class Index:
+    """`offset` plus each atom of `terms` times its coefficient."""
+
+    __slots__ = ("hash", "high", "low", "offset", "terms", "variables")
+
+    def __init__(self, terms: dict[Atom, int], offset: int = 0) -> None:
+        self.terms, self.offset = terms, offset
+        low = high = mixed = offset
+        variables = _NO_VARIABLES
+        for atom, factor in terms.items():
+            low += factor * (atom.low if factor > 0 else atom.high)
+            high += factor * (atom.high if factor > 0 else atom.low)
+            variables = variables | atom.variables if variables else atom.variables
+            mixed += hash((atom, factor))
+        self.low, self.high, self.variables, self.hash = low, high, variables, hash(mixed)
+
+    @staticmethod
+    def of(value: Index | int) -> Index:
+        return value if isinstance(value, Index) else Index({}, value)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and self.offset == other.offset and self.terms == other.terms
+
+    def __repr__(self) -> str:
+        return " + ".join([f"{factor}*{atom}" for atom, factor in self.terms.items()] + [str(self.offset)])
+
+    def __add__(self, other: Index | int) -> Index:
+        if not isinstance(other, Index):
+            return Index(self.terms, self.offset + other) if other else self
+        return _combination(((self, 1), (other, 1)))
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Index:
+        return self * -1 + other
+
+    def __mul__(self, factor: int) -> Index:
+        return self if factor == 1 else _combination(((self, factor),))
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, divisor: int) -> Index:
+        if divisor == 1:
+            return self
+        whole, rest = self._split(divisor)
+        if rest.low // divisor == rest.high // divisor:
+            return whole + rest.low // divisor
+        if factored := rest.factored(divisor):
+            common, coarse, _ = factored
+            return whole + coarse // (divisor // common)
+        match rest.only_atom:
+            case Quotient(inner=inner, numbers=[earlier]):
+                return whole + inner // (earlier * divisor)
+            case Remainder(inner=inner, numbers=[period]) if period % divisor == 0:
+                return whole + inner // divisor % (period // divisor)
+        return whole + Index({Quotient(rest, (divisor,), rest.low // divisor, rest.high // divisor): 1})
+
+    def __mod__(self, divisor: int) -> Index:
+        _, rest = self._split(divisor)
+        if rest.low // divisor == rest.high // divisor:
+            return rest - rest.low // divisor * divisor
+        if factored := rest.factored(divisor):
+            common, coarse, fine = factored
+            return coarse % (divisor // common) * common + fine
+        match rest.only_atom:
+            case Remainder(inner=inner, numbers=[period]) if period % divisor == 0:
+                return inner % divisor
+        return Index({Remainder(rest, (divisor,), 0, divisor - 1): 1})
+
+    def clamp(self, low: int, high: int) -> Index:
+        if low <= self.low and self.high <= high:
+            return self
+        least, most = min(max(self.low, low), high), max(min(self.high, high), low)
+        return Index({}, least) if least == most else Index({Clamp(self, (low, high), least, most): 1})
+
+    def _split(self, divisor: int) -> tuple[Index, Index]:
+        """`whole` and `rest` such that this is `whole * divisor + rest`."""
+        whole = {atom: factor // divisor for atom, factor in self.terms.items() if factor % divisor == 0}
+        rest = {atom: factor for atom, factor in self.terms.items() if factor % divisor}
+        return Index(whole, self.offset // divisor), Index(rest, self.offset % divisor)
+
+    def factored(self, divisor: int) -> tuple[int, Index, Index] | None:
+        """This as `common * coarse + fine`, where `common` divides `divisor` and `fine` is below `common`."""
+        for common in sorted({math.gcd(factor, divisor) for factor in self.terms.values()} - {1}, reverse=True):
+            coarse, fine = self._split(common)
+            carry = fine.low // common
+            if carry == fine.high // common:
+                return common, coarse + carry, fine - carry * common
+        return None
+
+    @property
+    def only_atom(self) -> Atom | None:
+        """The atom that this index is, if it is just one."""
+        if self.offset == 0 and len(self.terms) == 1:
+            ((atom, factor),) = self.terms.items()
+            return atom if factor == 1 else None
+        return None
+
+    def stride(self, var: Var) -> int | None:
+        """How much this grows with each step of `var`, or None if that varies."""
+        if var in self.variables and any(atom is not var and var in atom.variables for atom in self.terms):
+            return None
+        return self.terms.get(var, 0)
+
+    def partition(self, wanted: Callable[[Atom], bool]) -> tuple[Index, Index]:
+        """The sum of the terms that are wanted, and the rest with the offset."""
+        chosen = {atom: factor for atom, factor in self.terms.items() if wanted(atom)}
+        if not chosen:
+            return ZERO, self
+        return Index(chosen), Index({a: f for a, f in self.terms.items() if a not in chosen}, self.offset)
+
+    def unclamped(self, wanted: Callable[[Clamp], bool] = lambda _: True) -> Index:
+        """This index where some clamps have no effect; those under a division stay."""
+        clamps = {atom: factor for atom, factor in self.terms.items() if isinstance(atom, Clamp) and wanted(atom)}
+        if not clamps:
+            return self
+        return sum(
+            (atom.inner.unclamped(wanted) * factor - Index({atom: factor}) for atom, factor in clamps.items()), self
+        )
+
+    def operations(self) -> Iterable[Operation]:
+        """Every division, remainder and clamp in this index, however deep."""
+        for atom in self.terms:
+            if isinstance(atom, Operation):
+                yield atom
+                yield from atom.inner.operations()
+
+    def evaluate(self, values: Mapping[Var, Any] | Callable[[Any], Any]) -> Any:
+        """This index with a number, an array of numbers or another index in place of each variable."""
+        value_of: Callable[[Any], Any] = values if callable(values) else values.__getitem__
+        total: Any = self.offset
+        for atom, factor in self.terms.items():
+            term = atom.on(atom.inner.evaluate(value_of)) if isinstance(atom, Operation) else value_of(atom)
+            total = term * factor + total
+        return total
+
+    def substitute(self, replacements: Mapping[Var, Index]) -> Index:
+        if self.variables.isdisjoint(replacements):
+            return self
+        return _recombined(self.evaluate(lambda var: replacements.get(var) or var.index))
+
+
+ZERO = Index({})
+MultiIndex = tuple[Index, ...]  # an index for each axis of an array
+
+
+def _combination(parts: Iterable[tuple[Index, int]]) -> Index:
+    terms: dict[Atom, int] = {}
+    offset = 0
+    for index, scale in parts:
+        offset += index.offset * scale
+        for atom, factor in index.terms.items():
+            if total := terms.get(atom, 0) + factor * scale:
+                terms[atom] = total
+            else:
+                terms.pop(atom, None)
+    return Index(terms, offset)
+
+
+def _recombined(index: Index) -> Index:
+    """Turn each `x // n * n + x % n` back into `x`."""
+    for atom, factor in index.terms.items():
+        if isinstance(atom, Remainder):
+            (period,) = atom.numbers
+            quotient = atom.inner // period
+            if all(index.terms.get(part) == scale * factor * period for part, scale in quotient.terms.items()):
+                parts = (index, 1), (atom.inner, factor), (quotient, -factor * period), (Index({atom: 1}), -factor)
+                return _recombined(_combination(parts))
+    return index
+
+
+def linearize(position: Sequence[Index], dims: Sequence[int]) -> Index:
+    """How many elements into a row-major array a position is."""
+    if len(position) == 1:
+        return position[0]
+    parts, stride = [], 1
+    for index, size in zip(reversed(position), reversed(dims), strict=True):
+        parts.append((index, stride))
+        stride *= size
+    return _recombined(_combination(reversed(parts)))
+
+
+def delinearize(offset: Index, dims: Sequence[int]) -> MultiIndex:
+    """The position of the element at an offset that lies within the array."""
+    position = []
+    for size in reversed(dims[1:]):
+        position.append(offset % size if size > 1 else ZERO)
+        offset //= max(size, 1)
+    return (offset if dims[0] > 1 else ZERO, *reversed(position)) if dims else ()

@@ -1,0 +1,104 @@
+"""Machine code, loaded into this process."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from hlow.errors import DeviceError, UnsupportedError
+from hlow.llvm.binding import binding, close_once
+from hlow.llvm.builder import MOST_SUBROUTINES
+from hlow.llvm.machine_code import emit_object
+from hlow.llvm.processors import host_features
+from hlow.llvm.splitting import Part, split
+from hlow.llvm.target import Target
+from hlow.system.background import beside
+from hlow.system.resources import usable_threads
+
+_MOST_THREADS = 8
+_LIBRARIES_TO_AN_ENGINE = 32
+# Subroutines are hlow's run-time library: each is compiled when a program first needs it, and kept for the rest.
+_OUTLINED: dict[tuple[str, Target], bytes] = {}
+_PLACES: deque[tuple[Any, str]] = deque()  # an engine, and a name that none of its libraries has
+
+
+class Library:
+    """Object files, linked with each other and with this process. The code is unmapped when this is dropped."""
+
+    def __init__(self, objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int] = {}) -> None:
+        builder = binding().JITLibraryBuilder().add_current_process()
+        for image in objects:
+            builder.add_object_img(image)
+        for name in exports:
+            builder.export_symbol(name)
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        engine, name = _place()
+        try:
+            self._symbols = builder.link(engine, name)
+        except RuntimeError as error:  # LLVM has written the function's name to standard error
+            raise UnsupportedError(f"the compiled code needs a function that this process lacks: {error}") from None
+        # At exit the code stays, since another thread may still be in it.
+        weakref.finalize(self, _unload, self._symbols, engine).atexit = False
+
+    def address(self, name: str) -> int:
+        return int(self._symbols[name])
+
+
+def _place() -> tuple[Any, str]:
+    """An engine is slow to make, but keeps a little of every library until it goes itself: so each takes a few."""
+    try:
+        return _PLACES.pop()
+    except IndexError:
+        # LLVM's older linker maps each section by itself, and aborts if a huge array comes between two of them.
+        engine = binding().create_lljit_compiler(use_jit_link=True)
+        _PLACES.extend((engine, f"hlow{i}") for i in range(1, _LIBRARIES_TO_AN_ENGINE))
+        return engine, "hlow"
+
+
+def _unload(symbols: Any, engine: Any) -> None:
+    """The engine is held until now, and goes with the last of its libraries."""
+    close_once(symbols)
+
+
+def link(
+    text: str, target: Target, exports: Iterable[str], imports: Mapping[str, int] = {}, *, optimise: bool = True
+) -> Library:
+    """Compile LLVM text and load it. It may call this process's functions, and those at the `imports` addresses."""
+    return Library(objects_of(text, target, optimise=optimise), exports, imports)
+
+
+def objects_of(text: str, target: Target, *, optimise: bool = True) -> list[bytes]:
+    """Object files for this process. Threads make them at the same time, the costliest first."""
+    check_runs_here(target)
+    threads = min(usable_threads(), _MOST_THREADS)
+    parts = split(text, threads)
+    made = {part: _OUTLINED.get((part.text, target), b"") for part in parts}
+    new = sorted((part for part in parts if not made[part]), key=lambda part: -part.cost)
+    pending = iter(new)
+
+    def emit(part: Part) -> None:
+        made[part] = emit_object(part.text, target, optimise=optimise and not part.is_cold)
+        if part.is_outlined and optimise and len(_OUTLINED) < MOST_SUBROUTINES:
+            _OUTLINED[part.text, target] = made[part]
+
+    def emit_pending() -> None:
+        while part := next(pending, None):
+            emit(part)
+
+    with ExitStack() as helpers:
+        try:
+            for _ in new[1:threads]:
+                helpers.enter_context(beside(emit_pending))
+            emit_pending()
+        finally:
+            new.clear()  # after Ctrl-C, the others only finish the parts that they have begun
+    return list(made.values())
+
+
+def check_runs_here(target: Target) -> None:
+    if lacking := sorted(name for name in target.features if not host_features().get(name, True)):
+        raise DeviceError(f"code for {target.processor} cannot run on this machine, which lacks {', '.join(lacking)}")

@@ -1,0 +1,116 @@
+"""C structures, declared once, and read and written alike by Python and by routines.
+
+class Pair(Record):
+    count = Field()
+    kind = Field(S32)
+
+Pair(address).count += 1   # done now if `address` is a number, and emitted if it is a routine's value
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
+
+from hlow.ir.dtypes import S32, S64, U8, DType
+from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, immortal
+from hlow.llvm.values import Value
+
+CACHE_LINE = 128  # the widest, and the pair that x86 fetches together
+_C_TYPES: dict[DType, Any] = {S64: ctypes.c_int64, S32: ctypes.c_int32, U8: ctypes.c_uint8}
+
+
+class Record:
+    nbytes: ClassVar[int] = 0
+
+    def __init__(self, address: Word) -> None:
+        self.address: Any = address
+
+    @classmethod
+    def new(cls, **fields: int) -> Self:
+        """A record of zeros that lasts as long as this object."""
+        memory = ctypes.create_string_buffer(cls.nbytes + CACHE_LINE)
+        record = cls(ctypes.addressof(memory) + -ctypes.addressof(memory) % CACHE_LINE)
+        vars(record)["memory"] = memory
+        record.fill(**fields)
+        return record
+
+    @classmethod
+    def forever(cls, **fields: int) -> Self:
+        return immortal(cls.new(**fields))
+
+    @classmethod
+    def nth(cls, first: Word, number: Word) -> Self:
+        """An element of an array of these."""
+        return cls(first + number * (cls.nbytes + -cls.nbytes % WORD))
+
+    def seen_by(self, k: RuntimeFunction) -> Self:
+        """This record, as a routine reads and writes it."""
+        return type(self)(k.memory_at(self.address, self.nbytes))
+
+    def fill(self, **fields: Word) -> None:
+        for name, value in fields.items():
+            getattr(type(self), name).__set__(self, value)
+
+    def place_of(self, name: str) -> Any:
+        """A field's address."""
+        return self.address + getattr(type(self), name).offset
+
+    def clear(self) -> None:
+        ctypes.memset(self.address, 0, self.nbytes)
+
+
+class Space:
+    """Bytes within a record. Reading it gives their address."""
+
+    def __init__(self, nbytes: int, align: int = WORD) -> None:
+        self.nbytes, self.align = nbytes, align
+
+    def __set_name__(self, owner: type[Record], name: str) -> None:
+        self.offset = owner.nbytes + -owner.nbytes % self.align
+        owner.nbytes = self.offset + self.nbytes
+
+    def __get__(self, record: Record | None, owner: type | None = None) -> Any:
+        return self if record is None else record.address + self.offset
+
+
+class Field(Space):
+    """An integer or an address."""
+
+    def __init__(self, dtype: DType = S64, *, atomic: bool = False, align: int = 0) -> None:
+        super().__init__(dtype.itemsize, align or dtype.itemsize)
+        self.dtype, self.is_atomic = dtype, atomic
+
+    def __get__(self, record: Record | None, owner: type | None = None) -> Any:
+        if record is None:
+            return self
+        address = record.address + self.offset
+        if isinstance(address, Value):
+            return _routine_of(address).load(address, self.dtype, atomic=self.is_atomic)
+        return _C_TYPES[self.dtype].from_address(address).value
+
+    def __set__(self, record: Record, value: Word) -> None:
+        address = record.address + self.offset
+        if isinstance(address, Value):
+            _routine_of(address).store(address, value, self.dtype, atomic=self.is_atomic)
+        else:
+            _C_TYPES[self.dtype].from_address(address).value = value
+
+
+class Words:
+    """An array of words that lasts as long as this object."""
+
+    def __init__(self, words: Iterable[int]) -> None:
+        values = list(words)
+        self._memory = (ctypes.c_int64 * max(1, len(values)))(*values)
+        self.address = ctypes.addressof(self._memory)
+
+
+def words_at(address: int, count: int) -> list[int]:
+    return (ctypes.c_int64 * count).from_address(address)[:] if count else []
+
+
+def _routine_of(value: Value) -> RuntimeFunction:
+    assert isinstance(value.kernel, RuntimeFunction)
+    return value.kernel

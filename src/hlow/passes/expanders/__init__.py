@@ -1,0 +1,87 @@
+"""Replace hard ops by the easy ones that the back ends have kernels for."""
+
+from __future__ import annotations
+
+from hlow.analysis.reducers import sole_op
+from hlow.decompositions import casts, collectives, elementary, random
+from hlow.ir import Computation, DType, Node, Op, build, make
+from hlow.ir.rewrite import Rules, rewrite
+from hlow.passes.expanders import batch_norm, dots, loops, solvers, windows
+from hlow.passes.simplify.movement import take_element
+
+_RULES = Rules()
+_RULES.on(Op.BATCH_NORM_GRAD)(batch_norm.grad)
+_RULES.on(Op.BATCH_NORM_INFERENCE)(batch_norm.inference)
+_RULES.on(Op.BATCH_NORM_TRAINING)(batch_norm.training)
+_RULES.on(*collectives.COLLECTIVES)(collectives.alone)
+_RULES.on(Op.DOT, Op.CONVOLUTION)(dots.with_one_operand_type)
+_RULES.on(Op.GET_TUPLE_ELEMENT)(take_element)
+_RULES.on(Op.MAP)(loops.mapped)
+_RULES.on(Op.RAGGED_DOT)(dots.ragged_dot)
+_RULES.on(Op.RNG)(random.rng)
+_RULES.on(Op.RNG_BIT_GENERATOR)(random.rng_bit_generator)
+_RULES.on(Op.SCAN)(loops.scan)
+_RULES.on(Op.STOCHASTIC_CONVERT)(casts.stochastic_convert)
+_SOLVERS = Rules()  # for those that the back end leaves
+_SOLVERS.on(Op.CHOLESKY)(solvers.cholesky)
+_SOLVERS.on(Op.TRIANGULAR_SOLVE)(solvers.triangular_solve)
+
+
+def expand(computation: Computation, of_back_end: Rules) -> Computation:
+    """Spell each hard op with its recipe, in callees too. Complex arithmetic is left to `split_complex`.
+
+    Before:
+        y = f32[8] clamp(low, x, high)
+    After:
+        m = f32[8] maximum(x, low)
+        y = f32[8] minimum(m, high)
+    """
+    return rewrite(computation, Rules(_RULES, of_back_end, _SOLVERS))
+
+
+@_RULES.on(Op.CLAMP)
+def clamp(node: Node) -> Node:
+    low, x, high = node.operands
+    return x.apply(Op.MAXIMUM, low).apply(Op.MINIMUM, high)
+
+
+@_RULES.on(*elementary.FUNCTIONS)
+def real_function(node: Node) -> Node | None:
+    return None if node.dtype.is_complex else elementary.FUNCTIONS[node.op](*node.operands)
+
+
+@_RULES.on(Op.BITCAST_CONVERT)
+def bitcast_convert(node: Node) -> Node | None:
+    (x,) = node.operands
+    is_easy = x.dtype.bits == node.dtype.bits and not (x.dtype.is_complex or node.dtype.is_complex)
+    return None if is_easy else casts.bitcast(x, node.shape)
+
+
+@_RULES.on(Op.REDUCE, Op.REDUCE_WINDOW, Op.CUMULATIVE)
+def sum_of_tiny_floats(node: Node) -> Node | None:
+    """Sum in f32. The back ends widen a sum for themselves only if its type has an identity to start from."""
+    dtype = node.operands[0].dtype
+    has_identity = not dtype.is_narrow_float or build.identity_of(Op.ADD, dtype) is not None
+    if has_identity or sole_op(node.attrs["to_apply"]) is not Op.ADD:
+        return None
+    operands = [build.convert(x, dtype.accumulator) for x in node.operands]
+    attrs = {**node.attrs, "to_apply": build.combiner(Op.ADD, dtype.accumulator)}
+    return build.convert(make(node.op, *operands, **attrs), dtype)
+
+
+@_RULES.on(Op.CONVOLUTION)
+def convolution_with_no_zero(node: Node) -> Node | None:
+    """Padding is made of zeros, which one type cannot spell."""
+    if node.operands[0].dtype is not DType.F8E8M0FNU:
+        return None
+    return node.with_operands([build.convert(x, DType.F32) for x in node.operands])
+
+
+@_RULES.on(Op.SELECT_AND_SCATTER)
+def complex_select_and_scatter(node: Node) -> Node | None:
+    return windows.select_and_scatter(node) if node.dtype.is_complex else None
+
+
+@_RULES.on(Op.REPLICA_ID, Op.PARTITION_ID)
+def only_device(node: Node) -> Node:
+    return build.full(node.shape, 0)

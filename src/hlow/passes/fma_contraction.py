@@ -1,0 +1,56 @@
+"""Decide, once and before fusion, which products join their sums. So a value computed twice is the same twice."""
+
+from __future__ import annotations
+
+from hlow.indexing.maps import REDUCTIONS
+from hlow.ir import Computation, DType, Node, Op, make
+from hlow.ir.rewrite import map_callees
+
+_SUMS = frozenset({Op.ADD, Op.SUBTRACT})
+_CONTROL_FLOW = frozenset({Op.LOOP, Op.SWITCH})
+
+
+def contract_to_fma(computation: Computation) -> Computation:
+    """Make one FMA of a sum and a product, in f32 and f64, where the product has no other use.
+
+    Before:
+        p = f32[8] multiply(x, y)
+        s = f32[8] add(p, z)
+    After:
+        s = f32[8] fma(x, y, z)
+    """
+    products = {x for x in computation.nodes if x.op is Op.MULTIPLY and x.dtype in (DType.F32, DType.F64)}
+    if not products and not any(x.op in _CONTROL_FLOW for x in computation.nodes):
+        return computation
+    shared = {x for x in products if len(computation.users[x]) > 1}
+    joining = products - shared
+    new: dict[Node, Node] = {}
+    for old in computation.nodes:
+        operands = tuple([new[x] for x in old.operands])
+        if old.op in REDUCTIONS:
+            operands = tuple([_hidden(new[x]) if x in shared else new[x] for x in old.operands])
+        node = old if operands == old.operands else old.with_operands(operands)
+        if old.op in _SUMS and not joining.isdisjoint(old.operands):
+            node = _contracted(node, is_product_first=old.operands[0] in joining)
+        elif old.op in _CONTROL_FLOW:
+            node = map_callees(node, contract_to_fma)
+        new[old] = node
+    if all(new[x] is x for x in (computation.root, *computation.effects)):
+        return computation
+    effects = [new[x] for x in computation.effects]
+    return Computation(computation.name, computation.parameters, new[computation.root], effects)
+
+
+def _contracted(total: Node, *, is_product_first: bool) -> Node:
+    (left, right), subtracts = total.operands, total.op is Op.SUBTRACT
+    if is_product_first:
+        operands = (*left.operands, -right if subtracts else right)
+    else:
+        x, y = right.operands
+        operands = (-x if subtracts else x, y, left)
+    return Node(Op.FMA, operands, {}, total.type, total.origin)
+
+
+def _hidden(product: Node) -> Node:
+    """A reduction joins any product that it reads, so a shared one goes behind an op that does nothing."""
+    return make(Op.BITCAST_CONVERT, product, shape=product.shape)

@@ -1,0 +1,55 @@
+"""The pass manager: it runs a list of passes, and times, dumps and verifies each. In XLA: HloPassPipeline."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hlow.errors import ArgumentError
+from hlow.ir import Computation, Module
+from hlow.ir.verifier import verify
+from hlow.options import Options
+from hlow.system.progress import stage
+
+
+class Pass(NamedTuple):
+    name: str
+    run: Callable[[Computation], Computation]  # gives its argument itself if it changes nothing
+    is_idempotent: bool = False  # if so, it is skipped when nothing has changed since it last ran
+
+
+class PassRunner:
+    """Runs the passes of one compile, whose dumps it numbers in order."""
+
+    always_verifies = False  # otherwise only under `dump`, since verifying takes about as long as a pass
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._done = 0
+        self._last_results: dict[str, Computation] = {}
+
+    def run(self, passes: Sequence[Pass], entry: Computation) -> Computation:
+        for each in passes:
+            start = time.perf_counter()
+            if not (each.is_idempotent and self._last_results.get(each.name) is entry):
+                with stage(each.name):
+                    entry = each.run(entry)
+            if each.is_idempotent:
+                self._last_results[each.name] = entry
+            self._dump(each.name, entry, time.perf_counter() - start)
+            if self._options.dump or self.always_verifies:
+                verify(entry)
+            self._done += 1
+        return entry
+
+    def _dump(self, name: str, entry: Computation, seconds: float) -> None:
+        options, name = self._options, f"{self._done}-{name}"
+        if options.dump:
+            try:
+                Path(options.dump).mkdir(parents=True, exist_ok=True)
+                text = f"// {name}: {seconds * 1e3:.1f} ms\n{Module(entry.name, entry)}"
+                Path(options.dump, f"{name}.hlo").write_text(text, encoding="utf-8")
+            except OSError as error:
+                raise ArgumentError(f"cannot dump to {options.dump}: {error.strerror}") from None

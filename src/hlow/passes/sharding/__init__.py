@@ -1,0 +1,1 @@
+"""Passes for a program that runs on several devices."""

@@ -1,0 +1,183 @@
+"""Collectives as transfers of flat arrays, with ordinary ops around them to rearrange and to reduce.
+
+Before:
+    y = f32[6] reduce-scatter(x), dimensions={0}, to_apply=f      // on two devices
+After:
+    t = f32[12] host-call(x)                                      // an exchange
+    y = f32[6] map(t[0:6], t[6:12]), to_apply=f
+
+So any reducer works on any type, and is compiled like the rest of the program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hlow.decompositions.collectives import COLLECTIVES
+from hlow.errors import ShapeError, UnsupportedError
+from hlow.ir import Computation, Dims, DType, Node, Op, Partitioning, TupleShape, build, make
+from hlow.ir.attributes import Alias
+from hlow.ir.dtypes import F32, S32
+from hlow.ir.rewrite import map_callees
+from hlow.ir.slices import window_at
+from hlow.passes.sharding import primitives
+from hlow.passes.sharding.collective_scheduling import combine_all_reduces, overlap_transfers
+from hlow.passes.sharding.primitives import Transfer
+from hlow.passes.sharding.replica_groups import Groups, chains_of, device_groups
+
+ACROSS_DEVICES = frozenset([*COLLECTIVES, Op.REPLICA_ID, Op.PARTITION_ID])
+_MOST_GATHERED = 1 << 16  # bytes; above this, two transfers that move less are quicker than one
+
+
+@dataclass
+class Lowering:
+    program: str
+    partitioning: Partitioning
+    reduces: Callable[[Op, DType], bool]
+    target: str = primitives.TRANSFER  # any other works on a device's own memory, and writes no zeros
+
+    def __post_init__(self) -> None:
+        self.transfers: list[Transfer] = []
+
+    def computation(self, old: Computation) -> Computation:
+        """A normalised computation, with its transfers as side effects: every device then does them in one order."""
+        old = combine_all_reduces(old, self.partitioning)
+        new: dict[Node, Node] = {x: x for x in old.parameters}
+        for node in old.nodes[len(old.parameters) :]:
+            new[node] = self._lowered(node.with_operands(new[x] for x in node.operands))
+        return overlap_transfers(Computation(old.name, old.parameters, new[old.root], new.values()))
+
+    def _lowered(self, node: Node) -> Node:
+        if node.op in (Op.LOOP, Op.SWITCH):
+            return map_callees(node, self.computation)
+        if node.op is Op.GET_TUPLE_ELEMENT and node.operands[0].op is Op.TUPLE:
+            return build.element(node.operands[0], node.attrs["index"])
+        _refuse_in_callees(node)
+        if node.op is Op.REPLICA_ID:
+            return primitives.device_number(node) / self.partitioning.partitions
+        if node.op is Op.PARTITION_ID:
+            return primitives.device_number(node).apply(Op.REMAINDER, self.partitioning.partitions)
+        if node.op not in COLLECTIVES:
+            return node
+        results = _Collective(self, node).results()
+        if [x.type for x in results] != list(node.type.leaves()):
+            found = build.tuple_unless_one(results).type
+            raise ShapeError(f"with its groups, this {node.op} gives {found}, not {node.type}", node.span)
+        return build.tuple_of(results) if isinstance(node.type, TupleShape) else results[0]
+
+
+def _refuse_in_callees(node: Node) -> None:
+    for inner in (inner for callee in node.callees for inner in callee.nodes):
+        if inner.op in ACROSS_DEVICES:
+            raise UnsupportedError(f"{inner.op} is not supported inside a {node.op}", inner.span)
+        _refuse_in_callees(inner)
+
+
+class _Collective:
+    def __init__(self, lowering: Lowering, node: Node) -> None:
+        self.lowering, self.node = lowering, node
+        self.groups: Groups = device_groups(node, lowering.partitioning)
+        self.rings: Dims = ()
+        if node.op is Op.COLLECTIVE_PERMUTE:
+            chains, rings = chains_of(self.groups)
+            self.groups, self.rings = chains + rings, tuple(ring[0] for ring in rings)
+        self.count = max(map(len, self.groups), default=0)
+        self.is_even = all(len(group) == self.count for group in self.groups)
+
+    def results(self) -> list[Node]:
+        node = self.node
+        match node.op:
+            case Op.COLLECTIVE_PERMUTE:
+                return [self.moved("shift", x) for x in node.operands]
+            case Op.COLLECTIVE_BROADCAST:
+                return [self.moved("broadcast", x) for x in node.operands]
+            case Op.ALL_REDUCE:
+                return [self.all_reduced(x) for x in node.operands]
+        if not self.is_even:
+            raise ShapeError(f"the groups of {node.op} must all be of one size", node.span)
+        if not node.attrs["dimensions"]:
+            return self.dealt_out()
+        (axis,) = node.attrs["dimensions"]
+        if node.op is Op.ALL_GATHER:
+            return [_joined(self.gathered(x), axis) for x in node.operands]
+        pieces = [self.moved("exchange", self.split(x, axis)) for x in node.operands]
+        return [_joined(x, axis) if node.op is Op.ALL_TO_ALL else self.folded(x) for x in pieces]
+
+    def moved(self, kind: str, x: Node, dims: Dims | None = None) -> Node:
+        dims = x.dims if dims is None else dims
+        is_alone = self.count == 1 and len(self.groups) == self.lowering.partitioning.devices
+        if is_alone or not x.shape.size:
+            return build.reshape(x, dims)
+        transfer = Transfer(self.lowering.program, kind, self.groups, str(x.dtype), x.shape.size, self.rings)
+        self.lowering.transfers.append(transfer)
+        target, operands, aliases = self.lowering.target, [build.reshape(x, [x.shape.size])], []
+        if target != primitives.TRANSFER and transfer.leaves_zeros(self.lowering.partitioning.devices):
+            operands.append(build.full(transfer.result, 0))
+            aliases.append(Alias((0,), 1, ()))
+        results = [transfer.result]
+        call = primitives.call(target, operands, results, self.node, transfer.text, output_to_operand_aliasing=aliases)
+        return build.reshape(build.element(call, 0), dims)
+
+    def gathered(self, x: Node) -> Node:
+        return self.moved("gather", x, (self.count, *x.dims))
+
+    def split(self, x: Node, axis: int) -> Node:
+        """A piece for each member, along a new first axis."""
+        if x.dims[axis] % self.count:
+            raise ShapeError(f"axis {axis} of {x.type} cannot be split among {self.count} devices", self.node.span)
+        pieces = build.reshape(x, (*x.dims[:axis], self.count, x.dims[axis] // self.count, *x.dims[axis + 1 :]))
+        return build.transpose(pieces, [axis, *range(axis), *range(axis + 1, len(pieces.dims))])
+
+    def dealt_out(self) -> list[Node]:
+        operands = self.node.operands
+        if len(operands) != self.count or len({x.type for x in operands}) > 1:
+            message = f"this all-to-all needs {self.count} operands of one type, one for each member of a group"
+            raise ShapeError(message, self.node.span)
+        pieces = self.moved("exchange", build.stack(operands, 0))
+        return [build.reshape(build.slice_along(pieces, 0, i, i + 1), x.dims) for i, x in enumerate(operands)]
+
+    def all_reduced(self, x: Node) -> Node:
+        op, size = _only_op(self.node.attrs["to_apply"]), x.shape.size
+        if op and self.lowering.reduces(op, x.dtype):
+            return self.moved(op.text, x)
+        if x.shape.nbytes * self.count <= _MOST_GATHERED or not self.is_even:
+            return self.folded(self.gathered(x))
+        padded = build.pad(build.reshape(x, [size]), 0, [(0, -size % self.count, 0)])
+        whole = self.gathered(self.folded(self.moved("exchange", self.split(padded, 0))))
+        return build.reshape(build.slice_along(build.reshape(whole, padded.dims), 0, 0, size), x.dims)
+
+    def folded(self, stacked: Node) -> Node:
+        """Combine the members' arrays, neighbours first, so that the reducer need not commute."""
+        reducer, dims = self.node.attrs["to_apply"], stacked.dims[1:]
+        rows = build.reshape(stacked, [self.count, stacked.shape.size // self.count])
+        if stacked.dtype.is_narrow_float and _only_op(reducer) is Op.ADD:
+            rows, reducer = build.convert(rows, F32), build.combiner(Op.ADD, F32)
+        width = 1  # how many members each row stands for
+        while (count := rows.dims[0]) > 1:
+            left, right = (build.slice_along(rows, 0, first, count - count % 2, 2) for first in (0, 1))
+            pairs = make(Op.MAP, left, right, to_apply=reducer, dimensions=(0, 1))
+            if not self.is_even:
+                pairs = build.select((build.iota(pairs.dims, 0) * 2 + 1) * width < self.own_count(), pairs, left)
+            rows = build.concatenate([pairs, *[build.slice_along(rows, 0, count - 1, count)] * (count % 2)], 0)
+            width *= 2
+        return build.convert(build.reshape(rows, dims), stacked.dtype)
+
+    def own_count(self) -> Node:
+        counts = sorted((device, len(group)) for group in self.groups for device in group)
+        table = build.constant([count for _, count in counts], S32)
+        return build.reshape(window_at(table, 0, primitives.device_number(self.node)), ())
+
+
+def _only_op(reducer: Computation) -> Op | None:
+    root = reducer.root
+    is_plain = root.op.row.commutative and set(root.operands) == set(reducer.parameters) and not reducer.effects
+    return root.op if is_plain else None
+
+
+def _joined(stacked: Node, axis: int) -> Node:
+    """The members' arrays, end to end along `axis`."""
+    count, *dims = stacked.dims
+    beside = build.transpose(stacked, [*range(1, axis + 1), 0, *range(axis + 1, len(stacked.dims))])
+    dims[axis] *= count
+    return build.reshape(beside, dims)

@@ -1,0 +1,87 @@
+"""The few ways in which bytes move between devices, as custom calls that any back end can make."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from functools import lru_cache
+from typing import Any
+
+from hlow.ir import Dims, Node, Op, Shape, TupleShape, build, make
+from hlow.ir.cached import cached
+from hlow.ir.dtypes import BY_TEXT, U32
+from hlow.ir.host_calls import request_for
+from hlow.passes.sharding.replica_groups import Groups
+
+TRANSFER, START, DONE, NUMBER = (f"hlow.{name}" for name in ("transfer", "start", "done", "device_number"))
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Each member of a group gives `size` elements, and gets what `kind` says. A device in no group gets zeros.
+
+    - "gather": every member's, in the group's order.
+    - "exchange": its own piece of every member's.
+    - "broadcast": the first member's.
+    - "shift": those of the member before it. The first gets the last's if the group is among `rings`, else zeros.
+    - the name of a binary op: all of them combined, if the link `reduces` so.
+    """
+
+    program: str  # a digest, so that ranks which call different programs notice
+    kind: str
+    groups: Groups
+    dtype: str
+    size: int
+    rings: Dims = ()  # the first members of those groups
+
+    @cached
+    def text(self) -> str:
+        return json.dumps(astuple(self))
+
+    @cached
+    def tag(self) -> int:
+        return zlib.crc32(self.text.encode())
+
+    @cached
+    def group_of(self) -> dict[int, Dims]:
+        return {device: group for group in self.groups for device in group}
+
+    @property
+    def result(self) -> Shape:
+        return Shape(BY_TEXT[self.dtype], [self.size * (max(map(len, self.groups)) if self.kind == "gather" else 1)])
+
+    def leaves_zeros(self, devices: int) -> bool:
+        """Whether any part of any device's result is not sent to it."""
+        if self.kind == "shift" and len(self.rings) < len(self.groups):
+            return True
+        return len(self.group_of) < devices or (self.kind == "gather" and len(set(map(len, self.groups))) > 1)
+
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def read(text: bytes | str) -> Transfer:
+        program, kind, groups, dtype, size, rings = json.loads(text)
+        return Transfer(program, kind, tuple(map(tuple, groups)), dtype, size, tuple(rings))
+
+
+def call(
+    target: str, operands: Sequence[Node], results: Sequence[Shape], like: Node, config: str = "", **attrs: Any
+) -> Node:
+    """A host call of one of the targets here, which errors place at `like`."""
+    shape, origin = TupleShape(tuple(results)), like.origin
+    attrs |= {"custom_call_target": target, "custom_call_has_side_effect": target != NUMBER, "backend_config": config}
+    request = request_for(make(Op.CUSTOM_CALL, *operands, shape=shape, origin=origin, **attrs))
+    return make(Op.HOST_CALL, *operands, shape=shape, origin=origin, request=request)
+
+
+def device_number(like: Node) -> Node:
+    return build.element(call(NUMBER, [], [Shape(U32)], like), 0)
+
+
+def target_of(node: Node) -> str | None:
+    return node.attrs["request"].root.attrs.get("custom_call_target") if node.op is Op.HOST_CALL else None
+
+
+def transfer_in(node: Node) -> Transfer | None:
+    return Transfer.read(node.attrs["request"].root.attrs["backend_config"]) if target_of(node) == TRANSFER else None

@@ -1,0 +1,103 @@
+"""Transfers between the GPUs of MPI ranks, which NCCL queues on the program's own stream.
+
+The ranks still shake hands first, on the host, so that nothing is queued that would wait for ever.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import os
+import platform
+import zlib
+from typing import Any
+
+import numpy as np
+
+from hlow.errors import HlowError
+from hlow.ir import Dims, DType, Op
+from hlow.passes.sharding.primitives import Transfer
+from hlow.runtime.collectives.mpi import Rank, world
+from hlow.runtime.custom_calls.registry import register_custom_call
+from hlow.runtime.custom_calls.status import set_failure
+
+TARGET = "hlow.nccl"
+# The numbers in nccl.h.
+_BYTE = 1
+_TYPES = {"s32": 2, "u32": 3, "s64": 4, "u64": 5, "f32": 7, "f64": 8}
+_REDUCTIONS = {"add": 0, "multiply": 1, "maximum": 2, "minimum": 3}
+_ID_BYTES = 128
+
+
+def reduces(op: Op, dtype: DType) -> bool:
+    return op.text in _REDUCTIONS and Rank.reduces(op, dtype)
+
+
+def joins_every_rank(rank: Rank, device: str) -> bool:
+    """Whether each rank has NCCL, and a GPU of its own, as NCCL demands. Every rank must ask at once."""
+    gpu = f"{platform.node()} {os.environ.get('CUDA_VISIBLE_DEVICES')} {device}"
+    own = zlib.crc32(gpu.encode()) if device.startswith("cuda:") and _bindings() else -1
+    gathering = Transfer("", "gather", (tuple(range(rank.count)),), "s64", 1)
+    with rank.in_use():
+        gpus = rank.transfer(gathering, np.array([own], np.int64), np.empty(rank.count, np.int64)).tolist()
+    return len(set(gpus) - {-1}) == rank.count
+
+
+@functools.cache
+def _bindings() -> Any:
+    try:
+        nccl = importlib.import_module("nccl.bindings.nccl")
+        nccl.get_version()  # loads the library itself
+    except (ImportError, RuntimeError):
+        return None
+    return nccl
+
+
+@functools.cache
+def _communicator(group: Dims) -> Any:
+    """Made on first use, when the GPU is current and the whole group is here."""
+    nccl, ranks = _bindings(), world().communicator(group)
+    name = bytearray(nccl.get_unique_id() if ranks.rank == 0 else _ID_BYTES)
+    ranks.Bcast(name)
+    return nccl.comm_init_rank(len(group), name, ranks.rank)
+
+
+def _queue(transfer: Transfer, given: int, result: int, stream: int) -> None:
+    """Where the transfer leaves zeros, `result` holds them already."""
+    rank, nccl = world(), _bindings()
+    if not (group := transfer.group_of.get(rank.number)):
+        return
+    rank.meet(group, transfer)
+    place, nbytes = group.index(rank.number), transfer.size * transfer.result.dtype.itemsize
+    where = _communicator(group), stream
+    if transfer.kind in _REDUCTIONS:
+        nccl.all_reduce(given, result, transfer.size, _TYPES[transfer.dtype], _REDUCTIONS[transfer.kind], *where)
+    elif transfer.kind == "gather":
+        nccl.all_gather(given, result, nbytes, _BYTE, *where)
+    elif transfer.kind == "exchange":
+        nccl.allto_all(given, result, nbytes // len(group), _BYTE, *where)
+    elif transfer.kind == "broadcast":
+        nccl.broadcast(given, result, nbytes, _BYTE, 0, *where)
+    else:
+        is_ring = group[0] in transfer.rings
+        nccl.group_start()
+        if is_ring or place + 1 < len(group):
+            nccl.send(given, nbytes, _BYTE, (place + 1) % len(group), *where)
+        if is_ring or place > 0:
+            nccl.recv(result, nbytes, _BYTE, (place - 1) % len(group), *where)
+        nccl.group_end()
+
+
+def _on_stream(stream: int, buffers: Any, opaque: int, length: int, status: int) -> None:
+    try:
+        _queue(Transfer.read(ctypes.string_at(opaque, length)), buffers[0], buffers[1], stream)
+    except BaseException as error:  # C lies between this and the caller
+        text = ctypes.create_string_buffer((error.message if isinstance(error, HlowError) else repr(error)).encode())
+        set_failure(status, ctypes.addressof(text), len(text.value))
+
+
+_WORD = ctypes.c_size_t
+_SIGNATURE = ctypes.CFUNCTYPE(None, _WORD, ctypes.POINTER(_WORD), _WORD, _WORD, _WORD)
+for _device in "cuda", "cuda-sim":
+    register_custom_call(TARGET, _SIGNATURE(_on_stream), device=_device, convention="stream")

@@ -1,0 +1,116 @@
+"""A program that runs on several devices: as threads of this process, or as this rank of an MPI job."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hlow.errors import ArgumentError
+from hlow.ir import Computation, Module
+from hlow.options import Options
+from hlow.passes.sharding.collective_lowering import ACROSS_DEVICES, Lowering
+from hlow.passes.sharding.primitives import TRANSFER
+from hlow.passes.sharding.replica_groups import partitioning_over
+from hlow.runtime.cache.keys import program_digest
+from hlow.runtime.collectives.joining import own_rank
+from hlow.runtime.collectives.link import Link
+from hlow.runtime.collectives.threads import run_together
+from hlow.system.launcher import launched_ranks
+
+if TYPE_CHECKING:
+    from hlow.runtime.collectives.mpi import Rank
+
+_MOST_THREADS = 1024
+
+Results = tuple[Any, ...]
+
+
+def spans_devices(module: Module) -> bool:
+    return any(node.op in ACROSS_DEVICES for computation in module.computations() for node in computation.nodes)
+
+
+def replicas_for(module: Module, count: int | None) -> Replicas | None:
+    """The copies that a module runs as. By default, one with no collectives runs alone, even under mpiexec."""
+    partitioning, launched = module.partitioning, launched_ranks()
+    if count is None:
+        if partitioning.is_automatic:
+            is_alone = not launched
+        elif module.specialize:  # it has no instructions to look at yet
+            is_alone = partitioning.devices == 1
+        else:
+            is_alone = not (partitioning.inputs or partitioning.outputs or spans_devices(module))
+        if is_alone:
+            return None
+        count = launched or partitioning.devices
+    return Replicas(module, count, own_rank())
+
+
+class Replicas:
+    """`count` copies of a program. With a `rank`, this process is one of them, and every rank must make this."""
+
+    def __init__(self, module: Module, count: int, rank: Rank | None) -> None:
+        if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
+            raise ArgumentError(f"replicas must be a whole number, 1 or more, not {count!r}")
+        self.count, self.rank = int(count), rank
+        if rank:
+            rank.agree(_digest(module.entry, self.count, module.partitioning.replicas, module.partitioning.partitions))
+            if count != rank.count:
+                raise ArgumentError(f"the program is to run as {count} replicas, but mpiexec started {rank.count}")
+        elif count > _MOST_THREADS:
+            raise ArgumentError(f"one process can run {_MOST_THREADS} replicas at most, not {count}; use mpiexec")
+        self.partitioning = partitioning_over(self.count, module.partitioning)
+
+    @property
+    def are_threads(self) -> bool:
+        return self.rank is None and self.count > 1
+
+    def lowering(self, device: str, options: Options) -> Callable[[Computation], Computation]:
+        """The pass that turns collectives into calls of the communicator that joins these replicas."""
+        return functools.partial(self._lower, device=device, deterministic=options.deterministic)
+
+    def _lower(self, entry: Computation, *, device: str, deterministic: bool) -> Computation:
+        if self.rank is None:
+            return Lowering("", self.partitioning, Link.reduces).computation(entry)
+        from hlow.runtime.collectives import nccl
+
+        has_nccl = nccl.joins_every_rank(self.rank, device)
+        reduces, target = (nccl.reduces, nccl.TARGET) if has_nccl else (self.rank.reduces, TRANSFER)
+        # Neither library promises an order for its sums.
+        lowering = Lowering(_digest(entry)[:8], self.partitioning, Link.reduces if deterministic else reduces, target)
+        entry = lowering.computation(entry)
+        self.rank.connect(lowering.transfers)
+        return entry
+
+    def run_own(self, call: Callable[..., Results], /, *positional: Any, **named: Any) -> Results:
+        """Run the one replica that this process has."""
+        job = functools.partial(call, *positional, **named)
+        if self.rank:
+            with self.rank.in_use():
+                return job()
+        if self.count > 1:
+            raise ArgumentError(f"the program runs as {self.count} replicas; give run_replicas the arguments of each")
+        return run_together([job])[0]
+
+    def run_all(self, call: Callable[..., Results], arguments: Sequence[Any]) -> list[Results]:
+        if self.rank:
+            raise ArgumentError("under mpiexec each process is one replica; call the program with its own arguments")
+        return run_together(jobs_for(call, arguments, self.count))
+
+
+def jobs_for(call: Callable[..., Results], arguments: Sequence[Any], count: int) -> list[Callable[[], Results]]:
+    if not isinstance(arguments, Sequence) or len(arguments) != count:
+        given = len(arguments) if isinstance(arguments, Sequence) else type(arguments).__name__
+        raise ArgumentError(f"run_replicas takes a list with the arguments of each of {count} replicas, not {given}")
+    for number, each in enumerate(arguments):
+        if not isinstance(each, list | tuple | Mapping):
+            raise ArgumentError(f"the arguments of replica {number} must be a list, a tuple or a dict of arrays")
+    return [functools.partial(call, **x) if isinstance(x, Mapping) else functools.partial(call, *x) for x in arguments]
+
+
+def _digest(entry: Computation, *numbers: int) -> str:
+    return hashlib.sha256(ascii((program_digest(entry, room=math.inf), numbers)).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""Tools that observe a compile: explain, profile and export."""

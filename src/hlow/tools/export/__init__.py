@@ -1,0 +1,125 @@
+"""A program as C can call it: a header, an object file, and a shared library."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from hlow import driver
+from hlow.backends.compilation import Compilation
+from hlow.backends.cpu import pipeline
+from hlow.backends.cpu.runtime.thread_pool import MOST_THREADS
+from hlow.buffers.thunks import Call, Switch, Thunk, sequences_in
+from hlow.errors import ArgumentError, UnsupportedError
+from hlow.ir import Module, Op
+from hlow.ir.host_calls import HostServices
+from hlow.llvm.machine_code import emit_object
+from hlow.llvm.processors import named_target
+from hlow.options import Options
+from hlow.passes.dynamic_shapes import has_dynamic_shapes
+from hlow.runtime.signature import Signature
+from hlow.system.compiling import compiling
+from hlow.system.files import replacing
+from hlow.system.progress import stage
+from hlow.tools.export.header import header_for
+from hlow.tools.export.standalone import Standalone
+
+_USUAL_MOST_THREADS = 32
+_TRIPLE = re.compile(r"(x86_64|aarch64)(-\w+)?-linux(-gnu|-musl|-android\d*)?", re.ASCII)  # ELF, 64-bit pointers
+_CALLBACK = re.compile(r"jax_callbacks_\d+|xla(_ffi)?(_partitioned)?_python_[cg]pu_callback")
+
+
+def export(
+    program: Module | str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    name: str = "model",
+    *,
+    triple: str = "",
+    callbacks_fail: bool = False,
+    **options: Any,
+) -> list[Path]:
+    """Write `NAME.h`, `NAME.o` and, if there is a linker, `libNAME.so`; and give their paths.
+
+    The code is for this machine, unless `triple` or the option `cpu` names another. With `callbacks_fail`, a Python
+    callback in a branch is taken to report an error: a run that reaches it returns a failure status. The option
+    `threads` is the most that a run can use.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ArgumentError(f"the name must be a C identifier, not {name!r}")
+    if not isinstance(folder, str | os.PathLike) or "\0" in os.fsdecode(folder):
+        raise ArgumentError(f"the folder must be a path, not {folder!r}")
+    module, chosen = driver.read(program).module(), Options.resolve(**options)
+    target = named_target(chosen.cpu, triple)
+    if not _TRIPLE.fullmatch(target.triple):
+        raise UnsupportedError(f"hlow exports for Linux, such as aarch64-linux-gnu, and not for {target.triple}")
+    with compiling():
+        _check_exportable(module, chosen)
+        generated = pipeline.generate(Compilation(module, chosen, HostServices()), target)
+        code = generated.program
+        _check_calls(generated.plan.thunks, callbacks_fail, in_branch=False)
+        threads = min(chosen.threads or _USUAL_MOST_THREADS, MOST_THREADS) if code.is_parallel else 1
+        standalone = Standalone(name, code, target, threads, chosen.flush_subnormals)
+        with stage("machine code"):
+            image = emit_object(standalone.text(), target)
+    return _write(Path(folder), standalone, header_for(standalone, Signature(module)), image)
+
+
+def _check_exportable(module: Module, options: Options) -> None:
+    if options.trap_nans:
+        raise UnsupportedError("the option trap_nans needs Python, so it cannot be exported")
+    if module.partitioning.devices > 1:
+        raise UnsupportedError(f"{module.name} is for {module.partitioning.devices} devices, so it cannot be exported")
+    if module.specialize or has_dynamic_shapes(module):
+        raise UnsupportedError(f"{module.name} has sizes that are not fixed, so it cannot be exported")
+
+
+def _check_calls(thunks: list[Thunk], callbacks_fail: bool, *, in_branch: bool) -> None:
+    for thunk in thunks:
+        for sequence in sequences_in(thunk):
+            _check_calls(sequence, callbacks_fail, in_branch=in_branch or isinstance(thunk, Switch))
+        if isinstance(thunk, Call) and thunk.node.op is Op.HOST_CALL:
+            node = thunk.node.attrs["request"].root
+            target = node.attrs.get("custom_call_target", "")
+            is_callback = bool(_CALLBACK.fullmatch(target))
+            if is_callback and in_branch and callbacks_fail:
+                continue
+            what = "a JAX callback" if is_callback else f'the custom call "{target}"' if target else node.op
+            hint = "; if it only reports an error, use callbacks_fail (--callbacks-fail)" * (is_callback and in_branch)
+            raise UnsupportedError(f"{what} needs Python, so it cannot be exported{hint}", node.span)
+
+
+def _write(folder: Path, standalone: Standalone, header: str, image: bytes) -> list[Path]:
+    files = {folder / f"{standalone.name}.h": header.encode("ascii"), folder / f"{standalone.name}.o": image}
+    library = folder / f"lib{standalone.name}.so"
+    if linked := _shared_library(image, standalone, library.name):
+        files[library] = linked
+    with replacing(list(files)) as drafts:
+        folder.mkdir(parents=True, exist_ok=True)
+        for draft, data in zip(drafts, files.values()):
+            draft.write_bytes(data)
+    if not linked and library.exists():
+        warnings.warn(f"{library} is from an earlier export, and does not match the new header", stacklevel=3)
+    return list(files)
+
+
+def _shared_library(image: bytes, standalone: Standalone, name: str) -> bytes | None:
+    architecture = standalone.target.triple.partition("-")[0]
+    is_native = (platform.machine(), platform.system()) == (architecture, "Linux")
+    if (linker := shutil.which("cc" if is_native else f"{architecture}-linux-gnu-gcc")) is None:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "model.o").write_bytes(image)
+        # It is never unloaded, since its threads outlast any call.
+        flags = ["-shared", f"-Wl,-soname,{name},-z,nodelete", *standalone.libraries]
+        done = subprocess.run([linker, "model.o", "-o", name, *flags], cwd=folder, capture_output=True, text=True)
+        if done.returncode == 0:
+            return Path(folder, name).read_bytes()
+    warnings.warn(f"{name} could not be linked: {done.stderr.strip()}", stacklevel=4)
+    return None

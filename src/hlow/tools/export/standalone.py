@@ -1,0 +1,146 @@
+"""A program with a runtime of its own: its constants, the thread pool, and the functions that the header declares."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from hlow.backends.cpu.runtime.abi import Program, Slot, Status
+from hlow.backends.cpu.runtime.context import Settings, set_flushing
+from hlow.backends.cpu.runtime.thread_pool import POOL, parallel_for
+from hlow.buffers.alignment import ALIGNMENT, aligned
+from hlow.ir.dtypes import S32, S64
+from hlow.ir.host_calls import INITIAL_RNG_STATE
+from hlow.llvm.builder import Kernel, Unit
+from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word
+from hlow.llvm.structs import CACHE_LINE, Field, Record
+from hlow.llvm.target import Target
+from hlow.llvm.values import Value
+from hlow.runtime.cache.keys import bytes_of
+
+_CPU_SET_BYTES = 128
+_DECLARED = re.compile(r"^declare [^@]*(@[\w.]+)", re.MULTILINE)
+
+
+class _State(Record):
+    threads = Field(atomic=True)  # 0 until they are set or counted
+    watches_forks = Field(atomic=True)
+    cancel = Field(S32)  # always 0
+
+
+_STATE = _State.forever()
+
+
+class _Portable(RuntimeFunction):
+    """Its code holds none of this process's addresses."""
+
+    linkage = "internal"
+
+    def address_of(self, function: Function) -> Value:
+        return self.symbol_of(function)
+
+    def memory_at(self, address: int, nbytes: int) -> Value:
+        symbol = "@pool" if address == POOL.address else "@state"
+        self.unit.globals[symbol] = f"{symbol} = internal global [{nbytes} x i8] zeroinitializer, align {CACHE_LINE}"
+        return self.address_named(symbol)
+
+    def data(self, symbol: str, definition: str) -> Value:
+        self.unit.globals[symbol] = f"{symbol} = internal {definition}, align {ALIGNMENT}"
+        return self.address_named(symbol)
+
+    def table(self, symbol: str, entries: list[str]) -> Value:
+        return self.data(symbol, f"constant [{len(entries)} x ptr] [{', '.join(f'ptr {x}' for x in entries)}]")
+
+
+@dataclass(frozen=True)
+class Standalone:
+    name: str
+    program: Program
+    target: Target
+    most_threads: int
+    flushes: bool
+
+    @property
+    def scratch_bytes(self) -> int:
+        """With room to align it."""
+        return ALIGNMENT + aligned(self.program.scratch_bytes) + self.most_threads * aligned(self.program.local_bytes)
+
+    @property
+    def libraries(self) -> list[str]:
+        wanted = {name.partition(".")[0] for name in self.program.imports}
+        return [*(f"-l{name}" for name in sorted(wanted, reverse=True)), "-lm", "-lpthread"]
+
+    def text(self) -> str:
+        unit = Unit(self.target)
+        head, _, body = self.program.text.partition("\n")
+        # What the program declares must not be declared again.
+        unit.globals = dict.fromkeys(_DECLARED.findall(body), "")
+        defined: dict[Function, str] = {}
+        self._run(_Portable(unit, f"{self.name}_run", defined))
+        self._set_threads(_Portable(unit, f"{self.name}_set_threads", defined))
+        body = body.replace("define  i32 @run(", "define internal i32 @run(")
+        return "\n".join([head, body, *unit.globals.values(), ""])
+
+    def _run(self, k: _Portable) -> None:
+        program, (inputs, outputs, given) = self.program, (k.parameter(S64) for _ in range(3))
+        scratch, settings = (given + (ALIGNMENT - 1)) & -ALIGNMENT, Settings(k.stack(Settings.nbytes // WORD))
+        settings.fill(local_bytes=aligned(program.local_bytes), flushes=int(self.flushes))
+        slots: dict[Slot, Word] = {
+            Slot.LOCAL: scratch + aligned(program.scratch_bytes),
+            Slot.CONSTANTS: k.table("@constants", _constants(k, program)),
+            Slot.IMPORTS: k.table("@imports", [_imported(k, name) for name in program.imports]),
+            Slot.CALL_HOST: k.address_of(_fail),
+            Slot.CANCEL: _STATE.seen_by(k).place_of("cancel"),
+            Slot.RANDOM_STATE: k.data("@random", f"global i128 {INITIAL_RNG_STATE}"),
+            Slot.PROGRAM: settings.address,
+        }
+        if program.is_parallel:
+            settings.threads = k.min(k.call(_threads), self.most_threads)
+            slots[Slot.PARALLEL_FOR] = k.address_of(parallel_for)
+        for slot, word in slots.items():
+            k.store(settings.context + slot * WORD, word)
+        before = k.call(set_flushing, int(self.flushes))
+        status = k.call(k.address_named("@run"), settings.context, inputs, outputs, scratch, returns=S32)
+        k.call(set_flushing, before)
+        k.ret(status.cast(S32))
+        k.finish(prefix="", returns="i32")
+
+    def _set_threads(self, k: _Portable) -> None:
+        _STATE.seen_by(k).threads = k.max(k.parameter(S32), 0)
+        k.finish(prefix="")
+
+
+def _threads(k: RuntimeFunction) -> Value:
+    state = _STATE.seen_by(k)
+    with k.when(state.watches_forks.eq(0)), k.when(k.compare_and_swap(state.place_of("watches_forks"), 0, 1)):
+        k.call("pthread_atfork", 0, 0, k.address_of(_forget_workers))
+    with k.when(state.threads.eq(0)):
+        allowed = k.stack(_CPU_SET_BYTES // WORD)
+        k.call("memset", allowed, 0xFF, _CPU_SET_BYTES)  # it stays so if there are more processors than bits
+        k.call("sched_getaffinity", 0, _CPU_SET_BYTES, allowed)
+        count = sum(k.intrinsic("ctpop", k.load(allowed + i)) for i in range(0, _CPU_SET_BYTES, WORD))
+        k.compare_and_swap(state.place_of("threads"), 0, count)
+    return k.max(state.threads, 1)
+
+
+def _forget_workers(k: RuntimeFunction) -> None:
+    k.pointer(POOL.seen_by(k).address).zero(POOL.nbytes)
+
+
+def _fail(k: RuntimeFunction, context: Value, request: Value, addresses: Value) -> int:
+    return Status.HOST_ERROR
+
+
+def _constants(k: _Portable, program: Program) -> list[str]:
+    symbols = [f"@constant.{i}" for i, _ in enumerate(program.constants)]
+    for symbol, constant in zip(symbols, program.constants):
+        escaped = "\\" * bool(constant.nbytes) + bytes_of(constant).hex("\\")
+        k.data(symbol, f'constant [{constant.nbytes} x i8] c"{escaped}"')
+    return symbols
+
+
+def _imported(k: Kernel, name: str) -> str:
+    """As Fortran spells it."""
+    symbol = f"@{name.partition('.')[2]}_"
+    k.unit.globals[symbol] = f"declare void {symbol}()"
+    return symbol

@@ -1,0 +1,127 @@
+"""`Executable.explain`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hlow.backends.code import Code
+from hlow.backends.compilation import Compilation
+from hlow.backends.cpu import pipeline as cpu_pipeline
+from hlow.backends.gpu.targets import GPUS
+from hlow.driver import Build, Input
+from hlow.errors import ArgumentError
+from hlow.ir import Module
+from hlow.llvm.machine_code import emit_assembly
+from hlow.llvm.processors import host_target, named_target
+from hlow.options import Options
+from hlow.runtime.host import Host
+from hlow.system.compiling import compiling
+from hlow.tools.inspection import page
+from hlow.tools.inspection.limits import measure_limits
+from hlow.tools.inspection.listing import plan_text
+from hlow.tools.inspection.memory import memory_of
+from hlow.tools.inspection.reasons import unfused_in
+from hlow.tools.inspection.steps import Step, describe
+from hlow.tools.inspection.tables import amount, few, printable, ranges, table
+
+_STAGES = ("hlo", "plan", "llvm", "asm", "ptx")
+_MOST_LIVE = 12  # in the text; the data has all
+
+
+class Explanation:
+    """What the compiler made of a program. Print it, or take its `data()`, its `html()` or a stage from `emit`."""
+
+    def __init__(self, name: str, code: Code, options: Options) -> None:
+        self.name, self.code, self.options = name, code, options
+        self.steps = describe(code.plan, code.emitted())
+        self.unfused = unfused_in(code.plan)
+        self.memory = memory_of(code.plan, self.steps)
+
+    def emit(self, stage: str) -> str:
+        """The program as "hlo" (fused), "plan", "llvm", "asm" or "ptx"."""
+        code = self.code
+        if stage not in _STAGES:
+            raise ArgumentError(f"the stages are {', '.join(_STAGES)}, not {stage!r}")
+        if stage == "ptx" and not code.target.triple.startswith("nvptx"):
+            raise ArgumentError(f"{code.target.processor} has no PTX; choose a target such as sm_90")
+        if stage == "hlo":
+            return str(Module(code.fused.name, code.fused))
+        if stage == "plan":
+            return plan_text(code.plan, code.emitted())
+        return code.text if stage == "llvm" else emit_assembly(code.text, code.target)
+
+    def data(self) -> dict[str, Any]:
+        """All of it, fit for `json.dumps`."""
+        return {
+            "name": self.name,
+            "target": self.code.target.processor,
+            "steps": list(map(dataclasses.asdict, self.steps)),
+            "unfused": [each._asdict() for each in self.unfused],
+            "memory": dataclasses.asdict(self.memory),
+        }
+
+    def html(self) -> str:
+        """A page that needs no other file."""
+        is_here = self.code.target == host_target(self.options.cpu)
+        limits = {"limits": measure_limits(self.options)._asdict()} if is_here else {}
+        return page.render(self.data() | limits, self.code)
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        kernels = sum(step.kind == "kernel" for step in self.steps)
+        yield f"{printable(self.name)} for {self.code.target.processor}: {kernels} kernel{'s' * (kernels != 1)}\n"
+        heads = ">#", "emitter", "ops", "inputs", "outputs", ">bytes", ">FLOPs", "within", "from"
+        yield from table(heads, map(_row, self.steps))
+        if copies := [step for step in self.steps if step.kind == "copy"]:
+            yield "\nCopies"
+            yield from table((">#", "of", "because"), ((x.number, x.outputs[0], x.reason) for x in copies))
+        if self.unfused:
+            yield "\nNot fused"
+            yield from table((">from", ">to", "value", "because"), self.unfused)
+        memory = self.memory
+        parts = [
+            f"{part} {amount(getattr(memory, part), 'B')}" for part in ("inputs", "outputs", "constants", "scratch")
+        ]
+        yield f"\nPeak memory: {amount(memory.total, 'B')} ({', '.join(parts)})"
+        if live := memory.live_at_peak:
+            yield f"Live in scratch at step {memory.peak_step}" + ", the largest" * (len(live) > _MOST_LIVE)
+            rows = ((amount(x.bytes, "B"), x.shape, x.first, x.last) for x in live[:_MOST_LIVE])
+            yield from table((">bytes", "value", ">made at", ">last used"), rows)
+
+
+def explain(build: Build, generate: Callable[[Compilation], Code]) -> Explanation:
+    """`generate` is a back end's pipeline."""
+    interface = build.input.interface
+    if interface.specialize:
+        raise ArgumentError(f"{interface.name} has symbolic sizes, so it needs arguments to settle them")
+    with compiling():
+        return Explanation(interface.name, generate(build.compilation), build.options)
+
+
+def explain_for(target: str, module: Module, options: Options) -> Explanation:
+    """For a processor that this machine need not have."""
+    if gpu := GPUS.get(target):
+        from hlow.backends.gpu import pipeline
+
+        # With no device to ask, NVIDIA's libraries are taken to accept every GEMM and convolution.
+        libraries = pipeline.VendorLibraries(accepts=lambda _: gpu.triple.startswith("nvptx"))
+        return explain(Build(Input.of(module), options, Host("cuda")), lambda x: pipeline.generate(x, gpu, libraries))
+    cpu = named_target(target, others=GPUS)
+    return explain(Build(Input.of(module), options, Host("cpu")), lambda x: cpu_pipeline.generate(x, cpu))
+
+
+def origin_of(step: Step) -> str:
+    if step.sources:
+        return few([os.path.basename(source) for source in step.sources], 2)
+    return f"line{'s' * (len(step.lines) > 1)} {few(ranges(step.lines), 3)}" if step.lines else ""
+
+
+def _row(step: Step) -> tuple[object, ...]:
+    arrays = few(step.inputs, 2), few(step.outputs, 2)
+    work = amount(step.bytes, "B"), amount(step.flops)
+    return step.number, step.emitter, few(step.ops, 3), *arrays, *work, ", ".join(step.within), origin_of(step)

@@ -1,0 +1,38 @@
+"""A report as one HTML page. The program's names reach it only as JSON, and are shown only as text."""
+
+from __future__ import annotations
+
+import json
+import re
+from importlib import resources
+from typing import Any
+
+from hlow.backends.code import Code
+from hlow.buffers.thunks import Launch
+from hlow.ir.printer import print_computation
+from hlow.tools.inspection.steps import Leaf, excerpt_of, instructions_of, leaves_of, line_of
+
+_FUNCTION = re.compile(r"^define [^@\n]*(@[\w.]+)\(.*?^}", re.MULTILINE | re.DOTALL)
+
+
+def render(data: dict[str, Any], code: Code) -> str:
+    emitted = code.emitted()
+    details = [
+        {
+            "hlo": print_computation(thunk.node.attrs["calls"]) if isinstance(thunk, Launch) else "",
+            "source": _source_of(thunk),
+            "symbols": emitted[thunk].symbols if thunk in emitted else [],
+        }
+        for thunk in leaves_of(code.plan)
+    ]
+    functions = {found[1]: found[0] for found in _FUNCTION.finditer(code.text)}
+    text = json.dumps(data | {"details": details, "functions": functions}).replace("<", "\\u003c")
+    return resources.files(__package__).joinpath("page.html").read_text("utf-8").replace("{{data}}", text)
+
+
+def _source_of(thunk: Leaf) -> str:
+    """The files that a program names are not opened: a page is made to be passed on."""
+    origins = [x.origin for x in instructions_of(thunk) if x.origin]
+    places = sorted({(x.source_file, x.source_line) for x in origins if x.source_file})
+    lines = sorted({(line_of(x.span), excerpt_of(x.span)) for x in origins if x.span})
+    return "\n".join([*(f"{file}:{line}" for file, line in places), *(f"{n:>5}  {text}" for n, text in lines)])

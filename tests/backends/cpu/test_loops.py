@@ -1,0 +1,138 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support.lines import strategy_names
+from support.pipeline import check_on_cpu, cpu_code, normalised
+
+import hlow
+
+
+def lowered(f, *dims, dtype="float32"):
+    return hlow.lower(f, *(jax.ShapeDtypeStruct(each, dtype) for each in dims))
+
+
+LOOPS = {
+    "ragged": (lambda x, b: x * b + 1, (301, 1003), (1003,)),
+    "one long axis": (lambda x: -x, (400_003,)),
+    "few long rows": (lambda x, b: x + b[:, None], (3, 100_003), (3,)),
+    "pad": (lambda x: lax.pad(x, 7.0, [(2, -1, 0), (3, 5, 0)]), (200, 301)),
+    "interior pad": (lambda x: lax.pad(x, 7.0, [(0, 0, 1), (1, 0, 2)]), (20, 31)),
+    "join a long axis": (lambda x, y: jnp.concatenate([x, y * 2, x[::-1]]), (100_001,), (37,)),
+    "join rows": (lambda x, y: jnp.concatenate([x + 1, y, -x, y * y]), (5, 70), (3, 70)),
+    "interleave": (lambda x, y: jnp.stack([x, y], -1), (1001,), (1001,)),
+    "planar": (lambda x: x.transpose(0, 2, 1) * 2, (2, 1001, 3)),
+    "mix channels": (lambda x: jnp.stack([x[:, 1] * x[:, 2], x[:, 0] - x[:, 2], -x[:, 1]], -1), (90_001, 3)),
+    "pixel shuffle": (lambda x: x.transpose(0, 3, 1, 4, 2), (5, 2, 2, 7, 19)),
+    "every other": (lambda x: x[:, 1::2] - x[:, ::2], (3, 38)),
+    "every other of an odd length": (lambda x: x[:, 1::2] - x[:, :-1:2], (3, 71)),
+    "every third": (lambda x: x[:, 2::3], (3, 100)),
+    "spread": (lambda x: lax.pad(x, 7.0, [(0, 0, 0), (3, 2, 1)]), (70, 301)),
+    "spread to an odd length": (lambda x: lax.pad(x, 7.0, [(0, 0, 0), (3, 1, 1)]), (70, 301)),
+    "spread and cropped": (lambda x: lax.pad(x, 7.0, [(-5, -2, 3)]), (50_001,)),
+    "reflect": (lambda x: jnp.pad(x, 3, "reflect"), (21, 75)),
+    "moving sum": (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 12), (1, 1), "SAME"), (3, 141)),
+    "reversed pool": (lambda x: lax.reduce_window(x[:, ::-1], 0.0, lax.add, (1, 4), (1, 3), [(0, 0), (5, 7)]), (2, 99)),
+    "aliased rows": (lambda x: x.T, (1024, 77)),
+    "reshape a transpose": (lambda x, y: x.T.reshape(-1) + y, (48, 35), (48 * 35,)),
+    "pool": (lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 3, 3), (1, 2, 2), "SAME"), (3, 19, 41)),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_loop_kernels(name):
+    check_on_cpu(lowered(*LOOPS[name]))
+
+
+@pytest.mark.parametrize("name", ["planar", "mix channels", "pixel shuffle"])
+def test_a_tiny_axis_is_written_out(name):
+    assert strategy_names(normalised(lowered(*LOOPS[name]))) == ["unrolled loop"]
+
+
+@pytest.mark.parametrize("name", ["reflect", "moving sum", "spread", "spread to an odd length"])
+def test_borders_are_cut_off_so_that_the_rest_loads_whole_vectors(name):
+    def gathers(body):
+        return "masked.gather" in body.split(".latch:")[0]
+
+    text = cpu_code(lowered(*LOOPS[name])).text
+    assert any(" x float>, ptr" in body and not gathers(body) for body in text.split(" = phi ")[2:])
+
+
+REDUCTIONS = [
+    ((7, 300, 44), (1,)),
+    ((300, 1003), (1,)),
+    ((1003, 301), (0,)),
+    ((20_000, 5), (0,)),
+    ((5001, 12), (1,)),
+    ((700_001,), (0,)),
+    ((3, 200_003), (1,)),
+    ((9, 37, 41), (0, 2)),
+    ((5, 600, 300), (1,)),
+]
+
+
+@pytest.mark.parametrize(("dims", "axes"), REDUCTIONS)
+def test_reductions(dims, axes):
+    check_on_cpu(lowered(lambda x: (x.sum(axes) + 1, (x * x).max(axes)), dims))
+
+
+@pytest.mark.parametrize("dims", [(37, 70), (5, 19, 45), (11, 300_001)])
+def test_a_costly_epilogue_on_row_sums(dims):
+    check_on_cpu(lowered(lambda x: jnp.fmod(jnp.fmod(x.sum(-1), 7) / 4, 3), dims))
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_any_and_all(axis):
+    x = np.ones((701, 303), np.float32)
+    x[5, 302] = x[700, 17] = x[:, 9] = x[33] = 0
+    either = lambda x, p: ((x < 1).any(axis), (x < 1).all(axis), p.all(axis), (~p).any(axis), p.any(axis))  # noqa: E731
+    check_on_cpu(hlow.lower(either, x, x > 0), [x, x > 0])
+
+
+def test_column_sums_of_a_concatenation():
+    check_on_cpu(lowered(lambda x, y: jnp.concatenate([x, y], 1).sum(0), (900, 333), (900, 201)))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_extremes_keep_nan_of_either_sign_and_order_zeros(dtype):
+    x = np.full((4, 100), -0.0, dtype)
+    x[0, 41], x[1, 99], x[2, 7] = np.nan, -np.nan, 0.0
+    with jax.enable_x64():
+        highest, lowest = hlow.compile(hlow.lower(lambda x: (x.max(1), x.min(1)), x))(x)
+    assert np.isnan([highest[:2], lowest[:2]]).all()
+    assert np.signbit([highest[2:], lowest[2:]]).tolist() == [[False, True], [True, True]]
+
+
+def test_a_reducer_that_does_not_commute_keeps_its_order():
+    last_positive = lambda x: lax.reduce(x, 0.0, lambda a, b: jnp.where(b > 0, b, a), (1,))  # noqa: E731
+    x = np.random.default_rng(0).standard_normal((2, 50_001), np.float32)
+    (got,) = hlow.compile(hlow.lower(last_positive, x))(x)
+    np.testing.assert_array_equal(got, [row[row > 0][-1] for row in x])
+
+
+def test_a_reducer_may_hold_control_flow():
+    gcd = lambda x: lax.reduce(x, 0, jnp.gcd, (0,))  # noqa: E731
+    x = np.random.default_rng(0).integers(1, 9, (40, 19), np.int32) * np.arange(1, 20, dtype=np.int32)
+    np.testing.assert_array_equal(hlow.compile(hlow.lower(gcd, x))(x)[0], np.gcd.reduce(x))
+
+
+def test_results_do_not_depend_on_the_thread_count():
+    x = np.random.default_rng(0).standard_normal((1500, 701), np.float32)
+    module = hlow.lower(lambda x: (x.sum(), x.sum(0), jax.nn.softmax(x), x.T @ x, jnp.cumsum(x.ravel())), x)
+    first, *others = ([y.tobytes() for y in hlow.compile(module, threads=n)(x)] for n in (1, 2, 3, 8))
+    assert all(each == first for each in others)
+
+
+@pytest.mark.parametrize("mode", ["drop", "clip"])
+def test_scatters_with_wild_indices(mode):
+    rng = np.random.default_rng(0)
+    indices = rng.choice(np.int32([-(2**31), -1, 0, 3, 3, 29, 30, 2**31 - 1]), 200)
+    arguments = np.zeros((30, 37), np.float32), indices, rng.integers(0, 9, (200, 37)).astype(np.float32)
+    check_on_cpu(hlow.lower(lambda x, i, u: x.at[i].add(u * 2, mode=mode), *arguments), arguments)
+
+
+@pytest.mark.parametrize(("window", "strides"), [((1, 3, 3, 1), (1, 2, 2, 1)), ((2, 1, 2, 3), (1, 1, 2, 2))])
+def test_the_gradient_of_max_pooling(window, strides):
+    pooled = lambda x: (lax.reduce_window(x, -np.inf, lax.max, window, strides, "SAME") ** 2).sum()  # noqa: E731
+    check_on_cpu(lowered(jax.grad(pooled), (3, 9, 8, 21)))
