@@ -158,7 +158,7 @@ def test_code_may_land_on_both_sides_of_a_huge_array():
 def test_ctrl_c_leaves_no_thread_at_work():
     script = """
         import signal, threading, time
-        from hlow.system.background import beside
+        from hlow.system.background import in_background
 
         def work():
             time.sleep(pause)
@@ -169,7 +169,7 @@ def test_ctrl_c_leaves_no_thread_at_work():
         signal.signal(signal.SIGINT, signal.default_int_handler)
         for pause in 0, 0.05:
             try:
-                with beside(work, goes_first=True):
+                with in_background(work, goes_first=True):
                     pass
             except KeyboardInterrupt:
                 print("interrupted")

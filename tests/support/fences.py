@@ -13,7 +13,7 @@ from support.pipeline import compilation_of
 
 from hlow.backends.cpu.backend import BACKEND
 from hlow.backends.cpu.emitters import program as emitter
-from hlow.backends.cpu.runtime.abi import Slot, Status
+from hlow.backends.cpu.runtime.abi import RunStatus, Slot
 from hlow.backends.cpu.runtime.loader import LoadedProgram
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.buffers.thunks import Launch, Space, walk
@@ -99,7 +99,10 @@ class Fenced:
                 local[:] = fences.poison
                 _Task(task)(block, number, address_in(local))
 
-        callbacks = _Spread(spread), _Poll(lambda context: Status.OK if next(trips, -1) >= 0 else Status.INTERRUPTED)
+        callbacks = (
+            _Spread(spread),
+            _Poll(lambda context: RunStatus.OK if next(trips, -1) >= 0 else RunStatus.INTERRUPTED),
+        )
         slots, polls = words_at(settings.context, len(Slot)), Words([bool(most_trips)])
         slots[Slot.PARALLEL_FOR], slots[Slot.POLL] = (ctypes.cast(x, ctypes.c_void_p).value for x in callbacks)
         slots[Slot.LOCAL], slots[Slot.RANDOM_STATE] = address_in(local), address_in(random_state)
@@ -107,7 +110,7 @@ class Fenced:
         context = Words(slots)
         status = _Run(settings.run)(context.address, *(table.address for table in tables))
         assert fences.are_intact(), "something was written beside a buffer"
-        if status == Status.OK:
+        if status == RunStatus.OK:
             return [np.ndarray(shape.dims, shape.dtype.numpy, x) for x, shape in zip(outputs, self._results)]
-        assert status == Status.INTERRUPTED
+        assert status == RunStatus.INTERRUPTED
         return None

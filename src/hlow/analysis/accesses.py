@@ -115,7 +115,7 @@ def trace(
     reader, found = reader or Reader(), Accesses()
     positions: dict[Node, dict[MultiIndex, None]] = {node: {} for node in fusion.nodes}
     for choice in wanted:
-        positions[choice.operand][choice.position] = None
+        positions[choice.operand][choice.at] = None
     for node in reversed(fusion.nodes):
         for at in positions[node]:
             if node.op is Op.PARAMETER:

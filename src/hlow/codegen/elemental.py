@@ -92,12 +92,12 @@ class Elemental:
     def _chosen(self, options: Sequence[maps.Choice]) -> Value:
         k, (*guarded, last) = self.k, options
         uniform = all(lanes_of(bound.value) == 1 for option in guarded for bound in option.bounds)
-        if guarded and uniform and any(option.operand not in self.sources and option.position for option in options):
-            lanes = max(lanes_of(*option.position) for option in options)
+        if guarded and uniform and any(option.operand not in self.sources and option.at for option in options):
+            lanes = max(lanes_of(*option.at) for option in options)
             result = k.variable(k.poison(last.operand.dtype, lanes))
             self._branch(options, result.set)
             return result.get()
-        value = self(last.operand, last.position)
+        value = self(last.operand, last.at)
         for operand, position, bounds in reversed(guarded):
             value = k.select(holds(k, bounds), self(operand, position), value)
         return value
@@ -105,7 +105,7 @@ class Elemental:
     def _branch(self, options: Sequence[maps.Choice], keep: Callable[[Value], None]) -> None:
         """Compute only the option that applies. Only a concatenation has more than two, and they are in order."""
         if len(options) == 1:
-            keep(self(options[0].operand, options[0].position))
+            keep(self(options[0].operand, options[0].at))
             return
         half = len(options) // 2
         bounds = options[half - 1].bounds

@@ -83,8 +83,8 @@ class Reducer:
         if choice is None:
             return self.combine(partial, self._initial())
         if self.ops and not choice.bounds:
-            return [self._accumulate(i, op, partial[i], choice.position) for i, op in enumerate(self.ops)]
-        values = [self._read(i, x, choice.position) for i, x in enumerate(self.inputs)]
+            return [self._accumulate(i, op, partial[i], choice.at) for i, op in enumerate(self.ops)]
+        values = [self._read(i, x, choice.at) for i, x in enumerate(self.inputs)]
         if choice.bounds:
             inside = holds(self.e.k, choice.bounds)
             values = [self.e.k.select(inside, value, padding) for value, padding in zip(values, self._initial())]

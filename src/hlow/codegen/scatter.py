@@ -41,7 +41,7 @@ class Scatter:
             starts[d] = as_index(start, 0, limit)
         return starts, inside
 
-    def positions(
+    def element_indices(
         self, batch: MultiIndex, offsets: MultiIndex, starts: dict[int, Index]
     ) -> tuple[MultiIndex, MultiIndex]:
         """Where an element of a window is in the updates, and where it goes."""

@@ -27,6 +27,6 @@ class Lines:
         """How far apart a line's elements are, and so how many lines lie side by side."""
         return math.prod(self.dims[self.axis + 1 :])
 
-    def position(self, line: Index, i: Index) -> MultiIndex:
+    def index(self, line: Index, i: Index) -> MultiIndex:
         others = delinearize(line, self.dims[: self.axis] + self.dims[self.axis + 1 :])
         return (*others[: self.axis], i, *others[self.axis :])

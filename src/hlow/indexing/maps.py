@@ -38,7 +38,7 @@ class Choice(NamedTuple):
     """An element to take if all its bounds hold."""
 
     operand: Node
-    position: MultiIndex
+    at: MultiIndex
     bounds: tuple[Bound, ...] = ()
 
 

@@ -18,7 +18,7 @@ from hlow.jax.pjrt.placement import new_devices
 from hlow.jax.pjrt.table import make_table
 from hlow.options import Options
 from hlow.runtime.devices import backend_of
-from hlow.system.background import beside
+from hlow.system.background import in_background
 from hlow.system.compiling import compiling
 
 _MARK = re.compile(rb"hlow_compiled_(\d+)_")
@@ -54,7 +54,7 @@ class Platform:
             try:
                 # An MLIR context is not for two threads at once; from here on, this one has no need of it.
                 stub = stand_in(mlir, f"hlow_compiled_{number}_")
-                with beside(partial(hand_to_jaxlib, stub), goes_first=True) as executable:
+                with in_background(partial(hand_to_jaxlib, stub), goes_first=True) as executable:
                     loaded.compile(options)
             finally:
                 del self._ready[number]

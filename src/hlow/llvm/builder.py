@@ -19,7 +19,7 @@ from hlow.llvm.values import Scope, Value, literal, type_text
 
 OUTLINED = '"subroutine"'  # an attribute that LLVM ignores
 COLD = "noinline optnone"  # the attributes of a function that is not worth optimising
-MOST_SUBROUTINES = 512  # that a process keeps
+MOST_OUTLINED = 512  # that a process keeps
 _OUTLINED: dict[tuple[str, Target], dict[str, str]] = {}  # the text of each, and of all that it refers to
 
 
@@ -67,7 +67,7 @@ class Unit:
                 define(k)
                 k.finish(attributes=f"noinline {attributes} {OUTLINED}")
                 written = k.unit.globals
-                if len(_OUTLINED) < MOST_SUBROUTINES:
+                if len(_OUTLINED) < MOST_OUTLINED:
                     _OUTLINED[name, self.target] = written
             self.globals.update(written)
         return f"@{name}"

@@ -10,12 +10,12 @@ from typing import Any
 
 from hlow.errors import DeviceError, UnsupportedError
 from hlow.llvm.binding import binding, close_once
-from hlow.llvm.builder import MOST_SUBROUTINES
+from hlow.llvm.builder import MOST_OUTLINED
 from hlow.llvm.machine_code import emit_object
 from hlow.llvm.processors import host_features
 from hlow.llvm.splitting import Part, split
 from hlow.llvm.target import Target
-from hlow.system.background import beside
+from hlow.system.background import in_background
 from hlow.system.resources import usable_threads
 
 _MOST_THREADS = 8
@@ -82,7 +82,7 @@ def objects_of(text: str, target: Target, *, optimise: bool = True) -> list[byte
 
     def emit(part: Part) -> None:
         made[part] = emit_object(part.text, target, optimise=optimise and not part.is_cold)
-        if part.is_outlined and optimise and len(_OUTLINED) < MOST_SUBROUTINES:
+        if part.is_outlined and optimise and len(_OUTLINED) < MOST_OUTLINED:
             _OUTLINED[part.text, target] = made[part]
 
     def emit_pending() -> None:
@@ -92,7 +92,7 @@ def objects_of(text: str, target: Target, *, optimise: bool = True) -> list[byte
     with ExitStack() as helpers:
         try:
             for _ in new[1:threads]:
-                helpers.enter_context(beside(emit_pending))
+                helpers.enter_context(in_background(emit_pending))
             emit_pending()
         finally:
             new.clear()  # after Ctrl-C, the others only finish the parts that they have begun

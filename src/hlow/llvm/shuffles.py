@@ -93,7 +93,7 @@ def _interleaved(rows: Sequence[Value], unit: int, span: int) -> list[Value]:
     return list(rows)
 
 
-def fold(
+def reduce_lanes(
     values: Sequence[Value], combine: Callable[[list[Value], list[Value]], Sequence[Value]], lanes: int = 1
 ) -> list[Value]:
     """Combine the upper half of the lanes with the lower until `lanes` are left. Their ratio is a power of two."""

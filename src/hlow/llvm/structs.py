@@ -1,6 +1,6 @@
 """C structures, declared once, and read and written alike by Python and by routines.
 
-class Pair(Record):
+class Pair(Struct):
     count = Field()
     kind = Field(S32)
 
@@ -21,7 +21,7 @@ CACHE_LINE = 128  # the widest, and the pair that x86 fetches together
 _C_TYPES: dict[DType, Any] = {S64: ctypes.c_int64, S32: ctypes.c_int32, U8: ctypes.c_uint8}
 
 
-class Record:
+class Struct:
     nbytes: ClassVar[int] = 0
 
     def __init__(self, address: Word) -> None:
@@ -53,7 +53,7 @@ class Record:
         for name, value in fields.items():
             getattr(type(self), name).__set__(self, value)
 
-    def place_of(self, name: str) -> Any:
+    def field_address(self, name: str) -> Any:
         """A field's address."""
         return self.address + getattr(type(self), name).offset
 
@@ -61,28 +61,28 @@ class Record:
         ctypes.memset(self.address, 0, self.nbytes)
 
 
-class Space:
+class Bytes:
     """Bytes within a record. Reading it gives their address."""
 
     def __init__(self, nbytes: int, align: int = WORD) -> None:
         self.nbytes, self.align = nbytes, align
 
-    def __set_name__(self, owner: type[Record], name: str) -> None:
+    def __set_name__(self, owner: type[Struct], name: str) -> None:
         self.offset = owner.nbytes + -owner.nbytes % self.align
         owner.nbytes = self.offset + self.nbytes
 
-    def __get__(self, record: Record | None, owner: type | None = None) -> Any:
+    def __get__(self, record: Struct | None, owner: type | None = None) -> Any:
         return self if record is None else record.address + self.offset
 
 
-class Field(Space):
+class Field(Bytes):
     """An integer or an address."""
 
     def __init__(self, dtype: DType = S64, *, atomic: bool = False, align: int = 0) -> None:
         super().__init__(dtype.itemsize, align or dtype.itemsize)
         self.dtype, self.is_atomic = dtype, atomic
 
-    def __get__(self, record: Record | None, owner: type | None = None) -> Any:
+    def __get__(self, record: Struct | None, owner: type | None = None) -> Any:
         if record is None:
             return self
         address = record.address + self.offset
@@ -90,7 +90,7 @@ class Field(Space):
             return _routine_of(address).load(address, self.dtype, atomic=self.is_atomic)
         return _C_TYPES[self.dtype].from_address(address).value
 
-    def __set__(self, record: Record, value: Word) -> None:
+    def __set__(self, record: Struct, value: Word) -> None:
         address = record.address + self.offset
         if isinstance(address, Value):
             _routine_of(address).store(address, value, self.dtype, atomic=self.is_atomic)

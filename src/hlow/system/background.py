@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 @contextmanager
-def beside(work: Callable[[], T], *, goes_first: bool = False) -> Iterator[Future[T]]:
+def in_background(work: Callable[[], T], *, goes_first: bool = False) -> Iterator[Future[T]]:
     """Do `work` while the block runs, and wait for it. Its error is raised, unless the block has one of its own.
 
     The work needs the GIL to begin. Unless the block soon lets go of it, that takes `goes_first`.

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hlow.backends.backend import Backend, Compiled, Runner
-from hlow.backends.cpu.runtime.abi import Program
-from hlow.backends.cpu.runtime.entry import Entry
+from hlow.backends.cpu.runtime.abi import CpuProgram
+from hlow.backends.cpu.runtime.entry import EntryPoint
 from hlow.backends.cpu.runtime.loader import LoadedProgram
 from hlow.ir import Shape
 from hlow.ir.host_calls import HostServices
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class Image(NamedTuple):
     """A program's machine code, and all else that loading it takes. It holds no address, so it can be cached."""
 
-    program: Program
+    program: CpuProgram
     objects: list[bytes]
     inputs: Sequence[Shape]
     outputs: Sequence[Shape]
@@ -38,7 +38,7 @@ class Image(NamedTuple):
 
     def loaded(self, options: Options, host: HostServices, donated: Collection[int]) -> Compiled:
         """With an entry point for Python."""
-        entry = Entry(self.linked(options, host), self.inputs, self.outputs, self.donations)
+        entry = EntryPoint(self.linked(options, host), self.inputs, self.outputs, self.donations)
         if donated:
             return Compiled(functools.partial(_run_donating, entry.trusting(), donated))
         return Compiled(entry.trusting(), entry.checking)

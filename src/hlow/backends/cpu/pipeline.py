@@ -11,7 +11,7 @@ from hlow.backends.cpu.emitters.kernels import Kernels
 from hlow.backends.cpu.emitters.program import Probe, emit_program
 from hlow.backends.cpu.passes.expanders import cpu_expanders
 from hlow.backends.cpu.passes.fft_boundary import transform_pairs
-from hlow.backends.cpu.runtime.abi import Program
+from hlow.backends.cpu.runtime.abi import CpuProgram
 from hlow.buffers import make_plan
 from hlow.buffers.thunks import Launch, Plan, Thunk, walk
 from hlow.ir import Computation
@@ -64,7 +64,7 @@ class CpuCode:
     target: Target
     plan: Plan
     kernels: Kernels
-    program: Program
+    program: CpuProgram
 
     @property
     def text(self) -> str:

@@ -15,7 +15,7 @@ from hlow.ir.trees import Array
 from hlow.jax.pjrt.failures import DELETED, OUT_OF_MEMORY, UNIMPLEMENTED, Arguments, ask_python
 from hlow.jax.pjrt.storage import Storage, drop, hold, new_storage, object_at, own
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, address_in, immortal
-from hlow.llvm.structs import Field, Record, Space, Words, words_at
+from hlow.llvm.structs import Bytes, Field, Struct, Words, words_at
 from hlow.llvm.values import Value
 
 READY = 1  # the only event, since everything is done before it returns
@@ -30,7 +30,7 @@ ELEMENT_TYPES = [
 _ITEMSIZES = immortal(Words(dtype.itemsize if dtype else -1 for dtype in ELEMENT_TYPES))
 
 
-class Description(Record):
+class Description(Struct):
     type = Field()
     size = Field()  # in bytes
     dims = Field()
@@ -41,7 +41,7 @@ class Buffer(Description):
     storage = Field(atomic=True)  # 0 once deleted
     device = Field()
     lent = Field()  # the storage that external references hold
-    own_dims = Space(0)
+    own_dims = Bytes(0)
 
 
 class FromHost(Arguments):
@@ -84,7 +84,7 @@ def new_buffer(k: RuntimeFunction, like: Value, storage: Value, device: Value) -
         k.return_(0)
     buffer.fill(type=description.type, size=description.size, dims=buffer.own_dims, rank=description.rank, lent=0)
     buffer.device = device
-    k.store(buffer.place_of("storage"), storage)
+    k.store(buffer.field_address("storage"), storage)
     k.call("memcpy", buffer.own_dims, description.dims, description.rank * WORD)
     return k.word(buffer.address)
 
@@ -123,7 +123,7 @@ def duplicate(k: RuntimeFunction, address: Value, storage: Value, result: Value)
 
 def _claim(k: RuntimeFunction, address: Value) -> None:
     with k.repeat():
-        storage = k.atomic_rmw("xchg", Buffer(address).place_of("storage"), _BUSY)
+        storage = k.atomic_rmw("xchg", Buffer(address).field_address("storage"), _BUSY)
         k.return_if(storage.ne(_BUSY), storage)
         k.call("sched_yield")
 
@@ -207,7 +207,7 @@ def delete(k: RuntimeFunction, arguments: Value) -> None:
 
 def is_deleted(k: RuntimeFunction, arguments: Value) -> None:
     query = Query(arguments)
-    k.store(query.place_of("answer"), Buffer(query.handle).storage.eq(0), U8)
+    k.store(query.field_address("answer"), Buffer(query.handle).storage.eq(0), U8)
 
 
 def pointer(k: RuntimeFunction, arguments: Value) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from hlow.backends.cpu.runtime.abi import Status
+from hlow.backends.cpu.runtime.abi import RunStatus
 from hlow.backends.cpu.runtime.invocation import holding_gil, invoke
 from hlow.jax.pjrt.buffers import READY, Buffer, Description, borrow, discard, duplicate, empty, new_buffer
 from hlow.jax.pjrt.failures import (
@@ -19,7 +19,7 @@ from hlow.jax.pjrt.failures import (
 )
 from hlow.jax.pjrt.storage import Storage, drop, hold, new_storage, object_at
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word
-from hlow.llvm.structs import Field, Record, Space
+from hlow.llvm.structs import Bytes, Field, Struct
 from hlow.llvm.values import Value
 
 NOWHERE = -1
@@ -34,7 +34,7 @@ class Row(Description):
     donor = Field()  # the argument whose memory a result takes over, or NOWHERE
 
 
-class Table(Record):
+class Table(Struct):
     """An executable. Its handle is Storage, with this as the data and a `Loaded` as the object."""
 
     settings = Field()  # for `invoke`; or 0, if Python runs it
@@ -71,8 +71,8 @@ class Execute(Arguments):
     events = Field()
 
 
-class ExecuteOptions(Record):
-    unused = Space(7 * WORD)
+class ExecuteOptions(Struct):
+    unused = Bytes(7 * WORD)
     kept = Field()  # the arguments that must not be donated this time
     kept_count = Field()
 
@@ -162,10 +162,10 @@ def _run(k: RuntimeFunction, address: Value, held: Value) -> Value:
     inputs = _addresses(k, table.arguments, table.argument_count, held)
     outputs = _addresses(k, table.results, table.result_count, _result_place(table, held, 0))
     status = k.call(invoke, table.settings, inputs, outputs)
-    k.return_if(status.eq(Status.OK), 0)
-    k.return_if(status.eq(Status.OUT_OF_MEMORY), OUT_OF_MEMORY)
+    k.return_if(status.eq(RunStatus.OK), 0)
+    k.return_if(status.eq(RunStatus.OUT_OF_MEMORY), OUT_OF_MEMORY)
     with holding_gil(k):
-        error = k.call(take_exception, status.eq(Status.INTERRUPTED))
+        error = k.call(take_exception, status.eq(RunStatus.INTERRUPTED))
     return error
 
 

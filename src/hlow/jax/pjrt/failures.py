@@ -12,7 +12,7 @@ from hlow.errors import ArgumentError, HlowError, UnsupportedError
 from hlow.ir.dtypes import S32
 from hlow.jax.pjrt.storage import drop, empty_graveyard, make_storage, object_at
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, c_string, immortal
-from hlow.llvm.structs import Field, Record, Space
+from hlow.llvm.structs import Bytes, Field, Struct
 from hlow.llvm.values import Value
 
 
@@ -31,17 +31,17 @@ _CODES = {
 }
 
 
-class Error(Record):
+class Error(Struct):
     code = Field()
     message = Field()
     length = Field()
     storage = Field()  # that holds it, or 0 if it lasts for ever
 
 
-class Arguments(Record):
+class Arguments(Struct):
     """How the argument of each of the API's functions starts."""
 
-    head = Space(2 * WORD)
+    head = Bytes(2 * WORD)
     handle = Field()
 
 

@@ -9,11 +9,11 @@ from hlow.ir import Shape
 from hlow.ir.dtypes import DType
 from hlow.ir.sharding import Partitioning, Sharding
 from hlow.llvm.runtime_functions import c_string
-from hlow.llvm.structs import Field, Record
+from hlow.llvm.structs import Field, Struct
 from hlow.runtime.devices import backend_of
 
 
-class Device(Record):
+class Device(Struct):
     """One handle serves as a device, its description and its memory."""
 
     itself = Field()
@@ -33,7 +33,7 @@ def new_devices(names: Sequence[str]) -> list[Device]:
     for number, name in enumerate(names):
         text = f"HlowDevice({name})" if len(names) == 1 else f"HlowDevice({name}, id={number})"
         device = Device.forever(one=1, number=number, text=c_string(text), text_length=len(text))
-        device.fill(itself=device.address, list_of_itself=device.place_of("itself"))
+        device.fill(itself=device.address, list_of_itself=device.field_address("itself"))
         device.wait, device.wait_argument = backend_of(name).waiter(name) or (0, 0)
         device.name = name
         devices.append(device)

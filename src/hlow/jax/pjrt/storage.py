@@ -15,19 +15,19 @@ from hlow.backends.cpu.runtime.memory import allocate, release
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.errors import DeviceError
 from hlow.llvm.runtime_functions import Function, RuntimeFunction, address_of
-from hlow.llvm.structs import Field, Record, Space
+from hlow.llvm.structs import Bytes, Field, Struct
 from hlow.llvm.values import Value
 
 
-class Storage(Record):
+class Storage(Struct):
     references = Field(atomic=True)
     data = Field()  # `inline`, memory of the owned object's, or 0 while the contents are only on a GPU
     owned = Field()  # a Python object, or 0
     next = Field()  # in the graveyard
-    inline = Space(0, align=ALIGNMENT)
+    inline = Bytes(0, align=ALIGNMENT)
 
 
-class Graveyard(Record):
+class Graveyard(Struct):
     first = Field(atomic=True)
 
 
@@ -38,33 +38,33 @@ def new_storage(k: RuntimeFunction, nbytes: Value) -> Value:
     """Storage with one reference, or 0 if there is no memory for it."""
     storage = Storage(k.call(allocate, nbytes + Storage.nbytes))
     k.return_if(storage.address.eq(0), 0)
-    k.store(storage.place_of("references"), 1)
+    k.store(storage.field_address("references"), 1)
     storage.fill(data=storage.inline, owned=0)
     return k.word(storage.address)
 
 
 def hold(k: RuntimeFunction, address: Value) -> None:
-    k.atomic_rmw("add", Storage(address).place_of("references"), 1)
+    k.atomic_rmw("add", Storage(address).field_address("references"), 1)
 
 
 def drop(k: RuntimeFunction, address: Value) -> None:
     storage, graveyard = Storage(address), GRAVEYARD.seen_by(k)
     k.return_if(address.eq(0), 0)
-    k.return_if(k.atomic_rmw("sub", storage.place_of("references"), 1) > 1, 0)
+    k.return_if(k.atomic_rmw("sub", storage.field_address("references"), 1) > 1, 0)
     with k.when(storage.owned.eq(0)):
         k.return_(k.call(release, address))
     first = k.variable(k.word(0))
     with k.repeat() as leave_if:
         first.set(graveyard.first)
         storage.next = first.get()
-        leave_if(k.compare_and_swap(graveyard.place_of("first"), first.get(), address))
+        leave_if(k.compare_and_swap(graveyard.field_address("first"), first.get(), address))
     with k.when(first.get().eq(0) & (k.call("Py_IsInitialized") & 1).ne(0)):
         k.call("Py_AddPendingCall", k.address_of(empty_graveyard), 0)
 
 
 def empty_graveyard(k: RuntimeFunction, unused: Value) -> None:
     """The GIL must be held."""
-    rest = k.variable(k.atomic_rmw("xchg", GRAVEYARD.seen_by(k).place_of("first"), 0))
+    rest = k.variable(k.atomic_rmw("xchg", GRAVEYARD.seen_by(k).field_address("first"), 0))
     with k.repeat() as leave_if:
         storage = Storage(rest.get())
         leave_if(storage.address.eq(0))

@@ -16,7 +16,7 @@ from hlow.jax.pjrt.failures import UNIMPLEMENTED, Arguments, Code, Error, ask_py
 from hlow.jax.pjrt.placement import Device
 from hlow.jax.pjrt.storage import drop, hold
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, addresses_of, c_string, immortal
-from hlow.llvm.structs import Field, Record, Space, Words
+from hlow.llvm.structs import Bytes, Field, Struct, Words
 from hlow.llvm.values import Value
 
 _MINOR_VERSION = 80  # from some later one on, jaxlib looks inside handles
@@ -28,12 +28,12 @@ _DEVICE_FAILED = fixed_error(Code.INTERNAL, "A program failed on the device")
 
 class Compile(Arguments):
     program = Field()
-    options = Space(2 * WORD)
+    options = Bytes(2 * WORD)
     executable = Field()
 
 
-class Program(Record):
-    head = Space(2 * WORD)
+class Program(Struct):
+    head = Bytes(2 * WORD)
     start = Field()
     length = Field()
     format = Field()
@@ -102,7 +102,7 @@ def _assignment(k: RuntimeFunction, arguments: Value) -> None:
     query = Query(arguments)
     table = table_of(query.handle)
     for i, word in enumerate((table.assignment, table.assignment_length, 0, k.address_of(_nothing))):
-        k.store(query.place_of("answer") + i * WORD, word)
+        k.store(query.field_address("answer") + i * WORD, word)
 
 
 def _optimised_program(k: RuntimeFunction, arguments: Value) -> None:
@@ -121,7 +121,7 @@ def _answering(*answers: int | Function, skipping: int = 1) -> Function:
 
     def answer(k: RuntimeFunction, arguments: Value) -> None:
         for i, word in enumerate(answers):
-            place = Arguments(arguments).place_of("handle") + (skipping + i) * WORD
+            place = Arguments(arguments).field_address("handle") + (skipping + i) * WORD
             k.store(place, word if isinstance(word, int) else k.address_of(word))
 
     return answer
@@ -131,14 +131,14 @@ def _saying(text: str) -> Function:
     return _answering(c_string(text), len(text))
 
 
-def _relaying(view: Callable[[Value], Record], *fields: str) -> Function:
+def _relaying(view: Callable[[Value], Struct], *fields: str) -> Function:
     """A function that gives these fields of its handle."""
 
     def relay(k: RuntimeFunction, arguments: Value) -> None:
         query = Query(arguments)
         record = view(query.handle)
         for i, field in enumerate(fields):
-            k.store(query.place_of("answer") + i * WORD, getattr(record, field))
+            k.store(query.field_address("answer") + i * WORD, getattr(record, field))
 
     return relay
 

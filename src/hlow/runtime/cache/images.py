@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hlow.backends.cpu.backend import Image
-from hlow.backends.cpu.runtime.abi import Program
+from hlow.backends.cpu.runtime.abi import CpuProgram
 from hlow.ir import Computation, Module
 from hlow.llvm.linker import check_runs_here
 from hlow.llvm.processors import host_target
@@ -50,7 +50,7 @@ def recall(key: str, entry: Callable[[], Computation]) -> Image | None:
         return None
     header, parts = found
     computations = Module("", entry()).computations() if header["requests"] else []
-    program = Program(
+    program = CpuProgram(
         text="",
         constants=tuple(np.frombuffer(part, np.uint8).copy() for part in parts[header["objects"] :]),
         requests=tuple(computations[place] for place in header["requests"]),

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from hlow.backends.cpu.runtime.abi import Status
+from hlow.backends.cpu.runtime.abi import RunStatus
 from hlow.ir import DType
 from hlow.runtime.signature import ArraySpec, Signature
 from hlow.tools.export.standalone import Standalone
@@ -68,8 +68,8 @@ def header_for(standalone: Standalone, signature: Signature) -> str:
         libraries=" ".join(standalone.libraries),
         scratch_bytes=standalone.scratch_bytes,
         most_threads=standalone.most_threads,
-        ok=int(Status.OK),
-        failed=int(Status.HOST_ERROR),
+        ok=int(RunStatus.OK),
+        failed=int(RunStatus.HOST_ERROR),
         most_rank=max([1, *(len(spec.shape) for spec in (*signature.inputs, *signature.outputs))]),
         inputs="\n".join(_table(name, "input", signature.inputs)),
         outputs="\n".join(_table(name, "output", signature.outputs)),

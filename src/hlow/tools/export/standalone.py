@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from hlow.backends.cpu.runtime.abi import Program, Slot, Status
-from hlow.backends.cpu.runtime.context import Settings, set_flushing
+from hlow.backends.cpu.runtime.abi import CpuProgram, RunStatus, Slot
+from hlow.backends.cpu.runtime.context import ProgramSettings, set_flushing
 from hlow.backends.cpu.runtime.thread_pool import POOL, parallel_for
 from hlow.buffers.alignment import ALIGNMENT, aligned
 from hlow.ir.dtypes import S32, S64
 from hlow.ir.host_calls import INITIAL_RNG_STATE
 from hlow.llvm.builder import Kernel, Unit
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word
-from hlow.llvm.structs import CACHE_LINE, Field, Record
+from hlow.llvm.structs import CACHE_LINE, Field, Struct
 from hlow.llvm.target import Target
 from hlow.llvm.values import Value
 from hlow.runtime.cache.keys import bytes_of
@@ -22,7 +22,7 @@ _CPU_SET_BYTES = 128
 _DECLARED = re.compile(r"^declare [^@]*(@[\w.]+)", re.MULTILINE)
 
 
-class _State(Record):
+class _State(Struct):
     threads = Field(atomic=True)  # 0 until they are set or counted
     watches_forks = Field(atomic=True)
     cancel = Field(S32)  # always 0
@@ -55,7 +55,7 @@ class _Portable(RuntimeFunction):
 @dataclass(frozen=True)
 class Standalone:
     name: str
-    program: Program
+    program: CpuProgram
     target: Target
     most_threads: int
     flushes: bool
@@ -83,14 +83,17 @@ class Standalone:
 
     def _run(self, k: _Portable) -> None:
         program, (inputs, outputs, given) = self.program, (k.parameter(S64) for _ in range(3))
-        scratch, settings = (given + (ALIGNMENT - 1)) & -ALIGNMENT, Settings(k.stack(Settings.nbytes // WORD))
+        scratch, settings = (
+            (given + (ALIGNMENT - 1)) & -ALIGNMENT,
+            ProgramSettings(k.stack(ProgramSettings.nbytes // WORD)),
+        )
         settings.fill(local_bytes=aligned(program.local_bytes), flushes=int(self.flushes))
         slots: dict[Slot, Word] = {
             Slot.LOCAL: scratch + aligned(program.scratch_bytes),
             Slot.CONSTANTS: k.table("@constants", _constants(k, program)),
             Slot.IMPORTS: k.table("@imports", [_imported(k, name) for name in program.imports]),
             Slot.CALL_HOST: k.address_of(_fail),
-            Slot.CANCEL: _STATE.seen_by(k).place_of("cancel"),
+            Slot.CANCEL: _STATE.seen_by(k).field_address("cancel"),
             Slot.RANDOM_STATE: k.data("@random", f"global i128 {INITIAL_RNG_STATE}"),
             Slot.PROGRAM: settings.address,
         }
@@ -112,14 +115,14 @@ class Standalone:
 
 def _threads(k: RuntimeFunction) -> Value:
     state = _STATE.seen_by(k)
-    with k.when(state.watches_forks.eq(0)), k.when(k.compare_and_swap(state.place_of("watches_forks"), 0, 1)):
+    with k.when(state.watches_forks.eq(0)), k.when(k.compare_and_swap(state.field_address("watches_forks"), 0, 1)):
         k.call("pthread_atfork", 0, 0, k.address_of(_forget_workers))
     with k.when(state.threads.eq(0)):
         allowed = k.stack(_CPU_SET_BYTES // WORD)
         k.call("memset", allowed, 0xFF, _CPU_SET_BYTES)  # it stays so if there are more processors than bits
         k.call("sched_getaffinity", 0, _CPU_SET_BYTES, allowed)
         count = sum(k.intrinsic("ctpop", k.load(allowed + i)) for i in range(0, _CPU_SET_BYTES, WORD))
-        k.compare_and_swap(state.place_of("threads"), 0, count)
+        k.compare_and_swap(state.field_address("threads"), 0, count)
     return k.max(state.threads, 1)
 
 
@@ -128,10 +131,10 @@ def _forget_workers(k: RuntimeFunction) -> None:
 
 
 def _fail(k: RuntimeFunction, context: Value, request: Value, addresses: Value) -> int:
-    return Status.HOST_ERROR
+    return RunStatus.HOST_ERROR
 
 
-def _constants(k: _Portable, program: Program) -> list[str]:
+def _constants(k: _Portable, program: CpuProgram) -> list[str]:
     symbols = [f"@constant.{i}" for i, _ in enumerate(program.constants)]
     for symbol, constant in zip(symbols, program.constants):
         escaped = "\\" * bool(constant.nbytes) + bytes_of(constant).hex("\\")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlow.backends.cpu import pipeline
-from hlow.backends.cpu.runtime.entry import Entry
+from hlow.backends.cpu.runtime.entry import EntryPoint
 from hlow.backends.cpu.runtime.loader import LoadedProgram
 from hlow.buffers.thunks import Thunk
 from hlow.driver import Build
@@ -98,7 +98,7 @@ def profile(build: Build, arguments: Sequence[Array]) -> Profile:
     target, clocks = host_target(options.cpu), _Clocks(len(arguments))
     code = pipeline.generate(compilation, target, clocks.around)
     loaded = LoadedProgram(code.program, target, options, build.host)
-    clocked = Entry(loaded, [*code.plan.inputs, clocks.shape], code.plan.outputs, code.plan.donations).trusting()
+    clocked = EntryPoint(loaded, [*code.plan.inputs, clocks.shape], code.plan.outputs, code.plan.donations).trusting()
 
     def fresh() -> list[Array]:
         return [x.copy() if i in donated else x for i, x in enumerate(arguments)]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hlow.backends.cpu.emitters.copies import transfer_function
 from hlow.backends.cpu.emitters.kernels import Function, Kernels, call, pack_arguments
-from hlow.backends.cpu.runtime.abi import Slot, Status
+from hlow.backends.cpu.runtime.abi import RunStatus, Slot
 from hlow.buffers.thunks import Call, Copy, Fill, Launch, Slice, Space, Thunk, slices_of, walk
 from hlow.codegen.random_state import draw
 from hlow.errors import UnsupportedError
@@ -36,7 +36,7 @@ class Caller:
         self.may_inline = 0  # more kernels
 
     def finish(self, *, prefix: str, attributes: str) -> None:
-        self.k.ret(self.k.constant(Status.OK, DType.S32))
+        self.k.ret(self.k.constant(RunStatus.OK, DType.S32))
         self.k.finish(prefix=prefix, returns="i32", attributes=attributes)
 
     def address(self, each: Slice) -> Pointer:
@@ -112,7 +112,7 @@ class Caller:
     def stop_unless_ok(self, callee: str, *arguments: object) -> None:
         k = self.k
         status = k.here(DType.S32, 1, f"call i32 {callee}({', '.join(map(str, arguments))})")
-        with k.when(status.ne(Status.OK), rarely=True):
+        with k.when(status.ne(RunStatus.OK), rarely=True):
             k.ret(status)
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from hlow.backends.cpu.emitters.caller import SMALL_KERNEL, Caller
 from hlow.backends.cpu.emitters.kernels import Kernels
 from hlow.backends.cpu.emitters.tiers import cold_functions
-from hlow.backends.cpu.runtime.abi import Program
+from hlow.backends.cpu.runtime.abi import CpuProgram
 from hlow.buffers.thunks import Call, Copy, Fill, For, Launch, Plan, Slice, Space, Switch, Thunk, While, slices_of, walk
 from hlow.ir import Computation, DType
 from hlow.llvm.builder import COLD
@@ -42,12 +42,12 @@ class _Whole(NamedTuple):
     probe: Probe | None
 
 
-def emit_program(plan: Plan, kernels: Kernels, probe: Probe | None = None) -> Program:
+def emit_program(plan: Plan, kernels: Kernels, probe: Probe | None = None) -> CpuProgram:
     kernels.cold = cold_functions(plan.thunks, kernels.strategy, kernels.unit.target.cores)
     runner = _Runner("run", plan.thunks, _Whole(kernels, [], _touches(plan.thunks), probe))
     cost = runner.sequence(plan.thunks)
     runner.finish(prefix="", attributes=COLD)
-    return Program(
+    return CpuProgram(
         text=kernels.unit.text(),
         constants=tuple(plan.constants),
         imports=tuple(kernels.imports),

@@ -14,7 +14,7 @@ from hlow.backends.cpu.emitters.lines import units, vectors
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.buffers.alignment import aligned
 from hlow.codegen.arrays import Buffer
-from hlow.codegen.folds import Scan, Values
+from hlow.codegen.associative import Scan, Values
 from hlow.codegen.indices import counting, lanes_of, value_of
 from hlow.indexing import Index
 from hlow.indexing.rounding import ceil_div, round_up
@@ -52,7 +52,7 @@ class _Scan(Scan):
         self.lanes = min(16, *map(job.target.lanes, self.dtypes))
 
     def step(self, frame: Frame, line: Index, step: Index) -> Values:
-        return [x.splat(lanes_of(line, step)) for x in self.read(frame.element, self.position(line, step))]
+        return [x.splat(lanes_of(line, step)) for x in self.read(frame.element, self.index(line, step))]
 
     def write(self, frame: Frame, line: Index, step: Index, totals: Values) -> None:
         self.store(frame.element, frame.outputs, line, step, totals)

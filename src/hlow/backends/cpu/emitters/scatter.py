@@ -80,7 +80,7 @@ class _Windows:
         starts, inside = scatter.starts(e, batch)
 
         def update(offsets: MultiIndex) -> None:
-            source, destination = scatter.positions(batch, offsets, starts)
+            source, destination = scatter.element_indices(batch, offsets, starts)
             operands = [output[destination] for output in frame.outputs] + [e(x, source) for x in scatter.updates]
             for output, value in zip(frame.outputs, e.call(scatter.combiner, operands)):
                 output[destination] = value

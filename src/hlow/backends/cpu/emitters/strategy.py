@@ -69,9 +69,9 @@ class Frame:
     def store_all(self, at: MultiIndex, dims: Dims) -> None:
         """Store the element of each result that is at this position in `dims`. All loads come before any store."""
         wanted = results_at(self.fusion, at, dims)
-        values = [self.element(choice.operand, choice.position) for choice in wanted]
+        values = [self.element(choice.operand, choice.at) for choice in wanted]
         for output, choice, value in zip(self.outputs, wanted, values):
-            output[choice.position] = value
+            output[choice.at] = value
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,7 +52,7 @@ class _TopK:
         self.lines = Lines(self.operand.dims, len(self.operand.dims) - 1)
 
     def read(self, frame: Frame, line: Index, i: Index) -> Value:
-        return frame.element(self.operand, self.lines.position(line, i))
+        return frame.element(self.operand, self.lines.index(line, i))
 
     def keys(self, frame: Frame, line: Index, i: Index) -> list[Value]:
         return [sortable(self.read(frame, line, i), is_descending=self.largest)]
@@ -64,7 +64,7 @@ class _TopK:
 
     def move(self, frame: Frame, line: Index, source: Index, place: Index) -> None:
         values, indices = frame.outputs
-        at = self.lines.position(line, place)
+        at = self.lines.index(line, place)
         values[at], indices[at] = self.read(frame, line, source), value_of(frame.k, source, S32)
 
     def by_threshold(self, cost: float) -> Strategy:
@@ -113,7 +113,9 @@ def _best(
         scores = score(as_index(first, 0, length - lanes) + lane_indices(lanes)[0]).splat(lanes)
         ranking = _Ranking(scratch, count, scores.dtype)
         threshold, is_filling = ranking.threshold(), wanted < start + count  # until the list is full, all enter
-        (highest,) = shuffles.fold([scores], lambda x, y: [apply(Op.MAXIMUM, *x, *y)], k.target.lanes(scores.dtype))
+        (highest,) = shuffles.reduce_lanes(
+            [scores], lambda x, y: [apply(Op.MAXIMUM, *x, *y)], k.target.lanes(scores.dtype)
+        )
         with k.when(k.any(highest > threshold) | is_filling):
             entering = k.select(is_filling, (1 << lanes) - 1, _as_bits(scores > threshold))
             unseen = -1 << (wanted - first)

@@ -19,21 +19,21 @@ from hlow.ir import Computation
 class Slot(IntEnum):
     # void (ptr context, ptr task, ptr arguments, i64 count). Calls `void task(ptr arguments, i64 number, ptr local)`
     # once for each number below `count`, on any threads, and returns when all are done. `local` is memory of that
-    # thread's own, of `Program.local_bytes`.
+    # thread's own, of `CpuProgram.local_bytes`.
     PARALLEL_FOR = 0
     LOCAL = 1  # the calling thread's `local`
-    CONSTANTS = 2  # an array with the address of each of `Program.constants`
-    IMPORTS = 3  # an array with the address of each of `Program.imports`
-    # i32 (ptr context, i64 request, ptr addresses): do one of `Program.requests`, on its operands and then its
-    # results. Returns a Status.
+    CONSTANTS = 2  # an array with the address of each of `CpuProgram.constants`
+    IMPORTS = 3  # an array with the address of each of `CpuProgram.imports`
+    # i32 (ptr context, i64 request, ptr addresses): do one of `CpuProgram.requests`, on its operands and then its
+    # results. Returns a RunStatus.
     CALL_HOST = 4
     CANCEL = 5  # the address of an i32; when it is not zero, a while loop calls POLL
-    POLL = 6  # i32 (ptr context): returns a Status, and the program stops unless that is OK
+    POLL = 6  # i32 (ptr context): returns a RunStatus, and the program stops unless that is OK
     RANDOM_STATE = 7  # the address of the executable's 128-bit counter
     PROGRAM = 8  # the runtime's own record of the executable
 
 
-class Status(IntEnum):
+class RunStatus(IntEnum):
     OK = 0
     HOST_ERROR = 1
     INTERRUPTED = 2
@@ -41,7 +41,7 @@ class Status(IntEnum):
 
 
 @dataclass(frozen=True)
-class Program:
+class CpuProgram:
     """LLVM text that defines `run`, and what must be at hand to call it."""
 
     text: str

@@ -5,28 +5,28 @@ from __future__ import annotations
 from hlow.backends.cpu.runtime.abi import Slot
 from hlow.ir.dtypes import S32, S64
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction
-from hlow.llvm.structs import Field, Record, Space
+from hlow.llvm.structs import Bytes, Field, Struct
 from hlow.llvm.values import Value
 
 _X86_FLUSH = 0x8040  # MXCSR: flush to zero, and denormals are zero
 _ARM_FLUSH = 1 << 24  # FPCR: flush to zero
 
 
-class Settings(Record):
+class ProgramSettings(Struct):
     """One loaded program."""
 
-    context = Space(len(Slot) * WORD)  # each call starts from a copy
+    context = Bytes(len(Slot) * WORD)  # each call starts from a copy
     run = Field()
     scratch_bytes = Field()
     local_bytes = Field()  # of each thread; theirs lie one after another
     threads = Field()
     flushes = Field()  # whether subnormals count as zero
     server = Field()  # the Python function that does its host calls
-    random_state = Space(16, align=16)
+    random_state = Bytes(16, align=16)
 
 
-def settings_of(k: RuntimeFunction, context: Value) -> Settings:
-    return Settings(k.load(context + Slot.PROGRAM * WORD))
+def settings_of(k: RuntimeFunction, context: Value) -> ProgramSettings:
+    return ProgramSettings(k.load(context + Slot.PROGRAM * WORD))
 
 
 def set_flushing(k: RuntimeFunction, flushes: Value) -> Value:

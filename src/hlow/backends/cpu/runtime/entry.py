@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hlow.backends.cpu.runtime.abi import Status
+from hlow.backends.cpu.runtime.abi import RunStatus
 from hlow.backends.cpu.runtime.invocation import invoke
 from hlow.backends.cpu.runtime.loader import LoadedProgram
 from hlow.backends.cpu.runtime.memory import LARGEST, LEAST_RECYCLED, allocate, release
@@ -26,7 +26,7 @@ from hlow.errors import DeviceError
 from hlow.ir import Shape
 from hlow.ir.dtypes import S32
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, addresses_of, c_string, immortal
-from hlow.llvm.structs import Field, Record, Words
+from hlow.llvm.structs import Field, Struct, Words
 from hlow.llvm.values import Value
 
 Runner = Callable[..., tuple[Any, ...]]
@@ -35,7 +35,7 @@ _FASTCALL_WITH_KEYWORDS = 0x82
 _NO_DONOR = -1
 
 
-class Method(Record):
+class Method(Struct):
     """CPython's PyMethodDef."""
 
     name = Field()
@@ -44,7 +44,7 @@ class Method(Record):
     doc = Field()
 
 
-class Row(Record):
+class Row(Struct):
     """What an argument must be, or a result will be."""
 
     dtype = Field()
@@ -54,7 +54,7 @@ class Row(Record):
     donor = Field()  # the argument whose memory a result takes over
 
 
-class Table(Record):
+class Table(Struct):
     settings = Field()
     is_brief = Field()
     input_count = Field()
@@ -62,7 +62,7 @@ class Table(Record):
     rows = Field()  # the inputs', then the outputs'
 
 
-class Entry:
+class EntryPoint:
     """A loaded program, as Python calls it: NumPy arrays in, and a tuple of new ones out."""
 
     def __init__(
@@ -138,10 +138,10 @@ def _launch(k: RuntimeFunction, own: Value, arguments: Value, count: Value, keyw
             k.call("PyTuple_SetItem", results, i, array)
             k.store(outputs + i * WORD, NumpyArray(array).data)
         status = _run(k, table, inputs, outputs)
-        k.return_if(status.eq(Status.OK), results)
-        with k.when(status.eq(Status.OUT_OF_MEMORY)):
+        k.return_if(status.eq(RunStatus.OK), results)
+        with k.when(status.eq(RunStatus.OUT_OF_MEMORY)):
             _raise(k, "out of memory for the program's intermediate values")
-        fail_if(status.ne(Status.OK))
+        fail_if(status.ne(RunStatus.OK))
     k.call("Py_DecRef", results)
     return k.word(0)
 

@@ -11,14 +11,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hlow.backends.cpu.runtime.abi import Slot, Status
-from hlow.backends.cpu.runtime.context import Settings, set_flushing, settings_of
+from hlow.backends.cpu.runtime.abi import RunStatus, Slot
+from hlow.backends.cpu.runtime.context import ProgramSettings, set_flushing, settings_of
 from hlow.backends.cpu.runtime.memory import allocate, release
 from hlow.backends.cpu.runtime.thread_pool import start_thread
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.ir.dtypes import S32
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, immortal
-from hlow.llvm.structs import Field, Record
+from hlow.llvm.structs import Field, Struct
 from hlow.llvm.values import Value
 from hlow.system import cancellation
 
@@ -26,7 +26,7 @@ _STACK_ARENA = 1 << 13  # bytes
 _POLL_MICROSECONDS = 200_000
 
 
-class Alarm(Record):
+class Alarm(Struct):
     """Python handles signals only on its main thread, and only when asked: this says when a loop there should ask."""
 
     is_due = Field(S32)
@@ -38,14 +38,14 @@ _STOP_FLAG = ctypes.addressof(immortal(cancellation.IS_ANY_ASKED))  # what a loo
 
 
 def invoke(k: RuntimeFunction, address: Value, inputs: Value, outputs: Value) -> Value:
-    """Run the program whose Settings are at `address`, and give its Status. The GIL may be held or not."""
-    settings, context = Settings(address), k.stack(len(Slot))
+    """Run the program whose ProgramSettings are at `address`, and give its RunStatus. The GIL may be held or not."""
+    settings, context = ProgramSettings(address), k.stack(len(Slot))
     small = k.stack(_STACK_ARENA // WORD, ALIGNMENT)
     nbytes, arena = settings.scratch_bytes + settings.threads * settings.local_bytes, k.variable(small)
     with k.when(nbytes > _STACK_ARENA):
         arena.set(k.call(allocate, nbytes))
     scratch = arena.get()
-    k.return_if(scratch.eq(0), Status.OUT_OF_MEMORY)
+    k.return_if(scratch.eq(0), RunStatus.OUT_OF_MEMORY)
 
     k.call("memcpy", context, settings.context, len(Slot) * WORD)
     k.store(context + Slot.LOCAL * WORD, scratch + settings.scratch_bytes)
@@ -65,7 +65,7 @@ def _status_of_python(k: RuntimeFunction, function: Word, *numbers: Word) -> Val
     with _flushing(k, 0), holding_gil(k):
         result = call_python(k, function, *numbers)
         k.call("Py_DecRef", result)
-    return k.choose(result.eq(0), Status.HOST_ERROR, Status.OK)
+    return k.choose(result.eq(0), RunStatus.HOST_ERROR, RunStatus.OK)
 
 
 def poll(k: RuntimeFunction, context: Value) -> Value:
@@ -78,11 +78,11 @@ def poll(k: RuntimeFunction, context: Value) -> Value:
         alarm.is_due = 1
     with _flushing(k, 0), holding_gil(k):
         has_raised = k.call("PyErr_CheckSignals", returns=S32).ne(0)
-    return k.choose(has_raised, Status.INTERRUPTED, Status.OK)
+    return k.choose(has_raised, RunStatus.INTERRUPTED, RunStatus.OK)
 
 
 def _flag_to_watch(k: RuntimeFunction) -> Value:
-    return k.choose(_is_main_thread(k), ALARM.seen_by(k).place_of("is_due"), _STOP_FLAG)
+    return k.choose(_is_main_thread(k), ALARM.seen_by(k).field_address("is_due"), _STOP_FLAG)
 
 
 def _is_main_thread(k: RuntimeFunction) -> Value:

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hlow.backends.cpu.runtime.abi import Program, Slot
-from hlow.backends.cpu.runtime.context import Settings
+from hlow.backends.cpu.runtime.abi import CpuProgram, Slot
+from hlow.backends.cpu.runtime.context import ProgramSettings
 from hlow.backends.cpu.runtime.invocation import call_host, invoke, poll
 from hlow.backends.cpu.runtime.memory import LARGEST
 from hlow.backends.cpu.runtime.thread_pool import MOST_THREADS, parallel_for
@@ -35,7 +35,7 @@ class LoadedProgram:
     """While this lasts, `invoke` may be called on the address of its `settings`, from any number of threads."""
 
     def __init__(
-        self, program: Program, target: Target, options: Options, host: HostServices, objects: Sequence[bytes] = ()
+        self, program: CpuProgram, target: Target, options: Options, host: HostServices, objects: Sequence[bytes] = ()
     ) -> None:
         """`objects` are the program's machine code, if that has been generated already."""
         for request in program.requests:
@@ -46,7 +46,7 @@ class LoadedProgram:
         addresses, imports = Words(map(address_in, constants)), Words(map(_imported, program.imports))
         server = functools.partial(_serve, host, program.requests)
         self.is_brief = program.is_brief
-        self.settings = settings = Settings.new(
+        self.settings = settings = ProgramSettings.new(
             run=library.address("run"),
             scratch_bytes=_padded(program.scratch_bytes),
             local_bytes=_padded(program.local_bytes),

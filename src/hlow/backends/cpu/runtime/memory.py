@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction
-from hlow.llvm.structs import Field, Record, Space
+from hlow.llvm.structs import Bytes, Field, Struct
 from hlow.llvm.values import Value
 from hlow.system.resources import swap_space, usable_memory
 
@@ -23,7 +23,7 @@ _STEP_BITS = 3
 _CLASSES = 64 << _STEP_BITS
 
 
-class Header(Record):
+class Header(Struct):
     """What lies just before a block."""
 
     start = Field()  # what malloc gave
@@ -32,10 +32,10 @@ class Header(Record):
     next = Field()
 
 
-class Recycler(Record):
+class Recycler(Struct):
     lock = Field(atomic=True)
     held = Field()  # bytes on the lists
-    lists = Space(_CLASSES * WORD)
+    lists = Bytes(_CLASSES * WORD)
     limit = Field()  # of `held`
     largest = Field()  # of a block
 
@@ -115,7 +115,7 @@ def _header(block: Value) -> Header:
 def _locked(k: RuntimeFunction) -> Iterator[None]:
     recycler = RECYCLER.seen_by(k)
     with k.repeat() as leave_if:
-        leave_if(k.compare_and_swap(recycler.place_of("lock"), 0, 1))
+        leave_if(k.compare_and_swap(recycler.field_address("lock"), 0, 1))
         k.call("sched_yield")
     yield
     recycler.lock = 0

@@ -10,7 +10,7 @@ import numpy as np
 from hlow.errors import UnsupportedError
 from hlow.ir.dtypes import S32
 from hlow.llvm.runtime_functions import WORD, address_in
-from hlow.llvm.structs import Field, Record, Space, words_at
+from hlow.llvm.structs import Bytes, Field, Struct, words_at
 from hlow.system.capsules import pointer_in
 
 CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400  # an array's flags
@@ -18,10 +18,10 @@ _ABI_VERSION = 0x02000000  # NumPy changes it if a slot moves
 _GET_ABI_VERSION, _ARRAY_TYPE, _DESCR_TYPE, NEW_FROM_DESCR, SET_BASE_OBJECT = 0, 2, 3, 94, 282  # the table's slots
 
 
-class NumpyArray(Record):
+class NumpyArray(Struct):
     """PyArrayObject."""
 
-    head = Space(object.__basicsize__ - WORD)
+    head = Bytes(object.__basicsize__ - WORD)
     type = Field()
     data = Field()
     rank = Field(S32)

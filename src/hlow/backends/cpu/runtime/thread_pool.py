@@ -16,7 +16,7 @@ from hlow.backends.cpu.runtime.abi import Slot
 from hlow.backends.cpu.runtime.context import set_flushing, settings_of
 from hlow.ir.dtypes import S32
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word
-from hlow.llvm.structs import CACHE_LINE, Field, Record, Space
+from hlow.llvm.structs import CACHE_LINE, Bytes, Field, Struct
 from hlow.llvm.values import Value
 
 MOST_THREADS = 256
@@ -29,17 +29,17 @@ _BITS = 27
 _MOST_TASKS = (1 << _BITS) - 1
 
 
-class Seat(Record):
+class Seat(Struct):
     share = Field(atomic=True)
     is_asleep = Field(atomic=True)
-    padding = Space(CACHE_LINE - 2 * WORD)
+    padding = Bytes(CACHE_LINE - 2 * WORD)
 
 
-class Pool(Record):
+class Pool(Struct):
     is_taken = Field(atomic=True)
     workers = Field()
-    mutex = Space(_PTHREAD_OBJECT)
-    wakeup = Space(_PTHREAD_OBJECT)
+    mutex = Bytes(_PTHREAD_OBJECT)
+    wakeup = Bytes(_PTHREAD_OBJECT)
     # The job. It cannot end while a claimed task is unfinished, so a thread reads it only after claiming one.
     task = Field(align=CACHE_LINE)
     arguments = Field()
@@ -48,7 +48,7 @@ class Pool(Record):
     flushes = Field()
     seats_in_use = Field()
     unfinished = Field(atomic=True, align=CACHE_LINE)
-    seats = Space(MOST_THREADS * Seat.nbytes, align=CACHE_LINE)
+    seats = Bytes(MOST_THREADS * Seat.nbytes, align=CACHE_LINE)
 
 
 POOL = Pool.forever()
@@ -58,7 +58,10 @@ os.register_at_fork(after_in_child=POOL.clear)  # the workers are gone, and are 
 def parallel_for(k: RuntimeFunction, context: Value, task: Value, arguments: Value, count: Value) -> None:
     pool, settings, local = POOL.seen_by(k), settings_of(k, context), k.load(context + Slot.LOCAL * WORD)
     wanted = k.min(settings.threads, count)
-    with k.when((wanted > 1) & (count <= _MOST_TASKS)), k.when(k.compare_and_swap(pool.place_of("is_taken"), 0, 1)):
+    with (
+        k.when((wanted > 1) & (count <= _MOST_TASKS)),
+        k.when(k.compare_and_swap(pool.field_address("is_taken"), 0, 1)),
+    ):
         with k.when(pool.workers + 1 < wanted):
             k.call(_hire, wanted - 1)
         seats = k.min(wanted, pool.workers + 1)
@@ -127,13 +130,13 @@ def _work(k: RuntimeFunction, me: Value) -> None:
         leave_if((first >= end) | (me >= share >> 2 * _BITS))
         is_own = step.eq(0)
         with k.when(
-            k.compare_and_swap(seat.place_of("share"), share, k.select(is_own, share + 1, share - (1 << _BITS)))
+            k.compare_and_swap(seat.field_address("share"), share, k.select(is_own, share + 1, share - (1 << _BITS)))
         ):
             k.call(set_flushing, pool.flushes)
             k.call(pool.task, pool.arguments, k.select(is_own, first, end - 1), pool.local + me * pool.local_bytes)
             done.set(done.get() + 1)
     with k.when(done.get().ne(0)):
-        k.atomic_rmw("sub", pool.place_of("unfinished"), done.get())
+        k.atomic_rmw("sub", pool.field_address("unfinished"), done.get())
 
 
 def _worker(k: RuntimeFunction, me: Value) -> None:

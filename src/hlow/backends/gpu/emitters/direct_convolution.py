@@ -31,7 +31,7 @@ def _emit(conv: Convolution, frame: Frame, offset: Index) -> None:
         tap = (*steps[: axes.kernel_output], feature, *steps[axes.kernel_output :])
         x = k.constant(0, dtype)
         if choice := input_element(conv, conv.input_index(at, tap, feature // conv.columns)):
-            x = k.select(holds(k, choice.bounds), convert(frame.element(conv.input, choice.position), dtype), x)
+            x = k.select(holds(k, choice.bounds), convert(frame.element(conv.input, choice.at), dtype), x)
         total.set(k.multiply_add(x, convert(frame.element(conv.kernel, tap), dtype), total.get()))
     frame.assume(conv.node, convert(total.get(), conv.node.dtype))
     frame.store_results(offset, conv.node.shape.size)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from hlow.backends.gpu.emitters.strategy import below, striding
 from hlow.backends.gpu.emitters.thread_groups import Running, choose
+from hlow.codegen.associative import AssociativeReducer, Values
 from hlow.codegen.elemental import Elemental
-from hlow.codegen.folds import Fold, Values
 from hlow.codegen.indices import counting, lane_indices
 from hlow.indexing import Index
 from hlow.indexing.rounding import ceil_div
@@ -15,13 +15,19 @@ from hlow.ir import build
 from hlow.llvm import shuffles
 
 
-def parts_in_use(fold: Fold, steps: int, parts: int) -> int:
+def parts_in_use(fold: AssociativeReducer, steps: int, parts: int) -> int:
     """How many of the parts that `accumulate` deals the steps to get any."""
     return min(parts, steps) if fold.ops else ceil_div(steps, ceil_div(steps, parts))
 
 
 def accumulate(
-    e: Elemental, fold: Fold, totals: Running, read: Callable[[Index], Values], steps: int, part: Index, lanes: int = 1
+    e: Elemental,
+    fold: AssociativeReducer,
+    totals: Running,
+    read: Callable[[Index], Values],
+    steps: int,
+    part: Index,
+    lanes: int = 1,
 ) -> None:
     """Set `totals` to the combination of one part's share of the steps, if it has any. It reads `lanes` at a time.
 

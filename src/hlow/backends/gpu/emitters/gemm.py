@@ -101,7 +101,7 @@ class _Gemm:
             line, step, value = (first_line + i).clamp(0, lines - 1), first_step + j, k.constant(0, self.dtype)
             if choice := self._factor(side, batch, line, step.clamp(0, depth - 1)):
                 counts = holds(k, [*choice.bounds, maps.Bound(step, 0, depth - 1)])
-                value = k.select(counts, convert(frame.element(choice.operand, choice.position), self.dtype), value)
+                value = k.select(counts, convert(frame.element(choice.operand, choice.at), self.dtype), value)
             panel[j, i] = value
 
     def _store(self, frame: Frame, sums: Buffer, split: Index, batch: Index, corner: list[Index]) -> None:

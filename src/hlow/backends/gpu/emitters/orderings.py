@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from hlow.backends.gpu.emitters.strategy import Frame
-from hlow.codegen.folds import Values
+from hlow.codegen.associative import Values
 from hlow.codegen.indices import as_index, value_of
 from hlow.indexing import Index
 from hlow.ir.dtypes import S32, U32, U64, DType

@@ -27,7 +27,7 @@ from hlow.backends.gpu.emitters.strategy import (
 )
 from hlow.backends.gpu.emitters.thread_groups import Running, ThreadGroup, choose
 from hlow.codegen.arrays import Buffer
-from hlow.codegen.folds import Values
+from hlow.codegen.associative import Values
 from hlow.codegen.indices import as_index, counting, value_of
 from hlow.indexing import Index, delinearize
 from hlow.indexing.rounding import ceil_div, power_above

@@ -30,7 +30,7 @@ from hlow.backends.gpu.emitters.strategy import (
     row_length,
 )
 from hlow.backends.gpu.emitters.thread_groups import Running, ThreadGroup
-from hlow.codegen.folds import Fold, Values
+from hlow.codegen.associative import AssociativeReducer, Values
 from hlow.codegen.indices import holds, lane_indices
 from hlow.indexing import Index, MultiIndex, delinearize, linearize, maps
 from hlow.indexing.maps import Bound, Choice
@@ -85,7 +85,7 @@ def strategy(job: Job, node: Node, *, is_transposed: bool = False) -> Strategy:
 
 class Reduction:
     def __init__(self, job: Job, node: Node, is_transposed: bool = False) -> None:
-        self.job, self.node, self.fold, self.is_transposed = job, node, Fold(node), is_transposed
+        self.job, self.node, self.fold, self.is_transposed = job, node, AssociativeReducer(node), is_transposed
         self.dims = next(node.type.leaves()).dims
         self.count = math.prod(self.dims)
         self.sizes = maps.reduced_sizes(node)  # of the axes that the steps run over
@@ -96,7 +96,7 @@ class Reduction:
         """Where in the inputs one step of a result lies."""
         choice = maps.reduced(self.node, delinearize(offset, self.dims), delinearize(step, self.sizes))
         assert choice is not None
-        return choice.position
+        return choice.at
 
     @property
     def suits_atomics(self) -> bool:

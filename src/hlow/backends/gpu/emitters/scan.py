@@ -12,7 +12,7 @@ from hlow.backends.gpu.emitters.coalescing import widest_lanes
 from hlow.backends.gpu.emitters.folds import accumulate, parts_in_use
 from hlow.backends.gpu.emitters.strategy import Frame, Job, Phase, Strategy, below, between, load_all, store_all
 from hlow.backends.gpu.emitters.thread_groups import Running, ThreadGroup, choose
-from hlow.codegen.folds import Scan, Values
+from hlow.codegen.associative import Scan, Values
 from hlow.codegen.indices import counting, holds, lane_indices, value_of
 from hlow.indexing import ZERO, Index, delinearize
 from hlow.indexing.maps import Bound
@@ -70,7 +70,7 @@ class _Walk:
         k, e, scan, steps = frame.k, frame.element, self.scan, self.chunk_tiles * self.team * self.lanes
 
         def read(step: Index) -> Values:
-            return scan.read(e, scan.position(line, chunk * steps + step))
+            return scan.read(e, scan.index(line, chunk * steps + step))
 
         totals = Running(k, scan.initial(e))
         accumulate(e, scan, totals, read, steps, team.rank, self.lanes)
@@ -86,7 +86,7 @@ class _Walk:
         with counting(k, 0, self.chunk_tiles) as i:
             tile = chunk * self.chunk_tiles + i
             run = tile * self.team + team.rank
-            values = scan.read(e, scan.position(line, run.clamp(0, runs - 1) * self.lanes + lane))
+            values = scan.read(e, scan.index(line, run.clamp(0, runs - 1) * self.lanes + lane))
             own: Sequence[Values] = list(running(([x.lane(n) for x in values] for n in range(self.lanes)), combine))
             before, total = team.scan(own[-1], combine)
             earlier = carry.get()

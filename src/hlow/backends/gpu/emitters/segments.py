@@ -26,7 +26,7 @@ from hlow.backends.gpu.emitters.strategy import (
 from hlow.backends.gpu.emitters.thread_groups import Running
 from hlow.backends.gpu.emitters.updates import Updates, load_outputs, store_outputs
 from hlow.codegen.arrays import Buffer
-from hlow.codegen.folds import Values
+from hlow.codegen.associative import Values
 from hlow.codegen.indices import as_index, lane_indices, value_of
 from hlow.indexing import ZERO, Index, delinearize
 from hlow.ir import Shape

@@ -49,7 +49,7 @@ def _gather(hero: Node, frame: Frame, offset: Index) -> None:
         tap = maps.undilated(taps, [(p - i * w.stride, w.window_dilation) for p, i, w in zip(places, windows, window)])
         if at and tap:
             with k.when(holds(k, at.bounds + tap.bounds)):
-                is_chosen = chosen[at.position].eq(value_of(k, linearize(tap.position, taps.dims), S32))
-                old, update = total.get(), sources[0][at.position] if sources else e(source, at.position)
+                is_chosen = chosen[at.at].eq(value_of(k, linearize(tap.at, taps.dims), S32))
+                old, update = total.get(), sources[0][at.at] if sources else e(source, at.at)
                 total.set(k.select(is_chosen, e.call(hero.attrs["scatter"], [old, update])[0], old))
     frame.outputs[0].store(offset, total.get())

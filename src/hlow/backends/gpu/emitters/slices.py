@@ -37,7 +37,7 @@ def slices_strategy(job: Job) -> Strategy:
             if choice := maps.undilated(result, spread):
                 with frame.k.when(holds(frame.k, choice.bounds)):
                     # Spelled in whole runs, so that the store is seen to be aligned.
-                    output.store(output.offset_of(choice.position) // lanes * lanes + lane, value)
+                    output.store(output.offset_of(choice.at) // lanes * lanes + lane, value)
 
     return Strategy("slices", [over_elements(job, source.dims, emit, edges)])
 

@@ -6,7 +6,7 @@ from hlow.analysis.sort_keys import Key, sort_keys
 from hlow.backends.gpu.emitters import bitonic, radix, top_k
 from hlow.backends.gpu.emitters.orderings import LONGEST, Ordering, key_type
 from hlow.backends.gpu.emitters.strategy import Frame, Job, Strategy, store_all
-from hlow.codegen.folds import Values
+from hlow.codegen.associative import Values
 from hlow.codegen.indices import value_of
 from hlow.codegen.sorting import sortable, sortable_bits
 from hlow.errors import UnsupportedError
@@ -42,10 +42,10 @@ class _Operands(Ordering):
         self.dtypes = [shape.dtype for shape in hero.type.leaves()]
 
     def read(self, frame: Frame, line: Index, i: Index) -> Values:
-        return [frame.element(x, self.along.position(line, i)) for x in self.hero.operands]
+        return [frame.element(x, self.along.index(line, i)) for x in self.hero.operands]
 
     def write(self, frame: Frame, line: Index, rank: Index, record: Values) -> None:
-        store_all(frame.outputs, self.along.position(line, rank), record)
+        store_all(frame.outputs, self.along.index(line, rank), record)
 
 
 class _ByComparator(_Operands):

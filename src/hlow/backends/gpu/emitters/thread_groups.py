@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from hlow.backends.gpu.dialects import Thread
 from hlow.backends.gpu.emitters.strategy import below
 from hlow.codegen.arrays import Buffer
-from hlow.codegen.folds import Values
+from hlow.codegen.associative import Values
 from hlow.codegen.indices import holds, lane_indices
 from hlow.indexing import ZERO, Index
 from hlow.indexing.maps import Bound

@@ -14,7 +14,7 @@ from hlow.backends.gpu.emitters.orderings import ByOrigin, Ordering
 from hlow.backends.gpu.emitters.strategy import Frame, Job, Strategy, grid_stride, load_all, store_all
 from hlow.backends.gpu.emitters.thread_groups import Running
 from hlow.codegen.arrays import Buffer
-from hlow.codegen.folds import Values
+from hlow.codegen.associative import Values
 from hlow.codegen.indices import as_index, counting, holds
 from hlow.indexing import Index, delinearize
 from hlow.indexing.maps import Bound

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from hlow.backends.gpu.emitters.strategy import Frame
-from hlow.codegen.folds import Values
+from hlow.codegen.associative import Values
 from hlow.codegen.scatter import Scatter
 from hlow.indexing import ZERO, Index, MultiIndex, delinearize, linearize
 from hlow.ir import Node
@@ -48,12 +48,12 @@ class Updates(Scatter):
 
     def column_offset(self, column: Index) -> Index:
         """How much further on an update goes than the one in column 0."""
-        _, destination = self.positions((ZERO,) * len(self.batch_sizes), delinearize(column, self.separate), {})
+        _, destination = self.element_indices((ZERO,) * len(self.batch_sizes), delinearize(column, self.separate), {})
         return linearize(destination, self.dims)
 
     def _located(self, frame: Frame, batch: MultiIndex, within: MultiIndex) -> Update:
         starts, is_inside = self.starts(frame.element, batch)
-        source, destination = self.positions(batch, within, starts)
+        source, destination = self.element_indices(batch, within, starts)
         return Update(is_inside, linearize(destination, self.dims), source)
 
     def values(self, frame: Frame, update: Update) -> Values:

@@ -54,7 +54,7 @@ class Steps:
             else:
                 self._take_row(reducer, totals, at, step, stretch)
         values = [total.get() for total in totals]
-        return values if self.axis is None else shuffles.fold(values, reducer.combine)
+        return values if self.axis is None else shuffles.reduce_lanes(values, reducer.combine)
 
     def _one_result_at_a_time(
         self, reducer: Reducer, at: MultiIndex, start: list[Value], stretch: Stretch | None

@@ -56,11 +56,11 @@ def _places(fusion: Computation, at: MultiIndex, sizes: Dims, axis: int) -> list
 def _emit(nest: Nest, sizes: Dims, axis: int, frame: Frame) -> None:
     def body(at: MultiIndex) -> None:
         places, lanes = _places(frame.fusion, at, sizes, axis), lanes_of(*at)
-        values = [[frame.element(x.operand, x.position).splat(lanes) for x in place] for place in places]
+        values = [[frame.element(x.operand, x.at).splat(lanes) for x in place] for place in places]
         for output, wanted, parts in zip(frame.outputs, zip(*places), zip(*values)):
             if axis < len(at):
                 for choice, part in zip(wanted, parts):
-                    output[choice.position] = part
+                    output[choice.at] = part
             else:
                 _, start = linearize((*at, Index.of(0)), sizes).partition(lambda atom: lanes_of(atom) > 1)
                 output.store(start + lane_indices(lanes * len(parts))[0], shuffles.interleave(parts))

@@ -18,11 +18,11 @@ def strategy(job: Job) -> Strategy:
     lines = Lines(operands[0].dims, job.hero.attrs["dimensions"][0])
 
     def read(frame: Frame, line: Index, i: Index) -> list[Value]:
-        return [frame.element(operand, lines.position(line, i)) for operand in operands]
+        return [frame.element(operand, lines.index(line, i)) for operand in operands]
 
     def move(frame: Frame, line: Index, source: Index, place: Index) -> None:
         for output, value in zip(frame.outputs, read(frame, line, source)):
-            output[lines.position(line, place)] = value
+            output[lines.index(line, place)] = value
 
     def precedes(frame: Frame, line: Index, i: Index, j: Index) -> Value:
         pairs = zip(read(frame, line, i), read(frame, line, j))

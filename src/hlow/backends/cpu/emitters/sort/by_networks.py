@@ -63,6 +63,6 @@ class Selection(Ordering):
             with k.loop(0, self.blocks * block, block) as i:
                 some = words.at(i, F64).load(F64, block)
                 least.set(lesser(k.select(some > previous, some, np.inf), least.get()))
-            (word,) = shuffles.fold([least.get()], lambda x, y: [lesser(*x, *y)])
+            (word,) = shuffles.reduce_lanes([least.get()], lambda x, y: [lesser(*x, *y)])
             found.set(word)
             self.array(words, 1).at(place, F64).store(word)

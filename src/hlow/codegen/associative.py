@@ -17,7 +17,7 @@ from hlow.llvm.values import Value
 Values = Sequence[Value]  # one for each array of a variadic op
 
 
-class Fold:
+class AssociativeReducer:
     """Nothing is assumed of a reducer but that it is associative: it needs no identity. Narrow floats sum in f32."""
 
     def __init__(self, node: Node) -> None:
@@ -41,15 +41,15 @@ class Fold:
         return [convert(total, x.dtype) for total, x in zip(totals, self.inputs)]
 
 
-class Scan(Fold):
+class Scan(AssociativeReducer):
     """Steps count in the direction of the scan."""
 
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self.lines, self.is_reverse = Lines(self.inputs[0].dims, *node.attrs["dimensions"]), node.attrs["is_reverse"]
 
-    def position(self, line: Index, step: Index) -> MultiIndex:
-        return self.lines.position(line, self.lines.length - 1 - step if self.is_reverse else step)
+    def index(self, line: Index, step: Index) -> MultiIndex:
+        return self.lines.index(line, self.lines.length - 1 - step if self.is_reverse else step)
 
     def combine(self, e: Elemental, earlier: Values, later: Values) -> Values:
         return super().combine(e, later, earlier) if self.is_reverse else super().combine(e, earlier, later)
@@ -57,4 +57,4 @@ class Scan(Fold):
     def store(self, e: Elemental, outputs: Sequence[Buffer], line: Index, step: Index, totals: Values) -> None:
         """The initial value is joined on last, since it may be no identity, and on the left in either direction."""
         for output, value in zip(outputs, self.rounded(super().combine(e, self.initial(e), totals))):
-            output[self.position(line, step)] = value
+            output[self.index(line, step)] = value
