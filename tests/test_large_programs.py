@@ -81,7 +81,7 @@ def test_diamonds_are_not_multiplied_out(make):
 )
 def test_no_function_grows_with_the_program(make, size, monkeypatch):
     """LLVM's time is quadratic in a function's length."""
-    monkeypatch.setattr("hlow.backends.cpu.emitters.program._MOST_WEIGHT", 40)
+    monkeypatch.setattr("hlow.backends.cpu.tuning.MOST_FUNCTION_WEIGHT", 40)
     module = make(size)
     lengths = [x.count("\n") for x in text_for_cpu(module).split("\ndefine ") if "@kernel" not in x.partition("\n")[0]]
     assert max(lengths) < 400 < sum(lengths) / 2

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 from support.pipeline import compilation_of
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.backend import BACKEND
 from hlow.backends.cpu.emitters import program as emitter
 from hlow.backends.cpu.runtime.abi import RunStatus, Slot
@@ -69,7 +70,7 @@ class Fenced:
                 return home(runner, each)
             return runner.scratch.load_pointer(self._numbers.setdefault(each, len(self._numbers)))
 
-        with mock.patch.object(emitter._Runner, "home", from_table), mock.patch.object(emitter, "_SMALL_SLICE", 0):
+        with mock.patch.object(emitter._Runner, "home", from_table), mock.patch.object(tuning, "STACK_SLICE_BYTES", 0):
             compilation = compilation_of(program, donated, **options)
             code = BACKEND.generate(compilation)
         self.plan, self._program, self._donated = code.plan, code.program, donated

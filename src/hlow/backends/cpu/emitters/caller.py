@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.copies import transfer_function
 from hlow.backends.cpu.emitters.kernels import Function, Kernels, call, pack_arguments
 from hlow.backends.cpu.runtime.abi import RunStatus, Slot
@@ -15,8 +16,6 @@ from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
-SMALL_KERNEL = 250  # instructions
-_SMALL_TRANSFER = 1 << 17  # bytes; not worth another thread
 _TASK_HEADER = 3  # words ahead of a shared kernel's arguments: the function, the grain and the count of units
 
 
@@ -54,10 +53,10 @@ class Caller:
                 pointers = [self.imports, *map(self.address, [workspace, *inputs, *outputs])]
                 functions = self.kernels.functions(node, overwritten=overwritten_by(thunk))
                 return self._launch(functions, pointers)
-            case Copy(source, destination) if source.nbytes <= _SMALL_TRANSFER:
+            case Copy(source, destination) if source.nbytes <= tuning.SERIAL_COPY_BYTES:
                 self.address(destination).copy_from(self.address(source), source.nbytes)
                 return source.nbytes / 16
-            case Fill(destination, 0) if destination.nbytes <= _SMALL_TRANSFER:
+            case Fill(destination, 0) if destination.nbytes <= tuning.SERIAL_COPY_BYTES:
                 self.address(destination).zero(destination.nbytes)
                 return destination.nbytes / 16
             case Copy() | Fill():
@@ -67,7 +66,7 @@ class Caller:
 
     def _launch(self, functions: Sequence[Function], pointers: Sequence[Pointer]) -> float:
         k, cost = self.k, sum(function.phase.cost for function in functions)
-        may_inline = self.may_inline > 0 and cost <= SMALL_KERNEL
+        may_inline = self.may_inline > 0 and cost <= tuning.SMALL_KERNEL_COST
         is_inlined = may_inline and not any(function.phase in self.kernels.cold for function in functions)
         self.may_inline -= is_inlined
         arguments = pack_arguments(k, pointers, None if is_inlined else self.block.at(_TASK_HEADER, DType.S64))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from hlow.analysis.matmuls import Convolution
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters import gemm
 from hlow.backends.cpu.emitters.gemm.epilogue import store_line
 from hlow.backends.cpu.emitters.gemm.spans import Span, blocks, each, even_block, shifted
@@ -15,10 +16,6 @@ from hlow.codegen.indices import as_index, holds, lane_indices, value_of
 from hlow.indexing import MultiIndex, delinearize
 from hlow.indexing.rounding import ceil_div, power_below
 from hlow.llvm.builder import Variable
-
-_MOST_VECTORS = 12  # of sums at a time
-_LONGEST_SPAN = 2048
-_LONG_SUM = 256  # terms; a longer sum is made in blocks
 
 
 def strategy(job: Job) -> Strategy:
@@ -41,9 +38,9 @@ class _Direct:
         self.conv, self.dtype = conv, conv.accumulator
         *outer, self.length = conv.node.dims
         self.lanes = min(lanes, power_below(self.length))
-        chunk = even_block(self.length, _MOST_VECTORS * lanes, lanes)
+        chunk = even_block(self.length, tuning.CONVOLUTION_ACCUMULATORS * lanes, lanes)
         self.chunk = min(chunk, self.length)
-        self.span = even_block(self.length, _LONGEST_SPAN, chunk)
+        self.span = even_block(self.length, tuning.CONVOLUTION_LONGEST_SPAN, chunk)
         self.vectors = list(_covering(self.chunk, self.lanes))
         self.grid = (*outer, ceil_div(self.length, self.span))
 
@@ -72,11 +69,11 @@ class _Direct:
             self._add_term(frame, totals, taps)
             return
         size = conv.kernel.dims[conv.step_axes[len(taps)]]
-        if terms <= _LONG_SUM or size == 1:
+        if terms <= tuning.CONVOLUTION_LONG_SUM or size == 1:
             with each(k, size) as i:
                 self._add_taps(frame, totals, (*taps, i), terms // size)
             return
-        with blocks(k, Span.whole(size), max(1, _LONG_SUM * size // terms)) as block:
+        with blocks(k, Span.whole(size), max(1, tuning.CONVOLUTION_LONG_SUM * size // terms)) as block:
             partial = {at: k.variable(k.constant(0, self.dtype, total.lanes)) for at, total in totals.items()}
             with each(k, block.size) as i:
                 self._add_taps(frame, partial, (*taps, block.start + i), terms // size)

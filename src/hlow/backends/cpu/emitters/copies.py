@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.kernels import Function
 from hlow.backends.cpu.emitters.strategy import Phase
 from hlow.buffers.thunks import Copy, Fill
@@ -9,7 +10,6 @@ from hlow.ir import DType
 from hlow.llvm.builder import Kernel, Unit
 from hlow.llvm.pointers import Pointer
 
-_COST_PER_BYTE = 1 / 4
 _WORDS = 16  # stored at a time
 
 
@@ -31,4 +31,6 @@ def transfer_function(unit: Unit, thunk: Copy | Fill) -> Function:
                     first.at(offset).store(k.constant(thunk.pattern, DType.U32, lanes))
 
     symbol = unit.outline("copy" if isinstance(thunk, Copy) else f"fill{thunk.pattern}", define)
-    return Function(symbol, Phase(lambda _: None, thunk.destination.nbytes, _COST_PER_BYTE, multiple=4 * _WORDS))
+    return Function(
+        symbol, Phase(lambda _: None, thunk.destination.nbytes, tuning.COPY_COST_PER_BYTE, multiple=4 * _WORDS)
+    )

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from hlow.analysis.arrays import Value as Result
 from hlow.analysis.arrays import steps_of, value_of
 from hlow.analysis.heroes import hero_of
-from hlow.backends.cpu.emitters.gemm.tiles import USUAL_ROWS
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.select import strategy_for
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.buffers.alignment import aligned
@@ -27,9 +27,6 @@ from hlow.llvm.values import Value
 from hlow.options import Options
 
 _FIRST_ARRAY = 2
-# Unoptimised, a function takes up to a dozen bytes of stack for each value; and a thread may have only 512 kB.
-_MOST_COLD_VALUES = 20_000
-_LEAST_DOT_ROWS = 48  # in a tile, so that reading the right operand again costs little beside the products
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ class Kernels:
 
         element = Elemental(k, dict(zip(fusion.parameters, inputs)))
         phase.emit(Frame(k, fusion, element, inputs, outputs, arguments.load_pointer(1), local, begin, end, imported))
-        k.finish(attributes=COLD if phase in self.cold and k.names <= _MOST_COLD_VALUES else "")
+        k.finish(attributes=COLD if phase in self.cold and k.names <= tuning.MOST_COLD_VALUES else "")
         return Function(f"@{k.name}", phase)
 
     def _pipeline(self, job: Job) -> Strategy:
@@ -98,9 +95,11 @@ class Kernels:
         row_bytes = {value: value.shape.nbytes // rows for value in made}
 
         has_dot = any(hero_of(stage.attrs["calls"]) for stage in stages)
-        tile = max(job.target.l1_bytes // (2 * max(row_bytes.values())), _LEAST_DOT_ROWS if has_dot else 1)
-        tile = min(tile, max(rows // 16, 1))
-        tile = round_up(tile, math.lcm(USUAL_ROWS if has_dot else 1, *(phase.multiple for phase in phases)))
+        tile = max(
+            job.target.l1_bytes // (2 * max(row_bytes.values())), tuning.PIPELINE_LEAST_DOT_ROWS if has_dot else 1
+        )
+        tile = min(tile, max(rows // tuning.PIPELINE_LEAST_TILES, 1))
+        tile = round_up(tile, math.lcm(tuning.GEMM_USUAL_MR if has_dot else 1, *(phase.multiple for phase in phases)))
         offsets, local_bytes = {}, 0
         for value in made:
             if value not in exported:

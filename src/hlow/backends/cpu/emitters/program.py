@@ -13,7 +13,8 @@ from contextlib import AbstractContextManager, nullcontext
 from operator import methodcaller
 from typing import NamedTuple
 
-from hlow.backends.cpu.emitters.caller import SMALL_KERNEL, Caller
+from hlow.backends.cpu import tuning
+from hlow.backends.cpu.emitters.caller import Caller
 from hlow.backends.cpu.emitters.kernels import Kernels
 from hlow.backends.cpu.emitters.tiers import cold_functions
 from hlow.backends.cpu.runtime.abi import CpuProgram
@@ -21,13 +22,6 @@ from hlow.buffers.thunks import Call, Copy, Fill, For, Launch, Plan, Slice, Spac
 from hlow.ir import Computation, DType
 from hlow.llvm.builder import COLD
 from hlow.llvm.pointers import Pointer
-
-_MOST_STACK_SLICES = 256
-_SMALL_SLICE = 512  # bytes
-_MOST_INLINED = 150  # kernels in one function
-_MOST_WEIGHT = 2000  # thunks and their slices, in one function
-_BRIEF = 20_000  # instructions
-_LONG_WAIT = 1e8  # instructions
 
 # Emits code before and after a thunk that has none inside it. It is given the addresses of the inputs.
 Probe = Callable[[Thunk, Pointer], AbstractContextManager[None]]
@@ -55,7 +49,7 @@ def emit_program(plan: Plan, kernels: Kernels, probe: Probe | None = None) -> Cp
         scratch_bytes=plan.scratch_bytes,
         local_bytes=max((strategy.local_bytes for strategy in kernels.strategies.values()), default=0),
         is_parallel="@task" in kernels.unit.globals,
-        is_brief=cost <= _BRIEF,
+        is_brief=cost <= tuning.BRIEF_PROGRAM_COST,
     )
 
 
@@ -65,7 +59,7 @@ class _Runner(Caller):
     def __init__(self, name: str, thunks: Sequence[Thunk], whole: _Whole, *, is_loop: bool = False) -> None:
         super().__init__(name, thunks, whole.kernels, whole.requests)
         self.whole, self.is_loop = whole, is_loop
-        self.is_spread = _weight(thunks) > _MOST_WEIGHT  # its thunks are too many for one function
+        self.is_spread = _weight(thunks) > tuning.MOST_FUNCTION_WEIGHT  # its thunks are too many for one function
 
     def sequence(self, thunks: Sequence[Thunk]) -> float:
         if self.is_spread and len(thunks) > 1:
@@ -79,7 +73,7 @@ class _Runner(Caller):
             case For(count, body):
                 with self.k.loop(0, count):
                     cost = self.sequence(body) + 1
-                    if cost > SMALL_KERNEL or count * cost > _LONG_WAIT:
+                    if cost > tuning.SMALL_KERNEL_COST or count * cost > tuning.MOST_UNPOLLED_COST:
                         self.poll()
                 return count and count * cost
             case While(condition, predicate, body):
@@ -119,13 +113,14 @@ class _Runner(Caller):
         return cost
 
     def wants_registers(self, loop: For | While) -> bool:
-        return not self.is_loop and loop not in self.kernels.cold and _weight([loop]) <= _MOST_WEIGHT
+        return not self.is_loop and loop not in self.kernels.cold and _weight([loop]) <= tuning.MOST_FUNCTION_WEIGHT
 
     def in_registers(self, loop: For | While) -> float:
         """Emit a loop with its tiny kernels inlined, and its small slices on the stack."""
         touches, written = _touches([loop]), {each for thunk in walk([loop]) for each in _written_by(thunk)}
-        small = [each for each in touches if 0 < each.nbytes <= _SMALL_SLICE][:_MOST_STACK_SLICES]
-        self.on_stack, self.may_inline = {each: Pointer.stack(self.k, each.nbytes, 32) for each in small}, _MOST_INLINED
+        small = [each for each in touches if 0 < each.nbytes <= tuning.STACK_SLICE_BYTES][: tuning.MOST_STACK_SLICES]
+        self.on_stack = {each: Pointer.stack(self.k, each.nbytes, 32) for each in small}
+        self.may_inline = tuning.MOST_INLINED_KERNELS
         # Only these have memory of their own all through the loop; the others' may be shared.
         lasting = [x for x in small if x.space is not Space.SCRATCH or touches[x] < self.whole.touches[x]]
         for each in lasting:
@@ -149,7 +144,7 @@ def _parts(thunks: Sequence[Thunk]) -> Iterator[Sequence[Thunk]]:
     start = total = 0
     for i, thunk in enumerate(thunks):
         weight = _weight([thunk])
-        if total and total + weight > _MOST_WEIGHT:
+        if total and total + weight > tuning.MOST_FUNCTION_WEIGHT:
             yield thunks[start:i]
             start, total = i, 0
         total += weight

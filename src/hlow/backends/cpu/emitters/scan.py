@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.lines import units, vectors
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.buffers.alignment import aligned
@@ -24,10 +25,6 @@ from hlow.llvm import shuffles
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
-_LEAST_BLOCK_STEPS = 256  # vectors that are added one after another
-_LEAST_SHARED_LINE = 1 << 20  # threads read a line twice to share it, so it must be long
-_STRIP = 512  # neighbouring lines that advance together, when the axis is not the last
-
 
 def strategy(job: Job) -> Strategy:
     assert job.hero is not None
@@ -37,19 +34,19 @@ def strategy(job: Job) -> Strategy:
     if width > 1:
         return _across_lanes(scan, width, cost)
     block = scan.lanes * _block_steps(ceil_div(lines.length, scan.lanes))
-    if lines.count < 8 and lines.length >= _LEAST_SHARED_LINE:
+    if lines.count < tuning.SCAN_ENOUGH_LINES and lines.length >= tuning.SCAN_LEAST_SHARED_LINE:
         return _block_by_block(scan, block, cost)
     return Strategy("scan", [Phase(partial(_whole_lines, scan, block), lines.count, lines.length * cost)])
 
 
 def _block_steps(steps: int) -> int:
-    return max(_LEAST_BLOCK_STEPS, math.isqrt(steps))
+    return max(tuning.SCAN_LEAST_BLOCK, math.isqrt(steps))
 
 
 class _Scan(Scan):
     def __init__(self, node: Node, job: Job) -> None:
         super().__init__(node)
-        self.lanes = min(16, *map(job.target.lanes, self.dtypes))
+        self.lanes = min(tuning.SCAN_MOST_LANES, *map(job.target.lanes, self.dtypes))
 
     def step(self, frame: Frame, line: Index, step: Index) -> Values:
         return [x.splat(lanes_of(line, step)) for x in self.read(frame.element, self.index(line, step))]
@@ -152,7 +149,8 @@ def _block_by_block(scan: _Scan, block: int, cost: float) -> Strategy:
 
 def _across_lanes(scan: _Scan, width: int, cost: float) -> Strategy:
     """Neighbouring lines, of which there are `width`, take a lane each."""
-    length, strip, block = scan.lines.length, min(_STRIP, round_up(width, scan.lanes)), _block_steps(scan.lines.length)
+    length, block = scan.lines.length, _block_steps(scan.lines.length)
+    strip = min(tuning.SCAN_STRIP, round_up(width, scan.lanes))
     grid = scan.lines.count // width, ceil_div(width, strip)
 
     def emit(frame: Frame) -> None:

@@ -10,29 +10,27 @@ import math
 from contextlib import ExitStack
 from functools import partial
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.loops import axes
 from hlow.backends.cpu.emitters.loops.nest import Nest
-from hlow.backends.cpu.emitters.strategy import TASK_COST, Frame, Job, Phase, Strategy
+from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.codegen.indices import as_index, counting, value_of
 from hlow.codegen.scatter import Scatter
 from hlow.indexing import MultiIndex, delinearize
 from hlow.ir.dtypes import S64
 from hlow.llvm.values import Value
 
-_INDEX_COST = 6
-_MOST_REGISTERS = 8  # of a window, at a time
-_SIFTED = 256  # indices at a time
-
 
 def strategy(job: Job) -> Strategy:
     assert job.hero is not None
     windows = _Windows(job, Scatter(job.hero))
-    units, cost = math.prod(windows.shared), windows.count * (_INDEX_COST + windows.cost)
+    units, cost = math.prod(windows.shared), windows.count * (tuning.SCATTER_INDEX_COST + windows.cost)
     # A band is worth having while its windows cost more than looking through the indices does.
-    bands = min(job.options.threads or job.target.cores, int(cost / TASK_COST), int(windows.cost / _INDEX_COST))
+    threads = job.options.threads or job.target.cores
+    bands = min(threads, int(cost / tuning.TASK_COST), int(windows.cost / tuning.SCATTER_INDEX_COST))
     if units == 1 and bands > 1 and (axis := windows.banded_axis) is not None:
         phase = Phase(partial(windows.emit_bands, axis, bands), bands, cost / bands)
-        return Strategy("scatter in bands", [phase], local_bytes=_SIFTED * S64.itemsize)
+        return Strategy("scatter in bands", [phase], local_bytes=tuning.SCATTER_FILTER_BLOCK * S64.itemsize)
     return Strategy("scatter", [Phase(windows.emit, units, cost / units)])
 
 
@@ -40,7 +38,8 @@ class _Windows:
     def __init__(self, job: Job, scatter: Scatter) -> None:
         self.scatter, lanes, sizes = scatter, axes.register_lanes(job.fusion, job.target), scatter.window_sizes
         inner = max((d for d, size in enumerate(sizes) if size > 1), default=None)
-        self.nest = Nest(sizes, {} if inner is None else {inner: min(sizes[inner], _MOST_REGISTERS * lanes)})
+        widest = tuning.SCATTER_MOST_REGISTERS * lanes
+        self.nest = Nest(sizes, {} if inner is None else {inner: min(sizes[inner], widest)})
         self.count, self.cost = math.prod(scatter.batch_sizes), 3 * math.prod(sizes) / lanes
         self.shared = scatter.batch_sizes[: scatter.independent_axes]
 
@@ -65,10 +64,10 @@ class _Windows:
         def batch(number: Value) -> MultiIndex:
             return delinearize(as_index(number, 0, self.count - 1), scatter.batch_sizes)
 
-        with k.loop(0, self.count, _SIFTED) as first:
+        with k.loop(0, self.count, tuning.SCATTER_FILTER_BLOCK) as first:
             # Listing the band's windows first takes no branch, which would be guessed wrong half of the time.
             listed = k.variable(k.constant(0, S64))
-            with k.loop(first, k.min(first + _SIFTED, self.count)) as number:
+            with k.loop(first, k.min(first + tuning.SCATTER_FILTER_BLOCK, self.count)) as number:
                 start = value_of(k, scatter.starts(frame.element, batch(number))[0][axis], S64)
                 frame.local.at(listed.get(), S64).store(number)
                 listed.set(listed.get() + ((start >= low) & (start < high)).cast(S64))

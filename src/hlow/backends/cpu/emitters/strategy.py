@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hlow.analysis.accesses import results_at
+from hlow.backends.cpu import tuning
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.elemental import Elemental
 from hlow.indexing import MultiIndex
@@ -16,9 +17,6 @@ from hlow.llvm.pointers import Pointer
 from hlow.llvm.target import Target
 from hlow.llvm.values import Value
 from hlow.options import Options
-
-# Vector instructions, roughly, that are worth handing to another thread: some 10 microseconds.
-TASK_COST = 30_000
 
 
 @dataclass(frozen=True)
@@ -92,16 +90,17 @@ class Phase:
     @property
     def grain(self) -> int:
         """Units to a task."""
-        return round_up(max(1, min(int(TASK_COST / max(self.unit_cost, 1e-3)), ceil_div(self.units, 2))), self.multiple)
+        worth_a_task = int(tuning.TASK_COST / max(self.unit_cost, 1e-3))
+        return round_up(max(1, min(worth_a_task, ceil_div(self.units, 2))), self.multiple)
 
     @property
     def is_shared(self) -> bool:
         """Whether there is enough work to involve other threads, if they are awake."""
-        return self.units > self.grain and self.cost >= TASK_COST / 2
+        return self.units > self.grain and self.cost >= tuning.TASKS_WORTH_SHARING * tuning.TASK_COST
 
     @property
     def is_worth_waking(self) -> bool:
-        return self.is_shared and self.cost >= 1.5 * TASK_COST
+        return self.is_shared and self.cost >= tuning.TASKS_WORTH_WAKING * tuning.TASK_COST
 
     @property
     def tasks(self) -> int:

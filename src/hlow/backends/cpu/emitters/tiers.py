@@ -9,21 +9,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.strategy import Phase, Strategy
 from hlow.buffers.thunks import For, Launch, Switch, Thunk, While, sequences_in, slices_of
 from hlow.ir import Node
 
 Function = Phase | For | While  # a loop stands for the function that calls its kernels
 
-_COLD_SHARE = 0.02  # of the time, for all cold functions together
-_UNNOTICED = 200  # instructions, beside the cost of any call of a program
-_CALL_COST = 10  # instructions
-_ARGUMENT_COST = 3
-
 
 def cold_functions(thunks: Sequence[Thunk], strategy_of: Callable[[Node], Strategy], cores: int) -> set[Function]:
     """A function must be cold wherever it is called."""
-    regions = [_Region(thunks, (), _UNNOTICED)]
+    regions = [_Region(thunks, (), tuning.COLD_ALLOWANCE)]
     cold, hot = set[Function](), set[Function]()
     while regions:
         region = regions.pop()
@@ -32,7 +28,7 @@ def cold_functions(thunks: Sequence[Thunk], strategy_of: Callable[[Node], Strate
         spent = 0.0
         for function, time in sorted(region.own_times.items(), key=lambda item: item[1]):
             spent += time
-            (cold if spent <= region.allowance + _COLD_SHARE * region.time else hot).add(function)
+            (cold if spent <= region.allowance + tuning.COLD_SHARE * region.time else hot).add(function)
     return cold - hot
 
 
@@ -50,7 +46,8 @@ class _Region:
             thunk, trips, loops = self.pending.pop()
             loops = (*loops, thunk) if isinstance(thunk, For | While) else loops
             for loop in loops:
-                self.own_times[loop] += trips * (_CALL_COST + _ARGUMENT_COST * len(slices_of(thunk)))
+                arguments = tuning.KERNEL_ARGUMENT_COST * len(slices_of(thunk))
+                self.own_times[loop] += trips * (tuning.KERNEL_CALL_COST + arguments)
             match thunk:
                 case Launch():
                     self._add(strategy_of(thunk.node), trips, cores)
@@ -66,4 +63,4 @@ class _Region:
             threads = min(cores, phase.tasks)
             self.time += trips * phase.cost / threads
             for part in (phase, *phase.stages):
-                self.own_times[part] += trips * (_CALL_COST + part.cost * part.own_share / threads)
+                self.own_times[part] += trips * (tuning.KERNEL_CALL_COST + part.cost * part.own_share / threads)

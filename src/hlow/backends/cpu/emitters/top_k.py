@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.lines import units
 from hlow.backends.cpu.emitters.sort.by_keys import KeySort
 from hlow.backends.cpu.emitters.sort.by_networks import Selection
@@ -27,10 +28,6 @@ from hlow.llvm import shuffles
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
-_LEAST_PART = 1 << 16  # elements of a long line that are worth a thread of their own
-_MOST_PARTS = 16
-_SHORT_LIST = 32  # entries
-
 
 def strategy(job: Job) -> Strategy:
     assert job.hero is not None
@@ -39,7 +36,8 @@ def strategy(job: Job) -> Strategy:
     # Cycles for a line. Of elements in random order, about k (1 + log(n / k)) enter the list, and each shifts half.
     by_threshold = 0.6 * n + count * (1 + math.log(n / count)) * (60 + 4 * count / job.target.lanes(S32))
     by_sorting = 100 + 1.7 * n * math.log2(n) * (1 + (dtype.bits > 32))
-    by_selection = n + count * (0.4 * n + 20) if dtype.bits <= 32 and n <= 4096 else math.inf
+    may_select = dtype.bits <= 32 and n <= tuning.TOP_K_LONGEST_SELECTION
+    by_selection = n + count * (0.4 * n + 20) if may_select else math.inf
     if by_threshold < min(by_sorting, by_selection):
         return top.by_threshold(by_threshold)
     ordering = None if by_sorting < by_selection else Selection(top.lines, job.target, count)
@@ -70,7 +68,8 @@ class _TopK:
     def by_threshold(self, cost: float) -> Strategy:
         """A few long lines go in parts, and then the best of each part compete."""
         lines, local_bytes = self.lines, _Ranking.nbytes(self.count)
-        parts = min(_MOST_PARTS // lines.count, lines.length // max(_LEAST_PART, 1000 * self.count))
+        least_part = max(tuning.TOP_K_LEAST_PART, tuning.TOP_K_PART_PER_RESULT * self.count)
+        parts = min(tuning.TOP_K_ENOUGH_PARTS // lines.count, lines.length // least_part)
         if parts <= 1:
             return Strategy("top-k", [Phase(partial(self._final, None), lines.count, cost)], 0, local_bytes)
         finalists = Shape(S32, (lines.count, parts * self.count))
@@ -158,7 +157,7 @@ class _Ranking:
 
     def insert(self, score: Value, index: Value, seen: Value) -> None:
         """After all that are at least as good, of the `seen` that came before it."""
-        make_room = self._shift_one_by_one if self.count <= _SHORT_LIST else self._shift_at_once
+        make_room = self._shift_one_by_one if self.count <= tuning.TOP_K_SHORT_LIST else self._shift_at_once
         entry = self._entry(make_room(score, self.k.min(seen, self.count)))
         entry.store(score)
         entry.at(1, self.dtype).store(index.cast(S32))

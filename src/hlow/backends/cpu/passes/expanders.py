@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from functools import cache, partial
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.passes.fft import expand_fft
 from hlow.ir import Node, Op, build, library_calls
 from hlow.ir.library_calls import transposed
 from hlow.ir.rewrite import Rules
 from hlow.llvm.target import Target
 from hlow.passes.expanders.solvers import by_columns
-
-_WORTH_TRANSPOSING = 128
 
 
 @cache
@@ -30,7 +29,7 @@ def solve_from_the_right(node: Node) -> Node | None:
     left, lower, transpose = options["left"], options["lower"], options["transpose"]
     if left:
         b, transpose = transposed(b), not transpose
-    if transpose and min(b.dims[-2:]) >= _WORTH_TRANSPOSING:
+    if transpose and min(b.dims[-2:]) >= tuning.SOLVER_WORTH_TRANSPOSING:
         a, lower, transpose = transposed(a), not lower, False
     (x,) = library_calls.call("triangular_solve", a, b, lower=lower, transpose=transpose, unit=options["unit"])
     return build.convert(x if left else transposed(x), node.dtype)

@@ -14,16 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from hlow.backends.cpu import tuning
 from hlow.decompositions.planar import Part, Planar
 from hlow.errors import UnsupportedError
 from hlow.ir import Dims, DType, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.library_calls import SHORT_FFT
 from hlow.llvm.target import Target
 
-_LARGEST_RADIX = 127  # a stage's work grows with its radix; past this, Bluestein's method does less
-_SHORTEST_SPLIT = 512  # a shorter transform is done whole, even if no others fill the lanes beside it
 _LONGEST = 1 << 28  # the tables are made while compiling, and take several times the memory of one line
-_MOST_SCRATCH = 1 << 20  # bytes for each thread; with more, two steps that stay in cache are quicker
 
 
 def untangled(z: Planar[Part], mirror: Planar[Part], root: Planar[Part]) -> Planar[Part]:
@@ -50,8 +48,8 @@ def expand_fft(target: Target, node: Node) -> Node:
     if not x.shape.size or not node.shape.size:
         return build.full(node.shape, 0)
     for n in lengths:
-        if n > _LONGEST or (2 * n > _LONGEST and prime_factors(n)[-1] > _LARGEST_RADIX):
-            limit = f"{_LONGEST}, or half of that with a prime factor over {_LARGEST_RADIX}"
+        if n > _LONGEST or (2 * n > _LONGEST and prime_factors(n)[-1] > tuning.FFT_LARGEST_RADIX):
+            limit = f"{_LONGEST}, or half of that with a prime factor over {tuning.FFT_LARGEST_RADIX}"
             raise UnsupportedError(f"a transform has length {n}; the limit on the CPU is {limit}", node.span)
     transforms, axes = _Transforms(target, x.dtype.real), range(x.shape.rank)[-len(lengths) :]
     z = transforms.real(x) if kind == "RFFT" else Planar(make(Op.REAL, x), make(Op.IMAG, x))
@@ -91,7 +89,7 @@ class _Transforms:
         self.dtype = dtype
         self.lanes = target.lanes(dtype)
         # The kernel keeps two copies of both parts, a vector for each element.
-        self.longest = _MOST_SCRATCH // (4 * self.lanes * dtype.itemsize)
+        self.longest = tuning.FFT_MOST_SCRATCH_BYTES // (4 * self.lanes * dtype.itemsize)
 
     def along(self, z: Planar[Node], axis: int, kind: str) -> Planar[Node]:
         """The transform along one axis of any array."""
@@ -105,11 +103,12 @@ class _Transforms:
             return z
         if self.is_direct(n, outer * inner):
             return Planar(*self.kernel(kind, n, dims, z.real, z.imag))
-        return self.by_convolution(z, kind) if prime_factors(n)[-1] > _LARGEST_RADIX else self.in_two_steps(z, kind)
+        has_large_factor = prime_factors(n)[-1] > tuning.FFT_LARGEST_RADIX
+        return self.by_convolution(z, kind) if has_large_factor else self.in_two_steps(z, kind)
 
     def is_direct(self, n: int, count: int) -> bool:
-        longest = self.longest if 2 * count > self.lanes else _SHORTEST_SPLIT - 1
-        return 1 < n <= longest and prime_factors(n)[-1] <= _LARGEST_RADIX
+        longest = self.longest if 2 * count > self.lanes else tuning.FFT_SHORTEST_SPLIT - 1
+        return 1 < n <= longest and prime_factors(n)[-1] <= tuning.FFT_LARGEST_RADIX
 
     def kernel(self, kind: str, n: int, dims: Dims, *parts: Node) -> list[Node]:
         table = build.constant(_roots(np.arange(n), n).view(np.float64), self.dtype)

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.runtime.abi import RunStatus
 from hlow.backends.cpu.runtime.invocation import invoke
 from hlow.backends.cpu.runtime.loader import LoadedProgram
-from hlow.backends.cpu.runtime.memory import LARGEST, LEAST_RECYCLED, allocate, release
+from hlow.backends.cpu.runtime.memory import LARGEST, allocate, release
 from hlow.backends.cpu.runtime.numpy_abi import (
     ALIGNED,
     CONTIGUOUS,
@@ -163,7 +164,7 @@ def _new_result(k: RuntimeFunction, address: Value, arguments: Value) -> Value:
         donor = k.load(arguments + row.donor * WORD)
         k.call("Py_IncRef", donor)
         k.return_(k.call(_array_over, address, NumpyArray(donor).data, donor))
-    with k.when(row.size < LEAST_RECYCLED):
+    with k.when(row.size < tuning.LEAST_RECYCLED_BYTES):
         k.return_(_new_array(k, row, 0, 0))
     block = k.call(allocate, row.size)
     with k.when(block.eq(0)):

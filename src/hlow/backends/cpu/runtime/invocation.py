@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.runtime.abi import RunStatus, Slot
 from hlow.backends.cpu.runtime.context import ProgramSettings, set_flushing, settings_of
 from hlow.backends.cpu.runtime.memory import allocate, release
@@ -21,9 +22,6 @@ from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, immortal
 from hlow.llvm.structs import Field, Struct
 from hlow.llvm.values import Value
 from hlow.system import cancellation
-
-_STACK_ARENA = 1 << 13  # bytes
-_POLL_MICROSECONDS = 200_000
 
 
 class Alarm(Struct):
@@ -40,9 +38,9 @@ _STOP_FLAG = ctypes.addressof(immortal(cancellation.IS_ANY_ASKED))  # what a loo
 def invoke(k: RuntimeFunction, address: Value, inputs: Value, outputs: Value) -> Value:
     """Run the program whose ProgramSettings are at `address`, and give its RunStatus. The GIL may be held or not."""
     settings, context = ProgramSettings(address), k.stack(len(Slot))
-    small = k.stack(_STACK_ARENA // WORD, ALIGNMENT)
+    small = k.stack(tuning.STACK_ARENA_BYTES // WORD, ALIGNMENT)
     nbytes, arena = settings.scratch_bytes + settings.threads * settings.local_bytes, k.variable(small)
-    with k.when(nbytes > _STACK_ARENA):
+    with k.when(nbytes > tuning.STACK_ARENA_BYTES):
         arena.set(k.call(allocate, nbytes))
     scratch = arena.get()
     k.return_if(scratch.eq(0), RunStatus.OUT_OF_MEMORY)
@@ -90,7 +88,7 @@ def _is_main_thread(k: RuntimeFunction) -> Value:
 
 
 def _ring_later(k: RuntimeFunction, unused: Value) -> None:
-    k.call("usleep", _POLL_MICROSECONDS)
+    k.call("usleep", tuning.POLL_MICROSECONDS)
     ALARM.seen_by(k).is_due = 1
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.runtime.abi import CpuProgram, Slot
 from hlow.backends.cpu.runtime.context import ProgramSettings
 from hlow.backends.cpu.runtime.invocation import call_host, invoke, poll
@@ -27,8 +28,6 @@ from hlow.llvm.target import Target
 from hlow.options import Options
 from hlow.system.capsules import pointer_in
 from hlow.system.resources import usable_threads
-
-_LARGEST_REALIGNED = 1 << 24  # bytes; a copy of a larger constant costs more than its alignment saves
 
 
 class LoadedProgram:
@@ -95,7 +94,8 @@ def _imported(name: str) -> int:
 
 def _aligned(constant: np.ndarray[Any, Any]) -> Array:
     """The constant, starting on a cache line, so that no vector load straddles two."""
-    if constant.nbytes <= ALIGNMENT or constant.nbytes > _LARGEST_REALIGNED or address_in(constant) % ALIGNMENT == 0:
+    is_worth_aligning = ALIGNMENT < constant.nbytes <= tuning.LARGEST_REALIGNED_BYTES
+    if not is_worth_aligning or address_in(constant) % ALIGNMENT == 0:
         return np.require(constant, requirements=["C", "A"])
     memory = np.empty(constant.nbytes + ALIGNMENT, np.uint8)
     copy: Array = memory[-address_in(memory) % ALIGNMENT :][: constant.nbytes].view(constant.dtype)

@@ -10,15 +10,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hlow.backends.cpu import tuning
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction
 from hlow.llvm.structs import Bytes, Field, Struct
 from hlow.llvm.values import Value
 from hlow.system.resources import swap_space, usable_memory
 
-LEAST_RECYCLED = 1 << 13  # bytes; malloc is as good for anything smaller
 LARGEST = 1 << 60
-_LEAST_ON_HUGE_PAGES = 1 << 22
 _STEP_BITS = 3
 _CLASSES = 64 << _STEP_BITS
 
@@ -51,7 +50,7 @@ RECYCLER = _new_recycler()
 
 def allocate(k: RuntimeFunction, nbytes: Value) -> Value:
     """An aligned block, or 0 if there is no memory for it."""
-    with k.when(nbytes < LEAST_RECYCLED):
+    with k.when(nbytes < tuning.LEAST_RECYCLED_BYTES):
         k.return_(k.call(_fresh, nbytes, 0))
     recycler = RECYCLER.seen_by(k)
     k.return_if(nbytes > recycler.largest, 0)
@@ -101,7 +100,7 @@ def _fresh(k: RuntimeFunction, capacity: Value, free_list: Value) -> Value:
     k.return_if(start.eq(0), 0)
     block = (start + (Header.nbytes + ALIGNMENT - 1)) & -ALIGNMENT
     if hasattr(mmap, "MADV_HUGEPAGE"):
-        with k.when(capacity >= _LEAST_ON_HUGE_PAGES):
+        with k.when(capacity >= tuning.LEAST_HUGE_PAGE_BYTES):
             k.call("madvise", block & -mmap.PAGESIZE, capacity, mmap.MADV_HUGEPAGE)
     _header(block).fill(start=start, capacity=capacity, free_list=free_list)
     return block

@@ -12,6 +12,7 @@ from __future__ import annotations
 import os
 import time
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.runtime.abi import Slot
 from hlow.backends.cpu.runtime.context import set_flushing, settings_of
 from hlow.ir.dtypes import S32
@@ -20,8 +21,6 @@ from hlow.llvm.structs import CACHE_LINE, Bytes, Field, Struct
 from hlow.llvm.values import Value
 
 MOST_THREADS = 256
-_SPIN_NANOSECONDS = 500_000  # longer than most gaps between kernels; waking a sleeper takes some 50,000
-_SPINS_PER_YIELD = 128
 _STACK_BYTES = 8 << 20
 _PTHREAD_OBJECT = 128  # bytes: enough for a mutex, a condition or a thread's attributes anywhere
 # A share is one word, so that one instruction claims a task: [seats in the job | end | first].
@@ -70,7 +69,7 @@ def parallel_for(k: RuntimeFunction, context: Value, task: Value, arguments: Val
         _deal(k, count, seats)
         k.call(_work, 0)
         with k.repeat() as leave_if:
-            with k.loop(0, _SPINS_PER_YIELD):
+            with k.loop(0, tuning.SPINS_PER_YIELD):
                 leave_if(pool.unfinished.eq(0))
                 _pause(k)
             k.call("sched_yield")
@@ -150,9 +149,9 @@ def _worker(k: RuntimeFunction, me: Value) -> None:
 
 def _spin(k: RuntimeFunction, address: Value) -> None:
     """Watch a seat for a short while, and tell whether tasks came."""
-    deadline = _now(k) + _SPIN_NANOSECONDS
+    deadline = _now(k) + tuning.SPIN_NANOSECONDS
     with k.repeat() as leave_if:
-        with k.loop(0, _SPINS_PER_YIELD):
+        with k.loop(0, tuning.SPINS_PER_YIELD):
             k.return_if(_has_tasks(Seat(address)), 1)
             _pause(k)
         k.call("sched_yield")  # the caller may be waiting for this very processor

@@ -3,27 +3,15 @@
 from __future__ import annotations
 
 from hlow.analysis.matmuls import MatMul
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.gemm.microkernel import Word
 from hlow.backends.cpu.emitters.gemm.operands import Operand
 from hlow.backends.cpu.emitters.gemm.spans import even_block
 from hlow.backends.cpu.emitters.gemm.tiles import choose_tile, narrow_tile
-from hlow.backends.cpu.emitters.strategy import TASK_COST, Job
+from hlow.backends.cpu.emitters.strategy import Job
 from hlow.indexing.rounding import ceil_div, round_up
 from hlow.ir import Op
 from hlow.ir.dtypes import S16, S32
-
-_TILES_TO_A_GROUP = 4
-_MOST_STEPS = 512  # of a block; a tile's rows must stay in the first-level cache
-_STREAMS = 16  # steps of a right operand that comes straight from memory: the processor prefetches along each
-_MOST_SUMS = 1 << 20  # bytes that wait for the next block of steps
-_CACHE_SHARE = 0.5  # of the second level, for a block of the right operand
-_FAR_APART = 64  # elements; such steps take a cache line each, and often fall in the same few sets
-_FEW_ROWS, _FEW_COLUMNS = 24, 64  # with no more, the other operand is read too seldom to repay packing
-_ENOUGH_UNITS = 64  # for the largest machines
-_LEAST_PART = 1024  # steps; a sum is split among threads only in pieces this long
-_PACKING_COST = 6  # of a vector, in multiply-adds
-_COPY_COST = 3  # of a vector, leaving out the wait for memory
-_CALL_COST = 40  # of the inner loops
 
 
 class Blocking:
@@ -40,7 +28,7 @@ class Blocking:
         self.left, self.right = (Operand(product, self.word, is_left=is_left) for is_left in (True, False))
         self.is_narrow = self._is_narrow()
         self.tile = (narrow_tile if self.is_narrow else choose_tile)(product, job.target, job.options)
-        self.group = self.tile.rows * _TILES_TO_A_GROUP
+        self.group = self.tile.rows * tuning.GEMM_TILES_TO_A_GROUP
         self.packs_left = self._packs_left()
         self.panel_strides = self._strides_in_place()
 
@@ -61,20 +49,21 @@ class Blocking:
 
     def cost(self, rows: int, columns: int) -> float:
         """Of a unit of this size, in vector instructions."""
-        left = rows * (_PACKING_COST + self.left.cost if self.packs_left else _PACKING_COST / 2)
-        right = columns * (_PACKING_COST / 3 if self.panel_strides else _PACKING_COST + self.right.cost)
+        packing = tuning.GEMM_PACKING_COST
+        left = rows * (packing + self.left.cost if self.packs_left else packing / 2)
+        right = columns * (packing / 3 if self.panel_strides else packing + self.right.cost)
         steps = min(self.part_depth, self.product.depth) / self.word.elements
         return ((rows * columns + left + right) * steps + 4 * rows * columns) / self.lanes
 
     def own_share(self, rows: int, columns: int) -> float:
         """How much of that cost is outside the inner loops: packing, the epilogue and the calls."""
-        packing = rows * self.packs_left * (_COPY_COST + self.left.cost)
-        packing += columns * (not self.panel_strides) * (_COPY_COST + self.right.cost)
+        packing = rows * self.packs_left * (tuning.GEMM_COPY_COST + self.left.cost)
+        packing += columns * (not self.panel_strides) * (tuning.GEMM_COPY_COST + self.right.cost)
         epilogue = sum(node.op.row.cost for node in self.job.fusion.nodes if node is not self.product.node)
-        finishing = rows * columns * (not self.sums_in_place) * (_COPY_COST + epilogue)
+        finishing = rows * columns * (not self.sums_in_place) * (tuning.GEMM_COPY_COST + epilogue)
         steps = min(self.part_depth, self.product.depth) / self.word.elements
         calls = ceil_div(rows, self.group) * steps / self.steps
-        return ((packing * steps + finishing) / self.lanes + _CALL_COST * calls) / self.cost(rows, columns)
+        return ((packing * steps + finishing) / self.lanes + tuning.GEMM_CALL_COST * calls) / self.cost(rows, columns)
 
     def _is_narrow(self) -> bool:
         """Whether columns are too few to fill a vector, and vectors can run along the sums instead."""
@@ -88,8 +77,9 @@ class Blocking:
             return not self.left.has_vectors_of_steps(self.lanes)
         if not self.left.is_separable or self.job.options.dot_strategy == "packed":
             return True
-        is_scattered = self.left.runs_across_lines and self.left.step_distance > _FAR_APART
-        return is_scattered and self.product.columns > _FEW_COLUMNS and self.job.options.dot_strategy != "small"
+        is_scattered = self.left.runs_across_lines and self.left.step_distance > tuning.GEMM_FAR_STRIDE
+        is_reread = self.product.columns > tuning.GEMM_FEW_COLUMNS
+        return is_scattered and is_reread and self.job.options.dot_strategy != "small"
 
     def _strides_in_place(self) -> tuple[int, int] | None:
         """The right operand's strides, if it is not to be packed."""
@@ -99,19 +89,20 @@ class Blocking:
         columns = self.product.columns
         if columns % self.lanes and (columns < self.lanes or self.right.stride(self.right.line) != 1):
             return None  # a ragged last vector takes the columns before it too
-        is_dense = abs(strides[0]) <= _FAR_APART and strides[0] % self.lanes == 0
-        return strides if is_dense or self.job.rows or self.product.rows <= _FEW_ROWS or forced == "small" else None
+        is_dense = abs(strides[0]) <= tuning.GEMM_FAR_STRIDE and strides[0] % self.lanes == 0
+        is_seldom_read = self.product.rows <= tuning.GEMM_FEW_ROWS
+        return strides if is_dense or is_seldom_read or self.job.rows or forced == "small" else None
 
     def _most_steps(self) -> int:
         product, target = self.product, self.job.target
         step_bytes = product.columns * self.word.dtype.itemsize
         if self.is_narrow:
             return target.l1_bytes // (2 * step_bytes)
-        is_strided = self.panel_strides is not None and abs(self.panel_strides[0]) > _FAR_APART
-        if is_strided and product.rows <= _FEW_ROWS and product.depth * step_bytes > target.l2_bytes:
-            return _STREAMS
+        is_strided = self.panel_strides is not None and abs(self.panel_strides[0]) > tuning.GEMM_FAR_STRIDE
+        if is_strided and product.rows <= tuning.GEMM_FEW_ROWS and product.depth * step_bytes > target.l2_bytes:
+            return tuning.GEMM_STREAMING_KC
         takes_a_line_each = not self.packs_left and self.left.runs_across_lines
-        return _MOST_STEPS // 4 if takes_a_line_each else _MOST_STEPS
+        return tuning.GEMM_MOST_KC // 4 if takes_a_line_each else tuning.GEMM_MOST_KC
 
     def _sums_in_place(self) -> bool:
         """Whether the sums are the fusion's result, and fill whole vectors."""
@@ -124,16 +115,16 @@ class Blocking:
         """A deep product with a small result has too few units, unless its sums are split."""
         product = self.product
         units = product.batches * ceil_div(product.rows, self.group) * ceil_div(product.columns, 4 * self.tile.columns)
-        parts = max(1, min(_ENOUGH_UNITS // units, product.depth // _LEAST_PART))
+        parts = max(1, min(tuning.GEMM_ENOUGH_UNITS // units, product.depth // tuning.GEMM_LEAST_SPLIT_K))
         return round_up(ceil_div(product.depth, 1 if self.job.rows else parts), self.depth)
 
     def _unit_size(self) -> tuple[int, int]:
         """The size with which all threads finish soonest: larger units pack less, and smaller ones share better."""
         product, tile, itemsize = self.product, self.tile, self.word.dtype.itemsize
         threads = self.job.options.threads or self.job.target.cores
-        in_cache = int(self.job.target.l2_bytes * _CACHE_SHARE) // (self.steps * itemsize)
+        in_cache = int(self.job.target.l2_bytes * tuning.GEMM_L2_SHARE) // (self.steps * itemsize)
         widest = even_block(product.columns, in_cache, tile.columns)
-        waiting = _MOST_SUMS // (widest * itemsize) if self.revisits else product.rows + tile.rows
+        waiting = tuning.GEMM_MOST_SUM_BYTES // (widest * itemsize) if self.revisits else product.rows + tile.rows
         tallest = even_block(product.rows, waiting, tile.rows)
         if self.job.rows:
             return min(tallest, 4 * self.group), widest
@@ -141,8 +132,8 @@ class Blocking:
         def time(size: tuple[int, int]) -> float:
             units = product.batches * self.parts * ceil_div(product.rows, size[0]) * ceil_div(product.columns, size[1])
             cost = self.cost(*size)
-            if cost < TASK_COST:  # such units are run several to a task
-                return max(units * cost / threads, min(units * cost, TASK_COST)) + TASK_COST
+            if cost < tuning.TASK_COST:  # such units are run several to a task
+                return max(units * cost / threads, min(units * cost, tuning.TASK_COST)) + tuning.TASK_COST
             return (ceil_div(units, threads) + 0.1 * (threads > 1)) * cost
 
         heights = _finer_blocks(product.rows, tallest, tile.rows, threads)

@@ -6,6 +6,7 @@ import math
 from functools import partial
 
 from hlow.analysis.matmuls import MatMul
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.gemm import microkernel
 from hlow.backends.cpu.emitters.gemm.blocking import Blocking
 from hlow.backends.cpu.emitters.gemm.epilogue import store_line, store_sums
@@ -20,8 +21,6 @@ from hlow.indexing.rounding import round_up
 from hlow.ir import Shape
 from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
-
-_MANY_PANELS = 16  # with so many, a narrower tile for the last is not worth compiling
 
 
 def strategy(job: Job, product: MatMul) -> Strategy:
@@ -107,7 +106,7 @@ class _Gemm:
             return
         many, tail = divmod(self.product.columns, tile.columns)
         if tail and not b.panel_strides and not b.sums_in_place:  # a packed panel is padded
-            tail = tile.columns if many >= _MANY_PANELS else round_up(tail, b.lanes)
+            tail = tile.columns if many >= tuning.GEMM_MANY_PANELS else round_up(tail, b.lanes)
         every = (columns.size + tile.columns - 1) // tile.columns
         if tail == tile.columns:
             microkernel.multiply(k, b.word, tile, rows, panels._replace(number=every), sums)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.gemm import microkernel
 from hlow.backends.cpu.emitters.gemm.blocking import Blocking
 from hlow.backends.cpu.emitters.gemm.spans import Span, each, shifted, vectors
@@ -18,8 +19,6 @@ from hlow.ir.dtypes import S64
 from hlow.llvm import shuffles
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
-
-_STEPS_AHEAD = 4  # short runs that are far apart defeat the processor's own prefetching
 
 
 class Workspace:
@@ -135,7 +134,8 @@ class Packer:
             for along, columns, lanes in vectors(self.k, span, width, b.right.lines):
                 at = self.depth.start + step * self.word.elements
                 if b.right.is_view:
-                    b.right.address(self.frame, self.batch, span.start + along, at + _STEPS_AHEAD).prefetch()
+                    ahead = at + tuning.GEMM_PREFETCH_STEPS
+                    b.right.address(self.frame, self.batch, span.start + along, ahead).prefetch()
                 words = b.right.words(self.frame, self.batch, columns, at)
                 place = shifted(packed, step * width + along // width * self.space.panel_stride, self.dtype)
                 place.store(_zero_filled(words.splat(lanes), width))

@@ -5,14 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hlow.analysis.matmuls import MatMul
+from hlow.backends.cpu import tuning
 from hlow.indexing.rounding import ceil_div
 from hlow.llvm.target import Target
 from hlow.options import Options
-
-USUAL_ROWS = 6
-_MOST_ROWS = 8  # each takes a register for its address
-_SUMS_IN_FLIGHT = 8  # two multiply-adds start in each cycle, and take four
-_WORTH_ANOTHER_KERNEL = 1.03  # products with the same tile share its code
 
 
 class Tile(NamedTuple):
@@ -23,13 +19,14 @@ class Tile(NamedTuple):
 def choose_tile(product: MatMul, target: Target, options: Options) -> Tile:
     """The usual tile for the target, unless another wastes much less on this shape."""
     lanes = target.lanes(product.accumulator)
-    usual = USUAL_ROWS, target.vector_registers // 8
+    usual = tuning.GEMM_USUAL_MR, target.vector_registers // 8
     spare = 1 if product.accumulator.is_float and target.has_fma else 2  # for a row's element, and for a product
-    widths = [n for n in range(1, 5) if n * lanes == product.panel_width] or range(1, 5)
+    every_width = range(1, tuning.GEMM_MOST_NR_VECTORS + 1)
+    widths = [n for n in every_width if n * lanes == product.panel_width] or every_width
     fitting = [
         (rows, vectors)
         for vectors in widths
-        for rows in range(1, _MOST_ROWS + 1)
+        for rows in range(1, tuning.GEMM_MOST_MR + 1)
         if (rows + 1) * vectors + spare <= target.vector_registers
     ]
 
@@ -37,7 +34,8 @@ def choose_tile(product: MatMul, target: Target, options: Options) -> Tile:
         rows, vectors = shape
         whole, rest = divmod(ceil_div(product.columns, lanes), vectors)
         row_of_tiles = whole * _step_cost(rows, vectors) + (_step_cost(rows, rest) if rest else 0)
-        return ceil_div(product.rows, rows) * row_of_tiles * (1 if shape == usual else _WORTH_ANOTHER_KERNEL)
+        margin = 1 if shape == usual else tuning.GEMM_NEW_MICROKERNEL_MARGIN
+        return ceil_div(product.rows, rows) * row_of_tiles * margin
 
     rows, vectors = min(fitting, key=cost)
     return Tile(options.dot_tile_rows or rows, (options.dot_tile_vectors or vectors) * lanes)
@@ -45,10 +43,10 @@ def choose_tile(product: MatMul, target: Target, options: Options) -> Tile:
 
 def _step_cost(rows: int, vectors: int) -> float:
     """Half cycles for one step: bound by multiply-adds, by loads, by the second-level cache or by latency."""
-    return max(rows * vectors, rows + vectors + 1, 3 * vectors, _SUMS_IN_FLIGHT) + 0.1 * (rows + 2 * vectors)
+    return max(rows * vectors, rows + vectors + 1, 3 * vectors, tuning.GEMM_FMAS_IN_FLIGHT) + 0.1 * (rows + 2 * vectors)
 
 
 def narrow_tile(product: MatMul, target: Target, options: Options) -> Tile:
     """The tile of a product with a few columns, each of which takes a whole vector."""
     rows = (target.vector_registers - 2) // product.columns - 1
-    return Tile(options.dot_tile_rows or min(rows, USUAL_ROWS), product.columns)
+    return Tile(options.dot_tile_rows or min(rows, tuning.GEMM_USUAL_MR), product.columns)

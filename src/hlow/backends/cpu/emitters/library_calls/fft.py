@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.library_calls import lanes
 from hlow.backends.cpu.emitters.library_calls.lanes import Int, Vectors
 from hlow.backends.cpu.emitters.strategy import Frame, Phase, Strategy
@@ -25,9 +26,6 @@ from hlow.llvm.pointers import Pointer
 from hlow.llvm.shuffles import shuffle
 from hlow.llvm.target import Target
 from hlow.llvm.values import Value
-
-_LARGEST_UNROLLED = 7
-_SKEW = 5 * ALIGNMENT  # keeps the two copies, whose size is often a power of two, out of each other's cache sets
 
 Complex = Planar[Value]
 
@@ -84,7 +82,9 @@ class _Transform:
         else:
             self.width = min(self.inner, target.lanes(self.dtype))
             self.groups = self.outer * ceil_div(self.inner, self.width)
-        self.copy_bytes = aligned(2 * (self.n + 1) * self.width * self.dtype.itemsize) + _SKEW
+        self.copy_bytes = (
+            aligned(2 * (self.n + 1) * self.width * self.dtype.itemsize) + tuning.FFT_SKEW_LINES * ALIGNMENT
+        )
 
     def emit(self, frame: Frame) -> None:
         k, (*inputs, table) = frame.k, lanes.operand_buffers(frame, self.hero)
@@ -225,7 +225,8 @@ def _butterfly(k: Kernel, radix: int, x: _Numbers, roots: _Numbers) -> Iterator[
 
 def _odd_butterfly(k: Kernel, radix: int, x: _Numbers, roots: _Numbers) -> Iterator[tuple[Int, Complex]]:
     """Opposite elements meet conjugate roots: their sum needs only a cosine, and their difference only a sine."""
-    dtype, width, half, unrolled = x.real.dtype, x.real.lanes, radix // 2, radix <= _LARGEST_UNROLLED
+    dtype, width, half = x.real.dtype, x.real.lanes, radix // 2
+    unrolled = radix <= tuning.FFT_LARGEST_UNROLLED_RADIX
     sums, differences = (
         _Numbers.packed(Pointer.stack(k, 2 * (half + 1) * width * dtype.itemsize), dtype, width) for _ in range(2)
     )

@@ -6,6 +6,7 @@ import struct
 from functools import partial
 from typing import NamedTuple
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.library_calls import lanes
 from hlow.backends.cpu.emitters.strategy import Frame, Phase, Strategy
 from hlow.buffers.alignment import aligned
@@ -18,8 +19,6 @@ from hlow.llvm.pointers import Pointer
 
 _PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
 _BLOCK = 64  # no less than LAPACK's block sizes
-_CALL_COST = 1000  # instructions
-_LARGEST_SIDE_BY_SIDE = 64  # for a larger matrix the library starts threads of its own, which would fight ours
 
 
 class _Call(NamedTuple):
@@ -114,10 +113,11 @@ def strategy(hero: Node, routine: LibraryCall) -> Strategy:
     for name, shape in spaces.items():
         offsets[name], nbytes = nbytes, nbytes + aligned(shape.nbytes)
     m, n = routine.sizes["m"], routine.sizes["n"]
-    side_by_side = routine.batch > 1 and (max(m, n) <= _LARGEST_SIDE_BY_SIDE or call.function == "gtsv")
+    side_by_side = routine.batch > 1 and (max(m, n) <= tuning.LAPACK_LARGEST_PARALLEL or call.function == "gtsv")
     emit, cost = partial(_emit, hero, routine, call, offsets, side_by_side), m * n * min(m, n)
     if side_by_side:
-        return Strategy(call.function, [Phase(emit, routine.batch, _CALL_COST + cost, own_share=0)], local_bytes=nbytes)
+        phase = Phase(emit, routine.batch, tuning.LAPACK_CALL_COST + cost, own_share=0)
+        return Strategy(call.function, [phase], local_bytes=nbytes)
     return Strategy(call.function, [Phase(emit, 1, routine.batch * cost, own_share=0)], shared_bytes=nbytes)
 
 

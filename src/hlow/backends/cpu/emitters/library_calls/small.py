@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.library_calls import lanes
 from hlow.backends.cpu.emitters.library_calls.lanes import Int, Vectors, less_product
 from hlow.backends.cpu.emitters.strategy import Frame, Phase, Strategy
@@ -22,17 +23,14 @@ from hlow.llvm.pointers import Pointer
 from hlow.llvm.target import Target
 from hlow.llvm.values import Value
 
-_LARGEST_UNROLLED = 4
-_LARGEST_ALONE = {"cholesky": 12, "lu": 16, "triangular_solve": 0}
-_LARGEST_IN_LANES = 32
-
 
 def strategy(hero: Node, routine: LibraryCall, target: Target) -> Strategy | None:
-    if routine.dtype.is_complex or routine.name not in _LARGEST_ALONE:
+    if routine.dtype.is_complex or routine.name not in tuning.SOLVER_LARGEST_SCALAR:
         return None
     width = lanes.lanes_for(routine.batch, routine.dtype, target)
     m, n = routine.sizes["m"], routine.sizes["n"]
-    if max(m, n) > (_LARGEST_IN_LANES if width > 2 else _LARGEST_ALONE[routine.name]):
+    largest = tuning.SOLVER_LARGEST_BATCHED if width > 2 else tuning.SOLVER_LARGEST_SCALAR[routine.name]
+    if max(m, n) > largest:
         return None
     if routine.name == "triangular_solve" and m >= width:
         return None  # the right-hand sides fill the lanes themselves
@@ -43,7 +41,7 @@ def strategy(hero: Node, routine: LibraryCall, target: Target) -> Strategy | Non
 
 
 def _is_unrolled(routine: LibraryCall) -> bool:
-    return routine.batch == 1 and max(routine.sizes.values()) <= _LARGEST_UNROLLED
+    return routine.batch == 1 and max(routine.sizes.values()) <= tuning.SOLVER_LARGEST_UNROLLED
 
 
 def _nbytes(item: Shape, width: int) -> int:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.library_calls import lanes
 from hlow.backends.cpu.emitters.library_calls.lanes import Int, Vectors, less_product
 from hlow.backends.cpu.emitters.strategy import Frame, Phase, Strategy
@@ -23,10 +24,7 @@ from hlow.llvm.pointers import Pointer
 from hlow.llvm.target import Target
 from hlow.llvm.values import Value
 
-_TILE_ROWS = 4  # of two vectors each: enough sums to hide the latency of a multiply-add
-_LARGEST_CHOLESKY = 1024  # one thread does each matrix; past this, LAPACK's threads gain more than they cost
-_LARGEST_WIDE_SOLVE = 1024  # past this, packing the triangle as BLAS does pays, given many right-hand sides
-_FEW_PANELS = 4
+_TILE_ROWS = 4  # of two vectors each: enough to hide a multiply-add's latency; it must divide every panel's width
 
 
 def strategy(hero: Node, routine: LibraryCall, target: Target) -> Strategy | None:
@@ -34,11 +32,12 @@ def strategy(hero: Node, routine: LibraryCall, target: Target) -> Strategy | Non
         return None
     m, n, itemsize = routine.sizes["m"], routine.sizes["n"], routine.dtype.itemsize
     width = 2 * target.lanes(routine.dtype)
-    if routine.name == "cholesky" and n <= _LARGEST_CHOLESKY:
+    if routine.name == "cholesky" and n <= tuning.SOLVER_LARGEST_CHOLESKY:
         size = round_up(n, width)
         phase = Phase(partial(_Cholesky.emit, hero, routine, width), routine.batch, size**3 / width)
         return Strategy("tiled cholesky", [phase], local_bytes=size * (size + 1) * itemsize)
-    if routine.name == "triangular_solve" and (n <= _LARGEST_WIDE_SOLVE or m <= _FEW_PANELS * width):
+    beats_blas = n <= tuning.SOLVER_LARGEST_WIDE_SOLVE or m <= tuning.SOLVER_FEW_PANELS * width
+    if routine.name == "triangular_solve" and beats_blas:
         width = min(width, m)
         phase = Phase(partial(_solve, hero, routine, width), routine.batch * ceil_div(m, width), n * (n + 16))
         return Strategy("tiled triangular solve", [phase], local_bytes=n * width * itemsize)

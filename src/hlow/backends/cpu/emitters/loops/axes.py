@@ -11,14 +11,12 @@ from functools import cache
 from itertools import pairwise
 
 from hlow.analysis.accesses import Accesses, Step, fresh_index, repeats
+from hlow.backends.cpu import tuning
 from hlow.indexing import Index, MultiIndex, Var
 from hlow.indexing.algebra import Clamp, Quotient
 from hlow.indexing.rounding import ceil_div
 from hlow.ir import Computation, Dims, Op
 from hlow.llvm.target import Target
-
-_MOST_SPLITS = 4
-_MOST_PIECES = 34
 
 
 def variables(at: MultiIndex) -> list[Var]:
@@ -35,10 +33,10 @@ def refine(dims: Sequence[int], indices_at: Callable[[MultiIndex, Dims], Sequenc
     sizes = tuple(n for n in dims if n > 1)
     if len(sizes) == 0:
         return sizes
-    for attempt in range(_MOST_SPLITS + 1):
+    for attempt in range(tuning.LOOP_MOST_SPLITS + 1):
         at = fresh_index(sizes)
         indices, loops = indices_at(at, sizes), variables(at)
-        split = _split(indices, loops) if attempt < _MOST_SPLITS else None
+        split = _split(indices, loops) if attempt < tuning.LOOP_MOST_SPLITS else None
         if split is None:
             break
         d, inner = split
@@ -84,7 +82,7 @@ def cuts(found: Accesses, var: Var) -> list[int]:
             edges = (low - rest.low, high + 1 - rest.high) if step > 0 else (rest.high - high, rest.low + 1 - low)
             points |= {ceil_div(edge, abs(step)) for edge in edges}
     inside = sorted(point for point in points if 0 < point <= var.high)
-    return inside if len(inside) < _MOST_PIECES else []
+    return inside if len(inside) < tuning.LOOP_MOST_PEELED_PIECES else []
 
 
 def _follows(index: Index, var: Var) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hlow.analysis.accesses import Accesses, repeats
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.loops import axes
 from hlow.backends.cpu.emitters.loops.nest import Nest, row_axes
 from hlow.indexing import Index, MultiIndex, Var
@@ -15,11 +16,6 @@ from hlow.indexing.rounding import ceil_div, round_up
 from hlow.ir import Dims
 
 _CACHE_LINE = 64
-_BLOCK = 128  # elements
-_ALIASING = 1024  # elements; rows of a multiple of this length all fall in the same few sets of a cache
-_BEYOND_CACHE = 1 << 24  # bytes
-_FEW_ELEMENTS = 512  # not worth the time to compile a longer body
-_MIDDLING_BODY = range(18, 72)  # in ops; about one math function
 
 
 class Layout(NamedTuple):
@@ -53,9 +49,9 @@ def layouts(
 
 def _registers_a_trip(elements: int, found: Accesses, var: Var) -> int:
     """A math function is one long chain of dependent instructions, so several must be in flight at once."""
-    if elements < _FEW_ELEMENTS or has_shuffles(found, var):
+    if elements < tuning.LOOP_FEW_ELEMENTS or has_shuffles(found, var):
         return 1
-    return 4 if found.size in _MIDDLING_BODY and elements >= 32 * _FEW_ELEMENTS else 2
+    return 4 if found.size in tuning.LOOP_MIDDLING_BODY and elements >= tuning.LOOP_MANY_ELEMENTS else 2
 
 
 def has_shuffles(found: Accesses, var: Var) -> bool:
@@ -75,7 +71,7 @@ def _tile(
 ) -> Layout | None:
     """Two axes in the lanes: a square to transpose in registers, or a very short axis with the next one out."""
     across, along = axes.variables(at)[outer], axes.variables(at)[inner]
-    side = min(lanes, 16)
+    side = min(lanes, tuning.TRANSPOSE_MOST_SIDE)
     is_square = min(sizes[outer], sizes[inner]) >= side >= 4
     if not is_square and (sizes[inner] >= lanes or sizes[inner] > 4):
         return None
@@ -104,13 +100,13 @@ def blocked(nest: Nest, itemsize: int) -> Nest:
     if len(nest.widths) < 2 or len(set(nest.widths.values())) > 1 or nest.rows:
         return nest
     row_bytes = math.prod(nest.sizes[min(nest.widths) + 1 :]) * itemsize
-    is_aliasing = row_bytes % (_ALIASING * max(itemsize, 2)) == 0
-    if itemsize >= 4 and math.prod(nest.sizes) * itemsize > _BEYOND_CACHE:
-        limits = [(2 if is_aliasing else 4) * _BLOCK] * 2
+    is_aliasing = row_bytes % (tuning.TRANSPOSE_ALIASING * max(itemsize, 2)) == 0
+    if itemsize >= 4 and math.prod(nest.sizes) * itemsize > tuning.TRANSPOSE_BEYOND_CACHE_BYTES:
+        limits = [(2 if is_aliasing else 4) * tuning.TRANSPOSE_BLOCK] * 2
     elif is_aliasing:  # a line that was left half written would be evicted
         limits = [4 * _CACHE_LINE // itemsize, 2 * _CACHE_LINE // itemsize]
     else:  # a tile of narrow elements has so many rows that more than a line of each would overflow the cache's sets
-        limits = [_BLOCK if itemsize >= 4 else _CACHE_LINE // itemsize]
+        limits = [tuning.TRANSPOSE_BLOCK if itemsize >= 4 else _CACHE_LINE // itemsize]
     blocks = {}
     for (d, width), limit in zip(nest.widths.items(), limits):
         size = nest.sizes[d]

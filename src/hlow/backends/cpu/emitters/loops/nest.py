@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.strategy import Frame, Phase
 from hlow.codegen.indices import as_index, counting, lane_indices
 from hlow.indexing import Index, MultiIndex, delinearize
@@ -15,8 +16,6 @@ from hlow.indexing.rounding import ceil_div
 from hlow.ir import Dims
 from hlow.llvm.builder import Kernel
 from hlow.llvm.values import Value
-
-_ENOUGH_UNITS = 128
 
 
 @dataclass(frozen=True)
@@ -35,9 +34,9 @@ class Nest:
         first = min(self.widths, default=len(self.sizes))
         if self.rows:
             return range(row_axes(self.sizes, self.rows))
-        count = next((n for n in range(first) if math.prod(self.sizes[:n]) >= _ENOUGH_UNITS), first)
+        count = next((n for n in range(first) if math.prod(self.sizes[:n]) >= tuning.LOOP_ENOUGH_UNITS), first)
         vectors = self.sizes[first] // self.widths[first] if self.widths else 0
-        if math.prod(self.sizes[:count]) < min(_ENOUGH_UNITS // 8, vectors // 4):
+        if math.prod(self.sizes[:count]) < min(tuning.LOOP_ENOUGH_UNITS // 8, vectors // 4):
             return range(first, first + 1)
         return range(count)
 

@@ -13,11 +13,12 @@ from dataclasses import replace
 
 from hlow.analysis.accesses import Accesses, fresh_index, fresh_steps, results_at, trace
 from hlow.analysis.reducers import monoid_ops
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.loops import axes
 from hlow.backends.cpu.emitters.loops.layout import even_width, has_shuffles, layouts
 from hlow.backends.cpu.emitters.loops.nest import Nest
 from hlow.backends.cpu.emitters.loops.steps import Steps, Stretch
-from hlow.backends.cpu.emitters.strategy import TASK_COST, Frame, Job, Phase, Strategy
+from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.buffers.alignment import aligned
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.indices import as_index, counting, lanes_of
@@ -27,13 +28,6 @@ from hlow.indexing.rounding import ceil_div, power_below, round_up
 from hlow.ir import Dims, DType, Node, Shape
 from hlow.ir.graph import post_order
 from hlow.llvm.values import Value
-
-_ACCUMULATORS = 4  # registers, to hide the latency of the reducer
-_LONGEST_BODY = 160  # ops, over all accumulators
-_ENOUGH_TASKS = 16
-_STREAMS = 4  # rows that a wide column reduction reads at once; the prefetcher loses track of more
-_WIDE_ROW_BYTES = 1024
-_FOLD_COST = 8
 
 
 def reduction_strategy(job: Job, node: Node) -> Strategy:
@@ -62,19 +56,22 @@ class _Reduction:
         job, lanes, at, steps = self.job, self.lanes, fresh_index(self.sizes), fresh_steps(sizes)
         found, stores = self.survey(at, self.sizes, steps, sizes), [linearize(at, self.sizes)] * len(job.fusion.results)
         body = sum(x.op.row.cost for x in post_order(self.node.operands)) + 1
-        accumulators = max(1, min(_ACCUMULATORS // (len(self.node.operands) // 2), _LONGEST_BODY // body))
+        inputs = len(self.node.operands) // 2
+        accumulators = max(1, min(tuning.REDUCE_ACCUMULATORS // inputs, tuning.REDUCE_MOST_OPS // body))
         widest = lanes * power_below(accumulators)
 
         kept = [x for x in layouts(self.sizes, at, found, stores, lanes, job.rows) if len(x.nest.widths) < 2]
         column_cost, nest = min(kept, key=lambda layout: layout.cost)
-        along = [axes.vector_cost(found, [], var, lanes) + _FOLD_COST for var in axes.variables(steps)]
+        along = [
+            axes.vector_cost(found, [], var, lanes) + tuning.REDUCE_HORIZONTAL_COST for var in axes.variables(steps)
+        ]
         if self.commutes and (cost := min(along)) < column_cost:
             axis = along.index(cost)
             row_steps = Steps(self.reduced, sizes, axis, min(widest, power_below(sizes[axis])), lanes)
             # A costly epilogue is worth doing on a vector of results.
             last, epilogue = len(self.sizes) - 1, found.size - body
-            in_vectors = next((x.nest for x in kept if last in x.nest.widths and epilogue > max(cost / 4, 16)), None)
-            if in_vectors:
+            in_vectors = next((x.nest for x in kept if last in x.nest.widths), None)
+            if in_vectors and epilogue > max(cost / 4, tuning.REDUCE_COSTLY_EPILOGUE):
                 return cost, replace(in_vectors, widths={last: min(lanes, self.sizes[last])}), row_steps, False
             return cost, Nest(self.sizes, rows=job.rows), row_steps, False
         for d in nest.widths:
@@ -82,22 +79,23 @@ class _Reduction:
             nest = replace(nest, widths={d: even_width(self.sizes[d], lanes, widest)})
         size, innermost = math.prod(self.sizes) * math.prod(sizes), axes.variables(steps)[-1]
         streamed = [x.parameter for x in found.loads if x.parameter.shape.size >= size and x.offset.stride(innermost)]
-        is_wide = bool(nest.widths) and any(self.sizes[-1] * x.dtype.itemsize >= _WIDE_ROW_BYTES for x in streamed)
+        row_bytes = (self.sizes[-1] * x.dtype.itemsize for x in streamed)
+        is_wide = bool(nest.widths) and any(n >= tuning.REDUCE_WIDE_ROW_BYTES for n in row_bytes)
         return column_cost, nest, Steps(self.reduced, sizes), is_wide
 
     def strategy(self) -> Strategy:
         name = "column reduce" if self.steps.axis is None else "row reduce"
         whole, trips = self.nest.phase(self.emit_whole, self.cost), self.steps.trips
         cost, chain = whole.cost, math.prod(trips)
-        tasks = min(_ENOUGH_TASKS, int(cost / TASK_COST))
+        tasks = min(tuning.REDUCE_ENOUGH_TASKS, int(cost / tuning.TASK_COST))
         in_passes = self.is_wide and tasks >= 1  # a narrow column of wide rows would be far-flung reads
         if self.job.rows or not (in_passes or chain > LONGEST_CHAIN or 4 * whole.units < tasks * whole.multiple):
             return Strategy(name, [whole])
-        long_enough = (d for d, count in enumerate(trips) if count >= 4 * _ENOUGH_TASKS or not self.commutes)
+        long_enough = (d for d, n in enumerate(trips) if n >= 4 * tuning.REDUCE_ENOUGH_TASKS or not self.commutes)
         axis = next(long_enough, trips.index(max(trips)))
         count = max(tasks, ceil_div(chain, LONGEST_CHAIN))
-        length = round_up(ceil_div(trips[axis], count), _STREAMS if in_passes else 1)
-        chunks = _Chunks(self, axis, length, _STREAMS if in_passes else length)
+        length = round_up(ceil_div(trips[axis], count), tuning.REDUCE_STREAMS if in_passes else 1)
+        chunks = _Chunks(self, axis, length, tuning.REDUCE_STREAMS if in_passes else length)
         first = Phase(chunks.emit_partials, chunks.count, cost / chunks.count)
         return Strategy(name, [first, self.nest.phase(chunks.emit_combination, chunks.count / 8)], chunks.nbytes)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from functools import partial
 
 from hlow.analysis.accesses import fresh_index, repeats, results_at, trace
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.loops import axes
 from hlow.backends.cpu.emitters.loops.nest import Nest, row_axes
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Strategy
@@ -17,17 +18,13 @@ from hlow.indexing import Index, MultiIndex, linearize, maps
 from hlow.ir import Computation, Dims
 from hlow.llvm import shuffles
 
-_TINY = 4
-_LONGEST_BODY = 400  # ops
-_MARGIN = 1.2  # by which it must beat other layouts, since it is slower to compile
-
 
 def unrolled_strategy(job: Job, sizes: Dims, lanes: int, rival: float) -> Strategy | None:
     """The best that costs less than `rival` for each element. Lanes go along the last of the other axes."""
     best, first = None, row_axes(sizes, job.rows) if job.rows else 0
     for axis in range(first, len(sizes)):
         others = sizes[:axis] + sizes[axis + 1 :]
-        if sizes[axis] > _TINY or not others or others[-1] < lanes:
+        if sizes[axis] > tuning.UNROLL_LONGEST_AXIS or not others or others[-1] < lanes:
             continue
         if len(others) == first > 1:  # the lanes would go along one of several axes that tell a pipeline's rows apart
             continue
@@ -35,15 +32,15 @@ def unrolled_strategy(job: Job, sizes: Dims, lanes: int, rival: float) -> Strate
         found = trace(job.fusion, [x for place in _places(job.fusion, at, sizes, axis) for x in place])
         along = axes.variables(at)[-1]
         cuts = axes.cuts(found, along)
-        if found.size * (len(cuts) + 1) > _LONGEST_BODY or (cuts and len(others) == first):
+        if found.size * (len(cuts) + 1) > tuning.UNROLL_MOST_OPS or (cuts and len(others) == first):
             continue
         strides = [(axes.stride_along(load.offset, along, bool(cuts)), repeats([load.offset])) for load in found.loads]
         # A place in a tiny group costs a shuffle or two, since the group is loaded once for all.
         loads = sum((3 if step == sizes[axis] else axes.access_cost(step, lanes)) * times for step, times in strides)
         stores = len(job.fusion.results) * sizes[axis] * (3 if axis == len(others) else 1)
         cost = (found.work + loads + stores + 1) / (lanes * sizes[axis])
-        if cost * _MARGIN < rival:
-            nest, rival = Nest(others, {len(others) - 1: lanes}, cuts, job.rows), cost * _MARGIN
+        if cost * tuning.UNROLL_MARGIN < rival:
+            nest, rival = Nest(others, {len(others) - 1: lanes}, cuts, job.rows), cost * tuning.UNROLL_MARGIN
             best = Strategy("unrolled loop", [nest.phase(partial(_emit, nest, sizes, axis), cost * sizes[axis])])
     return best
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.lines import units, vectors
 from hlow.backends.cpu.emitters.sort.by_keys import Move, index_type
 from hlow.backends.cpu.emitters.strategy import Frame, Phase, Strategy
@@ -16,8 +17,6 @@ from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.target import Target
 from hlow.llvm.values import Value
-
-_COMPARISON_COST = 40
 
 
 def sort_by_comparator(
@@ -37,7 +36,7 @@ def sort_by_comparator(
             for i in vectors(k, 0, n, n, target.lanes(dtype)):
                 move(frame, line, as_index(halves[passes % 2, i], 0, n - 1), i)
 
-    phase = Phase(emit, lines.count, n * (passes + 1) * _COMPARISON_COST)
+    phase = Phase(emit, lines.count, n * (passes + 1) * tuning.SORT_COMPARATOR_COST)
     return Strategy("merge sort", [phase], local_bytes=2 * n * dtype.itemsize)
 
 

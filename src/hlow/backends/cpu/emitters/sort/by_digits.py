@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.sort.ordering import Ordering, Step
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.indexing.lines import Lines
@@ -19,31 +20,27 @@ from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
 _BLOCK = 16
-_LEAST_CHUNK = 1 << 15  # words
-_MOST_CHUNKS = 32  # pieces of work, of all lines together, that are enough to keep the threads busy
-_DIGIT_BITS = 11  # at most; the lines that are being written must stay in the second-level cache
-_TABLE_BYTES = S64.itemsize << _DIGIT_BITS
-# In cycles, for each word; and for each value of a digit.
-_COUNTING_COST, _DEALING_COST, _VALUE_COST = 3, 7.5, 3
 
 
 class RadixSort(Ordering):
     name = "radix sort"
 
     def __init__(self, lines: Lines) -> None:
-        super().__init__(lines, _BLOCK, max(min(_MOST_CHUNKS // lines.count, lines.length // _LEAST_CHUNK), 1))
-        self.table_bytes = self.chunks * _TABLE_BYTES
+        chunks = min(tuning.RADIX_ENOUGH_CHUNKS // lines.count, lines.length // tuning.RADIX_LEAST_CHUNK)
+        super().__init__(lines, _BLOCK, max(chunks, 1))
+        self.table_bytes = self.chunks * _histogram_bytes()
 
     def passes(self, bits: range) -> int:
-        return ceil_div(len(bits), _DIGIT_BITS)
+        return ceil_div(len(bits), tuning.RADIX_DIGIT_BITS)
 
     def stages(self, bits: range) -> list[list[Step]]:
         width = ceil_div(len(bits), self.passes(bits))
-        dealing = _DEALING_COST + (_VALUE_COST + self.chunks) * (1 << width) / (self.chunk * _BLOCK)
+        prefix_sums = (tuning.RADIX_BUCKET_COST + self.chunks) * (1 << width)
+        dealing = tuning.RADIX_SCATTER_COST + prefix_sums / (self.chunk * _BLOCK)
         stages = []
         for done, low in enumerate(bits[::width]):
             digit = range(low, min(low + width, bits.stop))
-            stages += [[Step(partial(self._call, _count, done, digit), _COUNTING_COST)]]
+            stages += [[Step(partial(self._call, _count, done, digit), tuning.RADIX_HISTOGRAM_COST)]]
             stages += [[Step(partial(self._call, _deal, done, digit), dealing)]]
         return [*stages, []]
 
@@ -55,8 +52,12 @@ class RadixSort(Ordering):
         numbers = [k.constant(n, S64) for n in (self.chunks, digit.start, 1 << len(digit))]
         span = start * _BLOCK, k.min(stop * _BLOCK, self.length)
         arrays = self.array(words, done), self.array(words, done + 1)
-        name = f"hlow_digits${emit.__name__.lstrip('_')}"
+        name = f"hlow_radix{tuning.RADIX_DIGIT_BITS}${emit.__name__.lstrip('_')}"
         k.call_outlined(name, emit, *arrays, *span, counts, start // self.chunk, *numbers)
+
+
+def _histogram_bytes() -> int:
+    return S64.itemsize << tuning.RADIX_DIGIT_BITS
 
 
 def _digit(word: Value, shift: Value, values: Value) -> Value:
@@ -78,7 +79,7 @@ def _deal(
     k: Kernel, source: Pointer, dealt: Pointer, start: Value, stop: Value,
     counts: Pointer, chunk: Value, chunks: Value, shift: Value, values: Value,
 ) -> None:  # fmt: skip
-    places, total = Pointer.stack(k, _TABLE_BYTES), k.variable(k.constant(0, S64))
+    places, total = Pointer.stack(k, _histogram_bytes()), k.variable(k.constant(0, S64))
     with k.loop(0, values) as value, k.loop(0, chunks) as other:
         with k.when(other.eq(chunk)):
             places.at(value, S64).store(total.get())

@@ -12,6 +12,7 @@ from functools import partial
 
 import numpy as np
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.lines import units, vectors
 from hlow.backends.cpu.emitters.sort.by_digits import RadixSort
 from hlow.backends.cpu.emitters.sort.by_networks import MergeSort
@@ -35,8 +36,6 @@ Move = Callable[[Frame, Index, Index, Index], None]
 
 _WORD_BITS = 61
 _EXPONENT = 1 << 62
-_END_COST = 2  # cycles to make a word, and again to move its element
-_END_SHARE = 0.04  # of that, for each fused op, which optimising would save; the rest is a wait for memory
 
 
 def index_type(length: int) -> DType:
@@ -83,9 +82,9 @@ class KeySort:
         fused = 1 + sum(node.op.row.cost for node in self.job.fusion.nodes if node is not self.job.hero)
         for number, i in stages:
             every = self.stages[number]
-            ends = _END_COST * ((i == 0) + (i == len(every) - 1))
+            ends = tuning.SORT_WORD_COST * ((i == 0) + (i == len(every) - 1))
             cost += ends + sum(step.cost for step in every[i])
-            own_cost += ends * _END_SHARE * fused + sum(step.own_cost for step in every[i])
+            own_cost += ends * tuning.SORT_WORD_SHARE * fused + sum(step.own_cost for step in every[i])
         units, words = self.lines.count * ordering.chunks, ordering.chunk * ordering.block
         return Phase(partial(self._emit, stages), units, words * cost, own_share=own_cost / cost)
 

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.sort.networks import Networks, lesser
 from hlow.backends.cpu.emitters.sort.ordering import Ordering, Step
 from hlow.indexing.lines import Lines
@@ -14,8 +15,6 @@ from hlow.llvm import shuffles
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.target import Target
 from hlow.llvm.values import Value
-
-_PASS_COST = 2.5  # cycles for each word
 
 
 class MergeSort(Ordering):
@@ -30,7 +29,7 @@ class MergeSort(Ordering):
 
     def stages(self, bits: range) -> list[list[Step]]:
         passes = self.passes(bits)
-        return [[Step(partial(self._sort, passes), (passes + 1) * _PASS_COST)]]
+        return [[Step(partial(self._sort, passes), (passes + 1) * tuning.BITONIC_PASS_COST)]]
 
     def _sort(self, passes: int, words: Pointer, start: Value, stop: Value) -> None:
         self.networks.sort_blocks(words, stop)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hlow.backends.cpu import tuning
 from hlow.ir.dtypes import F64, S64
 from hlow.llvm import shuffles
 from hlow.llvm.builder import Kernel
@@ -21,7 +22,7 @@ class Networks:
 
     @staticmethod
     def fitting(target: Target, length: int) -> Networks:
-        return Networks(max(4, target.lanes(F64)) if length >= 256 else 4)
+        return Networks(max(4, target.lanes(F64)) if length >= tuning.BITONIC_LEAST_WIDE_LINE else 4)
 
     @property
     def block(self) -> int:

@@ -1,0 +1,151 @@
+"""The CPU back end's thresholds and cost models, in one table. They change speed, and at most the order of a sum.
+
+How each was found: "Measured" gives what was seen, on the two Zen 3 cores of docs/performance.md, and "Hardware" the
+fact that it follows from. All the others are estimates: the benchmarks run well with them, but no sweep is recorded.
+
+Code reads `tuning.NAME` where it needs it, so a test or a benchmark may set one and compile with `cache=False`. Those
+of the runtime, and `FFT_LARGEST_UNROLLED_RADIX`, go into code that is compiled once in a process: set them before that.
+A cost is in vector instructions unless it says otherwise.
+"""
+
+# Parallel task partitioning (emitters/strategy.py)
+TASK_COST = 30_000  # that is worth handing to another thread: some 10 microseconds
+TASKS_WORTH_SHARING = 0.5  # a phase's least cost, in TASK_COSTs, for workers that are awake to take part
+TASKS_WORTH_WAKING = 1.5  # the same, if they may be asleep
+SERIAL_COPY_BYTES = 1 << 17  # at most, of a copy or a fill that is not worth another thread
+COPY_COST_PER_BYTE = 1 / 4
+
+# Tiered optimisation (emitters/tiers.py)
+COLD_SHARE = 0.02  # of a program's time, for all cold functions together
+COLD_ALLOWANCE = 200  # instructions more, which vanish beside the cost of any call of a program
+KERNEL_CALL_COST = 10  # instructions
+KERNEL_ARGUMENT_COST = 3  # instructions
+# Values in a function. Measured: unoptimised, each takes up to a dozen bytes of stack; a thread may have only 512 kB.
+MOST_COLD_VALUES = 20_000
+
+# Inlining and outlining of thunks (emitters/program.py, emitters/thunks.py)
+SMALL_KERNEL_COST = 250  # at most, of a kernel that is inlined into a loop, and of a trip that does not poll for Ctrl-C
+MOST_INLINED_KERNELS = 150  # in one function
+MOST_FUNCTION_WEIGHT = 2000  # thunks and their slices, in one function; LLVM's time is quadratic in its length
+STACK_SLICE_BYTES = 512  # at most, of a slice that a loop keeps on the stack
+MOST_STACK_SLICES = 256  # in one loop
+BRIEF_PROGRAM_COST = 20_000  # at most, of a program whose call keeps the GIL
+MOST_UNPOLLED_COST = 1e8  # of a whole loop that does not poll for Ctrl-C
+
+# Row pipelines (emitters/kernels.py)
+PIPELINE_LEAST_TILES = 16  # that the rows are cut into, so that threads can share them
+PIPELINE_LEAST_DOT_ROWS = 48  # in a tile, so that reading a dot's right operand again costs little
+
+# Loop nests: vectorisation, peeling, unrolling and tiling (emitters/loops/)
+LOOP_MOST_SPLITS = 4  # of axes, to rid the indices of divisions
+LOOP_MOST_PEELED_PIECES = 34  # that one axis is cut into; each is a copy of the body
+LOOP_ENOUGH_UNITS = 128  # trips of the outer loops, for threads to share
+LOOP_FEW_ELEMENTS = 512  # below which unrolling is not worth its compile time
+LOOP_MANY_ELEMENTS = 1 << 14  # from which a middling body is unrolled four times, not twice
+LOOP_MIDDLING_BODY = range(18, 72)  # ops: about one math function
+UNROLL_LONGEST_AXIS = 4  # elements of an axis that is unrolled fully
+UNROLL_MOST_OPS = 400  # in the unrolled body
+UNROLL_MARGIN = 1.2  # the factor by which it must beat other schedules, since it is slower to compile
+TRANSPOSE_MOST_SIDE = 16  # elements, of a square that is transposed in registers
+TRANSPOSE_BLOCK = 128  # elements along each side of a cache block
+TRANSPOSE_ALIASING = 1024  # elements. Hardware: rows of a multiple of this length fall in the same few cache sets
+TRANSPOSE_BEYOND_CACHE_BYTES = 1 << 24  # Hardware: an array and its transpose then fill a 32 MB last-level cache
+
+# Reductions (emitters/loops/reduction.py)
+REDUCE_ACCUMULATORS = 4  # registers. Hardware: they hide the reducer's latency
+REDUCE_MOST_OPS = 160  # in the body, over all accumulators
+REDUCE_ENOUGH_TASKS = 16  # that a reduction with few results is split into
+REDUCE_STREAMS = 4  # rows that a wide column reduction reads at once. Measured: 8 lost a fifth of memory's speed
+REDUCE_WIDE_ROW_BYTES = 1024  # from which a row is wide
+REDUCE_HORIZONTAL_COST = 8  # of reducing a vector's lanes to one
+REDUCE_COSTLY_EPILOGUE = 16  # ops, past which the epilogue may be worth doing on a vector of results
+
+# GEMM: the register tile, MR x NR (emitters/gemm/tiles.py)
+GEMM_USUAL_MR = 6  # rows. Hardware: 6 x 2 vectors of accumulators, and their operands, fit in 16 registers
+GEMM_MOST_MR = 8  # rows. Hardware: each takes a general register for its address
+GEMM_MOST_NR_VECTORS = 4  # vectors across a tile
+GEMM_FMAS_IN_FLIGHT = 8  # Hardware: two start in each cycle, and each takes four
+GEMM_NEW_MICROKERNEL_MARGIN = 1.03  # the factor by which another tile must beat the usual, whose code GEMMs share
+GEMM_MANY_PANELS = 16  # micro-panels, from which a narrower microkernel for the last is not worth compiling
+
+# GEMM: cache blocking (MC, NC, KC), packing and split-K (emitters/gemm/blocking.py)
+GEMM_MOST_KC = 512  # words. Hardware: MR rows so long stay in the first-level cache
+GEMM_STREAMING_KC = 16  # words, if the right operand comes straight from memory: the processor prefetches each row
+GEMM_L2_SHARE = 0.5  # of the second-level cache, for a KC x NC block of the right operand
+GEMM_MOST_SUM_BYTES = 1 << 20  # of an MC x NC block of sums that waits for the next block of K
+GEMM_TILES_TO_A_GROUP = 4  # register tiles, one below another, in a call of the microkernel
+GEMM_FAR_STRIDE = 64  # elements along K; beyond it each takes a cache line, and they often fall in the same few sets
+GEMM_FEW_ROWS = 24  # with no more, the right operand is read too seldom to repay packing
+GEMM_FEW_COLUMNS = 64  # with no more, the left is
+GEMM_PREFETCH_STEPS = 4  # ahead along K, while packing: short runs that are far apart defeat the processor's prefetcher
+GEMM_ENOUGH_UNITS = 64  # of work, for the largest machines; split-K makes up the number
+GEMM_LEAST_SPLIT_K = 1024  # elements of K, in each split
+GEMM_PACKING_COST = 6  # of a vector, in multiply-adds
+GEMM_COPY_COST = 3  # of a vector, leaving out the wait for memory
+GEMM_CALL_COST = 40  # of calling the microkernel
+
+# Direct convolution (emitters/convolution.py)
+CONVOLUTION_ACCUMULATORS = 12  # vectors. Hardware: with their operands they fit in 16 registers
+CONVOLUTION_LONGEST_SPAN = 2048  # results in a unit of work
+CONVOLUTION_LONG_SUM = 256  # terms; a longer sum is made in blocks, which bounds its error
+
+# Scan (emitters/scan.py)
+SCAN_MOST_LANES = 16
+SCAN_LEAST_BLOCK = 256  # vectors that are added one after another
+SCAN_LEAST_SHARED_LINE = 1 << 20  # elements; threads read a line twice to share it, so it must be long
+SCAN_ENOUGH_LINES = 8  # from which threads take whole lines, however long
+SCAN_STRIP = 512  # neighbouring lines that advance together, when the axis is not the last
+
+# Scatter (emitters/scatter.py)
+SCATTER_INDEX_COST = 6  # of reading and checking one window's indices
+SCATTER_MOST_REGISTERS = 8  # of a window, at a time
+SCATTER_FILTER_BLOCK = 256  # indices that a band looks through at a time
+
+# Sort (emitters/sort/). Costs are in cycles.
+SORT_COMPARATOR_COST = 40  # for each element, in a pass of the merge sort that calls a comparator
+SORT_WORD_COST = 2  # to make a word, and again to move its element
+SORT_WORD_SHARE = 0.04  # of that, for each fused op, which optimising would save; the rest is a wait for memory
+BITONIC_PASS_COST = 2.5  # for each word
+BITONIC_LEAST_WIDE_LINE = 256  # words, from which the networks use vectors of more than four
+RADIX_DIGIT_BITS = 11  # at most. Hardware: a cache line for each bucket must stay in the second-level cache
+RADIX_LEAST_CHUNK = 1 << 15  # words that are worth a thread
+RADIX_ENOUGH_CHUNKS = 32  # of all lines together, to keep the threads busy
+RADIX_HISTOGRAM_COST = 3  # for each word
+RADIX_SCATTER_COST = 7.5  # for each word
+RADIX_BUCKET_COST = 3  # for each value of a digit
+
+# Top-k (emitters/top_k.py)
+TOP_K_LEAST_PART = 1 << 16  # elements of a long line that are worth a thread
+TOP_K_PART_PER_RESULT = 1000  # elements of a part, at least, for each that it keeps
+TOP_K_ENOUGH_PARTS = 16  # of all lines together
+TOP_K_SHORT_LIST = 32  # entries; a longer list takes a binary search
+TOP_K_LONGEST_SELECTION = 4096  # elements of a line, for a selection sort
+
+# FFT (passes/fft.py, emitters/library_calls/fft.py)
+FFT_LARGEST_RADIX = 127  # a stage's work grows with its radix; past this, Bluestein's algorithm does less
+FFT_LARGEST_UNROLLED_RADIX = 7
+FFT_SHORTEST_SPLIT = 512  # elements; a shorter transform is done whole, even if no others fill the lanes beside it
+FFT_MOST_SCRATCH_BYTES = (
+    1 << 20
+)  # for each thread; with more, the four-step algorithm, which stays in cache, is quicker
+FFT_SKEW_LINES = 5  # cache lines between the two buffers. Hardware: sizes that are powers of two share cache sets
+
+# Solvers (emitters/library_calls/, passes/expanders.py). Sizes are a matrix's rows or columns.
+SOLVER_LARGEST_UNROLLED = 4  # of a lone matrix that lives in registers
+SOLVER_LARGEST_SCALAR = {"cholesky": 12, "lu": 16, "triangular_solve": 0}  # for plain loops, with no batch to vectorise
+SOLVER_LARGEST_BATCHED = 32  # of matrices that take a lane each
+SOLVER_LARGEST_CHOLESKY = 1024  # one thread does each matrix; past this, LAPACK's threads gain more than they cost
+SOLVER_LARGEST_WIDE_SOLVE = 1024  # past this, packing the triangle as BLAS does pays, given many right-hand sides
+SOLVER_FEW_PANELS = 4  # of right-hand sides, that are not yet many
+SOLVER_WORTH_TRANSPOSING = 128  # from which a transposed triangle is copied, to be read along its rows
+LAPACK_CALL_COST = 1000
+LAPACK_LARGEST_PARALLEL = 64  # for a larger matrix the library starts threads of its own, which would fight ours
+
+# The runtime (runtime/)
+SPIN_NANOSECONDS = 500_000  # before a worker sleeps: longer than most gaps between kernels; waking takes some 50,000
+SPINS_PER_YIELD = 128
+POLL_MICROSECONDS = 200_000  # between checks for Ctrl-C
+STACK_ARENA_BYTES = 1 << 13  # at most, of scratch memory that a call takes from its stack
+LEAST_RECYCLED_BYTES = 1 << 13  # malloc is as good for anything smaller
+LEAST_HUGE_PAGE_BYTES = 1 << 22  # of a block that asks for huge pages. Hardware: it then holds a whole one of 2 MB
+LARGEST_REALIGNED_BYTES = 1 << 24  # a copy of a larger constant costs more than its alignment saves
