@@ -14,15 +14,13 @@ from hlow.codegen.convert import convert
 from hlow.codegen.elementwise import emit_elementwise
 from hlow.codegen.indices import as_index, holds, lanes_of, value_of
 from hlow.codegen.integers import unsigned
+from hlow.codegen.protocol import Source
 from hlow.errors import UnsupportedError
 from hlow.indexing import Index, MultiIndex, maps
 from hlow.ir import Computation, Node, Op
 from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
-
-# Where an instruction's elements come from, in place of computing them. A tuple gives a value for each array.
-Source = Buffer | Callable[[MultiIndex], Sequence[Value]]
 
 
 class Elemental:
@@ -35,11 +33,6 @@ class Elemental:
     def __call__(self, node: Node, at: MultiIndex) -> Value:
         """The element of an array at a position."""
         return self.all(node, at)[0]
-
-    @property
-    def can_hoist_loops(self) -> bool:
-        """Whether every source is a buffer that is at hand from the kernel's start."""
-        return all(isinstance(x, Buffer) and x.pointer.scope is self.k.root for x in self.sources.values())
 
     def define(self, node: Node, at: MultiIndex, *values: Value) -> None:
         """Say what an instruction's element is, as the emitter of a fusion's hero does before the epilogue."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from hlow.codegen.convert import convert
 from hlow.ir.dtypes import F32, F64, S32, U64, DType
+from hlow.llvm.builder import kernel_of
 from hlow.llvm.values import Value
 
 
@@ -58,7 +59,7 @@ def multiply_high(x: Value, y: Value) -> Value:
 
 def power(x: Value, y: Value) -> Value:
     """By repeated squaring. Under a negative exponent only 1 and -1 give anything but 0."""
-    k = x.kernel
+    k = kernel_of(x)
     if y.constant is not None and int(y.constant) >= 0:
         return whole_power(x, int(y.constant))
     x, y = k.unify(x, y)

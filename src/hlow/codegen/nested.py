@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from hlow.codegen.protocol import ElementGenerator
 from hlow.errors import UnsupportedError
 from hlow.ir import Computation, Node, Op
 from hlow.llvm.values import Value
-
-if TYPE_CHECKING:
-    from hlow.codegen.elemental import Elemental
 
 _PLUMBING = (Op.PARAMETER, Op.CONSTANT, Op.TUPLE)
 
@@ -19,7 +16,7 @@ def works_on_lanes(computation: Computation) -> bool:
     return all(node.op.elementwise or node.op in _PLUMBING for node in computation.nodes)
 
 
-def lane_by_lane(e: Elemental, computation: Computation, arguments: Sequence[Value]) -> list[Value]:
+def lane_by_lane(e: ElementGenerator, computation: Computation, arguments: Sequence[Value]) -> list[Value]:
     k, lanes = e.k, max(value.lanes for value in arguments)
     results = [k.variable(k.poison(shape.dtype, lanes)) for shape in computation.result_shape.leaves()]
     with k.loop(0, lanes) as lane:
@@ -28,7 +25,7 @@ def lane_by_lane(e: Elemental, computation: Computation, arguments: Sequence[Val
     return [result.get() for result in results]
 
 
-def emit_control_flow(e: Elemental, node: Node) -> list[Value]:
+def emit_control_flow(e: ElementGenerator, node: Node) -> list[Value]:
     """A loop or a switch on scalars."""
     if node.has_effects or any(shape.rank for x in (node, *node.operands) for shape in x.type.leaves()):
         message = "control flow inside a reducer, comparator or combiner can only pass scalars, with no side effects"

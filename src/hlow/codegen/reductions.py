@@ -9,20 +9,18 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
 
 from hlow.analysis.reducers import monoid_ops
+from hlow.codegen.arrays import Buffer
 from hlow.codegen.convert import convert
 from hlow.codegen.elementwise import apply, ordered_bits
 from hlow.codegen.indices import as_index, counting, holds, lanes_of, scope_of
+from hlow.codegen.protocol import ElementGenerator
 from hlow.indexing import Index, MultiIndex, delinearize, maps
 from hlow.ir import Dims, DType, Node, Op, build
 from hlow.ir.graph import post_order
 from hlow.llvm.builder import Variable
 from hlow.llvm.values import Value
-
-if TYPE_CHECKING:
-    from hlow.codegen.elemental import Elemental
 
 _MOST_UNROLLED_STEPS = 16
 _MOST_UNROLLED_COST = 160
@@ -37,7 +35,7 @@ class Reducer:
     are kept in `truths`: LLVM packs and unpacks a vector of preds at every step.
     """
 
-    def __init__(self, e: Elemental, node: Node, *, keyed: bool = False, truths: DType = DType.PRED) -> None:
+    def __init__(self, e: ElementGenerator, node: Node, *, keyed: bool = False, truths: DType = DType.PRED) -> None:
         count = len(node.operands) // 2
         self.e, self.node = e, node
         self.inputs, self.initial = node.operands[:count], node.operands[count:]
@@ -130,7 +128,7 @@ def unrolled_steps(node: Node) -> int:
     return count
 
 
-def emit_reduction(e: Elemental, node: Node, at: MultiIndex) -> list[Value]:
+def emit_reduction(e: ElementGenerator, node: Node, at: MultiIndex) -> list[Value]:
     k, sizes = e.k, maps.reduced_sizes(node)
     looped = len(sizes) - unrolled_steps(node)
 
@@ -142,7 +140,9 @@ def emit_reduction(e: Elemental, node: Node, at: MultiIndex) -> list[Value]:
     reducer = Reducer(e, node)
     if not looped:
         return reducer.finish(take_unrolled(reducer, reducer.start(), ()))
-    with k.hoisted(scope_of(k, *at) if e.can_hoist_loops else k.scope):
+    # The whole loop is invariant code, and can be hoisted, if all that it reads is at hand from the kernel's start.
+    can_hoist = all(isinstance(x, Buffer) and x.pointer.scope is k.root for x in e.sources.values())
+    with k.hoisted(scope_of(k, *at) if can_hoist else k.scope):
         totals = [k.variable(value.splat(lanes_of(*at))) for value in reducer.start()]
         with ExitStack() as loops:
             if reducer.ops and math.prod(sizes) > LONGEST_CHAIN:

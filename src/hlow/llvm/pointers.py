@@ -1,10 +1,10 @@
-"""Pointers, and loads and stores through them."""
+"""Pointers, and the loads, stores, gathers and scatters through them."""
 
 from __future__ import annotations
 
 from hlow.ir.dtypes import PRED, S64, U8, DType
-from hlow.llvm.builder import Kernel, mangled
-from hlow.llvm.values import SCALAR_TYPES, Scope, Value, type_text
+from hlow.llvm.builder import Kernel, kernel_of
+from hlow.llvm.values import SCALAR_TYPES, Scope, Value, mangled, type_text
 
 
 def stored_type(dtype: DType) -> DType:
@@ -13,10 +13,11 @@ def stored_type(dtype: DType) -> DType:
 
 
 class Pointer:
-    """An address. Through a `readonly` one, whose memory nothing changes meanwhile, loads move and merge."""
+    """An address. Through a `readonly` one, whose memory nothing changes meanwhile, loads get CSE and LICM."""
 
     def __init__(self, scope: Scope, name: str, *, space: int = 0, readonly: bool = False) -> None:
-        self.k, self.scope, self.name = scope.kernel, scope, name
+        self.scope, self.name = scope, name
+        self.k = kernel_of(self)
         self.space, self.readonly = space, readonly
         self.type = f"ptr addrspace({space})" if space else "ptr"
 
@@ -26,7 +27,7 @@ class Pointer:
     @classmethod
     def parameter(cls, k: Kernel, attributes: str = "", *, space: int = 0, readonly: bool = False) -> Pointer:
         pointer = cls(k.root, k.fresh(), space=space, readonly=readonly)
-        k.parameters.append(f"{pointer.type} {attributes}{' readonly' * readonly} {pointer.name}")
+        k.parameters.append(f"{pointer.type} {attributes}{' readonly' if readonly else ''} {pointer.name}")
         return pointer
 
     def as_parameter_of(self, k: Kernel) -> Pointer:

@@ -7,7 +7,7 @@ import math
 from hlow.codegen.math.basics import LAYOUTS, PI, fused, multiply_add, pieces, raw, sum_and_error
 from hlow.codegen.math.coefficients import TURNS_PER_RADIAN
 from hlow.ir.dtypes import F32, F64, S32, S64, U64, DType
-from hlow.llvm.builder import Kernel, Unit
+from hlow.llvm.builder import Kernel, Unit, kernel_of
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
@@ -19,7 +19,8 @@ _WHOLE_BIAS = 1023 + 52  # of an f64's exponent, when its significand is read as
 
 def reduced(x: Value) -> tuple[Value, Value]:
     """r, of about pi/4 at most, and an integer whose lowest two bits are those of n, such that x = n pi/2 + r."""
-    k, keys = x.kernel, (f"angle {x}", f"quadrant {x}")
+    k = kernel_of(x)
+    keys = f"angle {x}", f"quadrant {x}"
     if keys[0] not in k.known or not k.known[keys[0]].scope.is_open:
         with k.hoisted(k.home(x)):  # a branch is not pure, so it is shared and moved by hand
             k.known.update(zip(keys, _reduced(x)))
@@ -27,7 +28,7 @@ def reduced(x: Value) -> tuple[Value, Value]:
 
 
 def _reduced(x: Value) -> tuple[Value, Value]:
-    k, layout = x.kernel, LAYOUTS[x.dtype]
+    k, layout = kernel_of(x), LAYOUTS[x.dtype]
     rounded, r = multiply_add(x, 2 / math.pi, layout.rounder), x
     for piece in pieces(PI / 2, *[layout.mantissa_bits + 1] * 3):
         r = fused(rounded - layout.rounder, -piece, r)
@@ -59,7 +60,7 @@ def _huge_angle_function(unit: Unit, dtype: DType, space: int) -> str:
 
 def _payne_hanek(x: Value) -> tuple[Value, Value]:
     """x is a whole number times 2^e, so only some 190 bits of 1 / (2 pi) bear on its fraction of a turn."""
-    k, bits = x.kernel, raw(x)
+    k, bits = kernel_of(x), raw(x)
     # The table is read from a whole byte, so the whole number is shifted up by what that leaves over.
     lowest_bit = (_TABLE_POINT - 192 + _WHOLE_BIAS + 7) - ((bits >> 52) & 0x7FF)
     whole = (((bits & ((1 << 52) - 1)) | (1 << 52)) << (~lowest_bit & 7)).bitcast(S64)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from hlow.codegen.math.basics import LAYOUTS, fused
+from hlow.llvm.builder import kernel_of
 from hlow.llvm.values import Value
 
 
 def remainder(x: Value, y: Value) -> Value:
     """Long division, a float's worth of quotient at a time. What a rounded quotient leaves is always a float."""
-    k, (x, y) = x.kernel, x.kernel.unify(x, y)
+    k = kernel_of(x)
+    x, y = k.unify(x, y)
     divisor, leap = abs(y), 2.0 ** (LAYOUTS[x.dtype].bias - 1)
     rest = k.variable(k.select((abs(x) < np.inf) & (divisor > 0), abs(x), np.nan))
     with k.repeat() as leave_if:

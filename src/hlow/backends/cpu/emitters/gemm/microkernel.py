@@ -13,7 +13,7 @@ from hlow.indexing import Index
 from hlow.ir import DType
 from hlow.ir.dtypes import S16, S32, S64
 from hlow.llvm import shuffles
-from hlow.llvm.builder import Kernel, Variable
+from hlow.llvm.builder import Kernel, Variable, kernel_of
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
@@ -155,7 +155,7 @@ def _rows_of_tile(
 
 def _add_to(places: list[Pointer], totals: list[Variable], terms: Value) -> None:
     """Each block of steps is summed from zero, which keeps the error of a long sum small."""
-    with terms.kernel.when(terms > 0):
+    with kernel_of(terms).when(terms > 0):
         for place, total in zip(places, totals):
             total.set(total.get() + place.load(total.dtype, total.lanes))
     for place, total in zip(places, totals):

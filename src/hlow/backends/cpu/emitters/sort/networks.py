@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hlow.backends.cpu import tuning
 from hlow.ir.dtypes import F64, S64
 from hlow.llvm import shuffles
-from hlow.llvm.builder import Kernel
+from hlow.llvm.builder import Kernel, kernel_of
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.target import Target
 from hlow.llvm.values import Value
@@ -37,7 +37,7 @@ class Networks:
         self._call("merge_runs", self._emit_merge, source, merged, width, total)
 
     def _call(self, name: str, emit: Callable[..., None], *arguments: Value | Pointer) -> None:
-        arguments[0].scope.kernel.call_outlined(f"hlow_networks{self.block}${name}", emit, *arguments)
+        kernel_of(arguments[0]).call_outlined(f"hlow_networks{self.block}${name}", emit, *arguments)
 
     def _emit_sort_blocks(self, k: Kernel, words: Pointer, total: Value) -> None:
         with k.loop(0, total) as i:
