@@ -121,7 +121,7 @@ def fitted(fit: Fit, dtype: type) -> tuple[list[float], float]:
 
 
 def main() -> None:
-    lines = ['"""Polynomials, lowest power first. Written by tools/fit_polynomials.py."""', ""]
+    lines = ['"""Minimax polynomials, lowest power first. Written by tools/fit_polynomials.py."""', ""]
     lines += ["from hlow.ir.dtypes import F32, F64", "", "# fmt: off"]
     for name, fit in fits(True).items():
         lines += [f"{name} = {{  # {fit.meaning}"]

@@ -119,5 +119,5 @@ def test_other_targets_need_no_library(target, dtype):
     text, _ = emit_map(target, emit, [dtype] * 3 + [PRED], min(4, target.lanes(F32)))
     assembly = emit_assembly(text, target)
     assert "map" in assembly
-    for routine in ("__trunc", "__extend", "__float", "__fix", "__mul", "__div", "fmod", "fmaf", ".extern"):
-        assert routine not in assembly
+    for libcall in ("__trunc", "__extend", "__float", "__fix", "__mul", "__div", "fmod", "fmaf", ".extern"):
+        assert libcall not in assembly

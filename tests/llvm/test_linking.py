@@ -18,7 +18,7 @@ from hlow.llvm.linker import Library, link
 from hlow.llvm.machine_code import emit_assembly, emit_object
 from hlow.llvm.processors import host_features, host_target
 from hlow.llvm.runtime_functions import define
-from hlow.llvm.splitting import Part, split
+from hlow.llvm.splitting import Submodule, split
 from hlow.llvm.target import Target, describe_cpu
 
 on_x86 = pytest.mark.skipif(not host_target().is_x86, reason="names x86 processors")
@@ -122,8 +122,8 @@ def test_code_that_this_machine_cannot_run_is_not_loaded():
 def test_the_runtime_compiles_for_arm(triple, monkeypatch):
     monkeypatch.setattr("hlow.llvm.runtime_functions._ADDRESSES", {})
     unit, defined = Unit(describe_cpu(triple, "generic", frozenset({"neon"}))), {}
-    for routine in parallel_for, invoke, call_host, poll:
-        define(unit, routine, defined)
+    for function in parallel_for, invoke, call_host, poll:
+        define(unit, function, defined)
     assert "fpcr" in emit_assembly(unit.text(), unit.target).lower()
 
 
@@ -190,7 +190,7 @@ def test_an_interrupted_compile_starts_no_more_parts(monkeypatch):
 
     monkeypatch.setattr(linker, "emit_object", emit)
     monkeypatch.setattr(linker, "usable_threads", lambda: 2)
-    monkeypatch.setattr(linker, "split", lambda *_: [Part(str(i)) for i in range(200)])
+    monkeypatch.setattr(linker, "split", lambda *_: [Submodule(str(i)) for i in range(200)])
     with pytest.raises(KeyboardInterrupt):
         linker.objects_of("", host_target())
     assert len(emitted) < 199
@@ -221,7 +221,8 @@ def test_unoptimised_vectors_compile_for_arm():
 def test_ctrl_c_at_any_call_in_a_link_frees_nothing_twice():
     script = f"""
         import gc, itertools, sys
-        from hlow.backends.cpu.runtime import host_target, link
+        from hlow.llvm.linker import link
+        from hlow.llvm.processors import host_target
 
         def interrupt_at_last(frame, event, argument):
             if event in ("call", "c_return") and next(events) == last:

@@ -107,9 +107,9 @@ def cases(n):
         text = f"y = $Y all-to-all(x), {along}"
         add(f"all-to-all {axis}", text, xs, lambda xs, i, f=joined, piece=piece: f([piece(x, i) for x in xs]), groups)
     rows = "  ".join(f"r{i} = slice(x), slice={{[{i}:{i + 1}], [0:2]}}" for i in range(n))
-    dealt = f"t = ({', '.join(['f16[1,2]'] * n)}) all-to-all({', '.join(f'r{i}' for i in range(n))})"
+    exchanged = f"t = ({', '.join(['f16[1,2]'] * n)}) all-to-all({', '.join(f'r{i}' for i in range(n))})"
     parts = "  ".join(f"t{i} = get-tuple-element(t), index={i}" for i in range(n))
-    text = f"{rows}  {dealt}  {parts}  y = concatenate({', '.join(f't{i}' for i in range(n))}), dimensions={{0}}"
+    text = f"{rows}  {exchanged}  {parts}  y = concatenate({', '.join(f't{i}' for i in range(n))}), dimensions={{0}}"
     add("all-to-all of a tuple", text, draw([n, 2], np.float16), lambda xs, i: np.stack([x[i] for x in xs]))
 
     for name, pairs in {

@@ -25,7 +25,7 @@ from hlow.runtime.host import Host
 _WORD = ctypes.c_int64
 _protect = ctypes.CFUNCTYPE(ctypes.c_int, _WORD, _WORD, ctypes.c_int)(("mprotect", ctypes.CDLL(None)))
 _Run = ctypes.PYFUNCTYPE(ctypes.c_int, *[_WORD] * 4)
-_Spread = ctypes.CFUNCTYPE(None, *[_WORD] * 4)
+_ParallelFor = ctypes.CFUNCTYPE(None, *[_WORD] * 4)
 _Task = ctypes.PYFUNCTYPE(None, *[_WORD] * 3)
 _Poll = ctypes.CFUNCTYPE(ctypes.c_int, _WORD)
 _FORBIDDEN = 1 << 20  # bytes on each side, so that a stride too many lands there too
@@ -94,14 +94,14 @@ class Fenced:
         ctypes.memmove(address_in(random_state), settings.random_state, 16)
         self.task_counts, trips = [], iter(range(most_trips or 0))
 
-        def spread(context, task, block, count):
+        def parallel_for(context, task, block, count):
             self.task_counts.append(count)
             for number in range(count)[:: -1 if backwards else 1]:
                 local[:] = fences.poison
                 _Task(task)(block, number, address_in(local))
 
         callbacks = (
-            _Spread(spread),
+            _ParallelFor(parallel_for),
             _Poll(lambda context: RunStatus.OK if next(trips, -1) >= 0 else RunStatus.INTERRUPTED),
         )
         slots, polls = words_at(settings.context, len(Slot)), Words([bool(most_trips)])

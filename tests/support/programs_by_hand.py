@@ -11,7 +11,7 @@ from hlow.runtime.host import Host
 
 
 def builtin_for(run, inputs, outputs, *, scratch_bytes=0, local_bytes=0, **options):
-    """`run(k, context, inputs, outputs, scratch)` is a routine."""
+    """`run(k, context, inputs, outputs, scratch)` is a runtime function."""
     unit = Unit(host_target())
     symbol = define(unit, run, {})
     text = unit.text().replace(f"@{symbol}(", "@run(")

@@ -80,7 +80,7 @@ class _Scheduler:
 
     def priority(self, step: Node) -> tuple[bool, bool, bool, int]:
         """What one barrier releases is finished ahead of the next, so that what is recomputed is soon freed."""
-        may_wait = step.op is Op.HOST_CALL and not step.operands and step.has_effects  # for a feed or a transfer
+        may_wait = step.op is Op.HOST_CALL and not step.operands and step.has_effects  # for a feed or a collective
         is_deferred = may_wait or bool(self.endangered.get(step))
         return is_deferred, self.growth[step] > 0, step not in self.released, self.place[step]
 

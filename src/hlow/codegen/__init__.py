@@ -1,1 +1,1 @@
-"""LLVM text, the elemental emitter and math functions, shared by every target."""
+"""The elemental emitter and the math library, shared by every back end."""

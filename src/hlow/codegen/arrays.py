@@ -1,7 +1,7 @@
-"""Arrays in memory, read and written at symbolic positions.
+"""Arrays in memory, read and written at symbolic indices. In XLA: IrArray.
 
-How the position varies over the lanes picks the instructions: a scalar access, a wide one, a few wide ones with a
-shuffle or a register transpose, or a gather.
+How the index varies over the lanes picks the instructions: a scalar access, a contiguous vector, a few of those with a
+shuffle or a register transpose, or a gather or a scatter.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hlow.codegen.indices import Emitted, lane_numbers, lanes_of, scope_of, value_of
+from hlow.codegen.indices import EmittedVar, lane_numbers, lanes_of, scope_of, value_of
 from hlow.indexing import Index, linearize
 from hlow.ir import Shape
 from hlow.llvm import shuffles
@@ -32,14 +32,14 @@ class Buffer:
     align: int = 0  # of the first element, in bytes, if more than an element's size is known
     _tiles: dict[Index, list[Value]] = field(default_factory=dict, init=False, compare=False)  # by their corners
 
-    def __getitem__(self, position: Sequence[Index | int] | Index | int) -> Value:
-        return self.load(self.offset_of(position))
+    def __getitem__(self, at: Sequence[Index | int] | Index | int) -> Value:
+        return self.load(self.offset_of(at))
 
-    def __setitem__(self, position: Sequence[Index | int] | Index | int, value: Value) -> None:
-        self.store(self.offset_of(position), value)
+    def __setitem__(self, at: Sequence[Index | int] | Index | int, value: Value) -> None:
+        self.store(self.offset_of(at), value)
 
-    def offset_of(self, position: Sequence[Index | int] | Index | int) -> Index:
-        indices = [position] if isinstance(position, Index | int) else position
+    def offset_of(self, at: Sequence[Index | int] | Index | int) -> Index:
+        indices = [at] if isinstance(at, Index | int) else at
         return linearize([Index.of(index) for index in indices], self.shape.dims)
 
     def address(self, offset: Index) -> Pointer:
@@ -47,7 +47,7 @@ class Buffer:
         pointer, k, dtype = self.pointer, self.pointer.k, self.shape.dtype
         by_depth: dict[int, dict[Any, int]] = {}
         for atom, factor in offset.terms.items():
-            depth = atom.value.scope.depth if isinstance(atom, Emitted) else scope_of(k, atom).depth
+            depth = atom.value.scope.depth if isinstance(atom, EmittedVar) else scope_of(k, atom).depth
             by_depth.setdefault(depth, {})[atom] = factor
         for depth in sorted(by_depth):
             pointer = pointer.at(value_of(k, Index(by_depth[depth]), k.index_type), dtype)
@@ -102,7 +102,9 @@ class Buffer:
         pitch = int(offsets[1] - offsets[0])
         if pitch < 2 or self.shape.dims[-1] % pitch or any(n % pitch for n in uniform.terms.values()):
             return None
-        return None if (np.diff(offsets) != pitch).any() else (pitch, int(uniform.offset + offsets[0]) % pitch)
+        if (np.diff(offsets) != pitch).any():
+            return None
+        return pitch, int(uniform.offset + offsets[0]) % pitch
 
     def _whole_groups(self, uniform: Index, offsets: Offsets, most: int) -> list[tuple[int, int]]:
         """A run that is whole registers, and serves the groups' other elements too."""
@@ -117,7 +119,8 @@ class Buffer:
             return None
         if not self.pointer.readonly or self.shape.dims[-1] != pitch:
             return None
-        within = column - min(column - column % side, pitch - side)
+        tile_start = min(column - column % side, pitch - side)  # the last tile overlaps its neighbour
+        within = column - tile_start
         return shuffles.join([self._tile(uniform + int(top) - within, pitch, side)[within] for top in offsets[::side]])
 
     def _tile(self, corner: Index, pitch: int, side: int) -> list[Value]:
@@ -138,7 +141,7 @@ class Buffer:
         if bits:
             for number in (offset.offset, *offset.terms.values()):
                 bits |= number * self.shape.dtype.itemsize
-        return bits & -bits
+        return bits & -bits  # the lowest that is set
 
 
 def _runs(offsets: Offsets, gap: int) -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""The arithmetic of a reduction or a scan whose steps a kernel shares out for itself."""
+"""The reducer of a reduction or a scan that a kernel splits among lanes or threads by itself."""
 
 from __future__ import annotations
 
@@ -42,11 +42,12 @@ class AssociativeReducer:
 
 
 class Scan(AssociativeReducer):
-    """Steps count in the direction of the scan."""
+    """A prefix scan. `step` counts along its axis, in the direction of the scan."""
 
     def __init__(self, node: Node) -> None:
         super().__init__(node)
-        self.lines, self.is_reverse = Lines(self.inputs[0].dims, *node.attrs["dimensions"]), node.attrs["is_reverse"]
+        self.lines = Lines(self.inputs[0].dims, *node.attrs["dimensions"])
+        self.is_reverse = node.attrs["is_reverse"]
 
     def index(self, line: Index, step: Index) -> MultiIndex:
         return self.lines.index(line, self.lines.length - 1 - step if self.is_reverse else step)

@@ -119,8 +119,10 @@ def _f32_rounded_to_odd(x: Value, goal: DType) -> Value:
     if not x.dtype.is_float:
         if x.dtype.bits < 32 or float(goal.finfo.max) < 2**23:  # exact in f32, or else sure to overflow
             return convert(x, F32)
-        if x.dtype.bits == 64:  # the 11 bits that an f64 may lack become one, just above them
-            is_long = (x >= 2**53) | (x <= -(2**53)) if x.dtype.is_signed else x >= 2**53
+        if x.dtype.bits == 64:  # the 11 bits that an f64 may lack become a sticky bit, just above them
+            is_long = x >= 2**53
+            if x.dtype.is_signed:
+                is_long |= x <= -(2**53)
             x = k.select(is_long, (x | ((x & 0x7FF) + 0x7FF)) & ~0x7FF, x)
         x = x.cast(F64)
     if x.dtype is F32:
@@ -139,7 +141,7 @@ def _saturated(x: Value, dtype: DType) -> Value:
     return k.select(x >= float(dtype.max + 1), dtype.max, inside.cast(dtype))  # `max` itself may not be a float
 
 
-class _Format(NamedTuple):
+class _NarrowFormat(NamedTuple):
     """A narrow float's layout. A code is the bits of a positive number."""
 
     mantissa_bits: int
@@ -162,15 +164,16 @@ class _Format(NamedTuple):
 
 
 @cache
-def _format(dtype: DType) -> _Format:
+def _format(dtype: DType) -> _NarrowFormat:
     info = dtype.finfo
     numbers = np.array([info.max, np.inf, np.nan, -0.0], np.float32).astype(dtype.numpy)
     largest, overflow, nan, negative_zero = numbers.view(f"u{dtype.itemsize}").tolist()
-    has_infinity, sign = float(numbers[1]) == np.inf, 1 << (dtype.bits - 1)
-    return _Format(info.nmant, info.minexp, sign, largest, overflow, nan, has_infinity, negative_zero != 0)
+    has_infinity = float(numbers[1]) == np.inf
+    sign = 1 << (dtype.bits - 1)
+    return _NarrowFormat(info.nmant, info.minexp, sign, largest, overflow, nan, has_infinity, negative_zero != 0)
 
 
-def _decoded(bits: Value, form: _Format) -> Value:
+def _decoded(bits: Value, form: _NarrowFormat) -> Value:
     k, code = bits.kernel, bits & (form.sign - 1)
     is_negative = bits >= form.sign
     subnormal = code.cast(F32) * 2.0 ** (form.least_exponent - form.mantissa_bits)
@@ -181,7 +184,7 @@ def _decoded(bits: Value, form: _Format) -> Value:
     return k.select(is_negative, -size, size)
 
 
-def _encoded(x: Value, form: _Format) -> Value:
+def _encoded(x: Value, form: _NarrowFormat) -> Value:
     k, size = x.kernel, abs(x)
     normal = (_plus_half(bits_of(size), form.dropped) >> form.dropped) - form.rebias
     # Adding a number whose last bit is worth one subnormal step has the hardware round.

@@ -1,7 +1,8 @@
-"""The elemental emitter: an instruction is a function from a position to the value there.
+"""The elemental emitter: an instruction is a function from an index to the element there. In XLA: ElementalIrEmitter.
 
-Fusion is then composition. Values are remembered by instruction and position, and each lands in the outermost loop
-that knows its position. One definition of each op serves scalars, CPU vectors and GPU threads.
+Fusion is then composition, as in XLA's FusedIrEmitter. Values are memoised by instruction and index, and each is
+hoisted to the outermost loop that knows its index. One definition of each op serves scalars, CPU vectors and GPU
+threads.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ class Elemental:
         self.lookups: dict[tuple[str, int], Index] = {}
 
     def __call__(self, node: Node, at: MultiIndex) -> Value:
-        """The element of an array at a position."""
+        """The element of an array at an index."""
         return self.all(node, at)[0]
 
     def define(self, node: Node, at: MultiIndex, *values: Value) -> None:
@@ -91,8 +92,8 @@ class Elemental:
             self._branch(options, result.set)
             return result.get()
         value = self(last.operand, last.at)
-        for operand, position, bounds in reversed(guarded):
-            value = k.select(holds(k, bounds), self(operand, position), value)
+        for operand, at, bounds in reversed(guarded):
+            value = k.select(holds(k, bounds), self(operand, at), value)
         return value
 
     def _branch(self, options: Sequence[maps.Choice], keep: Callable[[Value], None]) -> None:

@@ -1,4 +1,4 @@
-"""Each real elementwise op, defined once for scalars and vectors on every target."""
+"""Each real elementwise op, defined once for scalars and vectors on every target. In XLA: ElementalIrEmitter."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from hlow.codegen import integers
 from hlow.codegen.convert import bits_of, convert, narrow, reduce_precision, widen
-from hlow.codegen.math import FUNCTIONS
+from hlow.codegen.math import exponentials, logarithms, powers, trigonometry
+from hlow.codegen.math.remainder import remainder
 from hlow.ir import DType, Node, Op
 from hlow.ir.dtypes import BF16, F64, PRED, U8
 from hlow.llvm.builder import Kernel
@@ -37,7 +38,9 @@ def apply(op: Op, *values: Value) -> Value:
     dtype = values[-1].dtype
     if dtype.is_narrow_float:
         return _on_narrow_floats(op, dtype, values)
-    return (_FLOATS if dtype.is_float else _PREDS if dtype is PRED else _INTEGERS)[op](*values)
+    if dtype.is_float:
+        return _FLOATS[op](*values)
+    return (_PREDS if dtype is PRED else _INTEGERS)[op](*values)
 
 
 def compare(x: Value, y: Value, direction: str, *, total_order: bool = False) -> Value:
@@ -151,7 +154,21 @@ _INTEGERS: _Table = {
 }
 _FLOATS: _Table = {
     **_RING,
-    **FUNCTIONS,
+    Op.EXPONENTIAL: exponentials.exp,
+    Op.EXPONENTIAL_MINUS_ONE: exponentials.expm1,
+    Op.LOGISTIC: exponentials.logistic,
+    Op.TANH: exponentials.tanh,
+    Op.ERF: exponentials.erf,
+    Op.LOG: logarithms.log,
+    Op.LOG_PLUS_ONE: logarithms.log1p,
+    Op.POWER: powers.power,
+    Op.RSQRT: powers.rsqrt,
+    Op.CBRT: powers.cbrt,
+    Op.SINE: trigonometry.sin,
+    Op.COSINE: trigonometry.cos,
+    Op.TAN: trigonometry.tan,
+    Op.ATAN2: trigonometry.atan2,
+    Op.REMAINDER: remainder,
     Op.SELECT: _select,
     Op.DIVIDE: operator.truediv,
     Op.FMA: lambda x, y, z: x.kernel.multiply_add(x, y, z),

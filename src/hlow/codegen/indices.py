@@ -1,8 +1,9 @@
-"""Symbolic indices in a kernel: variables that stand for emitted values or for lanes, and the code for an index."""
+"""Lowering affine expressions to code, and the variables in them that stand for emitted values or for lanes."""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
@@ -11,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from hlow.codegen.integers import unsigned
-from hlow.indexing.algebra import Atom, Clamp, Index, Operation, Quotient, Var
+from hlow.indexing.algebra import Atom, Clamp, Index, Nonlinear, Quotient, Var
 from hlow.indexing.maps import Bound
 from hlow.ir.dtypes import PRED, S32, DType
 from hlow.llvm.builder import Kernel
 from hlow.llvm.values import Scope, Value
 
 
-class Emitted(Var):
+class EmittedVar(Var):
     """A variable whose value the kernel has."""
 
     __slots__ = ("value",)
@@ -40,7 +41,7 @@ class Lane(Var):
 
 def as_index(value: Value, low: int, high: int) -> Index:
     """An emitted integer that is known to lie from `low` to `high`."""
-    return Emitted(value, low, high).index
+    return EmittedVar(value, low, high).index
 
 
 def lane_indices(*sizes: int) -> list[Index]:
@@ -64,14 +65,14 @@ def lanes_of(*indices: Index | Atom) -> int:
         for var in index.variables:
             if isinstance(var, Lane):
                 return len(var.numbers)
-            if isinstance(var, Emitted) and var.value.lanes > 1:
+            if isinstance(var, EmittedVar) and var.value.lanes > 1:
                 return var.value.lanes
     return 1
 
 
 def scope_of(k: Kernel, *indices: Index | Atom) -> Scope:
     """The outermost scope that knows the indices."""
-    return k.home(*[var.value for index in indices for var in index.variables if isinstance(var, Emitted)])
+    return k.home(*[var.value for index in indices for var in index.variables if isinstance(var, EmittedVar)])
 
 
 def lane_numbers(index: Index) -> np.ndarray[Any, Any] | None:
@@ -91,7 +92,7 @@ def value_of(k: Kernel, index: Index, dtype: DType | None = None) -> Value:
         terms.append(k.vector(lane_numbers(fixed + rest.offset).tolist(), dtype))  # type: ignore[union-attr]
     elif rest.offset or not terms:
         terms.append(k.constant(rest.offset, dtype))
-    return reduce(lambda x, y: x + y, terms)
+    return reduce(operator.add, terms)
 
 
 def _narrowest(k: Kernel, index: Index) -> DType:
@@ -104,9 +105,9 @@ def _scaled(value: Value, factor: int) -> Value:
 
 
 def _atom_value(k: Kernel, atom: Atom, dtype: DType) -> Value:
-    if isinstance(atom, Emitted):
+    if isinstance(atom, EmittedVar):
         return atom.value.cast(dtype)
-    assert isinstance(atom, Operation)
+    assert isinstance(atom, Nonlinear)
     if isinstance(atom, Clamp):
         x, (low, high) = value_of(k, atom.inner), atom.numbers
         x = k.max(x, low) if atom.inner.low < low else x
@@ -129,6 +130,8 @@ def holds(k: Kernel, bounds: Sequence[Bound]) -> Value:
             tests.append(k.vector(np.atleast_1d((low <= numbers) & (numbers <= high)), PRED))
             continue
         x = value_of(k, index)
-        tests += [x >= low] if index.low < low else []
-        tests += [x <= high] if index.high > high else []
-    return reduce(lambda x, y: x & y, tests) if tests else k.constant(True, PRED)
+        if index.low < low:
+            tests.append(x >= low)
+        if index.high > high:
+            tests.append(x <= high)
+    return reduce(operator.and_, tests) if tests else k.constant(True, PRED)

@@ -1,4 +1,4 @@
-"""Reducers, comparators and combiners that hold more than elementwise ops on scalars."""
+"""Nested computations with more than elementwise ops: reducers, comparators and combiners, run a lane at a time."""
 
 from __future__ import annotations
 

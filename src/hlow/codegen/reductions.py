@@ -1,6 +1,6 @@
-"""Reductions inside an element: a plain loop, or no loop at all if there are few steps.
+"""Reduce and reduce-window inside an element: a sequential loop, fully unrolled if it is short.
 
-Each lane reduces for itself. A back end that spreads one reduction over lanes or threads uses `Reducer` to do so.
+Each lane reduces for itself. A back end that splits one reduction among lanes or threads uses `Reducer` to do so.
 """
 
 from __future__ import annotations
@@ -22,9 +22,9 @@ from hlow.ir.graph import post_order
 from hlow.llvm.builder import Variable
 from hlow.llvm.values import Value
 
-_MOST_UNROLLED_STEPS = 16
+_MOST_UNROLLED_ITERATIONS = 16
 _MOST_UNROLLED_COST = 160
-LONGEST_CHAIN = 4096  # steps that one accumulator takes: rounding error grows with this
+LONGEST_CHAIN = 4096  # elements that one accumulator takes: rounding error grows with this
 
 
 class Reducer:
@@ -32,7 +32,7 @@ class Reducer:
 
     An accumulator may differ in type from its input. Narrow floats are summed in f32. With `keyed`, a float maximum
     or minimum is kept as an integer, which x86 compares in one instruction and IEEE floats in five. `any` and `all`
-    are kept in `truths`: LLVM packs and unpacks a vector of preds at every step.
+    are kept in `truths`: LLVM packs and unpacks a vector of preds on every iteration.
     """
 
     def __init__(self, e: ElementGenerator, node: Node, *, keyed: bool = False, truths: DType = DType.PRED) -> None:
@@ -76,7 +76,7 @@ class Reducer:
         return list(map(_combined, self.ops, left, right))
 
     def take(self, partial: Sequence[Value], at: MultiIndex, step: MultiIndex) -> list[Value]:
-        """Partial results, with the elements of one more step."""
+        """Partial results, with the elements at one more index, `step`, of the reduced axes."""
         choice = maps.reduced(self.node, at, step)
         if choice is None:
             return self.combine(partial, self._initial())
@@ -90,23 +90,27 @@ class Reducer:
 
     def _accumulate(self, i: int, op: Op, total: Value, at: MultiIndex) -> Value:
         e, x = self.e, self.inputs[i]
-        is_product = x.op is Op.MULTIPLY and x.dtype in (DType.F32, DType.F64) and x not in e.sources
-        if op is Op.ADD and is_product and not _is_identity(op, total):
+        is_multiply = x.op is Op.MULTIPLY and x.dtype in (DType.F32, DType.F64) and x not in e.sources
+        if op is Op.ADD and is_multiply and not _is_identity(op, total):
             return e.k.multiply_add(e(x.operands[0], at), e(x.operands[1], at), total)
         return _combined(op, total, self._read(i, x, at))
 
     def finish(self, total: Sequence[Value]) -> list[Value]:
         values = self.combine(self._initial(), total) if self.ops else total
-        return [
-            ordered_bits(value - self._nan_shift(i)).bitcast(x.dtype)
-            if x.dtype.is_float and value.dtype.is_integer
-            else convert(value, x.dtype)
-            for i, (value, x) in enumerate(zip(values, self.inputs))
-        ]
+        return [self._result(i, value) for i, value in enumerate(values)]
+
+    def _result(self, i: int, total: Value) -> Value:
+        """Accumulator `i`, in the type of its input: the inverse of `_read`."""
+        dtype = self.inputs[i].dtype
+        if dtype.is_float and total.dtype.is_integer:
+            return ordered_bits(total - self._nan_shift(i)).bitcast(dtype)
+        return convert(total, dtype)
 
 
 def _combined(op: Op, x: Value, y: Value) -> Value:
-    return x if _is_identity(op, y) else y if _is_identity(op, x) else apply(op, x, y)
+    if _is_identity(op, y):
+        return x
+    return y if _is_identity(op, x) else apply(op, x, y)
 
 
 def _is_identity(op: Op, value: Value) -> bool:
@@ -116,13 +120,13 @@ def _is_identity(op: Op, value: Value) -> bool:
     return bool(value.constant == identity) and math.copysign(1, value.constant) == math.copysign(1, identity)
 
 
-def unrolled_steps(node: Node) -> int:
-    """How many of a reduction's innermost loops are written out, which lets their loads move out of outer loops."""
+def _unrolled_loops(node: Node) -> int:
+    """How many of a reduction's innermost loops are unrolled, which lets their loads be hoisted."""
     cost = sum(x.op.row.cost or 1 for x in post_order(node.operands) if x.op is Op.PARAMETER or x.op.row.cost)
     sizes, count = maps.reduced_sizes(node), 0
     while count < len(sizes):
-        steps = math.prod(sizes[-count - 1 :])
-        if steps > 1 and (steps > _MOST_UNROLLED_STEPS or steps * cost > _MOST_UNROLLED_COST):
+        iterations = math.prod(sizes[-count - 1 :])
+        if iterations > 1 and (iterations > _MOST_UNROLLED_ITERATIONS or iterations * cost > _MOST_UNROLLED_COST):
             break
         count += 1
     return count
@@ -130,7 +134,7 @@ def unrolled_steps(node: Node) -> int:
 
 def emit_reduction(e: ElementGenerator, node: Node, at: MultiIndex) -> list[Value]:
     k, sizes = e.k, maps.reduced_sizes(node)
-    looped = len(sizes) - unrolled_steps(node)
+    looped = len(sizes) - _unrolled_loops(node)
 
     def take_unrolled(reducer: Reducer, partial: list[Value], outer: MultiIndex) -> list[Value]:
         for inner in itertools.product(*map(range, sizes[looped:])):
@@ -148,7 +152,8 @@ def emit_reduction(e: ElementGenerator, node: Node, at: MultiIndex) -> list[Valu
             if reducer.ops and math.prod(sizes) > LONGEST_CHAIN:
                 outer, totals_now = loops.enter_context(_in_blocks(reducer, totals, sizes[:looped]))
             else:
-                outer, totals_now = tuple([loops.enter_context(counting(k, 0, n)) for n in sizes[:looped]]), totals
+                outer = tuple([loops.enter_context(counting(k, 0, n)) for n in sizes[:looped]])
+                totals_now = totals
             for total, value in zip(totals_now, take_unrolled(reducer, [total.get() for total in totals_now], outer)):
                 total.set(value)
         return reducer.finish([total.get() for total in totals])
@@ -156,7 +161,7 @@ def emit_reduction(e: ElementGenerator, node: Node, at: MultiIndex) -> list[Valu
 
 @contextmanager
 def _in_blocks(reducer: Reducer, totals: list[Variable], sizes: Dims) -> Iterator[tuple[MultiIndex, list[Variable]]]:
-    """Loop over every step, with fresh accumulators for each block of them, which then join `totals`."""
+    """Blocked summation: loop over the reduced axes, with accumulators for each block, which then join `totals`."""
     k, count = reducer.e.k, math.prod(sizes)
     with k.loop(0, count, LONGEST_CHAIN) as first:
         block = [k.variable(value.splat(total.lanes)) for value, total in zip(reducer.start(), totals)]

@@ -15,8 +15,10 @@ class Scatter:
     def __init__(self, node: Node) -> None:
         count, attrs = len(node.operands) // 2, node.attrs
         self.attrs, self.combiner = attrs, attrs["to_apply"]
-        self.dims, self.indices, self.updates = node.operands[0].dims, node.operands[count], node.operands[count + 1 :]
-        sizes, self.window_axes = self.updates[0].dims, attrs["update_window_dims"]
+        self.dims = node.operands[0].dims
+        self.indices, self.updates = node.operands[count], node.operands[count + 1 :]
+        self.window_axes = attrs["update_window_dims"]
+        sizes = self.updates[0].dims
         self.batch_sizes = tuple(sizes[d] for d in other_axes(len(sizes), self.window_axes))
         self.window_sizes = tuple(sizes[d] for d in self.window_axes)
         self.spanned = other_axes(len(self.dims), attrs["inserted_window_dims"], attrs["input_batching_dims"])
@@ -27,7 +29,8 @@ class Scatter:
         """How many leading axes of the batch keep windows apart."""
         if self.attrs["unique_indices"]:
             return len(self.batch_sizes)
-        batching = {d - (d > self.attrs["index_vector_dim"]) for d in self.attrs["scatter_indices_batching_dims"]}
+        vector_axis = self.attrs["index_vector_dim"]
+        batching = {d - 1 if d > vector_axis else d for d in self.attrs["scatter_indices_batching_dims"]}
         return next(d for d in range(len(self.batch_sizes) + 1) if d not in batching)
 
     def starts(self, e: Elemental, batch: MultiIndex) -> tuple[dict[int, Index], Value]:

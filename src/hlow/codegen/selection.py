@@ -17,9 +17,10 @@ from hlow.llvm.values import Value
 def selected_tap(e: Elemental, node: Node, window: MultiIndex) -> Value:
     """The number, within a window, of the element that it selects; -1 if it covers only padding."""
     k, operand, lanes = e.k, node.operands[0], lanes_of(*window)
-    best, chosen = k.variable(k.constant(0, operand.dtype, lanes)), k.variable(k.constant(-1, S32, lanes))
-    with each_tap(k, node, window) as (tap, position):
-        value, so_far = e(operand, position), chosen.get()
+    best = k.variable(k.constant(0, operand.dtype, lanes))
+    chosen = k.variable(k.constant(-1, S32, lanes))
+    with each_tap(k, node, window) as (tap, at):
+        value, so_far = e(operand, at), chosen.get()
         stays = (so_far >= 0) & e.call(node.attrs["select"], [best.get(), value])[0]
         best.set(k.select(stays, best.get(), value))
         chosen.set(k.select(stays, so_far, tap))
@@ -28,11 +29,11 @@ def selected_tap(e: Elemental, node: Node, window: MultiIndex) -> Value:
 
 @contextmanager
 def each_tap(k: Kernel, node: Node, window: MultiIndex) -> Iterator[tuple[Value, MultiIndex]]:
-    """Loop over the elements of a window that are not padding: each one's number, and its place in the operand."""
+    """Loop over the elements of a window that are not padding: each one's number, and its index in the operand."""
     sizes = maps.reduced_sizes(node)
     nowhere = maps.Choice(node.operands[0], (ZERO,) * len(sizes), (maps.Bound(ZERO, 1, 1),))
     with ExitStack() as scopes:
         tap = tuple([scopes.enter_context(counting(k, 0, size)) for size in sizes])
-        _, position, bounds = maps.reduced(node, window, tap) or nowhere
+        _, at, bounds = maps.reduced(node, window, tap) or nowhere
         scopes.enter_context(k.when(holds(k, bounds)))
-        yield value_of(k, linearize(tap, sizes), S32), position
+        yield value_of(k, linearize(tap, sizes), S32), at

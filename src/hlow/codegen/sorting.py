@@ -1,4 +1,4 @@
-"""Keys as unsigned numbers, which a sort can compare in one instruction or take apart into digits."""
+"""Sort keys as unsigned integers, which compare in one instruction, and which a radix sort can split into digits."""
 
 from __future__ import annotations
 

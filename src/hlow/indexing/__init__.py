@@ -1,4 +1,4 @@
-"""The index algebra, and each op's map from output index to operand index."""
+"""The index algebra, and each op's indexing map. In XLA: IndexingMap and indexing analysis."""
 
 from hlow.indexing.algebra import ZERO, Index, MultiIndex, Var, delinearize, linearize
 

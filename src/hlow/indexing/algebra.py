@@ -1,6 +1,6 @@
-"""Symbolic indices: sums of variables, floor divisions, remainders and clamps, each with a known range.
+"""Indices as affine expressions, with floor division, remainder and clamp. In XLA: an IndexingMap's AffineExpr.
 
-Every operator simplifies as it builds, so an index that is linear looks linear.
+Each has a known range, and every operator uses that to simplify as it builds, so an index that is linear looks linear.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Var(Atom):
         return Index({}, self.low) if self.low == self.high else Index({self: 1})
 
 
-class Operation(Atom):
+class Nonlinear(Atom):
     """A function of one index and some whole numbers."""
 
     __slots__ = ("hash", "inner", "numbers")
@@ -63,21 +63,21 @@ class Operation(Atom):
         raise NotImplementedError
 
 
-class Quotient(Operation):
+class Quotient(Nonlinear):
     __slots__ = ()
 
     def on(self, x: Any) -> Any:
         return x // self.numbers[0]
 
 
-class Remainder(Operation):
+class Remainder(Nonlinear):
     __slots__ = ()
 
     def on(self, x: Any) -> Any:
         return x % self.numbers[0]
 
 
-class Clamp(Operation):
+class Clamp(Nonlinear):
     __slots__ = ()
 
     def on(self, x: Any) -> Any:
@@ -209,14 +209,13 @@ class Index:
         clamps = {atom: factor for atom, factor in self.terms.items() if isinstance(atom, Clamp) and wanted(atom)}
         if not clamps:
             return self
-        return sum(
-            (atom.inner.unclamped(wanted) * factor - Index({atom: factor}) for atom, factor in clamps.items()), self
-        )
+        changes = (atom.inner.unclamped(wanted) * factor - Index({atom: factor}) for atom, factor in clamps.items())
+        return sum(changes, self)
 
-    def operations(self) -> Iterable[Operation]:
+    def operations(self) -> Iterable[Nonlinear]:
         """Every division, remainder and clamp in this index, however deep."""
         for atom in self.terms:
-            if isinstance(atom, Operation):
+            if isinstance(atom, Nonlinear):
                 yield atom
                 yield from atom.inner.operations()
 
@@ -225,7 +224,7 @@ class Index:
         value_of: Callable[[Any], Any] = values if callable(values) else values.__getitem__
         total: Any = self.offset
         for atom, factor in self.terms.items():
-            term = atom.on(atom.inner.evaluate(value_of)) if isinstance(atom, Operation) else value_of(atom)
+            term = atom.on(atom.inner.evaluate(value_of)) if isinstance(atom, Nonlinear) else value_of(atom)
             total = term * factor + total
         return total
 
@@ -264,21 +263,23 @@ def _recombined(index: Index) -> Index:
     return index
 
 
-def linearize(position: Sequence[Index], dims: Sequence[int]) -> Index:
-    """How many elements into a row-major array a position is."""
-    if len(position) == 1:
-        return position[0]
+def linearize(at: Sequence[Index], dims: Sequence[int]) -> Index:
+    """How many elements into a row-major array an index is."""
+    if len(at) == 1:
+        return at[0]
     parts, stride = [], 1
-    for index, size in zip(reversed(position), reversed(dims), strict=True):
+    for index, size in zip(reversed(at), reversed(dims), strict=True):
         parts.append((index, stride))
         stride *= size
     return _recombined(_combination(reversed(parts)))
 
 
 def delinearize(offset: Index, dims: Sequence[int]) -> MultiIndex:
-    """The position of the element at an offset that lies within the array."""
-    position = []
+    """The index of the element at an offset that lies within the array."""
+    if not dims:
+        return ()
+    minor = []
     for size in reversed(dims[1:]):
-        position.append(offset % size if size > 1 else ZERO)
+        minor.append(offset % size if size > 1 else ZERO)
         offset //= max(size, 1)
-    return (offset if dims[0] > 1 else ZERO, *reversed(position)) if dims else ()
+    return (offset if dims[0] > 1 else ZERO, *reversed(minor))

@@ -1,8 +1,8 @@
-"""Which elements of its operands an instruction reads, to make the element at a position.
+"""Indexing maps: which operand elements an op reads for one of its own. In XLA: ComputeOutputToInputIndexing.
 
-Every position that comes out lies within its operand. Where an op has nothing to read (in padding, or in
-another part of a concatenation) the position is clamped, and its bounds say when the value counts. So a load is
-safe wherever it is moved, and no emitter has to carry a mask.
+Every index that comes out lies within its operand. Where an op has nothing to read (in padding, or in another part of
+a concatenation) the index is clamped, and its bounds say when the value counts. So a load is safe wherever it is
+hoisted, and no emitter needs a masked load.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ Lookup = Callable[[Node, MultiIndex, int], Index]
 
 
 class Bound(NamedTuple):
-    """The condition `low <= value <= high`."""
+    """A constraint of an indexing map: `low <= value <= high`."""
 
     value: Index
     low: int
@@ -43,7 +43,7 @@ class Choice(NamedTuple):
 
 
 def moved(node: Node, at: MultiIndex, lookup: Lookup) -> MultiIndex:
-    """For one of `MOVES`, the position in the first operand that `at` comes from."""
+    """For one of `MOVES`, the index in the first operand that `at` comes from."""
     source = node.operands[0]
     match node.op:
         case Op.BROADCAST:
@@ -71,22 +71,23 @@ def reshaped(at: MultiIndex, dims: Dims, new_dims: Dims) -> MultiIndex:
     """The same element in another shape. Runs of axes with equal sizes are mapped apart, to keep indices simple."""
     if dims == new_dims:
         return at
-    position: list[Index] = []
+    new_at: list[Index] = []
     i = j = 0
     while j < len(new_dims):
         if new_dims[j] == 1:
-            position.append(ZERO)
+            new_at.append(ZERO)
             j += 1
             continue
-        i_end, j_end, size, new_size = i + 1, j + 1, dims[i], new_dims[j]
+        i_end, j_end = i + 1, j + 1
+        size, new_size = dims[i], new_dims[j]
         while size != new_size:
             if size < new_size:
                 size, i_end = size * dims[i_end], i_end + 1
             else:
                 new_size, j_end = new_size * new_dims[j_end], j_end + 1
-        position += delinearize(linearize(at[i:i_end], dims[i:i_end]), new_dims[j:j_end])
+        new_at += delinearize(linearize(at[i:i_end], dims[i:i_end]), new_dims[j:j_end])
         i, j = i_end, j_end
-    return tuple(position)
+    return tuple(new_at)
 
 
 def window_starts(starts: Sequence[Node], dims: Dims, sizes: Dims, lookup: Lookup) -> MultiIndex:
@@ -112,11 +113,11 @@ def index_part(indices: Node, vector_axis: int, batch: MultiIndex, part: int) ->
 def window_index(
     rank: int, window: dict[int, Index], batch: MultiIndex, vector_axis: int, batching: tuple[Dims, Dims]
 ) -> list[Index]:
-    """A position in the array that is gathered from or scattered to, before the looked-up starts are added."""
-    position = [window.get(d, ZERO) for d in range(rank)]
+    """An index in the array that is gathered from or scattered to, before the looked-up starts are added."""
+    source_at = [window.get(d, ZERO) for d in range(rank)]
     for ours, theirs in zip(*batching):
-        position[ours] = batch[theirs - (theirs > vector_axis)]
-    return position
+        source_at[ours] = batch[theirs - 1 if theirs > vector_axis else theirs]
+    return source_at
 
 
 def _gathered(node: Node, at: MultiIndex, lookup: Lookup) -> MultiIndex:
@@ -126,55 +127,57 @@ def _gathered(node: Node, at: MultiIndex, lookup: Lookup) -> MultiIndex:
     spanned = other_axes(rank, attrs["collapsed_slice_dims"], attrs["operand_batching_dims"])
     window = {d: at[offset] for d, offset in zip(spanned, attrs["offset_dims"])}
     batching = attrs["operand_batching_dims"], attrs["start_indices_batching_dims"]
-    position = window_index(rank, window, batch, vector_axis, batching)
+    source_at = window_index(rank, window, batch, vector_axis, batching)
     for part, d in enumerate(attrs["start_index_map"]):
         limit = source.dims[d] - max(attrs["slice_sizes"][d], 1)
-        position[d] += _start(indices, index_part(indices, vector_axis, batch, part), limit, lookup)
-    return tuple(position)
+        source_at[d] += _start(indices, index_part(indices, vector_axis, batch, part), limit, lookup)
+    return tuple(source_at)
 
 
 def choices(node: Node, at: MultiIndex, lookup: Lookup) -> list[Choice]:
     """For one of `CHOICES`, the elements that may be the one at `at`. The first whose bounds hold is; else the last."""
     first, attrs = node.operands[0], node.attrs
     if node.op is Op.PAD:
-        spread = [(index - low, interior + 1) for index, (low, _, interior) in zip(at, attrs["padding"])]
-        options = [undilated(first, spread), Choice(node.operands[1], ())]
+        dilated = [(index - low, interior + 1) for index, (low, _, interior) in zip(at, attrs["padding"])]
+        options = [undilated(first, dilated), Choice(node.operands[1], ())]
     elif node.op is Op.DYNAMIC_UPDATE_SLICE:
         update = node.operands[1]
         starts = window_starts(node.operands[2:], node.dims, update.dims, lookup)
         options = [undilated(update, [(index - start, 1) for index, start in zip(at, starts)]), Choice(first, at)]
     else:
-        (axis,), start, options = attrs["dimensions"], 0, []
+        (axis,) = attrs["dimensions"]
+        start, options = 0, []
         for part in node.operands:
             size = part.dims[axis]
             if start <= at[axis].high and at[axis].low < start + size:
-                options.append(undilated(part, [(index - start * (d == axis), 1) for d, index in enumerate(at)]))
+                within = [index - start if d == axis else index for d, index in enumerate(at)]
+                options.append(undilated(part, [(index, 1) for index in within]))
             start += size
     possible = [option for option in options if option is not None]
     certain = next((i for i, option in enumerate(possible) if not option.bounds), len(possible))
     return possible[: certain + 1]
 
 
-def undilated(operand: Node, spread: Sequence[tuple[Index, int]]) -> Choice | None:
-    """The element at a position in `operand` with its elements spread apart, or None if there never is one.
+def undilated(operand: Node, dilated: Sequence[tuple[Index, int]]) -> Choice | None:
+    """The element at an index into `operand` after dilation, or None if that is always a hole or padding.
 
-    `spread` holds, for each axis, the index and the distance between elements.
+    `dilated` holds, for each axis, the index and the dilation.
     """
-    position, bounds = [], []
-    for (index, distance), size in zip(spread, operand.dims):
-        if distance == 1 and not Bound(index, 0, size - 1).always and (factored := index.factored(size)):
+    source_at, bounds = [], []
+    for (index, dilation), size in zip(dilated, operand.dims):
+        if dilation == 1 and not Bound(index, 0, size - 1).always and (factored := index.factored(size)):
             # Only the coarse part decides, so the fine part (often the lanes) needs no test and stays linear.
             common, coarse, fine = factored
             bounds.append(Bound(coarse, 0, size // common - 1))
-            position.append(coarse.clamp(0, size // common - 1) * common + fine)
+            source_at.append(coarse.clamp(0, size // common - 1) * common + fine)
             continue
-        bounds.append(Bound(index, 0, (size - 1) * distance))
-        if distance > 1:
-            bounds.append(Bound(index % distance, 0, 0))
-        position.append((index // distance).clamp(0, max(size - 1, 0)))
+        bounds.append(Bound(index, 0, (size - 1) * dilation))
+        if dilation > 1:
+            bounds.append(Bound(index % dilation, 0, 0))
+        source_at.append((index // dilation).clamp(0, max(size - 1, 0)))
     if any(bound.never for bound in bounds):
         return None
-    return Choice(operand, tuple(position), tuple([bound for bound in bounds if not bound.always]))
+    return Choice(operand, tuple(source_at), tuple([bound for bound in bounds if not bound.always]))
 
 
 def reduced_sizes(node: Node) -> Dims:
@@ -185,16 +188,16 @@ def reduced_sizes(node: Node) -> Dims:
 
 
 def reduced(node: Node, at: MultiIndex, step: MultiIndex) -> Choice | None:
-    """The element of the first input that one step of those loops takes; if its bounds fail, the initial value."""
+    """The element of the first input that one iteration of those loops takes; if its bounds fail, the initial value."""
     source = node.operands[0]
     if node.op is Op.REDUCE:
         outer, inner, axes = iter(at), iter(step), node.attrs["dimensions"]
         return Choice(source, tuple([next(inner if d in axes else outer) for d in range(len(source.dims))]))
-    spread = [
+    dilated = [
         (index * axis.stride + offset * axis.window_dilation - axis.low, axis.base_dilation)
         for index, offset, axis in zip(at, step, node.attrs["window"])
     ]
-    return undilated(source, spread)
+    return undilated(source, dilated)
 
 
 REDUCTIONS = frozenset({Op.REDUCE, Op.REDUCE_WINDOW})

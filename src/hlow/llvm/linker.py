@@ -1,4 +1,4 @@
-"""Machine code, loaded into this process."""
+"""JIT linking: object files, compiled in parallel and loaded into this process by LLVM's ORC. In XLA: JitCompiler."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from hlow.llvm.binding import binding, close_once
 from hlow.llvm.builder import MOST_OUTLINED
 from hlow.llvm.machine_code import emit_object
 from hlow.llvm.processors import host_features
-from hlow.llvm.splitting import Part, split
+from hlow.llvm.splitting import Submodule, split
 from hlow.llvm.target import Target
 from hlow.system.background import in_background
 from hlow.system.resources import usable_threads
 
 _MOST_THREADS = 8
 _LIBRARIES_TO_AN_ENGINE = 32
-# Subroutines are hlow's run-time library: each is compiled when a program first needs it, and kept for the rest.
+# Outlined kernels are hlow's run-time library: each is compiled when a program first needs it, and kept for the rest.
 _OUTLINED: dict[tuple[str, Target], bytes] = {}
-_PLACES: deque[tuple[Any, str]] = deque()  # an engine, and a name that none of its libraries has
+_FREE_DYLIBS: deque[tuple[Any, str]] = deque()  # an engine, and a name that none of its libraries has
 
 
 class Library:
@@ -36,7 +36,7 @@ class Library:
             builder.export_symbol(name)
         for name, address in imports.items():
             builder.import_symbol(name, address)
-        engine, name = _place()
+        engine, name = _free_dylib()
         try:
             self._symbols = builder.link(engine, name)
         except RuntimeError as error:  # LLVM has written the function's name to standard error
@@ -48,14 +48,14 @@ class Library:
         return int(self._symbols[name])
 
 
-def _place() -> tuple[Any, str]:
+def _free_dylib() -> tuple[Any, str]:
     """An engine is slow to make, but keeps a little of every library until it goes itself: so each takes a few."""
     try:
-        return _PLACES.pop()
+        return _FREE_DYLIBS.pop()
     except IndexError:
         # LLVM's older linker maps each section by itself, and aborts if a huge array comes between two of them.
         engine = binding().create_lljit_compiler(use_jit_link=True)
-        _PLACES.extend((engine, f"hlow{i}") for i in range(1, _LIBRARIES_TO_AN_ENGINE))
+        _FREE_DYLIBS.extend((engine, f"hlow{i}") for i in range(1, _LIBRARIES_TO_AN_ENGINE))
         return engine, "hlow"
 
 
@@ -80,7 +80,7 @@ def objects_of(text: str, target: Target, *, optimise: bool = True) -> list[byte
     new = sorted((part for part in parts if not made[part]), key=lambda part: -part.cost)
     pending = iter(new)
 
-    def emit(part: Part) -> None:
+    def emit(part: Submodule) -> None:
         made[part] = emit_object(part.text, target, optimise=optimise and not part.is_cold)
         if part.is_outlined and optimise and len(_OUTLINED) < MOST_OUTLINED:
             _OUTLINED[part.text, target] = made[part]
@@ -89,13 +89,13 @@ def objects_of(text: str, target: Target, *, optimise: bool = True) -> list[byte
         while part := next(pending, None):
             emit(part)
 
-    with ExitStack() as helpers:
+    with ExitStack() as workers:
         try:
             for _ in new[1:threads]:
-                helpers.enter_context(in_background(emit_pending))
+                workers.enter_context(in_background(emit_pending))
             emit_pending()
         finally:
-            new.clear()  # after Ctrl-C, the others only finish the parts that they have begun
+            new.clear()  # after Ctrl-C, the others only finish the submodules that they have begun
     return list(made.values())
 
 

@@ -1,4 +1,4 @@
-"""From LLVM text to machine code, for any target."""
+"""LLVM's passes and code generator: from text to an object file or assembly, for any target. In XLA: IrCompiler."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def _emit(text: str, target: Target, *, optimise: bool, is_object: bool) -> byte
             assert not is_invalid, error.value
             api.LLVMPY_DisposeString(error)  # an empty one
             if optimise or COLD not in text:
-                _tidy(module, machine)
+                _run_passes(module, machine)
             buffer = _unlocked("TargetMachineEmitToMemory")(machine, module, is_object, ctypes.c_char_p())
         finally:
             api.LLVMPY_ContextDispose(context)  # and with it the module
@@ -88,8 +88,8 @@ def _unlocked(name: str) -> Any:
     return getattr(binding().ffi.lib, f"LLVMPY_{name}")._cfn
 
 
-def _tidy(module: Any, machine: Any) -> None:
-    """Kernels come vectorised, hoisted and free of repeats: all that is left is to put variables in registers."""
+def _run_passes(module: Any, machine: Any) -> None:
+    """Kernels come vectorised, with CSE and LICM done: all that is left is to inline, and to promote allocas."""
     llvm = binding()
     passes = llvm.create_new_module_pass_manager()
     passes.add_always_inliner_pass()

@@ -1,4 +1,4 @@
-"""A small stand-in for C, in which the process-wide runtime is written.
+"""Runtime functions: a small stand-in for C, in which the thread pool, the allocator and the entry points are written.
 
 Each function is a Python one, `f(k: RuntimeFunction, *words)`, that emits it. Every argument and result is a 64-bit
 word, addresses too, which is how the C calling convention passes integers and pointers alike. `address_of(f)` compiles
@@ -33,13 +33,13 @@ class RuntimeFunction(Kernel):
 
     def __init__(self, unit: Unit, name: str, defined: dict[Function, str]) -> None:
         super().__init__(unit, name)
-        self.defined = defined  # the routines in this unit, and their symbols
+        self.defined = defined  # the runtime functions in this unit, and their symbols
 
     def word(self, x: Word) -> Value:
         return self.as_value(x, S64).cast(S64)
 
     def call(self, callee: Function | Value | str, *arguments: Word, returns: DType = S64) -> Value:
-        """Call a routine, an address, or the C function of this name. It must not be variadic."""
+        """Call a runtime function, an address, or the C function of this name. It must not be variadic."""
         words = [self.word(x) for x in arguments]
         if isinstance(callee, str):
             text = self.call_text(type_text(returns), f"@{callee}", *words)
@@ -54,7 +54,7 @@ class RuntimeFunction(Kernel):
         return self.symbol_of(function)
 
     def symbol_of(self, function: Function) -> Value:
-        """The address of a routine's copy in this unit."""
+        """The address of a runtime function's copy in this unit."""
         return self.address_named(f"@{define(self.unit, function, self.defined, type(self))}")
 
     def address_named(self, symbol: str) -> Value:
@@ -65,7 +65,6 @@ class RuntimeFunction(Kernel):
         return self.word(address)
 
     def return_(self, result: Word) -> None:
-        """Return from the routine."""
         self.ret(self.word(result))
 
     def return_if(self, condition: Value, result: Word) -> None:
@@ -103,7 +102,7 @@ class RuntimeFunction(Kernel):
         return self.here(PRED, 1, f"extractvalue {{i64, i1}} {pair.name}, 1")
 
     def stack(self, words: Word, align: int = 16) -> Value:
-        """Memory that lasts until the routine returns. Not for use in a loop."""
+        """Memory that lasts until the function returns. Not for use in a loop."""
         if isinstance(words, int):
             name = Pointer.stack(self, words * WORD, align).name
         else:
@@ -114,7 +113,7 @@ class RuntimeFunction(Kernel):
 def define(
     unit: Unit, function: Function, defined: dict[Function, str], kind: type[RuntimeFunction] = RuntimeFunction
 ) -> str:
-    """Add a routine to a unit, unless it is there, and give its symbol."""
+    """Add a runtime function to a unit, unless it is there, and give its symbol."""
     if function not in defined:
         defined[function] = f"hlow_{function.__name__.strip('_<>')}_{len(defined)}"
         k = kind(unit, defined[function], defined)
@@ -126,8 +125,8 @@ def define(
 
 
 def addresses_of(*functions: Function) -> list[int]:
-    """Where these routines are. Those that are new are compiled together, which is quicker than one by one."""
-    # Two threads may both compile one. That does no harm, since routines keep no state of their own.
+    """Where these functions are. Those that are new are compiled together, which is quicker than one by one."""
+    # Two threads may both compile a function. That does no harm, since they keep no state of their own.
     if new := [function for function in functions if function not in _ADDRESSES]:
         _compile(new)
     return [_ADDRESSES[function] for function in functions]

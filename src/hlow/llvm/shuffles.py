@@ -1,4 +1,4 @@
-"""Moving elements between lanes."""
+"""Vector shuffles: extracting, concatenating, interleaving, transposing in registers, and horizontal reduction."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ def _interleaved(rows: Sequence[Value], unit: int, span: int) -> list[Value]:
 def reduce_lanes(
     values: Sequence[Value], combine: Callable[[list[Value], list[Value]], Sequence[Value]], lanes: int = 1
 ) -> list[Value]:
-    """Combine the upper half of the lanes with the lower until `lanes` are left. Their ratio is a power of two."""
+    """A horizontal reduction: combine the upper half with the lower until `lanes` are left, so by a power of two."""
     while (half := values[0].lanes // 2) >= lanes:
         low, high = ([part(x, start, half) for x in values] for start in (0, half))
         values = [x.splat(half) for x in combine(low, high)]

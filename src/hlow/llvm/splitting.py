@@ -1,4 +1,4 @@
-"""One module's text as several, whose machine code can be generated at the same time and then linked.
+"""Module splitting, for parallel code generation: one module's text as several, to be linked. In LLVM: SplitModule.
 
 Each function goes to one part, and is declared in the others that call it. Whatever is inlined, constant or only
 declared is repeated in each part that needs it.
@@ -22,18 +22,18 @@ _LEAST_COLD = 20  # less costs no more among optimised functions than a thread a
 _COLD_COST = 0.25  # of a line that is not optimised
 
 
-class Part(NamedTuple):
+class Submodule(NamedTuple):
     text: str
     is_cold: bool = False
     is_outlined: bool = False
     cost: float = 0
 
 
-def split(text: str, most: int) -> list[Part]:
-    """A `Unit`'s text as at most `most` modules of like size, as many of cold code, and one for each subroutine."""
+def split(text: str, most: int) -> list[Submodule]:
+    """A `Unit`'s text as at most `most` modules of like size, as many of cold code, and one per outlined kernel."""
     head, *items = _ENTITY.split(text)
     if any(item.startswith("@") and not _CONSTANT.match(item) for item in items):
-        return [Part(text)]
+        return [Submodule(text)]
     entities = {_SYMBOL.findall(item, 0, 200)[0]: item for item in items}
     inlined = _inlined(text)
     headings = {s: x[: x.index(" {\n")] for s, x in entities.items() if x.startswith("define") and s not in inlined}
@@ -60,12 +60,14 @@ def split(text: str, most: int) -> list[Part]:
             return entities[symbol].replace("define internal", "define", 1)
         return _declaration(headings[symbol])
 
-    def part(own: dict[str, float]) -> Part:
-        symbols, first = sorted(set(own).union(*map(needs.__getitem__, own))), next(iter(own))
+    def part(own: dict[str, float]) -> Submodule:
+        symbols = sorted(set(own).union(*(needs[symbol] for symbol in own)))
         module = "\n".join([head, *(spelled(symbol, own) for symbol in symbols)])
-        return Part(module, own.keys() <= cold.keys(), OUTLINED in headings[first], sum(own.values()))
+        is_cold = own.keys() <= cold.keys()
+        is_outlined = OUTLINED in headings[next(iter(own))]
+        return Submodule(module, is_cold, is_outlined, sum(own.values()))
 
-    return [part(own) for own in groups if own] or [Part(text)]
+    return [part(own) for own in groups if own] or [Submodule(text)]
 
 
 def _declaration(heading: str) -> str:

@@ -1,10 +1,10 @@
-"""C structures, declared once, and read and written alike by Python and by routines.
+"""C structs, declared once, and read and written alike by Python and by runtime functions.
 
 class Pair(Struct):
     count = Field()
     kind = Field(S32)
 
-Pair(address).count += 1   # done now if `address` is a number, and emitted if it is a routine's value
+Pair(address).count += 1   # done now if `address` is a number, and emitted if it is a `Value`
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import ctypes
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
+from hlow.indexing.rounding import round_up
 from hlow.ir.dtypes import S32, S64, U8, DType
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, immortal
 from hlow.llvm.values import Value
@@ -29,12 +30,12 @@ class Struct:
 
     @classmethod
     def new(cls, **fields: int) -> Self:
-        """A record of zeros that lasts as long as this object."""
+        """A struct of zeros that lasts as long as this object."""
         memory = ctypes.create_string_buffer(cls.nbytes + CACHE_LINE)
-        record = cls(ctypes.addressof(memory) + -ctypes.addressof(memory) % CACHE_LINE)
-        vars(record)["memory"] = memory
-        record.fill(**fields)
-        return record
+        struct = cls(round_up(ctypes.addressof(memory), CACHE_LINE))
+        vars(struct)["memory"] = memory
+        struct.fill(**fields)
+        return struct
 
     @classmethod
     def forever(cls, **fields: int) -> Self:
@@ -43,10 +44,10 @@ class Struct:
     @classmethod
     def nth(cls, first: Word, number: Word) -> Self:
         """An element of an array of these."""
-        return cls(first + number * (cls.nbytes + -cls.nbytes % WORD))
+        return cls(first + number * round_up(cls.nbytes, WORD))
 
     def seen_by(self, k: RuntimeFunction) -> Self:
-        """This record, as a routine reads and writes it."""
+        """This struct, as a runtime function reads and writes it."""
         return type(self)(k.memory_at(self.address, self.nbytes))
 
     def fill(self, **fields: Word) -> None:
@@ -62,17 +63,17 @@ class Struct:
 
 
 class Bytes:
-    """Bytes within a record. Reading it gives their address."""
+    """Bytes within a struct. Reading it gives their address."""
 
     def __init__(self, nbytes: int, align: int = WORD) -> None:
         self.nbytes, self.align = nbytes, align
 
     def __set_name__(self, owner: type[Struct], name: str) -> None:
-        self.offset = owner.nbytes + -owner.nbytes % self.align
+        self.offset = round_up(owner.nbytes, self.align)
         owner.nbytes = self.offset + self.nbytes
 
-    def __get__(self, record: Struct | None, owner: type | None = None) -> Any:
-        return self if record is None else record.address + self.offset
+    def __get__(self, struct: Struct | None, owner: type | None = None) -> Any:
+        return self if struct is None else struct.address + self.offset
 
 
 class Field(Bytes):
@@ -82,18 +83,18 @@ class Field(Bytes):
         super().__init__(dtype.itemsize, align or dtype.itemsize)
         self.dtype, self.is_atomic = dtype, atomic
 
-    def __get__(self, record: Struct | None, owner: type | None = None) -> Any:
-        if record is None:
+    def __get__(self, struct: Struct | None, owner: type | None = None) -> Any:
+        if struct is None:
             return self
-        address = record.address + self.offset
+        address = struct.address + self.offset
         if isinstance(address, Value):
-            return _routine_of(address).load(address, self.dtype, atomic=self.is_atomic)
+            return _function_of(address).load(address, self.dtype, atomic=self.is_atomic)
         return _C_TYPES[self.dtype].from_address(address).value
 
-    def __set__(self, record: Struct, value: Word) -> None:
-        address = record.address + self.offset
+    def __set__(self, struct: Struct, value: Word) -> None:
+        address = struct.address + self.offset
         if isinstance(address, Value):
-            _routine_of(address).store(address, value, self.dtype, atomic=self.is_atomic)
+            _function_of(address).store(address, value, self.dtype, atomic=self.is_atomic)
         else:
             _C_TYPES[self.dtype].from_address(address).value = value
 
@@ -111,6 +112,6 @@ def words_at(address: int, count: int) -> list[int]:
     return (ctypes.c_int64 * count).from_address(address)[:] if count else []
 
 
-def _routine_of(value: Value) -> RuntimeFunction:
+def _function_of(value: Value) -> RuntimeFunction:
     assert isinstance(value.kernel, RuntimeFunction)
     return value.kernel

@@ -1,4 +1,4 @@
-"""What the passes and the emitters need to know about a processor."""
+"""What the passes and the emitters need to know about a processor. In XLA: TargetMachineFeatures."""
 
 from __future__ import annotations
 
@@ -37,7 +37,12 @@ class Target:
 def describe_cpu(triple: str, processor: str, features: frozenset[str], **sizes: int) -> Target:
     """An x86-64 or AArch64 processor. `sizes` may give `l1_bytes`, `l2_bytes` and `cores`."""
     is_x86 = triple.startswith("x86_64")
-    vector_bytes = 64 if "avx512bw" in features else 32 if "avx2" in features else 16
+    if "avx512bw" in features:
+        vector_bytes = 64
+    elif "avx2" in features:
+        vector_bytes = 32
+    else:
+        vector_bytes = 16
     return Target(
         triple=triple,
         processor=processor,

@@ -1,4 +1,4 @@
-"""Stopping a program that runs on another thread, where Ctrl-C cannot reach it. Its loops ask whether to go on."""
+"""Cooperative cancellation of a program on another thread, where Ctrl-C cannot reach it: its loops poll a flag."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A fork waits for other threads to finish compiling.
+"""Fork safety: a fork waits for other threads to finish compiling.
 
 Only the thread that forks lives on in the child. A lock that another held, in LLVM, in an import or in hlow, would
 stay held for ever.

@@ -1,4 +1,4 @@
-"""How much of the machine this process may use."""
+"""How much of the machine this process may use: its CPU affinity, and its cgroups' quotas of processors and memory."""
 
 from __future__ import annotations
 
@@ -45,9 +45,12 @@ def _groups(root: Path) -> Iterator[Path]:
     """The folders of this process's control groups, of either version, and of all that hold them."""
     for line in _text(root / "proc/self/cgroup").strip().splitlines():
         _, controllers, path = line.split(":", 2)
-        group, wanted = Path(path.lstrip("/")), {"cpu", "memory"} & set(controllers.split(","))
+        group = Path(path.lstrip("/"))
+        wanted = {"cpu", "memory"} & set(controllers.split(","))
+        if controllers and not wanted:  # version 2 names none
+            continue
         # Version 1 mounts controllers under their joint name, in any order, and usually links each one's name to that.
-        for mount in {controllers, *wanted} if wanted or not controllers else ():
+        for mount in {controllers, *wanted}:
             yield from (root / "sys/fs/cgroup" / mount / each for each in (group, *group.parents))
 
 

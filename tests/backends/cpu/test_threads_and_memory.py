@@ -9,7 +9,7 @@ from support.programs_by_hand import builtin_for
 
 from hlow import DeviceError
 from hlow.backends.cpu.runtime.abi import Slot
-from hlow.backends.cpu.runtime.memory import RECYCLER, allocate, release, trim
+from hlow.backends.cpu.runtime.allocator import ALLOCATOR, allocate, release, trim
 from hlow.ir import DType, Shape
 from hlow.llvm.runtime_functions import WORD, address_of
 
@@ -69,8 +69,8 @@ def test_flushing_holds_on_every_thread_for_one_call_only():
         assert (np.array([5e-324]) * 2).view(np.int64) == 2
 
 
-def native(routine):
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address_of(routine))
+def native(function):
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address_of(function))
 
 
 def test_blocks_are_aligned_and_as_large_as_asked():
@@ -96,26 +96,26 @@ def test_a_result_is_recycled_only_once_nothing_views_it():
     assert run()[0].ctypes.data == address
 
 
-def test_the_recycler_holds_no_more_than_its_limit():
+def test_the_allocator_holds_no_more_than_its_limit():
     native(trim)(0)
-    limit, RECYCLER.limit = RECYCLER.limit, 1 << 20
+    limit, ALLOCATOR.limit = ALLOCATOR.limit, 1 << 20
     try:
         for block in [native(allocate)(100_000 * n) for n in range(1, 20)]:
             native(release)(block)
-            assert 0 < RECYCLER.held <= 1 << 20
+            assert 0 < ALLOCATOR.held <= 1 << 20
     finally:
-        RECYCLER.limit = limit
+        ALLOCATOR.limit = limit
 
 
-def test_a_child_does_not_inherit_a_locked_recycler():
+def test_a_child_does_not_inherit_a_locked_allocator():
     script = """
         import os, numpy as np, hlow
-        from hlow.backends.cpu.runtime.memory import RECYCLER
+        from hlow.backends.cpu.runtime.allocator import ALLOCATOR
 
         run = hlow.compile("y = negate(f32[9000] parameter(0))")
-        RECYCLER.lock = 1  # as if another thread were changing its lists
+        ALLOCATOR.lock = 1  # as if another thread were changing its lists
         if os.fork() == 0:
-            print(RECYCLER.lock or run(np.ones(9000, np.float32))[0].sum(), flush=True)
+            print(ALLOCATOR.lock or run(np.ones(9000, np.float32))[0].sum(), flush=True)
             os._exit(0)
         os.wait()
     """
@@ -131,10 +131,10 @@ def test_running_out_of_memory_is_an_error(outputs, scratch):
 
 def test_a_block_beyond_what_the_process_may_have_is_refused_before_it_is_touched():
     run = builtin_for(lambda k, context, inputs, outputs, scratch: 0, [], [Shape(DType.U8, (1 << 24,))])
-    largest, RECYCLER.largest = RECYCLER.largest, 1 << 23
+    largest, ALLOCATOR.largest = ALLOCATOR.largest, 1 << 23
     try:
         with pytest.raises(DeviceError, match="out of memory"):
             run()
     finally:
-        RECYCLER.largest = largest
+        ALLOCATOR.largest = largest
     assert run()[0].size == 1 << 24

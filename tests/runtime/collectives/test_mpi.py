@@ -63,9 +63,9 @@ print("checked;")
 
 OVERLAP = """
 import threading
-from hlow.runtime.collectives.link import Link
+from hlow.runtime.collectives.communicator import Communicator
 
-has_worked, complete = threading.Event(), Link._complete
+has_worked, complete = threading.Event(), Communicator._complete
 hlow.register_custom_call("work", lambda x: has_worked.set() or x)
 add = collectives.reducer("add", np.float32)
 run = hlow.compile(f'''
@@ -74,7 +74,7 @@ run = hlow.compile(f'''
     z = all-reduce(w), {add}
     ROOT t = tuple(f32[40000] all-reduce-done(s), z)''')
 big = np.arange(40000, dtype=np.float32)
-Link._complete = lambda *arguments: has_worked.wait() and complete(*arguments)
+Communicator._complete = lambda *arguments: has_worked.wait() and complete(*arguments)
 y, z = run(big * (rank + 1), x)
 assert (y == 3 * big).all() and (z == 2 * x).all()
 print("checked;")

@@ -7,7 +7,7 @@ from support import collectives
 from support.collectives import reducer
 
 import hlow
-from hlow.runtime.collectives.link import Link
+from hlow.runtime.collectives.communicator import Communicator
 
 ADD = reducer("add", np.float32)
 X = np.float32([1, 2])
@@ -19,14 +19,15 @@ def of_x(text):
 
 @pytest.fixture
 def moved(monkeypatch):
-    """The transfers that replica 0 does."""
-    seen, original = [], Link._complete
+    """The collectives that replica 0 does."""
+    seen, original = [], Communicator._complete
 
-    def complete(link, transfer, *arrays):
-        seen.extend([transfer] * (link.number == 0))
-        return original(link, transfer, *arrays)
+    def complete(communicator, collective, *arrays):
+        if communicator.number == 0:
+            seen.append(collective)
+        return original(communicator, collective, *arrays)
 
-    monkeypatch.setattr(Link, "_complete", complete)
+    monkeypatch.setattr(Communicator, "_complete", complete)
     return seen
 
 
@@ -146,18 +147,18 @@ def test_small_all_reduces_are_combined_unless_one_needs_another(moved):
                d = all-reduce(x), {reducer("max", np.float32)}   ROOT t = tuple(a, b, c, d)"""
     results = hlow.compile(of_x(text), replicas=2).run_replicas([[X], [2 * X]])
     np.testing.assert_array_equal(results, [[3 * X, -3 * X, 9 * X * X, 2 * X]] * 2)
-    assert sorted(transfer.size for transfer in moved) == [2, 2, 4]
+    assert sorted(collective.size for collective in moved) == [2, 2, 4]
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
 def test_work_goes_on_between_start_and_done(device, hook, monkeypatch):
-    has_worked, original = threading.Event(), Link._complete
+    has_worked, original = threading.Event(), Communicator._complete
 
     def complete_after_the_work(*arguments):
         assert has_worked.wait(300)
         return original(*arguments)
 
-    monkeypatch.setattr(Link, "_complete", complete_after_the_work)
+    monkeypatch.setattr(Communicator, "_complete", complete_after_the_work)
     hook(lambda x: has_worked.set() or x)
     text = f"""big = f32[40000] parameter(1)   s = f32[40000] all-reduce-start(big), {ADD}
                h = f32[2] custom-call(x), custom_call_target="hook"

@@ -1,4 +1,4 @@
-"""What the math functions are built from."""
+"""What the math functions are built from: Horner's rule, split constants, error-free sums and sign bits."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494")
 
 
-class Layout(NamedTuple):
+class FloatFormat(NamedTuple):
     mantissa_bits: int
     bias: int
 
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
         return 1.5 * 2.0**self.mantissa_bits
 
 
-LAYOUTS = {F32: Layout(23, 127), F64: Layout(52, 1023)}
+FORMATS = {F32: FloatFormat(23, 127), F64: FloatFormat(52, 1023)}
 
 
 def pieces(number: Fraction, *widths: int) -> list[float]:
@@ -48,6 +48,7 @@ def fused(x: Value, y: Value | float, z: Value | float) -> Value:
 
 
 def polynomial(x: Value, table: Mapping[DType, Sequence[float]]) -> Value:
+    """By Horner's rule."""
     *lower, highest = table[x.dtype]
     total = x.kernel.constant(highest, x.dtype)
     for coefficient in reversed(lower):
@@ -60,8 +61,8 @@ def raw(x: Value) -> Value:
 
 
 def as_exponent(rounded: Value) -> Value:
-    """The float whose biased exponent is the whole number that `Layout.rounder` left in the lowest bits."""
-    return (raw(rounded) << LAYOUTS[rounded.dtype].mantissa_bits).bitcast(rounded.dtype)
+    """The float whose biased exponent is the whole number that `FloatFormat.rounder` left in the lowest bits."""
+    return (raw(rounded) << FORMATS[rounded.dtype].mantissa_bits).bitcast(rounded.dtype)
 
 
 def sign_bit(x: Value) -> Value:
@@ -73,7 +74,7 @@ def flipped(x: Value, sign: Value) -> Value:
     return (raw(x) ^ sign).bitcast(x.dtype)
 
 
-def sum_and_error(large: Value, small: Value) -> tuple[Value, Value]:
-    """A rounded sum, and exactly what it lost. `large` is zero, or at least as large as `small`."""
+def fast_two_sum(large: Value, small: Value) -> tuple[Value, Value]:
+    """Dekker's: a rounded sum, and exactly what it lost. `large` is zero, or at least as large as `small`."""
     total = large + small
     return total, (large - total) + small

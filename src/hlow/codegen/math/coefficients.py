@@ -1,4 +1,4 @@
-"""Polynomials, lowest power first. Written by tools/fit_polynomials.py."""
+"""Minimax polynomials, lowest power first. Written by tools/fit_polynomials.py."""
 
 from hlow.ir.dtypes import F32, F64
 

@@ -1,4 +1,4 @@
-"""exp, and the functions made from it. Each takes x = n log(2) + r, and a polynomial in r."""
+"""exp and its kin. Each is a Cody-Waite range reduction, x = n log(2) + r, and a minimax polynomial in r."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 
 from hlow.codegen.convert import bits_of
 from hlow.codegen.math import coefficients
-from hlow.codegen.math.basics import LAYOUTS, LN2, as_exponent, flipped, multiply_add, pieces, polynomial, raw, sign_bit
+from hlow.codegen.math.basics import FORMATS, LN2, as_exponent, flipped, multiply_add, pieces, polynomial, raw, sign_bit
 from hlow.ir.dtypes import F32, F64
 from hlow.llvm.values import Value
 
@@ -16,7 +16,8 @@ LN2_PIECES = {F32: pieces(LN2, 15, 24), F64: pieces(LN2, 41, 53)}
 
 def exp(x: Value, low: Value | None = None, *, is_nonpositive: bool = False) -> Value:
     """exp(x + low), where `low` holds bits beyond the last of `x`."""
-    k, (mantissa_bits, bias) = x.kernel, LAYOUTS[x.dtype]
+    k = x.kernel
+    mantissa_bits, bias = FORMATS[x.dtype]
     # 2^n is applied as two factors, since it may be out of range. At the lower limit one of them is exactly zero,
     # which spares the common exp(-inf) a slow underflow.
     headroom = mantissa_bits + 1
@@ -33,7 +34,8 @@ def exp(x: Value, low: Value | None = None, *, is_nonpositive: bool = False) -> 
 
 
 def expm1(x: Value) -> Value:
-    k, (mantissa_bits, bias) = x.kernel, LAYOUTS[x.dtype]
+    k = x.kernel
+    mantissa_bits, bias = FORMATS[x.dtype]
     inside = k.min((bias + 1.25) * math.log(2), k.max(-mantissa_bits, x))
     half = _scaled_expm1(inside, -1)  # 2^n itself may overflow when the result does not
     return k.select(abs(x) < 2.0 ** -(mantissa_bits + 2), x, half + half)
@@ -45,7 +47,7 @@ def logistic(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    size = x.kernel.min(LAYOUTS[x.dtype].mantissa_bits / 2, abs(x))
+    size = x.kernel.min(FORMATS[x.dtype].mantissa_bits / 2, abs(x))
     grown = _scaled_expm1(size + size)
     return flipped(grown / (grown + 2), sign_bit(x))
 
@@ -58,7 +60,7 @@ def erf(x: Value) -> Value:
 
 def _reduced(x: Value, offset: int) -> tuple[Value, Value]:
     """r, and a float that has n + offset in its lowest bits."""
-    rounder = LAYOUTS[x.dtype].rounder + offset
+    rounder = FORMATS[x.dtype].rounder + offset
     rounded = multiply_add(x, 1 / math.log(2), rounder)
     for piece in LN2_PIECES[x.dtype]:
         x = multiply_add(rounded - rounder, -piece, x)
@@ -67,6 +69,6 @@ def _reduced(x: Value, offset: int) -> tuple[Value, Value]:
 
 def _scaled_expm1(x: Value, exponent: int = 0) -> Value:
     """(exp(x) - 1) * 2^exponent, where exp(x) * 2^exponent is a normal number."""
-    r, n = _reduced(x, LAYOUTS[x.dtype].bias + exponent)
+    r, n = _reduced(x, FORMATS[x.dtype].bias + exponent)
     scale = as_exponent(n)
     return multiply_add(multiply_add(r * r, polynomial(r, coefficients.EXP), r), scale, scale - 2.0**exponent)

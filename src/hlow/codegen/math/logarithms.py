@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from hlow.codegen.math import coefficients
-from hlow.codegen.math.basics import LAYOUTS, fused, multiply_add, pieces, polynomial, raw, sum_and_error
+from hlow.codegen.math.basics import FORMATS, fast_two_sum, fused, multiply_add, pieces, polynomial, raw
 from hlow.codegen.math.exponentials import LN2_PIECES
 from hlow.llvm.values import Value
 
@@ -19,7 +19,8 @@ def log(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    k, (mantissa_bits, bias), whole = x.kernel, LAYOUTS[x.dtype], x + 1
+    k, whole = x.kernel, x + 1
+    mantissa_bits, bias = FORMATS[x.dtype]
     biased = _centred(whole) >> mantissa_bits
     # 1 + x has lost bits of x, so f = x / 2^e - (1 - 1 / 2^e). The last term may be subnormal, but not four times it.
     shift = (biased - bias) << mantissa_bits
@@ -38,22 +39,23 @@ def extended_log(x: Value, *, is_finest: bool) -> tuple[Value, Value]:
     square = s * s
     cube, tail = square * s, polynomial(square, coefficients.LOG_TAIL)
     ln2, ln2_low = LN2_PIECES[x.dtype]
-    high, low = sum_and_error(exponent * ln2, s + s)
+    high, low = fast_two_sum(exponent * ln2, s + s)
     low = multiply_add(s_low, multiply_add(square, 2, 2), multiply_add(exponent, ln2_low, low))
     if not is_finest:
-        return sum_and_error(high, multiply_add(cube, multiply_add(tail, square, 2 / 3), low))
-    precision = LAYOUTS[x.dtype].mantissa_bits + 1
+        return fast_two_sum(high, multiply_add(cube, multiply_add(tail, square, 2 / 3), low))
+    precision = FORMATS[x.dtype].mantissa_bits + 1
     third, third_low = pieces(Fraction(2, 3), precision, precision)
     cube_low = multiply_add(fused(s, s, -square), s, fused(square, s, -cube))
     term = cube * third
     term_low = multiply_add(cube_low, third, fused(cube, third, -term))
-    high, lost = sum_and_error(high, term)
-    return sum_and_error(high, multiply_add(cube, multiply_add(tail, square, third_low), low + (lost + term_low)))
+    high, lost = fast_two_sum(high, term)
+    return fast_two_sum(high, multiply_add(cube, multiply_add(tail, square, third_low), low + (lost + term_low)))
 
 
 def decomposed(x: Value) -> tuple[Value, Value]:
     """m and e such that a positive x is m 2^e, with m between the square roots of 1/2 and 2."""
-    k, (mantissa_bits, bias) = x.kernel, LAYOUTS[x.dtype]
+    k = x.kernel
+    mantissa_bits, bias = FORMATS[x.dtype]
     is_subnormal, scale = x < 2.0 ** (1 - bias), 2.0**mantissa_bits
     bits = _centred(k.select(is_subnormal, x * scale, x))
     mantissa = ((bits & ((1 << mantissa_bits) - 1)) + _bits_of_number(math.sqrt(0.5), x)).bitcast(x.dtype)
@@ -85,4 +87,4 @@ def _centred(x: Value) -> Value:
 
 def _offset_float(whole: Value, like: Value) -> Value:
     """2^mantissa_bits plus a small whole number. AVX2 cannot convert 64-bit integers."""
-    return (whole | _bits_of_number(2.0 ** LAYOUTS[like.dtype].mantissa_bits, like)).bitcast(like.dtype)
+    return (whole | _bits_of_number(2.0 ** FORMATS[like.dtype].mantissa_bits, like)).bitcast(like.dtype)

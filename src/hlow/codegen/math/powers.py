@@ -10,7 +10,7 @@ import numpy as np
 
 from hlow.codegen.integers import whole_power
 from hlow.codegen.math import coefficients
-from hlow.codegen.math.basics import LAYOUTS, as_exponent, flipped, fused, multiply_add, polynomial, sign_bit
+from hlow.codegen.math.basics import FORMATS, as_exponent, flipped, fused, multiply_add, polynomial, sign_bit
 from hlow.codegen.math.exponentials import exp
 from hlow.codegen.math.logarithms import decomposed, extended_log, with_edges
 from hlow.ir.dtypes import F32
@@ -21,7 +21,8 @@ def power(x: Value, y: Value) -> Value:
     """C's pow."""
     if y.constant is not None and math.isfinite(y.constant):
         return _constant_power(x, float(np.asarray(y.constant, y.dtype.numpy)))
-    k, (x, y) = x.kernel, x.kernel.unify(x, y)
+    k = x.kernel
+    x, y = k.unify(x, y)
     size = k.select(y.eq(0) | abs(x).eq(1), 1, _positive_power(abs(x), y, is_finest=True))
     is_whole, half = k.intrinsic("trunc", y).eq(y), y * 0.5
     is_odd = is_whole & k.intrinsic("trunc", half).ne(half)
@@ -33,14 +34,14 @@ def rsqrt(x: Value) -> Value:
 
 
 def cbrt(x: Value) -> Value:
-    k, layout = x.kernel, LAYOUTS[x.dtype]
+    k, form = x.kernel, FORMATS[x.dtype]
     mantissa, exponent = decomposed(abs(x))
-    rounder = layout.rounder + layout.bias
+    rounder = form.rounder + form.bias
     third = multiply_add(exponent, 1 / 3, rounder)
     rest = multiply_add(third - rounder, -3, exponent)
     w = mantissa * as_exponent(rest + rounder)
     root = polynomial(w, coefficients.CBRT)
-    for _ in range(2 if x.dtype is F32 else 3):  # Newton's steps
+    for _ in range(2 if x.dtype is F32 else 3):  # Newton's method
         square = root * root
         root += multiply_add(-square, root, w) / (square * 3)
     return k.select((abs(x) > 0) & (abs(x) < np.inf), flipped(root * as_exponent(third), sign_bit(x)), x)

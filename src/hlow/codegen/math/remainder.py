@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hlow.codegen.math.basics import LAYOUTS, fused
+from hlow.codegen.math.basics import FORMATS, fused
 from hlow.llvm.builder import kernel_of
 from hlow.llvm.values import Value
 
@@ -13,7 +13,7 @@ def remainder(x: Value, y: Value) -> Value:
     """Long division, a float's worth of quotient at a time. What a rounded quotient leaves is always a float."""
     k = kernel_of(x)
     x, y = k.unify(x, y)
-    divisor, leap = abs(y), 2.0 ** (LAYOUTS[x.dtype].bias - 1)
+    divisor, leap = abs(y), 2.0 ** (FORMATS[x.dtype].bias - 1)
     rest = k.variable(k.select((abs(x) < np.inf) & (divisor > 0), abs(x), np.nan))
     with k.repeat() as leave_if:
         current, step = rest.get(), divisor

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from hlow.codegen.convert import bits_of
 from hlow.codegen.math import coefficients
-from hlow.codegen.math.angles import reduced
-from hlow.codegen.math.basics import LAYOUTS, PI, flipped, multiply_add, pieces, polynomial, sign_bit
+from hlow.codegen.math.basics import FORMATS, PI, flipped, multiply_add, pieces, polynomial, sign_bit
+from hlow.codegen.math.range_reduction import reduced
 from hlow.llvm.values import Value
 
 
@@ -19,13 +19,16 @@ def cos(x: Value) -> Value:
 
 
 def tan(x: Value) -> Value:
-    k, (r, quadrant) = x.kernel, reduced(x)
-    r_cot_r, is_odd = multiply_add(polynomial(r * r, coefficients.COT), r * r, 1), _is_odd(quadrant)
+    k = x.kernel
+    r, quadrant = reduced(x)
+    r_cot_r = multiply_add(polynomial(r * r, coefficients.COT), r * r, 1)
+    is_odd = _is_odd(quadrant)
     return k.select(is_odd, -r_cot_r, r) / k.select(is_odd, r, r_cot_r)
 
 
 def atan2(y: Value, x: Value) -> Value:
-    k, (y, x) = y.kernel, y.kernel.unify(y, x)
+    k = y.kernel
+    y, x = k.unify(y, x)
     rise, run = abs(y), abs(x)
     is_steep, is_left = rise > run, bits_of(x) < 0
     t = k.select(is_steep, run, rise) / k.select(is_steep, rise, run)
@@ -33,7 +36,8 @@ def atan2(y: Value, x: Value) -> Value:
     angle = multiply_add(t * t * t, polynomial(t * t, coefficients.ATAN), t)
     right_angles = k.select(is_steep, 1, k.select(is_left, k.constant(2, x.dtype), 0))
     angle = k.select(is_steep ^ is_left, -angle, angle)
-    for piece in reversed(pieces(PI / 2, *[LAYOUTS[x.dtype].mantissa_bits + 1] * 2)):
+    precision = FORMATS[x.dtype].mantissa_bits + 1
+    for piece in reversed(pieces(PI / 2, precision, precision)):
         angle = multiply_add(right_angles, piece, angle)
     return flipped(angle, sign_bit(y))
 

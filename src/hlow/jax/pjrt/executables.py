@@ -10,8 +10,8 @@ from typing import Any
 
 from hlow.api.executable import Executable, replica_on
 from hlow.backends.backend import Runner
+from hlow.backends.cpu.runtime.allocator import LARGEST
 from hlow.backends.cpu.runtime.loader import array_at
-from hlow.backends.cpu.runtime.memory import LARGEST
 from hlow.driver import Build, Input
 from hlow.ir import DType, Module, Shape
 from hlow.jax.modules import Lowered

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from hlow.backends.cpu.runtime.memory import allocate, release
+from hlow.backends.cpu.runtime.allocator import allocate, release
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.errors import DeviceError
 from hlow.llvm.runtime_functions import Function, RuntimeFunction, address_of

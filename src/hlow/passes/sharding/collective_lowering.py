@@ -1,9 +1,9 @@
-"""Collectives as transfers of flat arrays, with ordinary ops around them to rearrange and to reduce.
+"""Lower HLO's collectives to primitive ones on flat arrays, with ordinary ops around them to rearrange and to reduce.
 
 Before:
     y = f32[6] reduce-scatter(x), dimensions={0}, to_apply=f      // on two devices
 After:
-    t = f32[12] host-call(x)                                      // an exchange
+    t = f32[12] host-call(x)                                      // an all-to-all
     y = f32[6] map(t[0:6], t[6:12]), to_apply=f
 
 So any reducer works on any type, and is compiled like the rest of the program.
@@ -22,31 +22,31 @@ from hlow.ir.dtypes import F32, S32
 from hlow.ir.rewrite import map_callees
 from hlow.ir.slices import window_at
 from hlow.passes.sharding import primitives
-from hlow.passes.sharding.collective_scheduling import combine_all_reduces, overlap_transfers
-from hlow.passes.sharding.primitives import Transfer
+from hlow.passes.sharding.collective_scheduling import combine_all_reduces, overlap_collectives
+from hlow.passes.sharding.primitives import Collective
 from hlow.passes.sharding.replica_groups import Groups, chains_of, device_groups
 
 ACROSS_DEVICES = frozenset([*COLLECTIVES, Op.REPLICA_ID, Op.PARTITION_ID])
-_MOST_GATHERED = 1 << 16  # bytes; above this, two transfers that move less are quicker than one
+_MOST_GATHERED = 1 << 16  # bytes; above this, a reduce-scatter and an all-gather beat one larger all-gather
 
 
 @dataclass
-class Lowering:
+class CollectiveLowering:
     program: str
     partitioning: Partitioning
     reduces: Callable[[Op, DType], bool]
-    target: str = primitives.TRANSFER  # any other works on a device's own memory, and writes no zeros
+    target: str = primitives.COLLECTIVE  # any other works on a device's own memory, and writes no zeros
 
     def __post_init__(self) -> None:
-        self.transfers: list[Transfer] = []
+        self.collectives: list[Collective] = []
 
     def computation(self, old: Computation) -> Computation:
-        """A normalised computation, with its transfers as side effects: every device then does them in one order."""
+        """A normalised computation, with its collectives as side effects: every device then does them in one order."""
         old = combine_all_reduces(old, self.partitioning)
         new: dict[Node, Node] = {x: x for x in old.parameters}
         for node in old.nodes[len(old.parameters) :]:
             new[node] = self._lowered(node.with_operands(new[x] for x in node.operands))
-        return overlap_transfers(Computation(old.name, old.parameters, new[old.root], new.values()))
+        return overlap_collectives(Computation(old.name, old.parameters, new[old.root], new.values()))
 
     def _lowered(self, node: Node) -> Node:
         if node.op in (Op.LOOP, Op.SWITCH):
@@ -60,7 +60,7 @@ class Lowering:
             return primitives.device_number(node).apply(Op.REMAINDER, self.partitioning.partitions)
         if node.op not in COLLECTIVES:
             return node
-        results = _Collective(self, node).results()
+        results = _Expansion(self, node).results()
         if [x.type for x in results] != list(node.type.leaves()):
             found = build.tuple_unless_one(results).type
             raise ShapeError(f"with its groups, this {node.op} gives {found}, not {node.type}", node.span)
@@ -74,8 +74,8 @@ def _refuse_in_callees(node: Node) -> None:
         _refuse_in_callees(inner)
 
 
-class _Collective:
-    def __init__(self, lowering: Lowering, node: Node) -> None:
+class _Expansion:
+    def __init__(self, lowering: CollectiveLowering, node: Node) -> None:
         self.lowering, self.node = lowering, node
         self.groups: Groups = device_groups(node, lowering.partitioning)
         self.rings: Dims = ()
@@ -89,38 +89,41 @@ class _Collective:
         node = self.node
         match node.op:
             case Op.COLLECTIVE_PERMUTE:
-                return [self.moved("shift", x) for x in node.operands]
+                return [self.primitive("permute", x) for x in node.operands]
             case Op.COLLECTIVE_BROADCAST:
-                return [self.moved("broadcast", x) for x in node.operands]
+                return [self.primitive("broadcast", x) for x in node.operands]
             case Op.ALL_REDUCE:
                 return [self.all_reduced(x) for x in node.operands]
         if not self.is_even:
             raise ShapeError(f"the groups of {node.op} must all be of one size", node.span)
         if not node.attrs["dimensions"]:
-            return self.dealt_out()
+            return self.tuple_all_to_all()
         (axis,) = node.attrs["dimensions"]
         if node.op is Op.ALL_GATHER:
-            return [_joined(self.gathered(x), axis) for x in node.operands]
-        pieces = [self.moved("exchange", self.split(x, axis)) for x in node.operands]
-        return [_joined(x, axis) if node.op is Op.ALL_TO_ALL else self.folded(x) for x in pieces]
+            return [_joined(self.all_gathered(x), axis) for x in node.operands]
+        pieces = [self.primitive("all-to-all", self.split(x, axis)) for x in node.operands]
+        return [_joined(x, axis) if node.op is Op.ALL_TO_ALL else self.tree_reduced(x) for x in pieces]
 
-    def moved(self, kind: str, x: Node, dims: Dims | None = None) -> Node:
+    def primitive(self, kind: str, x: Node, dims: Dims | None = None, reducer: str = "") -> Node:
+        """A call of the communicator on `x`, flattened. Its result has `dims`, or else those of `x`."""
+        lowering = self.lowering
         dims = x.dims if dims is None else dims
-        is_alone = self.count == 1 and len(self.groups) == self.lowering.partitioning.devices
+        target, devices = lowering.target, lowering.partitioning.devices
+        is_alone = self.count == 1 and len(self.groups) == devices
         if is_alone or not x.shape.size:
             return build.reshape(x, dims)
-        transfer = Transfer(self.lowering.program, kind, self.groups, str(x.dtype), x.shape.size, self.rings)
-        self.lowering.transfers.append(transfer)
-        target, operands, aliases = self.lowering.target, [build.reshape(x, [x.shape.size])], []
-        if target != primitives.TRANSFER and transfer.leaves_zeros(self.lowering.partitioning.devices):
-            operands.append(build.full(transfer.result, 0))
+        collective = Collective(lowering.program, kind, self.groups, str(x.dtype), x.shape.size, self.rings, reducer)
+        lowering.collectives.append(collective)
+        operands, aliases = [build.reshape(x, [x.shape.size])], []
+        if target != primitives.COLLECTIVE and collective.leaves_zeros(devices):
+            operands.append(build.full(collective.result, 0))
             aliases.append(Alias((0,), 1, ()))
-        results = [transfer.result]
-        call = primitives.call(target, operands, results, self.node, transfer.text, output_to_operand_aliasing=aliases)
+        results, config = [collective.result], collective.text
+        call = primitives.call(target, operands, results, self.node, config, output_to_operand_aliasing=aliases)
         return build.reshape(build.element(call, 0), dims)
 
-    def gathered(self, x: Node) -> Node:
-        return self.moved("gather", x, (self.count, *x.dims))
+    def all_gathered(self, x: Node) -> Node:
+        return self.primitive("all-gather", x, (self.count, *x.dims))
 
     def split(self, x: Node, axis: int) -> Node:
         """A piece for each member, along a new first axis."""
@@ -129,26 +132,27 @@ class _Collective:
         pieces = build.reshape(x, (*x.dims[:axis], self.count, x.dims[axis] // self.count, *x.dims[axis + 1 :]))
         return build.transpose(pieces, [axis, *range(axis), *range(axis + 1, len(pieces.dims))])
 
-    def dealt_out(self) -> list[Node]:
+    def tuple_all_to_all(self) -> list[Node]:
         operands = self.node.operands
         if len(operands) != self.count or len({x.type for x in operands}) > 1:
             message = f"this all-to-all needs {self.count} operands of one type, one for each member of a group"
             raise ShapeError(message, self.node.span)
-        pieces = self.moved("exchange", build.stack(operands, 0))
+        pieces = self.primitive("all-to-all", build.stack(operands, 0))
         return [build.reshape(build.slice_along(pieces, 0, i, i + 1), x.dims) for i, x in enumerate(operands)]
 
     def all_reduced(self, x: Node) -> Node:
         op, size = _only_op(self.node.attrs["to_apply"]), x.shape.size
         if op and self.lowering.reduces(op, x.dtype):
-            return self.moved(op.text, x)
+            return self.primitive("all-reduce", x, reducer=op.text)
         if x.shape.nbytes * self.count <= _MOST_GATHERED or not self.is_even:
-            return self.folded(self.gathered(x))
+            return self.tree_reduced(self.all_gathered(x))
         padded = build.pad(build.reshape(x, [size]), 0, [(0, -size % self.count, 0)])
-        whole = self.gathered(self.folded(self.moved("exchange", self.split(padded, 0))))
+        scattered = self.tree_reduced(self.primitive("all-to-all", self.split(padded, 0)))  # a reduce-scatter
+        whole = self.all_gathered(scattered)
         return build.reshape(build.slice_along(build.reshape(whole, padded.dims), 0, 0, size), x.dims)
 
-    def folded(self, stacked: Node) -> Node:
-        """Combine the members' arrays, neighbours first, so that the reducer need not commute."""
+    def tree_reduced(self, stacked: Node) -> Node:
+        """Combine the members' arrays in a tree, neighbours first, so that the reducer need not commute."""
         reducer, dims = self.node.attrs["to_apply"], stacked.dims[1:]
         rows = build.reshape(stacked, [self.count, stacked.shape.size // self.count])
         if stacked.dtype.is_narrow_float and _only_op(reducer) is Op.ADD:
@@ -159,7 +163,8 @@ class _Collective:
             pairs = make(Op.MAP, left, right, to_apply=reducer, dimensions=(0, 1))
             if not self.is_even:
                 pairs = build.select((build.iota(pairs.dims, 0) * 2 + 1) * width < self.own_count(), pairs, left)
-            rows = build.concatenate([pairs, *[build.slice_along(rows, 0, count - 1, count)] * (count % 2)], 0)
+            unpaired = [build.slice_along(rows, 0, count - 1, count)] if count % 2 else []
+            rows = build.concatenate([pairs, *unpaired], 0)
             width *= 2
         return build.convert(build.reshape(rows, dims), stacked.dtype)
 
@@ -178,6 +183,6 @@ def _only_op(reducer: Computation) -> Op | None:
 def _joined(stacked: Node, axis: int) -> Node:
     """The members' arrays, end to end along `axis`."""
     count, *dims = stacked.dims
-    beside = build.transpose(stacked, [*range(1, axis + 1), 0, *range(axis + 1, len(stacked.dims))])
+    transposed = build.transpose(stacked, [*range(1, axis + 1), 0, *range(axis + 1, len(stacked.dims))])
     dims[axis] *= count
-    return build.reshape(beside, dims)
+    return build.reshape(transposed, dims)

@@ -1,4 +1,7 @@
-"""When transfers happen. Both passes look only at the program, so that every device comes to the same order."""
+"""Combining all-reduces, and making collectives asynchronous. In XLA: AllReduceCombiner and AsyncCollectiveCreator.
+
+Both passes look only at the program, so that every device comes to the same order.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from hlow.ir import Computation, Node, Op, Partitioning, build, make
 from hlow.passes.sharding import primitives
 from hlow.passes.sharding.replica_groups import device_groups
 
-_SMALL = 1 << 16  # bytes: a transfer of less takes about as long as one of nothing
+_SMALL = 1 << 16  # bytes: a collective of less takes about as long as one of nothing
 _LONG_OPS = (Op.DOT, Op.RAGGED_DOT, Op.CONVOLUTION, Op.FFT, Op.SORT, Op.LIBRARY_CALL, Op.LOOP, Op.SWITCH)
 _LONG_COST = 1 << 20
 
@@ -96,11 +99,11 @@ def _all_reduced_together(like: Node, arrays: Sequence[Node]) -> list[Node]:
     ]
 
 
-def overlap_transfers(old: Computation) -> Computation:
-    """Split each large transfer that has other work to go beside into a start, and a done that comes late.
+def overlap_collectives(old: Computation) -> Computation:
+    """Split each large collective that other work can overlap into a start, and a done that comes late.
 
     Before:
-        y = host-call(x)      // a transfer
+        y = host-call(x)      // a collective
         z = dot(a, b)
     After:
         host-call(x)          // its start
@@ -131,24 +134,25 @@ def overlap_transfers(old: Computation) -> Computation:
     return graph.result()
 
 
-def _worth_overlapping(computation: Computation) -> dict[Node, primitives.Transfer]:
-    """The large transfers that some long instruction neither needs nor is needed by. Sets of them are bit masks."""
-    large = {x: each for x in computation.nodes if (each := primitives.transfer_in(x)) and not _is_small(x.operands[0])}
+def _worth_overlapping(computation: Computation) -> dict[Node, primitives.Collective]:
+    """The large collectives that some long instruction neither needs nor is needed by. Sets of them are bit masks."""
+    found = {node: each for node in computation.nodes if (each := primitives.collective_in(node))}
+    large = {node: each for node, each in found.items() if not _is_small(node.operands[0])}
     bits = {node: 1 << i for i, node in enumerate(large)}
     needs, feeds = (dict.fromkeys(computation.nodes, 0) | bits for _ in range(2))
     for node in computation.nodes:
         for x in node.operands:
             needs[node] |= needs[x]
-    beside = 0
+    overlappable = 0
     for node in reversed(computation.nodes):
         for x in node.operands:
             feeds[x] |= feeds[node]
         if _is_long(node):
-            beside |= ~(needs[node] | feeds[node])
-    return {node: each for node, each in large.items() if beside & bits[node]}
+            overlappable |= ~(needs[node] | feeds[node])
+    return {node: each for node, each in large.items() if overlappable & bits[node]}
 
 
 def _is_long(node: Node) -> bool:
     if node.op is Op.HOST_CALL:
-        return primitives.target_of(node) not in (primitives.TRANSFER, primitives.NUMBER)
+        return primitives.target_of(node) not in (primitives.COLLECTIVE, primitives.NUMBER)
     return node.op in _LONG_OPS or node.op.row.cost * sum(x.size for x in node.type.leaves()) >= _LONG_COST

@@ -1,4 +1,4 @@
-"""The few ways in which bytes move between devices, as custom calls that any back end can make."""
+"""The primitive collectives that a communicator offers, as custom calls that any back end can make."""
 
 from __future__ import annotations
 
@@ -15,18 +15,21 @@ from hlow.ir.dtypes import BY_TEXT, U32
 from hlow.ir.host_calls import request_for
 from hlow.passes.sharding.replica_groups import Groups
 
-TRANSFER, START, DONE, NUMBER = (f"hlow.{name}" for name in ("transfer", "start", "done", "device_number"))
+# Custom call targets.
+COLLECTIVE = "hlow.collective"
+START, DONE = "hlow.start", "hlow.done"  # the halves of an asynchronous one
+NUMBER = "hlow.device_number"
 
 
 @dataclass(frozen=True)
-class Transfer:
+class Collective:
     """Each member of a group gives `size` elements, and gets what `kind` says. A device in no group gets zeros.
 
-    - "gather": every member's, in the group's order.
-    - "exchange": its own piece of every member's.
+    - "all-gather": every member's, in the group's order.
+    - "all-to-all": its own piece of every member's.
     - "broadcast": the first member's.
-    - "shift": those of the member before it. The first gets the last's if the group is among `rings`, else zeros.
-    - the name of a binary op: all of them combined, if the link `reduces` so.
+    - "permute": the previous member's. The first gets the last's if the group is in `rings`, else zeros.
+    - "all-reduce": all of them combined by `reducer`, if the communicator `reduces` so.
     """
 
     program: str  # a digest, so that ranks which call different programs notice
@@ -35,6 +38,7 @@ class Transfer:
     dtype: str
     size: int
     rings: Dims = ()  # the first members of those groups
+    reducer: str = ""  # the name of a binary op
 
     @cached
     def text(self) -> str:
@@ -50,19 +54,21 @@ class Transfer:
 
     @property
     def result(self) -> Shape:
-        return Shape(BY_TEXT[self.dtype], [self.size * (max(map(len, self.groups)) if self.kind == "gather" else 1)])
+        copies = max(map(len, self.groups)) if self.kind == "all-gather" else 1
+        return Shape(BY_TEXT[self.dtype], [self.size * copies])
 
     def leaves_zeros(self, devices: int) -> bool:
         """Whether any part of any device's result is not sent to it."""
-        if self.kind == "shift" and len(self.rings) < len(self.groups):
+        if self.kind == "permute" and len(self.rings) < len(self.groups):
             return True
-        return len(self.group_of) < devices or (self.kind == "gather" and len(set(map(len, self.groups))) > 1)
+        is_uneven = len(set(map(len, self.groups))) > 1
+        return len(self.group_of) < devices or (self.kind == "all-gather" and is_uneven)
 
     @staticmethod
     @lru_cache(maxsize=4096)
-    def read(text: bytes | str) -> Transfer:
-        program, kind, groups, dtype, size, rings = json.loads(text)
-        return Transfer(program, kind, tuple(map(tuple, groups)), dtype, size, tuple(rings))
+    def read(text: bytes | str) -> Collective:
+        program, kind, groups, dtype, size, rings, reducer = json.loads(text)
+        return Collective(program, kind, tuple(map(tuple, groups)), dtype, size, tuple(rings), reducer)
 
 
 def call(
@@ -83,5 +89,7 @@ def target_of(node: Node) -> str | None:
     return node.attrs["request"].root.attrs.get("custom_call_target") if node.op is Op.HOST_CALL else None
 
 
-def transfer_in(node: Node) -> Transfer | None:
-    return Transfer.read(node.attrs["request"].root.attrs["backend_config"]) if target_of(node) == TRANSFER else None
+def collective_in(node: Node) -> Collective | None:
+    if target_of(node) != COLLECTIVE:
+        return None
+    return Collective.read(node.attrs["request"].root.attrs["backend_config"])

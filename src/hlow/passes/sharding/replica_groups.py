@@ -1,4 +1,7 @@
-"""Which devices a collective joins. Device `replica * partitions + partition` runs that partition of that replica."""
+"""Replica groups: which devices a collective joins. In XLA: GetParticipatingDevicesGroups.
+
+Device `replica * partitions + partition` runs that partition of that replica.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +30,8 @@ def device_groups(node: Node, partitioning: Partitioning) -> Groups:
     count = len(views[0])
     named = {number for group in written for number in group}
     if max(named, default=0) >= count:
-        message = f"this {node.op} names {noun} {max(named)}, but the program runs with {count} {noun}"
-        raise ShapeError(message + "s" * (count > 1), node.span)
+        counted = f"{count} {noun}s" if count > 1 else f"{count} {noun}"
+        raise ShapeError(f"this {node.op} names {noun} {max(named)}, but the program runs with {counted}", node.span)
     if not is_permute:
         written = tuple(filter(None, written)) or (tuple(range(count)),)
         if 0 < len(named) < count and node.op is not Op.COLLECTIVE_BROADCAST:  # which gives the others zeros

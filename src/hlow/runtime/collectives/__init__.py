@@ -1,1 +1,1 @@
-"""One program on several devices: its collectives as transfers of bytes, and the threads or processes that do them."""
+"""One program on several devices: the threads or processes that run its replicas, and their communicators."""

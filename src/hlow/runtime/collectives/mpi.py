@@ -1,8 +1,8 @@
-"""Replicas as the ranks of an MPI job.
+"""Replicas as the ranks of an MPI job. In XLA: MpiCommunicator.
 
-MPI's collectives wait for ever for a rank that never comes. So a group first shakes hands, without blocking, and
-meanwhile listens for the farewell that each rank sends when it fails or exits. A rank that is killed can send none, but
-then the launcher ends the job.
+MPI's collectives wait for ever for a rank that never comes. So a group first has a rendezvous, a non-blocking
+handshake, and meanwhile listens for the exit notice that each rank sends when it fails or exits. A rank that is killed
+can send none, but then the launcher ends the job.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ import numpy as np
 from hlow.errors import ArgumentError, DeviceError, ExecutionError
 from hlow.ir import Dims, DType, Op
 from hlow.ir.trees import Array
-from hlow.passes.sharding.primitives import Transfer
+from hlow.passes.sharding.primitives import Collective
 from hlow.passes.sharding.replica_groups import Groups
-from hlow.runtime.collectives.link import Link
+from hlow.runtime.collectives.communicator import Communicator
 from hlow.system.launcher import ABSENCE, is_under_hydra, join_seconds
 
 try:
@@ -42,11 +42,11 @@ _REDUCTIONS = {
     **dict.fromkeys((DType.U32, DType.U64), _SUMS | _BITS),
     **dict.fromkeys((DType.S32, DType.S64), _SUMS | _BITS | _ORDERS),
 }
-_BY_KIND = {op.text: reduction for op, reduction in _REDUCTIONS[DType.S32].items()}
+_BY_NAME = {op.text: reduction for op, reduction in _REDUCTIONS[DType.S32].items()}
 _EAGER_POLLS = 200
 _BUSY_SECONDS = 0.05  # of a wait, before it begins to sleep
-_SHORT_NAP, _LONG_NAP = 1e-4, 1e-3  # seconds
-_LAST_WORDS_SECONDS = 1.0  # for the other ranks to report a failure, before the job is aborted
+_SHORT_SLEEP, _LONG_SLEEP = 1e-4, 1e-3  # seconds
+_GRACE_SECONDS = 1.0  # for the other ranks to report a failure, before the job is aborted
 _LONGEST_REASON = 500
 
 
@@ -55,13 +55,13 @@ def world() -> Rank:
     return Rank()
 
 
-class Rank(Link):
+class Rank(Communicator):
     def __init__(self) -> None:
         super().__init__(MPI.COMM_WORLD.rank)
         self.count: int = MPI.COMM_WORLD.size
         self._everyone = tuple(range(self.count))
-        self._farewells = _copy_of_world()  # copies, so as not to meet the user's own messages
-        self._communicators: dict[Dims, Any] = {self._everyone: MPI.COMM_WORLD.Dup()}
+        self._exit_notices = _copy_of_world()  # copies, to keep clear of the user's own messages
+        self._comms: dict[Dims, Any] = {self._everyone: MPI.COMM_WORLD.Dup()}
         self._known: set[Groups] = {(self._everyone,)}
         self._handshakes: Counter[Dims] = Counter()
         self._gone: dict[int, int] = {}  # for each rank that has exited, how many handshakes it had with this one
@@ -80,16 +80,16 @@ class Rank(Link):
             if not self._shake_hands(self._everyone, int(digest[:15], 16)):
                 raise ArgumentError(f"rank {self.number}: the ranks hold different programs, or counts of replicas")
 
-    def connect(self, transfers: Iterable[Transfer]) -> None:
-        """Make a communicator for each group. Every rank must do so at once."""
-        for transfer in transfers:
-            if transfer.groups not in self._known:
+    def connect(self, collectives: Iterable[Collective]) -> None:
+        """Make an MPI communicator for each group. Every rank must do so at once."""
+        for collective in collectives:
+            if collective.groups not in self._known:
                 with self.in_use():
-                    self.meet(self._everyone, transfer)
-                    group = transfer.group_of.get(self.number, (self.number,))
-                    made = self._communicators[self._everyone].Split(group[0], group.index(self.number))
-                    self._communicators[group] = self._communicators.get(group, made)
-                    self._known.add(transfer.groups)
+                    self.rendezvous(self._everyone, collective)
+                    group = collective.group_of.get(self.number, (self.number,))
+                    made = self._comms[self._everyone].Split(group[0], group.index(self.number))
+                    self._comms[group] = self._comms.get(group, made)
+                    self._known.add(collective.groups)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -105,32 +105,33 @@ class Rank(Link):
         if self._failure is None:
             reason = getattr(error, "message", None) or f"{type(error).__name__}: {error}"
             self._failure = f"rank {self.number} failed: {reason}"[:_LONGEST_REASON]
-            self._say_farewell(self._failure)
+            self._send_exit_notice(self._failure)
 
-    def move(self, transfer: Transfer, group: Dims, given: Array, result: Array) -> None:
-        self.meet(group, transfer)
-        communicator = self.communicator(group)
-        if transfer.kind in _BY_KIND:
-            is_in_place = np.may_share_memory(given, result)
-            communicator.Allreduce(MPI.IN_PLACE if is_in_place else given, result, _BY_KIND[transfer.kind])
+    def communicate(self, collective: Collective, group: Dims, operand: Array, result: Array) -> None:
+        self.rendezvous(group, collective)
+        comm = self.mpi_comm(group)
+        if collective.kind == "all-reduce":
+            is_in_place = np.may_share_memory(operand, result)
+            comm.Allreduce(MPI.IN_PLACE if is_in_place else operand, result, _BY_NAME[collective.reducer])
             return
-        given, result, place = given.view(np.uint8), result.view(np.uint8), communicator.rank
-        if transfer.kind == "gather":
-            communicator.Allgather(given, result)
-        elif transfer.kind == "exchange":
-            communicator.Alltoall(given, result)
-        elif transfer.kind == "broadcast":
+        operand, result = operand.view(np.uint8), result.view(np.uint8)
+        place = comm.rank
+        if collective.kind == "all-gather":
+            comm.Allgather(operand, result)
+        elif collective.kind == "all-to-all":
+            comm.Alltoall(operand, result)
+        elif collective.kind == "broadcast":
             if place == 0:
-                result[:] = given
-            communicator.Bcast(result)
+                result[:] = operand
+            comm.Bcast(result)
         else:
-            communicator.Sendrecv(given, (place + 1) % len(group), recvbuf=result, source=(place - 1) % len(group))
+            comm.Sendrecv(operand, (place + 1) % len(group), recvbuf=result, source=(place - 1) % len(group))
 
-    def communicator(self, group: Dims) -> Any:
-        return self._communicators[group]
+    def mpi_comm(self, group: Dims) -> Any:
+        return self._comms[group]
 
-    def meet(self, group: Dims, transfer: Transfer) -> None:
-        if not self._shake_hands(group, transfer.tag):
+    def rendezvous(self, group: Dims, collective: Collective) -> None:
+        if not self._shake_hands(group, collective.tag):
             raise ExecutionError("the ranks have come to different collectives")
 
     def _shake_hands(self, group: Dims, tag: int) -> bool:
@@ -138,7 +139,7 @@ class Rank(Link):
         if self._failure:
             raise ExecutionError(self._failure)
         extremes = np.array([tag, -tag], np.int64)
-        request = self._communicators[group].Iallreduce(MPI.IN_PLACE, extremes, MPI.MAX)
+        request = self._comms[group].Iallreduce(MPI.IN_PLACE, extremes, MPI.MAX)
         self._handshakes[group] += 1
         try:
             self._wait(request, group)
@@ -160,18 +161,18 @@ class Rank(Link):
             if self._failure:
                 raise ExecutionError(self._failure)
             if time.monotonic() - start > _BUSY_SECONDS:
-                time.sleep(_LONG_NAP)
+                time.sleep(_LONG_SLEEP)
             elif self.holds_up_the_program():
                 os.sched_yield()
             else:
-                time.sleep(_SHORT_NAP)  # the program needs the processor
+                time.sleep(_SHORT_SLEEP)  # the program needs the processor
 
     def _handshakes_with(self, rank: int) -> int:
         return sum(count for group, count in self._handshakes.items() if rank in group)
 
     def _listen(self) -> None:
         status = MPI.Status()
-        while message := self._farewells.Improbe(status=status):
+        while message := self._exit_notices.Improbe(status=status):
             message.Recv(text := bytearray(status.Get_count()))
             count, _, failure = text.decode(errors="replace").partition(" ")
             self._gone[status.source] = int(count)
@@ -179,11 +180,11 @@ class Rank(Link):
                 self._failure = self._failure or failure
                 raise ExecutionError(self._failure)
 
-    def _say_farewell(self, failure: str) -> None:
+    def _send_exit_notice(self, failure: str) -> None:
         for rank in self._everyone:
             if rank != self.number:
                 text = f"{self._handshakes_with(rank)} {failure}".encode(errors="replace")
-                self._unfinished.append(self._farewells.Isend(text, rank))
+                self._unfinished.append(self._exit_notices.Isend(text, rank))
 
     def _leave(self, process: int) -> None:
         if MPI.Is_finalized() or process != os.getpid():
@@ -191,7 +192,7 @@ class Rank(Link):
         if uncaught := getattr(sys, "last_value", None):
             self.fail(uncaught)
         if self._failure is None:
-            self._say_farewell("")
+            self._send_exit_notice("")
             MPI.Request.Waitall(self._unfinished)  # type: ignore[arg-type]
             return
         _abort(process)
@@ -226,5 +227,5 @@ def _abort(process: int) -> None:
     """Finalising would wait for ranks that may be busy for hours."""
     if not MPI.Is_finalized() and process == os.getpid():
         sys.stdout.flush()
-        time.sleep(_LAST_WORDS_SECONDS)
+        time.sleep(_GRACE_SECONDS)
         MPI.COMM_WORLD.Abort(1)

@@ -1,6 +1,6 @@
-"""Transfers between the GPUs of MPI ranks, which NCCL queues on the program's own stream.
+"""Collectives between the GPUs of MPI ranks, which NCCL queues on the program's own stream. In XLA: NcclCommunicator.
 
-The ranks still shake hands first, on the host, so that nothing is queued that would wait for ever.
+The ranks still have a rendezvous first, on the host, so that nothing is queued that would wait for ever.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 
 from hlow.errors import HlowError
 from hlow.ir import Dims, DType, Op
-from hlow.passes.sharding.primitives import Transfer
+from hlow.passes.sharding.primitives import Collective
 from hlow.runtime.collectives.mpi import Rank, world
 from hlow.runtime.custom_calls.registry import register_custom_call
 from hlow.runtime.custom_calls.status import set_failure
@@ -38,9 +38,9 @@ def joins_every_rank(rank: Rank, device: str) -> bool:
     """Whether each rank has NCCL, and a GPU of its own, as NCCL demands. Every rank must ask at once."""
     gpu = f"{platform.node()} {os.environ.get('CUDA_VISIBLE_DEVICES')} {device}"
     own = zlib.crc32(gpu.encode()) if device.startswith("cuda:") and _bindings() else -1
-    gathering = Transfer("", "gather", (tuple(range(rank.count)),), "s64", 1)
+    all_gather = Collective("", "all-gather", (tuple(range(rank.count)),), "s64", 1)
     with rank.in_use():
-        gpus = rank.transfer(gathering, np.array([own], np.int64), np.empty(rank.count, np.int64)).tolist()
+        gpus = rank.run(all_gather, np.array([own], np.int64), np.empty(rank.count, np.int64)).tolist()
     return len(set(gpus) - {-1}) == rank.count
 
 
@@ -57,33 +57,34 @@ def _bindings() -> Any:
 @functools.cache
 def _communicator(group: Dims) -> Any:
     """Made on first use, when the GPU is current and the whole group is here."""
-    nccl, ranks = _bindings(), world().communicator(group)
+    nccl, ranks = _bindings(), world().mpi_comm(group)
     name = bytearray(nccl.get_unique_id() if ranks.rank == 0 else _ID_BYTES)
     ranks.Bcast(name)
     return nccl.comm_init_rank(len(group), name, ranks.rank)
 
 
-def _queue(transfer: Transfer, given: int, result: int, stream: int) -> None:
-    """Where the transfer leaves zeros, `result` holds them already."""
+def _queue(collective: Collective, operand: int, result: int, stream: int) -> None:
+    """Where the collective leaves zeros, `result` holds them already."""
     rank, nccl = world(), _bindings()
-    if not (group := transfer.group_of.get(rank.number)):
+    if not (group := collective.group_of.get(rank.number)):
         return
-    rank.meet(group, transfer)
-    place, nbytes = group.index(rank.number), transfer.size * transfer.result.dtype.itemsize
+    rank.rendezvous(group, collective)
+    place, nbytes = group.index(rank.number), collective.size * collective.result.dtype.itemsize
     where = _communicator(group), stream
-    if transfer.kind in _REDUCTIONS:
-        nccl.all_reduce(given, result, transfer.size, _TYPES[transfer.dtype], _REDUCTIONS[transfer.kind], *where)
-    elif transfer.kind == "gather":
-        nccl.all_gather(given, result, nbytes, _BYTE, *where)
-    elif transfer.kind == "exchange":
-        nccl.allto_all(given, result, nbytes // len(group), _BYTE, *where)
-    elif transfer.kind == "broadcast":
-        nccl.broadcast(given, result, nbytes, _BYTE, 0, *where)
+    if collective.kind == "all-reduce":
+        dtype, reducer = _TYPES[collective.dtype], _REDUCTIONS[collective.reducer]
+        nccl.all_reduce(operand, result, collective.size, dtype, reducer, *where)
+    elif collective.kind == "all-gather":
+        nccl.all_gather(operand, result, nbytes, _BYTE, *where)
+    elif collective.kind == "all-to-all":
+        nccl.allto_all(operand, result, nbytes // len(group), _BYTE, *where)
+    elif collective.kind == "broadcast":
+        nccl.broadcast(operand, result, nbytes, _BYTE, 0, *where)
     else:
-        is_ring = group[0] in transfer.rings
+        is_ring = group[0] in collective.rings
         nccl.group_start()
         if is_ring or place + 1 < len(group):
-            nccl.send(given, nbytes, _BYTE, (place + 1) % len(group), *where)
+            nccl.send(operand, nbytes, _BYTE, (place + 1) % len(group), *where)
         if is_ring or place > 0:
             nccl.recv(result, nbytes, _BYTE, (place - 1) % len(group), *where)
         nccl.group_end()
@@ -91,7 +92,7 @@ def _queue(transfer: Transfer, given: int, result: int, stream: int) -> None:
 
 def _on_stream(stream: int, buffers: Any, opaque: int, length: int, status: int) -> None:
     try:
-        _queue(Transfer.read(ctypes.string_at(opaque, length)), buffers[0], buffers[1], stream)
+        _queue(Collective.read(ctypes.string_at(opaque, length)), buffers[0], buffers[1], stream)
     except BaseException as error:  # C lies between this and the caller
         text = ctypes.create_string_buffer((error.message if isinstance(error, HlowError) else repr(error)).encode())
         set_failure(status, ctypes.addressof(text), len(text.value))

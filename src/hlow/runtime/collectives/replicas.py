@@ -13,12 +13,12 @@ import numpy as np
 from hlow.errors import ArgumentError
 from hlow.ir import Computation, Module
 from hlow.options import Options
-from hlow.passes.sharding.collective_lowering import ACROSS_DEVICES, Lowering
-from hlow.passes.sharding.primitives import TRANSFER
+from hlow.passes.sharding.collective_lowering import ACROSS_DEVICES, CollectiveLowering
+from hlow.passes.sharding.primitives import COLLECTIVE
 from hlow.passes.sharding.replica_groups import partitioning_over
 from hlow.runtime.cache.keys import program_digest
+from hlow.runtime.collectives.communicator import Communicator
 from hlow.runtime.collectives.joining import own_rank
-from hlow.runtime.collectives.link import Link
 from hlow.runtime.collectives.threads import run_together
 from hlow.system.launcher import launched_ranks
 
@@ -75,15 +75,16 @@ class Replicas:
 
     def _lower(self, entry: Computation, *, device: str, deterministic: bool) -> Computation:
         if self.rank is None:
-            return Lowering("", self.partitioning, Link.reduces).computation(entry)
+            return CollectiveLowering("", self.partitioning, Communicator.reduces).computation(entry)
         from hlow.runtime.collectives import nccl
 
         has_nccl = nccl.joins_every_rank(self.rank, device)
-        reduces, target = (nccl.reduces, nccl.TARGET) if has_nccl else (self.rank.reduces, TRANSFER)
-        # Neither library promises an order for its sums.
-        lowering = Lowering(_digest(entry)[:8], self.partitioning, Link.reduces if deterministic else reduces, target)
+        reduces, target = (nccl.reduces, nccl.TARGET) if has_nccl else (self.rank.reduces, COLLECTIVE)
+        if deterministic:  # neither library promises an order for its sums
+            reduces = Communicator.reduces
+        lowering = CollectiveLowering(_digest(entry)[:8], self.partitioning, reduces, target)
         entry = lowering.computation(entry)
-        self.rank.connect(lowering.transfers)
+        self.rank.connect(lowering.collectives)
         return entry
 
     def run_own(self, call: Callable[..., Results], /, *positional: Any, **named: Any) -> Results:

@@ -1,4 +1,4 @@
-"""Replicas as threads of one process. Each copies what it needs straight out of the others' memory."""
+"""Replicas as threads of one process, which copy straight out of each other's memory. In XLA: InProcessCommunicator."""
 
 from __future__ import annotations
 
@@ -10,44 +10,47 @@ from typing import Any, TypeVar
 from hlow.errors import ExecutionError, HlowError
 from hlow.ir import Dims
 from hlow.ir.trees import Array
-from hlow.passes.sharding.primitives import Transfer
-from hlow.runtime.collectives.link import Link
+from hlow.passes.sharding.primitives import Collective
+from hlow.runtime.collectives.communicator import Communicator
 from hlow.system.cancellation import Stopper
 
 T = TypeVar("T")
 _PATIENCE = 0.5  # seconds: after a failure, a replica that is busy for longer is left to end by itself
+_ANOTHER_FAILED = "another replica has failed"
 
 
 def run_together(jobs: Sequence[Callable[[], T]]) -> list[T]:
     """Run each job as a replica. If one fails, the rest stop at a loop or a collective, and its error is raised."""
-    team = _Team(len(jobs))
+    clique = _Clique(len(jobs))
     try:
-        team.start(jobs)
-        with team.changed:
-            team.changed.wait_for(lambda: team.failure or team.has_ended())
+        clique.start(jobs)
+        with clique.changed:
+            clique.changed.wait_for(lambda: clique.failure or clique.has_ended())
     except BaseException as interruption:
-        team.fail(interruption)
+        clique.fail(interruption)
         raise
     finally:
-        with team.changed:
-            team.changed.wait_for(team.has_ended, _PATIENCE)
-    if team.failure:
-        raise team.failure
-    return [team.results[number] for number in range(len(jobs))]
+        with clique.changed:
+            clique.changed.wait_for(clique.has_ended, _PATIENCE)
+    if clique.failure:
+        raise clique.failure
+    return [clique.results[number] for number in range(len(jobs))]
 
 
 @dataclass
-class _Meeting:
+class _Rendezvous:
     leaving: threading.Barrier
-    given: dict[int, Array] = field(default_factory=dict)
+    operands: dict[int, Array] = field(default_factory=dict)  # of the members that have arrived
 
 
-class _Team:
+class _Clique:
+    """The replicas of one run."""
+
     def __init__(self, count: int) -> None:
         self.count = count
         self.changed = threading.Condition()
         self.results: dict[int, Any] = {}  # of the replicas that have ended
-        self.meetings: dict[tuple[str, Dims], _Meeting] = {}  # those that still lack a member
+        self.pending: dict[tuple[str, Dims], _Rendezvous] = {}  # those that still lack a member
         self.failure: BaseException | None = None
         self._stopper = Stopper()
 
@@ -64,7 +67,7 @@ class _Team:
     def work(self, number: int, job: Callable[[], object]) -> None:
         result = None
         try:
-            with self._stopper.watching(), _ThreadLink(number, self).in_use():
+            with self._stopper.watching(), _InProcessCommunicator(number, self).in_use():
                 result = job()
         except BaseException as error:
             if isinstance(error, HlowError) and not self.failure:
@@ -80,44 +83,48 @@ class _Team:
             self._stopper.stop()
             self.changed.notify_all()
 
-    def meet(self, transfer: Transfer, group: Dims, number: int, given: Array) -> _Meeting:
+    def rendezvous(self, collective: Collective, group: Dims, number: int, operand: Array) -> _Rendezvous:
         """Wait for the whole group. Once this returns, it returns for every member."""
         with self.changed:
-            if not self.failure:
-                if (key := (transfer.text, group)) not in self.meetings:
-                    self.meetings[key] = _Meeting(threading.Barrier(len(group)))
-                meeting = self.meetings[key]
-                meeting.given[number] = given
-                if len(meeting.given) == len(group):
-                    del self.meetings[key]
-                    self.changed.notify_all()
-                self.changed.wait_for(lambda: len(meeting.given) == len(group) or self.failure or self._is_stuck())
-                if len(meeting.given) == len(group):
-                    return meeting
-                absent = next(member for member in group if member not in meeting.given)
-                del meeting.given[number]  # its memory is about to go
-                if not self.failure:
-                    reason = "has ended" if absent in self.results else "waits in another"
-                    raise ExecutionError(f"this collective needs replica {absent}, which {reason}")
-            raise ExecutionError("another replica has failed")
+            if self.failure:
+                raise ExecutionError(_ANOTHER_FAILED)
+            if (key := (collective.text, group)) not in self.pending:
+                self.pending[key] = _Rendezvous(threading.Barrier(len(group)))
+            rendezvous = self.pending[key]
+            arrived = rendezvous.operands
+            arrived[number] = operand
+            if len(arrived) == len(group):
+                del self.pending[key]
+                self.changed.notify_all()
+            self.changed.wait_for(lambda: len(arrived) == len(group) or self.failure or self._is_deadlocked())
+            if len(arrived) == len(group):
+                return rendezvous
+            absent = next(member for member in group if member not in arrived)
+            del arrived[number]  # its memory is about to go
+            if self.failure:
+                raise ExecutionError(_ANOTHER_FAILED)
+            reason = "has ended" if absent in self.results else "waits in another"
+            raise ExecutionError(f"this collective needs replica {absent}, which {reason}")
 
-    def _is_stuck(self) -> bool:
-        return len(self.results) + sum(len(meeting.given) for meeting in self.meetings.values()) >= self.count
+    def _is_deadlocked(self) -> bool:
+        return len(self.results) + sum(len(rendezvous.operands) for rendezvous in self.pending.values()) >= self.count
 
 
-class _ThreadLink(Link):
-    def __init__(self, number: int, team: _Team) -> None:
+class _InProcessCommunicator(Communicator):
+    def __init__(self, number: int, clique: _Clique) -> None:
         super().__init__(number)
-        self.team = team
+        self.clique = clique
 
-    def move(self, transfer: Transfer, group: Dims, given: Array, result: Array) -> None:
-        meeting, place = self.team.meet(transfer, group, self.number, given), group.index(self.number)
+    def communicate(self, collective: Collective, group: Dims, operand: Array, result: Array) -> None:
+        rendezvous = self.clique.rendezvous(collective, group, self.number, operand)
+        place = group.index(self.number)
         try:
-            if transfer.kind in ("broadcast", "shift"):
-                result[:] = meeting.given[group[place - 1 if transfer.kind == "shift" else 0]]
+            if collective.kind in ("broadcast", "permute"):
+                source = group[place - 1] if collective.kind == "permute" else group[0]
+                result[:] = rendezvous.operands[source]
                 return
             for row, member in zip(result.reshape(len(group), -1), group):
-                theirs = meeting.given[member]
-                row[:] = theirs if transfer.kind == "gather" else theirs.reshape(len(group), -1)[place]
+                theirs = rendezvous.operands[member]
+                row[:] = theirs if collective.kind == "all-gather" else theirs.reshape(len(group), -1)[place]
         finally:
-            meeting.leaving.wait()  # until nobody reads `given`
+            rendezvous.leaving.wait()  # until nobody reads `operand`

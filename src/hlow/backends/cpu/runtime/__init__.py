@@ -1,1 +1,1 @@
-"""What runs a CPU program: its entry point from Python, the thread pool and memory."""
+"""What runs a CPU program: its entry point from Python, the thread pool and the allocator."""

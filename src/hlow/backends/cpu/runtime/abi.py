@@ -1,4 +1,4 @@
-"""How a compiled program talks to the process that runs it.
+"""The calling convention between a compiled program and the process that runs it.
 
 A program is one function, `i32 run(ptr context, ptr inputs, ptr outputs, ptr scratch)`. `inputs` and `outputs` are
 arrays of addresses, each aligned to its element type; `scratch` is 64-byte aligned. The code holds no absolute
@@ -30,7 +30,7 @@ class Slot(IntEnum):
     CANCEL = 5  # the address of an i32; when it is not zero, a while loop calls POLL
     POLL = 6  # i32 (ptr context): returns a RunStatus, and the program stops unless that is OK
     RANDOM_STATE = 7  # the address of the executable's 128-bit counter
-    PROGRAM = 8  # the runtime's own record of the executable
+    PROGRAM = 8  # the runtime's `ProgramSettings` for the executable
 
 
 class RunStatus(IntEnum):

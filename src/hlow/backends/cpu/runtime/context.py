@@ -1,4 +1,4 @@
-"""What the runtime knows about a program and about one call of it."""
+"""A loaded program's settings, and the floating-point mode (FTZ and DAZ) that its threads run in."""
 
 from __future__ import annotations
 

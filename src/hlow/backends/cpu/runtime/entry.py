@@ -11,9 +11,9 @@ import numpy as np
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.runtime.abi import RunStatus
+from hlow.backends.cpu.runtime.allocator import LARGEST, allocate, release
 from hlow.backends.cpu.runtime.invocation import invoke
 from hlow.backends.cpu.runtime.loader import LoadedProgram
-from hlow.backends.cpu.runtime.memory import LARGEST, allocate, release
 from hlow.backends.cpu.runtime.numpy_abi import (
     ALIGNED,
     CONTIGUOUS,
@@ -36,7 +36,7 @@ _FASTCALL_WITH_KEYWORDS = 0x82
 _NO_DONOR = -1
 
 
-class Method(Struct):
+class MethodDef(Struct):
     """CPython's PyMethodDef."""
 
     name = Field()
@@ -45,7 +45,7 @@ class Method(Struct):
     doc = Field()
 
 
-class Row(Struct):
+class ArraySpec(Struct):
     """What an argument must be, or a result will be."""
 
     dtype = Field()
@@ -55,12 +55,12 @@ class Row(Struct):
     donor = Field()  # the argument whose memory a result takes over
 
 
-class Table(Struct):
+class CallTable(Struct):
     settings = Field()
     is_brief = Field()
     input_count = Field()
     output_count = Field()
-    rows = Field()  # the inputs', then the outputs'
+    specs = Field()  # the inputs', then the outputs'
 
 
 class EntryPoint:
@@ -72,15 +72,15 @@ class EntryPoint:
         shapes = [*inputs, *outputs]
         donors = [_NO_DONOR] * len(inputs) + [donations.get(i, _NO_DONOR) for i in range(len(outputs))]
         dims = [Words(shape.dims) for shape in shapes]
-        rows = Words(
+        specs = Words(
             word
             for shape, sizes, donor in zip(shapes, dims, donors)
             for word in (id(shape.dtype.numpy), shape.rank, sizes.address, min(shape.nbytes, LARGEST + 1), donor)
         )
-        table = Table.new(settings=program.settings.address, is_brief=program.is_brief, rows=rows.address)
+        table = CallTable.new(settings=program.settings.address, is_brief=program.is_brief, specs=specs.address)
         table.fill(input_count=len(inputs), output_count=len(outputs))
         self.program = program
-        self._address, self._memory = table.address, (program, table, rows, dims)
+        self._address, self._memory = table.address, (program, table, specs, dims)
 
     def trusting(self) -> Runner:
         """A builtin for arguments that are known to be right: in order, contiguous, aligned, and of just the types."""
@@ -101,10 +101,10 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_ob
 
 
 @functools.cache
-def _methods() -> dict[Function, Method]:
+def _methods() -> dict[Function, MethodDef]:
     functions = _launch, _check_and_launch
     return {
-        function: Method.forever(name=c_string("run"), function=address, flags=_FASTCALL_WITH_KEYWORDS)
+        function: MethodDef.forever(name=c_string("run"), function=address, flags=_FASTCALL_WITH_KEYWORDS)
         for function, address in zip(functions, addresses_of(*functions))
     }
 
@@ -114,12 +114,12 @@ def _check_and_launch(k: RuntimeFunction, own: Value, arguments: Value, count: V
     with k.repeat() as give_up_if:
         give_up_if(keywords.ne(0) | count.ne(table.input_count))
         with k.loop(0, count) as i:
-            array, row = NumpyArray(k.load(arguments + i * WORD)), Row.nth(table.rows, i)
+            array, spec = NumpyArray(k.load(arguments + i * WORD)), ArraySpec.nth(table.specs, i)
             give_up_if(array.type.ne(id(np.ndarray)))
             is_plain = (array.flags & (CONTIGUOUS | ALIGNED)).eq(CONTIGUOUS | ALIGNED)
-            give_up_if(~is_plain | array.dtype.ne(row.dtype) | array.rank.ne(row.rank))
-            with k.loop(0, row.rank * WORD, WORD) as offset:
-                give_up_if(k.load(array.dims + offset).ne(k.load(row.dims + offset)))
+            give_up_if(~is_plain | array.dtype.ne(spec.dtype) | array.rank.ne(spec.rank))
+            with k.loop(0, spec.rank * WORD, WORD) as offset:
+                give_up_if(k.load(array.dims + offset).ne(k.load(spec.dims + offset)))
         k.return_(k.call(_launch, own, arguments, count, 0))
     return k.call("PyObject_Vectorcall", k.call("PyTuple_GetItem", own, 1), arguments, count, keywords)
 
@@ -134,7 +134,7 @@ def _launch(k: RuntimeFunction, own: Value, arguments: Value, count: Value, keyw
     k.return_if(results.eq(0), 0)
     with k.repeat() as fail_if:
         with k.loop(0, table.output_count) as i:
-            array = k.call(_new_result, Row.nth(table.rows, count + i).address, arguments)
+            array = k.call(_new_result, ArraySpec.nth(table.specs, count + i).address, arguments)
             fail_if(array.eq(0))
             k.call("PyTuple_SetItem", results, i, array)
             k.store(outputs + i * WORD, NumpyArray(array).data)
@@ -147,7 +147,7 @@ def _launch(k: RuntimeFunction, own: Value, arguments: Value, count: Value, keyw
     return k.word(0)
 
 
-def _run(k: RuntimeFunction, table: Table, inputs: Value, outputs: Value) -> Value:
+def _run(k: RuntimeFunction, table: CallTable, inputs: Value, outputs: Value) -> Value:
     thread, drops_gil = k.variable(k.word(0)), table.is_brief.eq(0)
     with k.when(drops_gil):
         thread.set(k.call("PyEval_SaveThread"))
@@ -158,15 +158,15 @@ def _run(k: RuntimeFunction, table: Table, inputs: Value, outputs: Value) -> Val
 
 
 def _new_result(k: RuntimeFunction, address: Value, arguments: Value) -> Value:
-    """An array in a donor's memory, in a recycled block, or, if it is small, in NumPy's own."""
-    row = Row(address)
-    with k.when(row.donor.ne(_NO_DONOR)):
-        donor = k.load(arguments + row.donor * WORD)
+    """An array in a donor's memory, in a block from the allocator, or, if it is small, in NumPy's own."""
+    spec = ArraySpec(address)
+    with k.when(spec.donor.ne(_NO_DONOR)):
+        donor = k.load(arguments + spec.donor * WORD)
         k.call("Py_IncRef", donor)
         k.return_(k.call(_array_over, address, NumpyArray(donor).data, donor))
-    with k.when(row.size < tuning.LEAST_RECYCLED_BYTES):
-        k.return_(_new_array(k, row, 0, 0))
-    block = k.call(allocate, row.size)
+    with k.when(spec.size < tuning.LEAST_RECYCLED_BYTES):
+        k.return_(_new_array(k, spec, 0, 0))
+    block = k.call(allocate, spec.size)
     with k.when(block.eq(0)):
         _raise(k, "out of memory for the program's results")
         k.return_(0)
@@ -177,7 +177,7 @@ def _new_result(k: RuntimeFunction, address: Value, arguments: Value) -> Value:
 
 def _array_over(k: RuntimeFunction, address: Value, data: Value, owner: Value) -> Value:
     """An array in the memory of `owner`, whose reference it takes."""
-    array = _new_array(k, Row(address), data, CONTIGUOUS | ALIGNED | WRITEABLE)
+    array = _new_array(k, ArraySpec(address), data, CONTIGUOUS | ALIGNED | WRITEABLE)
     with k.when(array.eq(0)):
         k.call("Py_DecRef", owner)
     with k.otherwise():
@@ -185,17 +185,18 @@ def _array_over(k: RuntimeFunction, address: Value, data: Value, owner: Value) -
     return array
 
 
-def _new_array(k: RuntimeFunction, row: Row, data: Word, flags: int) -> Value:
-    k.call("Py_IncRef", row.dtype)  # NumPy takes a reference
-    return k.call(k.word(api_table()[NEW_FROM_DESCR]), id(np.ndarray), row.dtype, row.rank, row.dims, 0, data, flags, 0)
+def _new_array(k: RuntimeFunction, spec: ArraySpec, data: Word, flags: int) -> Value:
+    k.call("Py_IncRef", spec.dtype)  # NumPy takes a reference
+    new_from_descr = k.word(api_table()[NEW_FROM_DESCR])
+    return k.call(new_from_descr, id(np.ndarray), spec.dtype, spec.rank, spec.dims, 0, data, flags, 0)
 
 
 def _drop_block(k: RuntimeFunction, capsule: Value) -> None:
     k.call(release, k.call("PyCapsule_GetPointer", capsule, 0))
 
 
-def _table_of(k: RuntimeFunction, own: Value) -> Table:
-    return Table(k.call("PyLong_AsVoidPtr", k.call("PyTuple_GetItem", own, 0)))
+def _table_of(k: RuntimeFunction, own: Value) -> CallTable:
+    return CallTable(k.call("PyLong_AsVoidPtr", k.call("PyTuple_GetItem", own, 0)))
 
 
 def _raise(k: RuntimeFunction, message: str) -> None:

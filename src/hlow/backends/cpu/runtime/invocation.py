@@ -13,8 +13,8 @@ from contextlib import contextmanager
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.runtime.abi import RunStatus, Slot
+from hlow.backends.cpu.runtime.allocator import allocate, release
 from hlow.backends.cpu.runtime.context import ProgramSettings, set_flushing, settings_of
-from hlow.backends.cpu.runtime.memory import allocate, release
 from hlow.backends.cpu.runtime.thread_pool import start_thread
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.ir.dtypes import S32
@@ -39,7 +39,8 @@ def invoke(k: RuntimeFunction, address: Value, inputs: Value, outputs: Value) ->
     """Run the program whose ProgramSettings are at `address`, and give its RunStatus. The GIL may be held or not."""
     settings, context = ProgramSettings(address), k.stack(len(Slot))
     small = k.stack(tuning.STACK_ARENA_BYTES // WORD, ALIGNMENT)
-    nbytes, arena = settings.scratch_bytes + settings.threads * settings.local_bytes, k.variable(small)
+    nbytes = settings.scratch_bytes + settings.threads * settings.local_bytes
+    arena = k.variable(small)
     with k.when(nbytes > tuning.STACK_ARENA_BYTES):
         arena.set(k.call(allocate, nbytes))
     scratch = arena.get()

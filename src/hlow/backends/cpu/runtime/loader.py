@@ -1,4 +1,4 @@
-"""A compiled program, linked and given all that its context needs."""
+"""Loading a compiled program: JIT linking, and filling in its context."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import numpy as np
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.runtime.abi import CpuProgram, Slot
+from hlow.backends.cpu.runtime.allocator import LARGEST
 from hlow.backends.cpu.runtime.context import ProgramSettings
 from hlow.backends.cpu.runtime.invocation import call_host, invoke, poll
-from hlow.backends.cpu.runtime.memory import LARGEST
 from hlow.backends.cpu.runtime.thread_pool import MOST_THREADS, parallel_for
 from hlow.buffers.alignment import ALIGNMENT, aligned
 from hlow.ir import Computation, Shape

@@ -1,8 +1,9 @@
-"""The thread pool, on plain pthreads.
+"""A fork-join thread pool with work stealing, on plain pthreads. In XLA: the intra-op thread pool, which is Eigen's.
 
-A job's tasks are dealt out in contiguous shares, one to a seat, so that a thread meets the same part of an array from
-one kernel to the next. Seat 0 is the caller's. A thread takes tasks from the front of its own share and then from the
-back of the others', so the caller never waits for a worker that is still asleep.
+A job's tasks are partitioned into contiguous ranges, one to a worker slot, so that a thread meets the same part of an
+array from one kernel to the next. Slot 0 is the caller's. A thread takes tasks from the front of its own range and then
+steals from the back of the others', so the caller never waits for a worker that is still asleep. Between jobs a worker
+spin-waits for a while, and then sleeps on a condition variable.
 
 The pool does one job at a time: a second caller finds the processors busy anyway, and does its own tasks alone.
 """
@@ -23,18 +24,18 @@ from hlow.llvm.values import Value
 MOST_THREADS = 256
 _STACK_BYTES = 8 << 20
 _PTHREAD_OBJECT = 128  # bytes: enough for a mutex, a condition or a thread's attributes anywhere
-# A share is one word, so that one instruction claims a task: [seats in the job | end | first].
+# A task range is one word, so that one instruction claims a task: [slots in the job | end | first].
 _BITS = 27
 _MOST_TASKS = (1 << _BITS) - 1
 
 
-class Seat(Struct):
-    share = Field(atomic=True)
+class WorkerSlot(Struct):
+    task_range = Field(atomic=True)
     is_asleep = Field(atomic=True)
     padding = Bytes(CACHE_LINE - 2 * WORD)
 
 
-class Pool(Struct):
+class ThreadPool(Struct):
     is_taken = Field(atomic=True)
     workers = Field()
     mutex = Bytes(_PTHREAD_OBJECT)
@@ -45,30 +46,28 @@ class Pool(Struct):
     local = Field()
     local_bytes = Field()
     flushes = Field()
-    seats_in_use = Field()
+    slots_in_use = Field()
     unfinished = Field(atomic=True, align=CACHE_LINE)
-    seats = Bytes(MOST_THREADS * Seat.nbytes, align=CACHE_LINE)
+    slots = Bytes(MOST_THREADS * WorkerSlot.nbytes, align=CACHE_LINE)
 
 
-POOL = Pool.forever()
-os.register_at_fork(after_in_child=POOL.clear)  # the workers are gone, and are hired again when needed
+POOL = ThreadPool.forever()
+os.register_at_fork(after_in_child=POOL.clear)  # the workers are gone, and are spawned again when needed
 
 
 def parallel_for(k: RuntimeFunction, context: Value, task: Value, arguments: Value, count: Value) -> None:
     pool, settings, local = POOL.seen_by(k), settings_of(k, context), k.load(context + Slot.LOCAL * WORD)
     wanted = k.min(settings.threads, count)
-    with (
-        k.when((wanted > 1) & (count <= _MOST_TASKS)),
-        k.when(k.compare_and_swap(pool.field_address("is_taken"), 0, 1)),
-    ):
+    is_parallel = (wanted > 1) & (count <= _MOST_TASKS)
+    with k.when(is_parallel), k.when(k.compare_and_swap(pool.field_address("is_taken"), 0, 1)):
         with k.when(pool.workers + 1 < wanted):
-            k.call(_hire, wanted - 1)
-        seats = k.min(wanted, pool.workers + 1)
+            k.call(_spawn, wanted - 1)
+        slots = k.min(wanted, pool.workers + 1)
         pool.fill(task=task, arguments=arguments, local=local, local_bytes=settings.local_bytes)
-        pool.fill(flushes=settings.flushes, seats_in_use=seats, unfinished=count)
-        _deal(k, count, seats)
+        pool.fill(flushes=settings.flushes, slots_in_use=slots, unfinished=count)
+        _partition(k, count, slots)
         k.call(_work, 0)
-        with k.repeat() as leave_if:
+        with k.repeat() as leave_if:  # the join
             with k.loop(0, tuning.SPINS_PER_YIELD):
                 leave_if(pool.unfinished.eq(0))
                 _pause(k)
@@ -91,7 +90,7 @@ def start_thread(k: RuntimeFunction, main: Function, argument: Word) -> Value:
     return has_started
 
 
-def _hire(k: RuntimeFunction, workers: Value) -> None:
+def _spawn(k: RuntimeFunction, workers: Value) -> None:
     """Have this many workers, or as many as the system allows."""
     pool = POOL.seen_by(k)
     with k.when(pool.workers.eq(0)):
@@ -102,13 +101,15 @@ def _hire(k: RuntimeFunction, workers: Value) -> None:
         pool.workers = number
 
 
-def _deal(k: RuntimeFunction, count: Value, seats: Value) -> None:
+def _partition(k: RuntimeFunction, count: Value, slots: Value) -> None:
+    """The fork: give each slot its range, and wake the workers that sleep."""
     pool, sleepers = POOL.seen_by(k), k.variable(k.word(0))
-    with k.loop(0, seats) as number:
-        seat = Seat.nth(pool.seats, number)
-        seat.share = seats << 2 * _BITS | (count * (number + 1) // seats) << _BITS | count * number // seats
-        with k.when(seat.is_asleep.ne(0)):
-            seat.is_asleep = 0
+    with k.loop(0, slots) as number:
+        slot = WorkerSlot.nth(pool.slots, number)
+        first, end = count * number // slots, count * (number + 1) // slots
+        slot.task_range = (slots << 2 * _BITS) | (end << _BITS) | first
+        with k.when(slot.is_asleep.ne(0)):
+            slot.is_asleep = 0
             sleepers.set(1)
     with k.when(sleepers.get().ne(0)):
         # A worker that has seen itself asleep holds the mutex until it really waits.
@@ -118,19 +119,18 @@ def _deal(k: RuntimeFunction, count: Value, seats: Value) -> None:
 
 
 def _work(k: RuntimeFunction, me: Value) -> None:
-    """Do tasks until none is left to claim."""
+    """Do this slot's tasks, and then steal, until none is left to claim."""
     pool, done = POOL.seen_by(k), k.variable(k.word(0))
-    seats = pool.seats_in_use
-    with k.loop(0, seats) as step, k.repeat() as leave_if:
-        seat = Seat.nth(pool.seats, (me + step) % seats)
-        share = seat.share
-        first, end = _bounds(share)
+    slots = pool.slots_in_use
+    with k.loop(0, slots) as step, k.repeat() as leave_if:
+        slot = WorkerSlot.nth(pool.slots, (me + step) % slots)
+        task_range = slot.task_range
+        first, end = _bounds(task_range)
         # A late worker may find itself in the next job, which need not have local memory for it.
-        leave_if((first >= end) | (me >= share >> 2 * _BITS))
+        leave_if((first >= end) | (me >= (task_range >> 2 * _BITS)))
         is_own = step.eq(0)
-        with k.when(
-            k.compare_and_swap(seat.field_address("share"), share, k.select(is_own, share + 1, share - (1 << _BITS)))
-        ):
+        remaining = k.select(is_own, task_range + 1, task_range - (1 << _BITS))  # without its first task, or its last
+        with k.when(k.compare_and_swap(slot.field_address("task_range"), task_range, remaining)):
             k.call(set_flushing, pool.flushes)
             k.call(pool.task, pool.arguments, k.select(is_own, first, end - 1), pool.local + me * pool.local_bytes)
             done.set(done.get() + 1)
@@ -139,42 +139,42 @@ def _work(k: RuntimeFunction, me: Value) -> None:
 
 
 def _worker(k: RuntimeFunction, me: Value) -> None:
-    seat = Seat.nth(POOL.seen_by(k).seats, me)
+    slot = WorkerSlot.nth(POOL.seen_by(k).slots, me)
     with k.repeat():
-        with k.when(k.call(_spin, seat.address).ne(0)):
+        with k.when(k.call(_spin_wait, slot.address).ne(0)):
             k.call(_work, me)
         with k.otherwise():
-            _sleep(k, seat)
+            _sleep(k, slot)
 
 
-def _spin(k: RuntimeFunction, address: Value) -> None:
-    """Watch a seat for a short while, and tell whether tasks came."""
+def _spin_wait(k: RuntimeFunction, address: Value) -> None:
+    """Spin-wait on a slot for a short while, and tell whether tasks came."""
     deadline = _now(k) + tuning.SPIN_NANOSECONDS
     with k.repeat() as leave_if:
         with k.loop(0, tuning.SPINS_PER_YIELD):
-            k.return_if(_has_tasks(Seat(address)), 1)
+            k.return_if(_has_tasks(WorkerSlot(address)), 1)
             _pause(k)
         k.call("sched_yield")  # the caller may be waiting for this very processor
         leave_if(_now(k) > deadline)
 
 
-def _sleep(k: RuntimeFunction, seat: Seat) -> None:
+def _sleep(k: RuntimeFunction, slot: WorkerSlot) -> None:
     pool = POOL.seen_by(k)
     k.call("pthread_mutex_lock", pool.mutex)
-    seat.fill(is_asleep=1)
+    slot.fill(is_asleep=1)
     with k.repeat() as leave_if:
-        leave_if(_has_tasks(seat) | seat.is_asleep.eq(0))
+        leave_if(_has_tasks(slot) | slot.is_asleep.eq(0))
         k.call("pthread_cond_wait", pool.wakeup, pool.mutex)
-    seat.is_asleep = 0
+    slot.is_asleep = 0
     k.call("pthread_mutex_unlock", pool.mutex)
 
 
-def _bounds(share: Value) -> tuple[Value, Value]:
-    return share & _MOST_TASKS, share >> _BITS & _MOST_TASKS
+def _bounds(task_range: Value) -> tuple[Value, Value]:
+    return task_range & _MOST_TASKS, (task_range >> _BITS) & _MOST_TASKS
 
 
-def _has_tasks(seat: Seat) -> Value:
-    first, end = _bounds(seat.share)
+def _has_tasks(slot: WorkerSlot) -> Value:
+    first, end = _bounds(slot.task_range)
     return first < end
 
 

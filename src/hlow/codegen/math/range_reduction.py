@@ -1,10 +1,10 @@
-"""Taking whole quarter turns out of an angle, with no loss however large it is."""
+"""Range reduction of an angle by pi/2: Cody-Waite for a moderate one, and Payne-Hanek, out of line, for a huge one."""
 
 from __future__ import annotations
 
 import math
 
-from hlow.codegen.math.basics import LAYOUTS, PI, fused, multiply_add, pieces, raw, sum_and_error
+from hlow.codegen.math.basics import FORMATS, PI, fast_two_sum, fused, multiply_add, pieces, raw
 from hlow.codegen.math.coefficients import TURNS_PER_RADIAN
 from hlow.ir.dtypes import F32, F64, S32, S64, U64, DType
 from hlow.llvm.builder import Kernel, Unit, kernel_of
@@ -22,16 +22,17 @@ def reduced(x: Value) -> tuple[Value, Value]:
     k = kernel_of(x)
     keys = f"angle {x}", f"quadrant {x}"
     if keys[0] not in k.known or not k.known[keys[0]].scope.is_open:
-        with k.hoisted(k.home(x)):  # a branch is not pure, so it is shared and moved by hand
+        with k.hoisted(k.home(x)):  # a branch is not pure, so CSE and LICM are done by hand
             k.known.update(zip(keys, _reduced(x)))
     return k.known[keys[0]], k.known[keys[1]]
 
 
 def _reduced(x: Value) -> tuple[Value, Value]:
-    k, layout = kernel_of(x), LAYOUTS[x.dtype]
-    rounded, r = multiply_add(x, 2 / math.pi, layout.rounder), x
-    for piece in pieces(PI / 2, *[layout.mantissa_bits + 1] * 3):
-        r = fused(rounded - layout.rounder, -piece, r)
+    k, form = kernel_of(x), FORMATS[x.dtype]
+    rounded, r = multiply_add(x, 2 / math.pi, form.rounder), x
+    precision = form.mantissa_bits + 1
+    for piece in pieces(PI / 2, precision, precision, precision):  # Cody-Waite
+        r = fused(rounded - form.rounder, -piece, r)
     results = k.variable(r), k.variable(raw(rounded))
     with k.when(k.any(abs(x) > _MODERATE[x.dtype]), rarely=True):
         rows = [Pointer.stack(k, x.lanes * x.dtype.itemsize, x.dtype.itemsize) for _ in range(3)]
@@ -79,6 +80,6 @@ def _payne_hanek(x: Value) -> tuple[Value, Value]:
     quadrant = (ending_at(128) + (1 << 61)) >> 62
     head = (ending_at(126) >> 20).cast(F64) * 2.0**-44
     middle, tail = ((ending_at(bit) & ((1 << 44) - 1)).cast(F64) * 2.0 ** (bit - 190) for bit in (102, 58))
-    high, low = sum_and_error(head, middle)
+    high, low = fast_two_sum(head, middle)
     right_angle, right_angle_low = pieces(PI / 2, 53, 53)
     return fused(high, right_angle, multiply_add(high, right_angle_low, (low + tail) * right_angle)), quadrant

@@ -1,6 +1,6 @@
-"""Memory for results and scratch. Large blocks are recycled, since page faults cost more than most kernels.
+"""A caching allocator for results and scratch. Large blocks are reused, since page faults cost more than most kernels.
 
-There is a list of free blocks for each size class, eight classes to a power of two.
+There is a free list for each size class, eight classes to a power of two, and one spin lock for them all.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _STEP_BITS = 3
 _CLASSES = 64 << _STEP_BITS
 
 
-class Header(Struct):
+class BlockHeader(Struct):
     """What lies just before a block."""
 
     start = Field()  # what malloc gave
@@ -31,7 +31,7 @@ class Header(Struct):
     next = Field()
 
 
-class Recycler(Struct):
+class Allocator(Struct):
     lock = Field(atomic=True)
     held = Field()  # bytes on the lists
     lists = Bytes(_CLASSES * WORD)
@@ -39,29 +39,31 @@ class Recycler(Struct):
     largest = Field()  # of a block
 
 
-def _new_recycler() -> Recycler:
+def _new_allocator() -> Allocator:
     memory, swap = usable_memory(), swap_space()
     # Linux grants a block that is beyond a container's quota, and kills the process that then writes to it.
-    return Recycler.forever(limit=min(memory // 8, 4 << 30), largest=LARGEST if swap is None else memory + swap)
+    return Allocator.forever(limit=min(memory // 8, 4 << 30), largest=LARGEST if swap is None else memory + swap)
 
 
-RECYCLER = _new_recycler()
+ALLOCATOR = _new_allocator()
 
 
 def allocate(k: RuntimeFunction, nbytes: Value) -> Value:
     """An aligned block, or 0 if there is no memory for it."""
     with k.when(nbytes < tuning.LEAST_RECYCLED_BYTES):
         k.return_(k.call(_fresh, nbytes, 0))
-    recycler = RECYCLER.seen_by(k)
-    k.return_if(nbytes > recycler.largest, 0)
+    allocator = ALLOCATOR.seen_by(k)
+    k.return_if(nbytes > allocator.largest, 0)
     shift = 63 - _STEP_BITS - k.intrinsic("ctlz", nbytes - 1, flags=["i1 false"])
     steps = (nbytes - 1) >> shift  # from 8 to 15
-    capacity, free_list = (steps + 1) << shift, recycler.lists + ((shift << _STEP_BITS) + steps) * WORD
+    capacity = (steps + 1) << shift
+    size_class = (shift << _STEP_BITS) + steps
+    free_list = allocator.lists + size_class * WORD
     with _locked(k):
         block = k.load(free_list)
         with k.when(block.ne(0)):
             k.store(free_list, _header(block).next)
-            recycler.held -= capacity
+            allocator.held -= capacity
     k.return_if(block.ne(0), block)
     block = k.call(_fresh, capacity, free_list)
     k.return_if(block.ne(0), block)
@@ -70,35 +72,35 @@ def allocate(k: RuntimeFunction, nbytes: Value) -> Value:
 
 
 def release(k: RuntimeFunction, block: Value) -> None:
-    recycler, header = RECYCLER.seen_by(k), _header(block)
-    with k.when(header.free_list.eq(0) | (header.capacity > recycler.limit)):
+    allocator, header = ALLOCATOR.seen_by(k), _header(block)
+    with k.when(header.free_list.eq(0) | (header.capacity > allocator.limit)):
         k.call("free", header.start)
         k.return_(0)
     # Starting afresh drops the sizes that are no longer used; those that are soon come back.
-    with k.when(recycler.held + header.capacity > recycler.limit):
+    with k.when(allocator.held + header.capacity > allocator.limit):
         k.call(trim)
     with _locked(k):
         header.next = k.load(header.free_list)
         k.store(header.free_list, block)
-        recycler.held += header.capacity
+        allocator.held += header.capacity
 
 
 def trim(k: RuntimeFunction) -> None:
     """Give every free block back to the system."""
-    recycler = RECYCLER.seen_by(k)
+    allocator = ALLOCATOR.seen_by(k)
     with _locked(k):
-        with k.loop(recycler.lists, recycler.lists + _CLASSES * WORD, WORD) as free_list, k.repeat() as leave_if:
+        with k.loop(allocator.lists, allocator.lists + _CLASSES * WORD, WORD) as free_list, k.repeat() as leave_if:
             block = k.load(free_list)
             leave_if(block.eq(0))
             k.store(free_list, _header(block).next)
             k.call("free", _header(block).start)
-        recycler.held = 0
+        allocator.held = 0
 
 
 def _fresh(k: RuntimeFunction, capacity: Value, free_list: Value) -> Value:
-    start = k.call("malloc", capacity + (Header.nbytes + ALIGNMENT))
+    start = k.call("malloc", capacity + (BlockHeader.nbytes + ALIGNMENT))
     k.return_if(start.eq(0), 0)
-    block = (start + (Header.nbytes + ALIGNMENT - 1)) & -ALIGNMENT
+    block = (start + (BlockHeader.nbytes + ALIGNMENT - 1)) & -ALIGNMENT
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with k.when(capacity >= tuning.LEAST_HUGE_PAGE_BYTES):
             k.call("madvise", block & -mmap.PAGESIZE, capacity, mmap.MADV_HUGEPAGE)
@@ -106,25 +108,25 @@ def _fresh(k: RuntimeFunction, capacity: Value, free_list: Value) -> Value:
     return block
 
 
-def _header(block: Value) -> Header:
-    return Header(block - Header.nbytes)
+def _header(block: Value) -> BlockHeader:
+    return BlockHeader(block - BlockHeader.nbytes)
 
 
 @contextmanager
 def _locked(k: RuntimeFunction) -> Iterator[None]:
-    recycler = RECYCLER.seen_by(k)
+    allocator = ALLOCATOR.seen_by(k)
     with k.repeat() as leave_if:
-        leave_if(k.compare_and_swap(recycler.field_address("lock"), 0, 1))
+        leave_if(k.compare_and_swap(allocator.field_address("lock"), 0, 1))
         k.call("sched_yield")
     yield
-    recycler.lock = 0
+    allocator.lock = 0
 
 
 def _after_fork() -> None:
-    if RECYCLER.lock:  # a thread that no longer exists was changing the lists
-        limit, largest = RECYCLER.limit, RECYCLER.largest
-        RECYCLER.clear()
-        RECYCLER.fill(limit=limit, largest=largest)
+    if ALLOCATOR.lock:  # a thread that no longer exists was changing the lists
+        limit, largest = ALLOCATOR.limit, ALLOCATOR.largest
+        ALLOCATOR.clear()
+        ALLOCATOR.fill(limit=limit, largest=largest)
 
 
 os.register_at_fork(after_in_child=_after_fork)
