@@ -63,14 +63,17 @@ class Fenced:
     """A program, compiled to run within `Fences`."""
 
     def __init__(self, program, donated=(), **options):
-        self._numbers, home = {}, emitter._Runner.home
+        self._numbers, home = {}, emitter._ControlFlowEmitter.home
 
         def from_table(runner, each):
             if each.space is not Space.SCRATCH:
                 return home(runner, each)
             return runner.scratch.load_pointer(self._numbers.setdefault(each, len(self._numbers)))
 
-        with mock.patch.object(emitter._Runner, "home", from_table), mock.patch.object(tuning, "STACK_SLICE_BYTES", 0):
+        with (
+            mock.patch.object(emitter._ControlFlowEmitter, "home", from_table),
+            mock.patch.object(tuning, "STACK_SLICE_BYTES", 0),
+        ):
             compilation = compilation_of(program, donated, **options)
             code = BACKEND.generate(compilation)
         self.plan, self._program, self._donated = code.plan, code.program, donated

@@ -1,4 +1,7 @@
-"""Dots and convolutions, both seen as batches of matrix products."""
+"""Dots and convolutions, both seen as batched matmuls: [batch, M, K] by [batch, K, N].
+
+`rows` is M, `columns` is N and `depth` is K. A *step* is an index along K, the contracting (summed) axes.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from hlow.ir.shapes import other_axes
 
 
 def accumulator_of(node: Node) -> DType:
-    """The type that a product is summed in. Integers wrap, so their signs do not matter; pred counts its trues."""
+    """The type that a matmul is summed in. Integers wrap, so their signs do not matter; pred counts its trues."""
     if node.dtype.is_float:
         return F64 if F64 in (node.dtype, node.operands[0].dtype) else F32
     return S64 if node.dtype.bits == 64 else S32
@@ -31,7 +34,7 @@ class MatMul:
     columns: int
     depth: int
     row_stride: int  # in the result, if columns are last
-    panel_width = 0  # if the right operand is laid out in panels
+    panel_width = 0  # if the right operand is already packed in micro-panels
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -66,7 +69,7 @@ class Factor:
         """Whether neighbours in memory are terms of the same sum."""
         return minor_axis(self.node.dims) in self.summed
 
-    def position(self, batch: Index, line: Index, step: Index) -> MultiIndex:
+    def index(self, batch: Index, line: Index, step: Index) -> MultiIndex:
         return _placed(self.node.dims, (self.batch, batch), (self.free, line), (self.summed, step))
 
 
@@ -80,21 +83,24 @@ class Dot(MatMul):
         self.groups = lhs.sizes(lhs.batch), lhs.sizes(lhs.free), rhs.sizes(rhs.free)
         self.batches, self.rows, self.columns = map(math.prod, self.groups)
         self.depth, self.row_stride = math.prod(lhs.sizes(lhs.summed)), self.columns
-        if rhs.summed and rhs.free[1:] and rhs.free[-2] < min(rhs.summed) and max(rhs.summed) < rhs.free[-1]:
+        # Packed, it is [..., panel, K, column within the panel].
+        if rhs.summed and len(rhs.free) > 1 and rhs.free[-2] < min(rhs.summed) <= max(rhs.summed) < rhs.free[-1]:
             self.panel_width = rhs.node.dims[-1]
 
     def left(self, batch: Index, row: Index, step: Index) -> MultiIndex:
-        return self.lhs.position(batch, row, step)
+        return self.lhs.index(batch, row, step)
 
     def right(self, batch: Index, column: Index, step: Index) -> MultiIndex:
-        return self.rhs.position(batch, column, step)
+        return self.rhs.index(batch, column, step)
 
     def result(self, batch: Index, row: Index, column: Index) -> MultiIndex:
         return tuple(x for flat, sizes in zip((batch, row, column), self.groups) for x in delinearize(flat, sizes))
 
 
 class Convolution(MatMul):
-    """Groups are batches and output points are rows. Steps follow the kernel's memory, and rows the result's.
+    """An implicit GEMM: the left operand is the im2col matrix of the input's patches, which is indexed but never made.
+
+    Groups are batches and output points are rows. K follows the kernel's memory, and rows the result's.
 
     Spatial positions in the input are those after dilation, so they may lie in the padding or between elements.
     """
@@ -113,7 +119,7 @@ class Convolution(MatMul):
 
     @property
     def is_thin(self) -> bool:
-        """Whether too few outputs share their inputs to fill a matrix product's tile, as in a depthwise one."""
+        """Whether too few outputs share their inputs to fill a GEMM's register tile, as in a depthwise one."""
         return self.columns < 4 and (self.batches > 1 or self.kernel.dims[self.axes.kernel_input] < 4)
 
     def input_index(self, output: MultiIndex, tap: MultiIndex, group: Index) -> MultiIndex:
@@ -157,7 +163,7 @@ def minor_axis(dims: Dims) -> int:
 
 
 def _placed(dims: Dims, *groups: tuple[Dims, Index]) -> MultiIndex:
-    """A position, from a flat index for each group of axes."""
+    """An index, from a flat index for each group of axes."""
     at: dict[int, Index] = {}
     for axes, flat in groups:
         at.update(zip(axes, delinearize(flat, [dims[d] for d in axes])))

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 from support.pipeline import check_on_cpu, cpu_code, module_of
+from support.targets import for_each_target
 
 import hlow
 
@@ -30,23 +31,29 @@ def test_a_long_window_is_summed_in_blocks():
     check_on_cpu(program.replace("1001", "72").replace("1000", "71"))
 
 
-def test_a_pipeline_reads_its_last_rows_only_in_its_last_tile():
-    program = """
-        plus { a = f64[] parameter(0)  b = f64[] parameter(1)  ROOT r = add(a, b) }
-        ENTRY main {
-            w = f64[33] parameter(0)  zero = f64[] constant(0)
-            rows = f64[128003,33] iota(), iota_dimension=0
-            ws = f64[128003,33] broadcast(w), dimensions={1}
-            sums = add(rows, ws)
-            first = reduce(sums, zero), dimensions={1}, to_apply=plus
-            firsts = f64[128003,33] broadcast(first), dimensions={0}
-            scaled = multiply(ws, firsts)
-            second = reduce(scaled, zero), dimensions={1}, to_apply=plus
-            ROOT more = compare(second, first), direction=GT
-        }"""
-    code = cpu_code(program)
+PIPELINE = """
+    plus { a = f64[] parameter(0)  b = f64[] parameter(1)  ROOT r = add(a, b) }
+    ENTRY main {
+        w = f64[33] parameter(0)  zero = f64[] constant(0)
+        rows = f64[128003,33] iota(), iota_dimension=0
+        ws = f64[128003,33] broadcast(w), dimensions={1}
+        sums = add(rows, ws)
+        first = reduce(sums, zero), dimensions={1}, to_apply=plus
+        firsts = f64[128003,33] broadcast(first), dimensions={0}
+        scaled = multiply(ws, firsts)
+        second = reduce(scaled, zero), dimensions={1}, to_apply=plus
+        ROOT more = compare(second, first), direction=GT
+    }"""
+
+
+@for_each_target
+def test_a_pipeline_reads_its_last_rows_only_in_its_last_tile(target):
+    code = cpu_code(PIPELINE, target=target)
     assert code.plan.thunks[0].node.attrs["rows"] == 128003
     blocks = re.split(r"\n(?=\S+:\n)", code.text)
     tails = [block for block in blocks if re.search(r"i64 128000\n\S+ = load", block)]
     assert tails and not any(re.match(r"loop\d+\.end:", block) for block in tails)
-    check_on_cpu(program)
+
+
+def test_a_pipeline_with_a_short_last_tile():
+    check_on_cpu(PIPELINE)

@@ -33,7 +33,7 @@ def case(kind, dims, rank, real=np.float32):
         ((5, 210), 1, np.float64),  # each unrolled radix
         ((2, 11 * 13), 1, np.float32),  # radices that loop
         ((3, 2 * 131), 1, np.float64),  # Bluestein
-        ((6000,), 1, np.float32),  # in two steps
+        ((6000,), 1, np.float32),  # the four-step algorithm
         ((2, 12, 18), 2, np.float32),
         ((4, 5, 6), 3, np.float64),
     ],
@@ -66,7 +66,7 @@ def test_threads_share_the_work_and_change_no_bit():
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("is_gpu", [False, True])
-def test_the_interpreter_runs_the_routines(kind, is_gpu):
+def test_the_interpreter_runs_the_library_calls(kind, is_gpu):
     function, x, want = case(kind, (2, 3, 6, 10), 2)
     target = Target(triple="", processor="", vector_bytes=32)
     entry = build.trace("main", [Shape(F32 if kind == "RFFT" else C64, x.shape)], function)

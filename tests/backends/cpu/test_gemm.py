@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.pipeline import cpu_code
 from support.products import einsum, operands_for, random_convolution, shapes_for
+from support.targets import for_each_target
 
 import hlow
 from hlow.backends.cpu import backend
@@ -29,7 +30,7 @@ def check(shapes, function, **options):
     entry = build.trace("main", shapes, function)
     arrays = operands_for(entry)
     wanted = evaluate(entry, arrays)
-    results = hlow.compile(Module("product", entry), device="cpu", cache=False, **options)(*arrays)
+    results = hlow.compile(Module("dot", entry), device="cpu", cache=False, **options)(*arrays)
     for got, want in zip(results, wanted if isinstance(wanted, tuple) else [wanted], strict=True):
         assert got.dtype == want.dtype
         np.testing.assert_array_equal(*(x.astype(np.float64) if x.itemsize < 4 else x for x in (got, want)))
@@ -83,7 +84,7 @@ def test_few_rows_against_a_large_matrix(spec, m):
 
 
 @pytest.mark.parametrize("spec", [",", "k,k", "m,n", "k,kn", "bk,bkn", "bmk,bk", "bmk,bkn"])
-def test_thin_and_tiny_products(spec):
+def test_thin_and_tiny_dots(spec):
     check_dot(spec, b=67, m=5, k=7, n=6)
 
 
@@ -108,24 +109,24 @@ def test_a_long_sum_keeps_its_small_terms():
 @pytest.mark.parametrize("depth", [45, 2101])
 def test_producers_and_epilogues_fuse(strategy, spec, depth):
     def layer(x, y, bias):
-        product = einsum(spec, abs(x) - 1, -y) + build.broadcast(bias, (31, 42), [1])
-        return product, build.reshape(product, (31, 6, 7)).apply(Op.MAXIMUM, 0)
+        dot = einsum(spec, abs(x) - 1, -y) + build.broadcast(bias, (31, 42), [1])
+        return dot, build.reshape(dot, (31, 6, 7)).apply(Op.MAXIMUM, 0)
 
     check([*shapes_for(spec, F32, m=31, k=depth, n=42), Shape(F32, [42])], layer, dot_strategy=strategy)
 
 
 def test_operands_are_read_through_views():
-    def product(x, y, start):
+    def dot(x, y, start):
         rows = make(Op.DYNAMIC_SLICE, x, start, start, dynamic_slice_sizes=(20, 33))
         columns = build.slice_along(make(Op.REVERSE, y, dimensions=(0,)), 1, 3, 24)
         return einsum("mk,kn", rows, columns)
 
-    check([Shape(F32, (300, 290)), Shape(F32, (33, 40)), Shape(U8)], product)
+    check([Shape(F32, (300, 290)), Shape(F32, (33, 40)), Shape(U8)], dot)
 
 
 @pytest.mark.parametrize("n", [64, 37])
 @pytest.mark.parametrize("spec", TRANSPOSITIONS)
-def test_invariant_operands_are_laid_out_ahead(spec, n):
+def test_invariant_operands_are_packed_ahead(spec, n):
     def recurrence(x, w):
         def step(i, x, total, w):
             return [i + 1, x + 1, total + einsum(spec, x, w)]
@@ -136,16 +137,25 @@ def test_invariant_operands_are_laid_out_ahead(spec, n):
     check(shapes_for(spec, F32, m=11, k=23, n=n), recurrence)
 
 
-@pytest.mark.parametrize(("heads", "length"), [(7, 128), (7, 131), (1, 1001)])
-def test_attention_runs_tile_by_tile(heads, length):
-    def attention(q, k, v):
-        scores = einsum("bmd,bnd", q, k)
-        peak = build.broadcast(build.reduce(Op.MAXIMUM, scores, [2]), scores.dims, [0, 1])
-        return einsum("bmn,bnd", scores - peak, v)
+ATTENTION_SIZES = [(7, 128), (7, 131), (1, 1001)]
 
+
+def attention(q, k, v):
+    scores = einsum("bmd,bnd", q, k)
+    peak = build.broadcast(build.reduce(Op.MAXIMUM, scores, [2]), scores.dims, [0, 1])
+    return einsum("bmn,bnd", scores - peak, v)
+
+
+@pytest.mark.parametrize(("heads", "length"), ATTENTION_SIZES)
+def test_attention(heads, length):
+    check([Shape(F32, (heads, length, 24))] * 3, attention)
+
+
+@pytest.mark.parametrize(("heads", "length"), ATTENTION_SIZES)
+@for_each_target
+def test_attention_runs_tile_by_tile(heads, length, target):
     shapes = [Shape(F32, (heads, length, 24))] * 3
-    check(shapes, attention)
-    program = cpu_code(build.trace("main", shapes, attention)).program
+    program = cpu_code(build.trace("main", shapes, attention), target=target).program
     assert program.scratch_bytes < Shape(F32, (heads, length, length)).nbytes // 2
 
 
@@ -176,13 +186,14 @@ def test_other_vector_widths(monkeypatch, vector_bytes, spec, n):
     check_dot(spec, m=23, k=75, n=n)
 
 
-def test_products_share_their_inner_loops():
+@for_each_target
+def test_gemms_share_their_microkernels(target):
     def chain(x, y, z):
         return einsum("mk,kn", einsum("mk,kn", x, y), z)
 
     shapes = [Shape(F32, dims) for dims in ((48, 32), (32, 64), (64, 128))]
-    program = cpu_code(build.trace("main", shapes, chain)).program
-    assert sum(line.startswith("define") and "@multiply" in line for line in program.text.splitlines()) == 1
+    program = cpu_code(build.trace("main", shapes, chain), target=target).program
+    assert sum(line.startswith("define") and "@microkernel" in line for line in program.text.splitlines()) == 1
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_a_comparator_that_is_no_order_loses_no_element(verdict):
 
 def with_a_fault(space, beyond, writes):
     """Run CHAIN with one stray access, just before or after the first slice of some kind that a kernel gets."""
-    thunk = emitter._Runner.thunk
+    thunk = emitter._ControlFlowEmitter.thunk
 
     def faulty(runner, launch):
         cost, slices = thunk(runner, launch), [*launch.inputs, *launch.outputs] if isinstance(launch, Launch) else []
@@ -103,7 +103,7 @@ def with_a_fault(space, beyond, writes):
         return cost
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(emitter._Runner, "thunk", faulty)
+        patch.setattr(emitter._ControlFlowEmitter, "thunk", faulty)
         run_both_ways(Fenced(normalised(CHAIN)), [np.arange(8, dtype=np.float32)])
 
 
@@ -116,6 +116,6 @@ def test_a_stray_access_beside_any_buffer_is_noticed():
 
 
 def test_a_result_that_is_left_unwritten_is_noticed(monkeypatch):
-    monkeypatch.setattr(emitter._Runner, "thunk", lambda runner, thunk: 0)
+    monkeypatch.setattr(emitter._ControlFlowEmitter, "thunk", lambda runner, thunk: 0)
     with pytest.raises(AssertionError, match="unwritten memory"):
         check_guarded(hlow.parse("y = negate(f32[3] parameter(0))"), [np.zeros(3, np.float32)])

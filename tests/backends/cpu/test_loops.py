@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 from jax import lax
 from support.lines import strategy_names
 from support.pipeline import check_on_cpu, cpu_code, normalised
+from support.targets import for_each_target
 
 import hlow
 
@@ -28,9 +31,9 @@ LOOPS = {
     "every other": (lambda x: x[:, 1::2] - x[:, ::2], (3, 38)),
     "every other of an odd length": (lambda x: x[:, 1::2] - x[:, :-1:2], (3, 71)),
     "every third": (lambda x: x[:, 2::3], (3, 100)),
-    "spread": (lambda x: lax.pad(x, 7.0, [(0, 0, 0), (3, 2, 1)]), (70, 301)),
-    "spread to an odd length": (lambda x: lax.pad(x, 7.0, [(0, 0, 0), (3, 1, 1)]), (70, 301)),
-    "spread and cropped": (lambda x: lax.pad(x, 7.0, [(-5, -2, 3)]), (50_001,)),
+    "dilated": (lambda x: lax.pad(x, 7.0, [(0, 0, 0), (3, 2, 1)]), (70, 301)),
+    "dilated to an odd length": (lambda x: lax.pad(x, 7.0, [(0, 0, 0), (3, 1, 1)]), (70, 301)),
+    "dilated and cropped": (lambda x: lax.pad(x, 7.0, [(-5, -2, 3)]), (50_001,)),
     "reflect": (lambda x: jnp.pad(x, 3, "reflect"), (21, 75)),
     "moving sum": (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 12), (1, 1), "SAME"), (3, 141)),
     "reversed pool": (lambda x: lax.reduce_window(x[:, ::-1], 0.0, lax.add, (1, 4), (1, 3), [(0, 0), (5, 7)]), (2, 99)),
@@ -46,17 +49,23 @@ def test_loop_kernels(name):
 
 
 @pytest.mark.parametrize("name", ["planar", "mix channels", "pixel shuffle"])
-def test_a_tiny_axis_is_written_out(name):
-    assert strategy_names(normalised(lowered(*LOOPS[name]))) == ["unrolled loop"]
+@for_each_target
+def test_a_tiny_axis_is_unrolled(name, target):
+    assert strategy_names(normalised(lowered(*LOOPS[name])), target=target) == ["unrolled loop"]
 
 
-@pytest.mark.parametrize("name", ["reflect", "moving sum", "spread", "spread to an odd length"])
-def test_borders_are_cut_off_so_that_the_rest_loads_whole_vectors(name):
-    def gathers(body):
-        return "masked.gather" in body.split(".latch:")[0]
+def innermost_loops(text):
+    """The trip count and the body of each."""
+    loops = re.findall(r"(?=\n(loop\d+):\n(.*?)\n\1\.latch:.*?icmp slt i64 %\1\.next, (\S+))", text, re.DOTALL)
+    return [(int(trips), body) for _, body, trips in loops if ".latch:" not in body]
 
-    text = cpu_code(lowered(*LOOPS[name])).text
-    assert any(" x float>, ptr" in body and not gathers(body) for body in text.split(" = phi ")[2:])
+
+@pytest.mark.parametrize("name", ["reflect", "moving sum", "dilated", "dilated to an odd length"])
+@for_each_target
+def test_borders_are_peeled_so_that_the_rest_loads_whole_vectors(name, target):
+    _, body = max(innermost_loops(cpu_code(lowered(*LOOPS[name]), target=target).text))
+    assert re.search(r"load <\d+ x float>", body)
+    assert "masked.gather" not in body
 
 
 REDUCTIONS = [

@@ -7,13 +7,13 @@ from support.guarded import bits_of
 from support.pipeline import module_of, normalised
 
 import hlow
-from hlow.backends.cpu.emitters.kernels import Kernels
+from hlow.backends.cpu.emitters.kernels import KernelEmitter
 
 ZERO = "f32[] constant(0)"
 LESS = "{ a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT r = compare(a, b), direction=LT }"
 BY_SUM = """{ a = f32[] parameter(0)  b = f32[] parameter(1)
     ROOT r = compare(subtract(a, b), f32[] constant(0)), direction=LT }"""
-PRODUCT = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
+DOT = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
 BATCHED = "lhs_batch_dims={0}, rhs_batch_dims={0}, lhs_contracting_dims={2}, rhs_contracting_dims={1}"
 SAME = "window={size=3x3 pad=1_1x1_1}, dim_labels=b01f_01io->b01f"
 SOLVE = "left_side=true, lower=true, unit_diagonal=true, transpose_a=NO_TRANSPOSE"
@@ -50,16 +50,16 @@ CASES = {
         s = {total("e", 1)}
         b = f32[1003,517] broadcast(s), dimensions={{0}}
         y = divide(e, b)"""),
-    "attention": ("rows (", f"""s = f32[1030,1030] dot({x("1030,32")}, {x("32,1030", 1)}), {PRODUCT}
-        y = f32[1030,32] dot(tanh(s), {x("1030,32", 2)}), {PRODUCT}"""),
+    "attention": ("rows (", f"""s = f32[1030,1030] dot({x("1030,32")}, {x("32,1030", 1)}), {DOT}
+        y = f32[1030,32] dot(tanh(s), {x("1030,32", 2)}), {DOT}"""),
     "scan": ("scan", running("301,2003", "1x2003", "0_0x2002_0")),
     "long scan": ("scan in blocks", running(1100003, 1100003, "1100002_0")),
     "scan of columns": ("scan across lanes", running("301,4099", "301x1", "300_0x0_0")),
-    "matrix by vector": ("reduc", f"y = f32[1501] dot({x('1501,1003')}, {x(1003, 1)}), {PRODUCT}"),
-    "product": ("gemm", f"y = f32[301,277] dot({x('301,1100')}, {x('1100,277', 1)}), {PRODUCT}"),
-    "deep product": ("gemm", f"y = f32[17,33] dot({x('17,40001')}, {x('40001,33', 1)}), {PRODUCT}"),
-    "batched product": ("gemm", f"y = f32[61,40,45] dot({x('61,40,50')}, {x('61,50,45', 1)}), {BATCHED}"),
-    "bf16 product": ("gemm", f"y = f32[301,277] dot({x('301,515', 0, 'bf16')}, {x('515,277', 1, 'bf16')}), {PRODUCT}"),
+    "matrix by vector": ("reduc", f"y = f32[1501] dot({x('1501,1003')}, {x(1003, 1)}), {DOT}"),
+    "dot": ("gemm", f"y = f32[301,277] dot({x('301,1100')}, {x('1100,277', 1)}), {DOT}"),
+    "split-K dot": ("gemm", f"y = f32[17,33] dot({x('17,40001')}, {x('40001,33', 1)}), {DOT}"),
+    "batched dot": ("gemm", f"y = f32[61,40,45] dot({x('61,40,50')}, {x('61,50,45', 1)}), {BATCHED}"),
+    "bf16 dot": ("gemm", f"y = f32[301,277] dot({x('301,515', 0, 'bf16')}, {x('515,277', 1, 'bf16')}), {DOT}"),
     "convolution": ("gemm", f"y = f32[3,33,31,40] convolution({x('3,33,31,24')}, {x('3,3,24,40', 1)}), {SAME}"),
     "depthwise": ("convolution", f"""y = f32[3,65,63,48] convolution({x("3,65,63,48")}, {x("3,3,1,48", 1)}), {SAME},
         feature_group_count=48"""),
@@ -94,10 +94,10 @@ def argument_for(shape, rng):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_kernel_gives_the_same_bits_on_any_threads(name, monkeypatch):
-    (kernel, text), strategies, choose = CASES[name], [], Kernels.strategy
+    (kernel, text), strategies, choose = CASES[name], [], KernelEmitter.strategy
     module, rng = module_of(text), np.random.default_rng(0)
     arguments = [argument_for(shape, rng) for shape in module.entry.parameter_shapes]
-    monkeypatch.setattr(Kernels, "strategy", lambda *given: strategies.append(choose(*given)) or strategies[-1])
+    monkeypatch.setattr(KernelEmitter, "strategy", lambda *given: strategies.append(choose(*given)) or strategies[-1])
     program = Fenced(normalised(module), threads=8)
     backwards = program.run(arguments, Fences(at_end=True, poison=0xFF), backwards=True)
     shared = {each.name for each in strategies if any(phase.is_shared for phase in each.phases)}

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from support.lines import strategy_names
 from support.pipeline import normalised
+from support.targets import for_each_target
 
 import hlow
 
@@ -32,7 +33,10 @@ def test_bands_keep_the_order_of_colliding_updates(index_type, threads):
     np.testing.assert_array_equal(hlow.compile(module, threads=threads)(*arguments)[0], in_order(*arguments))
 
 
-@pytest.mark.parametrize(("width", "threads"), [(2, 8), (77, 1)])
-def test_narrow_windows_and_one_thread_take_no_bands(width, threads):
+@pytest.mark.parametrize(
+    ("width", "threads", "name"), [(2, 8, "scatter"), (77, 1, "scatter"), (77, 2, "scatter in bands")]
+)
+@for_each_target
+def test_only_wide_windows_on_several_threads_take_bands(width, threads, name, target):
     module = hlow.lower(scatter_add, jnp.zeros((ROWS, width)), jnp.zeros(50000, np.int32), jnp.zeros((50000, width)))
-    assert "scatter" in strategy_names(normalised(module), threads=threads)
+    assert name in strategy_names(normalised(module), target=target, threads=threads)

@@ -5,6 +5,7 @@ import pytest
 from support.lanes import edge_values, needs_x86, samples
 from support.lines import check_exactly, drawn, on_cpu, strategy_names
 from support.lowering import traced
+from support.targets import for_each_target
 
 from hlow.backends.cpu import backend
 from hlow.ir import DType, Op, Shape, build, make
@@ -141,7 +142,7 @@ def test_wide_vectors(monkeypatch):
     check_exactly(top(20), drawn(samples(F32), 9001))
 
 
-@pytest.mark.parametrize(
+sorts_by_algorithm = pytest.mark.parametrize(
     ("dtype", "dims", "name"),
     [
         (S8, (5, 3001), "radix sort"),
@@ -155,10 +156,17 @@ def test_wide_vectors(monkeypatch):
     ],
     ids=str,
 )
-def test_long_lines_and_short_keys_go_by_digits(dtype, dims, name):
-    x = drawn(samples(dtype, 2000), *dims)
-    assert strategy_names(traced(sorting(total("GT")), x)) == [name]
-    check_exactly(sorting(total("GT")), x)
+
+
+@sorts_by_algorithm
+@for_each_target
+def test_long_lines_and_short_keys_take_a_radix_sort(dtype, dims, name, target):
+    assert strategy_names(traced(sorting(total("GT")), np.zeros(dims, dtype.numpy)), target=target) == [name]
+
+
+@sorts_by_algorithm
+def test_each_algorithm_sorts(dtype, dims, name):
+    check_exactly(sorting(total("GT")), drawn(samples(dtype, 2000), *dims))
 
 
 @pytest.mark.parametrize("precedes", [as_jax, total("GT"), lambda a, b, *_: b < a])

@@ -36,7 +36,7 @@ def exact_kernels(x, w, i):
 
 
 def with_int8(x, w, i):
-    """This product uses an instruction that exists only at the real width."""
+    """This dot uses an instruction that exists only at the real width."""
     return exact_kernels(x, w, i), jnp.matmul(x.astype(np.int8), w.astype(np.int8), preferred_element_type=np.int32)
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from hlow.backends.code import Emitted
 from hlow.backends.compilation import Compilation
-from hlow.backends.cpu.emitters.caller import overwritten_by
-from hlow.backends.cpu.emitters.kernels import Kernels
+from hlow.backends.cpu.emitters.kernels import KernelEmitter
 from hlow.backends.cpu.emitters.program import Probe, emit_program
+from hlow.backends.cpu.emitters.thunks import overwritten_by
 from hlow.backends.cpu.passes.expanders import cpu_expanders
 from hlow.backends.cpu.passes.fft_boundary import transform_pairs
 from hlow.backends.cpu.runtime.abi import CpuProgram
@@ -53,7 +53,7 @@ def generate(compilation: Compilation, target: Target, probe: Probe | None = Non
     fused = compilation.run(passes(compilation, target))
     with stage("emit"):
         # Each fusion's emitter is chosen first, since that settles how much scratch memory it needs.
-        kernels = Kernels(Unit(target), compilation.options)
+        kernels = KernelEmitter(Unit(target), compilation.options)
         plan = make_plan(fused, lambda fusion: kernels.strategy(fusion).shared_bytes, compilation.donated)
         return CpuCode(fused, target, plan, kernels, emit_program(plan, kernels, probe))
 
@@ -63,7 +63,7 @@ class CpuCode:
     fused: Computation
     target: Target
     plan: Plan
-    kernels: Kernels
+    kernels: KernelEmitter
     program: CpuProgram
 
     @property

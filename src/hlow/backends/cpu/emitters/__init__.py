@@ -1,1 +1,1 @@
-"""An emitter for each kind of fusion, and the plan as one function. `select` picks. In XLA: cpu::IrEmitter."""
+"""An emitter for each kind of fusion, and one for the whole plan. `select` picks. In XLA: cpu::IrEmitter."""

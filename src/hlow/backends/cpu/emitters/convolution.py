@@ -1,4 +1,4 @@
-"""Convolutions: a matrix product that reads patches where they lie, or plain loops for thin ones."""
+"""Convolutions: an implicit GEMM (im2col with no copy), or direct loops for thin ones. In XLA: ConvolutionThunk."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from hlow.analysis.matmuls import Convolution
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters import gemm
 from hlow.backends.cpu.emitters.gemm.epilogue import store_line
-from hlow.backends.cpu.emitters.gemm.spans import Span, blocks, each, even_block, shifted
+from hlow.backends.cpu.emitters.gemm.spans import IndexSpan, blocks, each, even_block, shifted
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.codegen.convert import convert
 from hlow.codegen.indices import as_index, holds, lane_indices, value_of
@@ -50,7 +50,7 @@ class _Direct:
             *outer, number = delinearize(as_index(unit, 0, math.prod(self.grid) - 1), self.grid)
             for index in outer:
                 value_of(k, index)  # or it would be worked out again for each tap, behind the test for padding
-            span = Span.whole(self.length).block(number, self.span)
+            span = IndexSpan.whole(self.length).block(number, self.span)
             with blocks(k, span, self.chunk) as chunk:
                 first = chunk.start.clamp(0, self.length - self.chunk)
                 totals = {
@@ -73,7 +73,7 @@ class _Direct:
             with each(k, size) as i:
                 self._add_taps(frame, totals, (*taps, i), terms // size)
             return
-        with blocks(k, Span.whole(size), max(1, tuning.CONVOLUTION_LONG_SUM * size // terms)) as block:
+        with blocks(k, IndexSpan.whole(size), max(1, tuning.CONVOLUTION_LONG_SUM * size // terms)) as block:
             partial = {at: k.variable(k.constant(0, self.dtype, total.lanes)) for at, total in totals.items()}
             with each(k, block.size) as i:
                 self._add_taps(frame, partial, (*taps, block.start + i), terms // size)

@@ -1,9 +1,9 @@
-"""Large copies and fills, as kernels that threads can share."""
+"""Large copies and fills, as parallel kernels. In XLA: CopyThunk."""
 
 from __future__ import annotations
 
 from hlow.backends.cpu import tuning
-from hlow.backends.cpu.emitters.kernels import Function
+from hlow.backends.cpu.emitters.kernels import PhaseFunction
 from hlow.backends.cpu.emitters.strategy import Phase
 from hlow.buffers.thunks import Copy, Fill
 from hlow.ir import DType
@@ -13,7 +13,7 @@ from hlow.llvm.pointers import Pointer
 _WORDS = 16  # stored at a time
 
 
-def transfer_function(unit: Unit, thunk: Copy | Fill) -> Function:
+def copy_function(unit: Unit, thunk: Copy | Fill) -> PhaseFunction:
     """Its arguments are the thunk's slices, and its units are bytes."""
 
     def define(k: Kernel) -> None:
@@ -31,6 +31,6 @@ def transfer_function(unit: Unit, thunk: Copy | Fill) -> Function:
                     first.at(offset).store(k.constant(thunk.pattern, DType.U32, lanes))
 
     symbol = unit.outline("copy" if isinstance(thunk, Copy) else f"fill{thunk.pattern}", define)
-    return Function(
+    return PhaseFunction(
         symbol, Phase(lambda _: None, thunk.destination.nbytes, tuning.COPY_COST_PER_BYTE, multiple=4 * _WORDS)
     )

@@ -1,4 +1,4 @@
-"""Dots: hlow's own matrix product, or a BLAS call if the options ask for one."""
+"""Dots: hlow's own GEMM, or a BLAS call if the options ask for one. In XLA: DotOpEmitter and DotThunk."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from hlow.backends.cpu.emitters import gemm
 from hlow.backends.cpu.emitters.gemm.epilogue import store_line
 from hlow.backends.cpu.emitters.gemm.microkernel import Word
 from hlow.backends.cpu.emitters.gemm.operands import Operand
-from hlow.backends.cpu.emitters.gemm.spans import Span, each, shifted
+from hlow.backends.cpu.emitters.gemm.spans import IndexSpan, each, shifted
+from hlow.backends.cpu.emitters.lines import units
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.buffers.alignment import aligned
-from hlow.codegen.indices import as_index
 from hlow.indexing import ZERO, Index
 from hlow.ir.dtypes import F32, S32, U8
 from hlow.llvm.pointers import Pointer
@@ -31,33 +31,33 @@ def strategy(job: Job) -> Strategy:
     return gemm.strategy(job, dot)
 
 
-class _Matrix(NamedTuple):
+class _BlasMatrix(NamedTuple):
     """An operand as BLAS takes it."""
 
     operand: Operand
     is_summed_last: bool
     stride: int
-    copy: int | None  # its place in the thread's memory, if BLAS cannot read it where it is
+    copy: int | None  # its offset in the thread's memory, if BLAS cannot read it where it is
 
 
 class _Blas:
-    """One call for each batch. BLAS is column-major, so it is asked for the transposed product."""
+    """One call for each batch. BLAS is column-major, so it is asked for the result's transpose."""
 
     def __init__(self, dot: Dot) -> None:
         self.dot, self.dtype = dot, dot.accumulator
         self.local_bytes = aligned(dot.rows * dot.columns * self.dtype.itemsize)
         self.left, self.right = (self._matrix(Operand(dot, Word(self.dtype), is_left=x)) for x in (True, False))
 
-    def _matrix(self, x: Operand) -> _Matrix:
+    def _matrix(self, x: Operand) -> _BlasMatrix:
         depth = self.dot.depth
         line, step = x.stride(x.line) or 0, x.stride(x.step) or 0
         if step == 1 and line >= depth:
-            return _Matrix(x, True, line, None)
+            return _BlasMatrix(x, True, line, None)
         if line == 1 and step >= x.lines:
-            return _Matrix(x, False, step, None)
+            return _BlasMatrix(x, False, step, None)
         start = self.local_bytes
         self.local_bytes += aligned(x.lines * depth * self.dtype.itemsize)
-        return _Matrix(x, True, depth, start)
+        return _BlasMatrix(x, True, depth, start)
 
     def emit(self, frame: Frame) -> None:
         k, dot, dtype, left, right = frame.k, self.dot, self.dtype, self.left, self.right
@@ -68,25 +68,29 @@ class _Blas:
                 box.store(value)
             return boxes
 
-        flags = boxed(*[k.constant(ord("NT"[flip]), U8) for flip in (right.is_summed_last, not left.is_summed_last)])
+        transposes = right.is_summed_last, not left.is_summed_last
+        flags = boxed(*[k.constant(ord("T" if flip else "N"), U8) for flip in transposes])
         sizes = dot.columns, dot.rows, dot.depth, right.stride, left.stride
         columns, rows, depth, right_stride, left_stride = boxed(*[k.constant(n, S32) for n in sizes])
         one, zero = boxed(k.constant(1, dtype), k.constant(0, dtype))
         function = frame.imported("blas.sgemm" if dtype is F32 else "blas.dgemm")
-        with k.loop(frame.begin, frame.end) as unit:
-            batch = as_index(unit, 0, dot.batches - 1)
+        for (batch,) in units(frame, dot.batches):
             x, y = self._address(frame, left, batch), self._address(frame, right, batch)
             arguments = *flags, columns, rows, depth, one, y, right_stride, x, left_stride, zero, frame.local, columns
             k.do(f"call void {function.name}({', '.join(map(str, arguments))})")
             with each(k, dot.rows) as row:
                 sums = shifted(frame.local, row * dot.columns, dtype)
-                store_line(frame, dot.node, sums, Span.whole(dot.columns), dot.columns, partial(dot.result, batch, row))
+                store_line(
+                    frame, dot.node, sums, IndexSpan.whole(dot.columns), dot.columns, partial(dot.result, batch, row)
+                )
 
-    def _address(self, frame: Frame, matrix: _Matrix, batch: Index) -> Pointer:
+    def _address(self, frame: Frame, matrix: _BlasMatrix, batch: Index) -> Pointer:
         x = matrix.operand
         if matrix.copy is None:
             return x.address(frame, batch, ZERO, ZERO)
         copy = frame.local.at(matrix.copy)
         with each(frame.k, x.lines) as line:
-            x.copy_line(frame, batch, line, Span.whole(self.dot.depth), shifted(copy, line * matrix.stride, self.dtype))
+            x.copy_line(
+                frame, batch, line, IndexSpan.whole(self.dot.depth), shifted(copy, line * matrix.stride, self.dtype)
+            )
         return copy

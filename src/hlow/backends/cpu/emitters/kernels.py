@@ -1,4 +1,4 @@
-"""Fusions as functions. Fusions that are equal up to names share theirs.
+"""Kernel emission: fusions and row pipelines as LLVM functions. Fusions that are equal up to names share theirs.
 
 Every function has one signature, `void (ptr arguments, i64 begin, i64 end, ptr local)`, and does units `begin` to `end`
 of a phase. `arguments` is an array of addresses: the imports, the shared scratch, the inputs, then the outputs.
@@ -30,30 +30,32 @@ _FIRST_ARRAY = 2
 
 
 @dataclass(frozen=True)
-class Function:
+class PhaseFunction:
     symbol: str
     phase: Phase
 
 
-class Kernels:
+class KernelEmitter:
     def __init__(self, unit: Unit, options: Options) -> None:
         self.unit, self.options = unit, options
         self.imports: dict[str, int] = {}
         self.strategies: dict[tuple[Computation, int, bool], Strategy] = {}
         self.first: dict[Computation, Computation] = {}  # of equal fusions; strategies refer to its nodes
-        self.emitted: dict[tuple[object, ...], list[Function]] = {}
+        self.emitted: dict[tuple[object, ...], list[PhaseFunction]] = {}
         self.cold: Container[object] = ()
 
     def strategy(self, node: Node, rows: int = 0) -> Strategy:
         """How a fusion runs, alone or as a stage of a pipeline of so many rows."""
-        fusion, is_pipeline = self.first.setdefault(node.attrs["calls"], node.attrs["calls"]), bool(node.attrs["rows"])
-        key = fusion, rows or node.attrs["rows"], is_pipeline
+        fusion = self.first.setdefault(node.attrs["calls"], node.attrs["calls"])
+        is_pipeline = bool(node.attrs["rows"])
+        rows = rows or node.attrs["rows"]
+        key = fusion, rows, is_pipeline
         if key not in self.strategies:
-            job = Job(fusion, None if is_pipeline else hero_of(fusion), self.unit.target, self.options, key[1])
+            job = Job(fusion, None if is_pipeline else hero_of(fusion), self.unit.target, self.options, rows)
             self.strategies[key] = self._pipeline(job) if is_pipeline else strategy_for(job)
         return self.strategies[key]
 
-    def functions(self, node: Node, rows: int = 0, overwritten: frozenset[int] = frozenset()) -> list[Function]:
+    def functions(self, node: Node, rows: int = 0, overwritten: frozenset[int] = frozenset()) -> list[PhaseFunction]:
         """A function for each phase. `overwritten` are the inputs that share memory with an output."""
         strategy, fusion = self.strategy(node, rows), self.first[node.attrs["calls"]]
         key = id(strategy), overwritten
@@ -61,19 +63,16 @@ class Kernels:
             self.emitted[key] = [self._emit(fusion, phase, overwritten, whole=not rows) for phase in strategy.phases]
         return self.emitted[key]
 
-    def _emit(self, fusion: Computation, phase: Phase, overwritten: frozenset[int], *, whole: bool) -> Function:
+    def _emit(self, fusion: Computation, phase: Phase, overwritten: frozenset[int], *, whole: bool) -> PhaseFunction:
         k = Kernel(self.unit, self.unit.reserve("kernel"))
         arguments = Pointer.parameter(k, readonly=True)
         begin, end, local = k.parameter(DType.S64), k.parameter(DType.S64), Pointer.parameter(k)
         if whole and not phase.is_shared:
             begin, end = k.constant(0, DType.S64), k.constant(phase.units, DType.S64)
-        arrays = [
-            Buffer(
-                arguments.load_pointer(_FIRST_ARRAY + i, readonly=i < len(fusion.parameters) and i not in overwritten),
-                x.shape,
-            )
-            for i, x in enumerate([*fusion.parameters, *fusion.results])
-        ]
+        arrays = []
+        for i, x in enumerate([*fusion.parameters, *fusion.results]):
+            readonly = i < len(fusion.parameters) and i not in overwritten
+            arrays.append(Buffer(arguments.load_pointer(_FIRST_ARRAY + i, readonly=readonly), x.shape))
         inputs, outputs = arrays[: len(fusion.parameters)], arrays[len(fusion.parameters) :]
 
         def imported(name: str) -> Pointer:
@@ -82,8 +81,9 @@ class Kernels:
 
         element = Elemental(k, dict(zip(fusion.parameters, inputs)))
         phase.emit(Frame(k, fusion, element, inputs, outputs, arguments.load_pointer(1), local, begin, end, imported))
-        k.finish(attributes=COLD if phase in self.cold and k.names <= tuning.MOST_COLD_VALUES else "")
-        return Function(f"@{k.name}", phase)
+        is_cold = phase in self.cold and k.names <= tuning.MOST_COLD_VALUES
+        k.finish(attributes=COLD if is_cold else "")
+        return PhaseFunction(f"@{k.name}", phase)
 
     def _pipeline(self, job: Job) -> Strategy:
         """Run every stage on a tile of rows, then go on to the next tile. What passes between them stays in cache."""
@@ -103,7 +103,8 @@ class Kernels:
         offsets, local_bytes = {}, 0
         for value in made:
             if value not in exported:
-                offsets[value], local_bytes = local_bytes, local_bytes + aligned(tile * row_bytes[value])
+                offsets[value] = local_bytes
+                local_bytes += aligned(tile * row_bytes[value])
 
         def emit(frame: Frame) -> None:
             k = frame.k

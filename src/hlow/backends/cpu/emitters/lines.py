@@ -1,4 +1,4 @@
-"""Loops over the lines of an array, and along one."""
+"""Loops over a phase's units of work, and vector loops with a remainder along a line of an array."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hlow.llvm.values import Value
 
 
 def units(frame: Frame, *counts: int) -> Iterator[MultiIndex]:
-    """Loop over a frame's units, as positions in a grid of these sizes."""
+    """Loop over a frame's units, as indices in a grid of these sizes."""
     with frame.k.loop(frame.begin, frame.end) as unit:
         yield delinearize(as_index(unit, 0, math.prod(counts) - 1), counts)
 

@@ -1,8 +1,8 @@
-"""The whole plan, control flow included, as one function: see `native.abi`.
+"""The whole plan as the function `run` (see `runtime.abi`), with control flow. In XLA: WhileThunk, ConditionalThunk.
 
-`run` is only a list of calls, so LLVM spends no effort on it. Each outermost loop that is not cold is a function
-of its own, with its tiny kernels inlined and its small slices on the stack, from where LLVM lifts them into registers.
-LLVM's time grows faster than a function does, so a very long sequence, loop or switch is spread over several.
+`run` is only a list of calls, so LLVM spends no effort on it. Each outermost loop that is not cold is outlined, with
+its tiny kernels inlined and its small slices on the stack, from where LLVM promotes them to registers (SROA).
+LLVM's time grows faster than a function does, so a very long sequence, loop or switch is outlined in parts.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from operator import methodcaller
 from typing import NamedTuple
 
 from hlow.backends.cpu import tuning
-from hlow.backends.cpu.emitters.caller import Caller
-from hlow.backends.cpu.emitters.kernels import Kernels
+from hlow.backends.cpu.emitters.kernels import KernelEmitter
+from hlow.backends.cpu.emitters.thunks import ThunkEmitter
 from hlow.backends.cpu.emitters.tiers import cold_functions
 from hlow.backends.cpu.runtime.abi import CpuProgram
 from hlow.buffers.thunks import Call, Copy, Fill, For, Launch, Plan, Slice, Space, Switch, Thunk, While, slices_of, walk
@@ -27,25 +27,25 @@ from hlow.llvm.pointers import Pointer
 Probe = Callable[[Thunk, Pointer], AbstractContextManager[None]]
 
 
-class _Whole(NamedTuple):
+class _Shared(NamedTuple):
     """What all of a program's functions share."""
 
-    kernels: Kernels
+    kernels: KernelEmitter
     requests: list[Computation]
-    touches: Counter[Slice]  # the uses of each slice
+    uses: Counter[Slice]
     probe: Probe | None
 
 
-def emit_program(plan: Plan, kernels: Kernels, probe: Probe | None = None) -> CpuProgram:
+def emit_program(plan: Plan, kernels: KernelEmitter, probe: Probe | None = None) -> CpuProgram:
     kernels.cold = cold_functions(plan.thunks, kernels.strategy, kernels.unit.target.cores)
-    runner = _Runner("run", plan.thunks, _Whole(kernels, [], _touches(plan.thunks), probe))
-    cost = runner.sequence(plan.thunks)
-    runner.finish(prefix="", attributes=COLD)
+    emitter = _ControlFlowEmitter("run", plan.thunks, _Shared(kernels, [], _uses(plan.thunks), probe))
+    cost = emitter.sequence(plan.thunks)
+    emitter.finish(prefix="", attributes=COLD)
     return CpuProgram(
         text=kernels.unit.text(),
         constants=tuple(plan.constants),
         imports=tuple(kernels.imports),
-        requests=tuple(runner.requests),
+        requests=tuple(emitter.requests),
         scratch_bytes=plan.scratch_bytes,
         local_bytes=max((strategy.local_bytes for strategy in kernels.strategies.values()), default=0),
         is_parallel="@task" in kernels.unit.globals,
@@ -53,29 +53,29 @@ def emit_program(plan: Plan, kernels: Kernels, probe: Probe | None = None) -> Cp
     )
 
 
-class _Runner(Caller):
+class _ControlFlowEmitter(ThunkEmitter):
     """Each method that emits thunks says roughly how many instructions they take."""
 
-    def __init__(self, name: str, thunks: Sequence[Thunk], whole: _Whole, *, is_loop: bool = False) -> None:
-        super().__init__(name, thunks, whole.kernels, whole.requests)
-        self.whole, self.is_loop = whole, is_loop
-        self.is_spread = _weight(thunks) > tuning.MOST_FUNCTION_WEIGHT  # its thunks are too many for one function
+    def __init__(self, name: str, thunks: Sequence[Thunk], shared: _Shared, *, is_loop: bool = False) -> None:
+        super().__init__(name, thunks, shared.kernels, shared.requests)
+        self.shared, self.is_loop = shared, is_loop
+        self.is_split = _weight(thunks) > tuning.MOST_FUNCTION_WEIGHT  # its thunks are too many for one function
 
     def sequence(self, thunks: Sequence[Thunk]) -> float:
-        if self.is_spread and len(thunks) > 1:
-            return sum(self.apart(part, methodcaller("sequence", part)) for part in _parts(thunks))
+        if self.is_split and len(thunks) > 1:
+            return sum(self.outlined(part, methodcaller("sequence", part)) for part in _parts(thunks))
         return sum(map(self.thunk, thunks))
 
     def thunk(self, thunk: Thunk) -> float:
         match thunk:
             case For() | While() if self.wants_registers(thunk):
-                return self.apart([thunk], methodcaller("in_registers", thunk), is_hot_loop=True)
+                return self.outlined([thunk], methodcaller("in_registers", thunk), is_hot_loop=True)
             case For(count, body):
                 with self.k.loop(0, count):
                     cost = self.sequence(body) + 1
                     if cost > tuning.SMALL_KERNEL_COST or count * cost > tuning.MOST_UNPOLLED_COST:
                         self.poll()
-                return count and count * cost
+                return count * cost if count else 0  # the cost may be infinite
             case While(condition, predicate, body):
                 with self.k.repeat() as leave_if:
                     self.sequence(condition)
@@ -85,8 +85,9 @@ class _Runner(Caller):
                 return float("inf")
             case Switch(choice, branches):
                 return self.switch(choice, branches, 0)
-        with self.whole.probe(thunk, self.tables[Space.INPUT]) if self.whole.probe else nullcontext():
-            return self.step(thunk)
+        probe = self.shared.probe
+        with probe(thunk, self.tables[Space.INPUT]) if probe else nullcontext():
+            return self.leaf(thunk)
 
     def switch(self, choice: Slice, branches: Sequence[list[Thunk]], first: int) -> float:
         """`first` is the number of the first of these branches. Unsigned, a choice out of range is beyond the last."""
@@ -95,18 +96,20 @@ class _Runner(Caller):
         half = len(branches) // 2
 
         def arm(some: Sequence[list[Thunk]], number: int) -> float:
-            emit: Callable[[_Runner], float] = methodcaller("switch", choice, some, number)
-            return self.apart([x for branch in some for x in branch], emit) if self.is_spread else emit(self)
+            emit: Callable[[_ControlFlowEmitter], float] = methodcaller("switch", choice, some, number)
+            return self.outlined([x for branch in some for x in branch], emit) if self.is_split else emit(self)
 
         with self.k.when(self.address(choice).load(DType.U32) < first + half):
             cost = arm(branches[:half], first)
         with self.k.otherwise():
             return max(cost, arm(branches[half:], first + half))
 
-    def apart(self, thunks: Sequence[Thunk], emit: Callable[[_Runner], float], *, is_hot_loop: bool = False) -> float:
+    def outlined(
+        self, thunks: Sequence[Thunk], emit: Callable[[_ControlFlowEmitter], float], *, is_hot_loop: bool = False
+    ) -> float:
         """Emit some thunks as a function of their own, and call it."""
         name = self.k.unit.reserve("loop" if is_hot_loop else "part")
-        inner = _Runner(name, thunks, self.whole, is_loop=is_hot_loop)
+        inner = _ControlFlowEmitter(name, thunks, self.shared, is_loop=is_hot_loop)
         cost = emit(inner)
         inner.finish(prefix="internal", attributes="noinline" if is_hot_loop else COLD)
         self.stop_unless_ok(f"@{name}", *self.parameters)
@@ -117,12 +120,13 @@ class _Runner(Caller):
 
     def in_registers(self, loop: For | While) -> float:
         """Emit a loop with its tiny kernels inlined, and its small slices on the stack."""
-        touches, written = _touches([loop]), {each for thunk in walk([loop]) for each in _written_by(thunk)}
-        small = [each for each in touches if 0 < each.nbytes <= tuning.STACK_SLICE_BYTES][: tuning.MOST_STACK_SLICES]
+        uses = _uses([loop])
+        written = {each for thunk in walk([loop]) for each in _written_by(thunk)}
+        small = [each for each in uses if 0 < each.nbytes <= tuning.STACK_SLICE_BYTES][: tuning.MOST_STACK_SLICES]
         self.on_stack = {each: Pointer.stack(self.k, each.nbytes, 32) for each in small}
-        self.may_inline = tuning.MOST_INLINED_KERNELS
+        self.inlining_budget = tuning.MOST_INLINED_KERNELS
         # Only these have memory of their own all through the loop; the others' may be shared.
-        lasting = [x for x in small if x.space is not Space.SCRATCH or touches[x] < self.whole.touches[x]]
+        lasting = [x for x in small if x.space is not Space.SCRATCH or uses[x] < self.shared.uses[x]]
         for each in lasting:
             self.on_stack[each].copy_from(self.home(each), each.nbytes)
         cost = self.thunk(loop)
@@ -131,7 +135,7 @@ class _Runner(Caller):
         return cost
 
 
-def _touches(thunks: Sequence[Thunk]) -> Counter[Slice]:
+def _uses(thunks: Sequence[Thunk]) -> Counter[Slice]:
     return Counter(each for thunk in walk(thunks) for each in slices_of(thunk))
 
 
@@ -140,7 +144,7 @@ def _weight(thunks: Sequence[Thunk]) -> int:
 
 
 def _parts(thunks: Sequence[Thunk]) -> Iterator[Sequence[Thunk]]:
-    """Stretches that each fit in one function, or are one thunk."""
+    """Runs of thunks that each fit in one function, or are one thunk."""
     start = total = 0
     for i, thunk in enumerate(thunks):
         weight = _weight([thunk])

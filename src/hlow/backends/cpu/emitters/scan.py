@@ -1,4 +1,4 @@
-"""Running totals along an axis, under any associative combiner.
+"""Scans (prefix sums): running totals along an axis, under any associative reducer.
 
 A long line goes in blocks: an element's total is that of the blocks before it, joined with the total within its own.
 That bounds a float sum's error, and gives the same bits whether blocks are done in turn or by several threads.
@@ -35,7 +35,7 @@ def strategy(job: Job) -> Strategy:
         return _across_lanes(scan, width, cost)
     block = scan.lanes * _block_steps(ceil_div(lines.length, scan.lanes))
     if lines.count < tuning.SCAN_ENOUGH_LINES and lines.length >= tuning.SCAN_LEAST_SHARED_LINE:
-        return _block_by_block(scan, block, cost)
+        return _reduce_then_scan(scan, block, cost)
     return Strategy("scan", [Phase(partial(_whole_lines, scan, block), lines.count, lines.length * cost)])
 
 
@@ -89,7 +89,8 @@ def _run_block(
     carries = [k.variable(k.poison(dtype, scan.lanes)) for dtype in scan.dtypes]
     for step in vectors(k, start, start + size, scan.lines.length, scan.lanes):
         values = scan.within_vector(frame, scan.step(frame, line, step))
-        count, carry = values[0].lanes, [x.get() for x in carries]
+        count = values[0].lanes
+        carry = [x.get() for x in carries]
         has_carry = value_of(k, step.partition(lambda atom: lanes_of(atom) > 1)[1]) > start
         # The carry has a join of its own, so that no shuffle lies on the chain from one vector to the next.
         ends = [x.lane(count - 1).splat(scan.lanes) for x in values]
@@ -121,29 +122,33 @@ def _whole_lines(scan: _Scan, block: int, frame: Frame) -> None:
                 total.set(x)
 
 
-def _block_by_block(scan: _Scan, block: int, cost: float) -> Strategy:
-    """Find each block's total, run through those, and then go over the blocks again."""
+def _reduce_then_scan(scan: _Scan, block: int, cost: float) -> Strategy:
+    """Find each block's total, scan those, and then scan each block from the total before it."""
     grid = scan.lines.count, ceil_div(scan.lines.length, block)
 
-    def add_up(frame: Frame) -> None:
+    def reduce_blocks(frame: Frame) -> None:
         for line, i in units(frame, *grid):
             own = _run_block(scan, frame, line, value_of(frame.k, i * block), block, None)
             _store(scan.scratch(frame.shared, *grid), (line, i), own)
 
-    def run_through(frame: Frame) -> None:
+    def scan_totals(frame: Frame) -> None:
         totals = scan.scratch(frame.shared, *grid)
         for (line,) in units(frame, grid[0]):
             with counting(frame.k, 1, grid[1]) as i:
                 before, own = ([x[line, j] for x in totals] for j in (i - 1, i))
                 _store(totals, (line, i), scan.combine(frame.element, before, own))
 
-    def finish(frame: Frame) -> None:
+    def scan_blocks(frame: Frame) -> None:
         for line, i in units(frame, *grid):
             before = [x[line, (i - 1).clamp(0, grid[1] - 1)] for x in scan.scratch(frame.shared, *grid)]
             _write_block(scan, frame, line, value_of(frame.k, i * block), block, before)
 
     blocks = math.prod(grid)
-    phases = [Phase(add_up, blocks, block * cost), Phase(run_through, grid[0]), Phase(finish, blocks, block * cost)]
+    phases = [
+        Phase(reduce_blocks, blocks, block * cost),
+        Phase(scan_totals, grid[0]),
+        Phase(scan_blocks, blocks, block * cost),
+    ]
     return Strategy("scan in blocks", phases, shared_bytes=scan.scratch_bytes(blocks))
 
 

@@ -1,4 +1,4 @@
-"""Scatter, in place. Windows go in the order of their indices, so colliding updates always give the same result.
+"""Scatter, in place. Windows go in order, so colliding updates always give one result. In XLA: CpuScatterFusion.
 
 Threads share the indices if no two windows can meet. Otherwise each may take a band of the result, look through all
 of the indices, and do the windows that fall in its band.
@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from hlow.backends.cpu import tuning
+from hlow.backends.cpu.emitters.lines import units
 from hlow.backends.cpu.emitters.loops import axes
 from hlow.backends.cpu.emitters.loops.nest import Nest
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
@@ -24,23 +25,26 @@ from hlow.llvm.values import Value
 def strategy(job: Job) -> Strategy:
     assert job.hero is not None
     windows = _Windows(job, Scatter(job.hero))
-    units, cost = math.prod(windows.shared), windows.count * (tuning.SCATTER_INDEX_COST + windows.cost)
+    count = math.prod(windows.shared)
+    cost = windows.count * (tuning.SCATTER_INDEX_COST + windows.cost)
     # A band is worth having while its windows cost more than looking through the indices does.
     threads = job.options.threads or job.target.cores
     bands = min(threads, int(cost / tuning.TASK_COST), int(windows.cost / tuning.SCATTER_INDEX_COST))
-    if units == 1 and bands > 1 and (axis := windows.banded_axis) is not None:
+    if count == 1 and bands > 1 and (axis := windows.banded_axis) is not None:
         phase = Phase(partial(windows.emit_bands, axis, bands), bands, cost / bands)
         return Strategy("scatter in bands", [phase], local_bytes=tuning.SCATTER_FILTER_BLOCK * S64.itemsize)
-    return Strategy("scatter", [Phase(windows.emit, units, cost / units)])
+    return Strategy("scatter", [Phase(windows.emit, count, cost / count)])
 
 
 class _Windows:
     def __init__(self, job: Job, scatter: Scatter) -> None:
-        self.scatter, lanes, sizes = scatter, axes.register_lanes(job.fusion, job.target), scatter.window_sizes
+        self.scatter = scatter
+        lanes, sizes = axes.register_lanes(job.fusion, job.target), scatter.window_sizes
         inner = max((d for d, size in enumerate(sizes) if size > 1), default=None)
         widest = tuning.SCATTER_MOST_REGISTERS * lanes
         self.nest = Nest(sizes, {} if inner is None else {inner: min(sizes[inner], widest)})
-        self.count, self.cost = math.prod(scatter.batch_sizes), 3 * math.prod(sizes) / lanes
+        self.count = math.prod(scatter.batch_sizes)
+        self.cost = 3 * math.prod(sizes) / lanes
         self.shared = scatter.batch_sizes[: scatter.independent_axes]
 
     @property
@@ -52,10 +56,10 @@ class _Windows:
 
     def emit(self, frame: Frame) -> None:
         k, sizes = frame.k, self.scatter.batch_sizes
-        with k.loop(frame.begin, frame.end) as unit, ExitStack() as loops:
-            batch = delinearize(as_index(unit, 0, math.prod(self.shared) - 1), self.shared)
-            batch += tuple([loops.enter_context(counting(k, 0, size)) for size in sizes[len(self.shared) :]])
-            self._update(frame, batch)
+        for outer in units(frame, *self.shared):
+            with ExitStack() as loops:
+                inner = [loops.enter_context(counting(k, 0, size)) for size in sizes[len(self.shared) :]]
+                self._update(frame, (*outer, *inner))
 
     def emit_bands(self, axis: int, bands: int, frame: Frame) -> None:
         k, scatter = frame.k, self.scatter
@@ -65,7 +69,7 @@ class _Windows:
             return delinearize(as_index(number, 0, self.count - 1), scatter.batch_sizes)
 
         with k.loop(0, self.count, tuning.SCATTER_FILTER_BLOCK) as first:
-            # Listing the band's windows first takes no branch, which would be guessed wrong half of the time.
+            # Listing the band's windows first takes no branch, which would be mispredicted half of the time.
             listed = k.variable(k.constant(0, S64))
             with k.loop(first, k.min(first + tuning.SCATTER_FILTER_BLOCK, self.count)) as number:
                 start = value_of(k, scatter.starts(frame.element, batch(number))[0][axis], S64)

@@ -1,4 +1,4 @@
-"""Which emitter takes a fusion."""
+"""Emitter selection: a fusion's hero picks its emitter."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What a CPU emitter declares about a fusion, and what it is handed to emit it."""
+"""What a CPU emitter declares about a fusion, and what it is handed to emit it.
+
+`Phase` does the parallel task partitioning. In XLA: ParallelTaskAssigner.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +30,8 @@ class Job:
     hero: Node | None  # the instruction, within the fusion, that picks the emitter
     target: Target
     options: Options
-    # If not 0, the kernel is a stage of a row pipeline. Each output is then this many equal stretches of memory,
-    # and the strategy must be one phase with no shared scratch, whose unit i makes stretch i.
+    # If not 0, the kernel is a stage of a row pipeline. Each output is then this many equal ranges of memory,
+    # and the strategy must be one phase with no shared scratch, whose unit i makes range i.
     rows: int = 0
 
 
@@ -59,13 +62,13 @@ class Frame:
 
     def store_results(self, node: Node, at: MultiIndex, *values: Value) -> None:
         """Given an element of the hero, compute the fusion's epilogue and store its results."""
-        # The epilogue wants only this element, though through reshapes it may spell the position another way.
+        # The epilogue wants only this element, though through reshapes it may spell the index another way.
         self.element.sources[node] = lambda _: values
         self.element.define(node, at, *values)
         self.store_all(at, next(node.type.leaves()).dims)
 
     def store_all(self, at: MultiIndex, dims: Dims) -> None:
-        """Store the element of each result that is at this position in `dims`. All loads come before any store."""
+        """Store the element of each result that is at this index in `dims`. All loads come before any store."""
         wanted = results_at(self.fusion, at, dims)
         values = [self.element(choice.operand, choice.at) for choice in wanted]
         for output, choice, value in zip(self.outputs, wanted, values):
@@ -80,7 +83,7 @@ class Phase:
     units: int = 1
     unit_cost: float = 0  # in vector instructions
     multiple: int = 1  # `begin` is always a multiple of this, and so is `end` unless it is the last
-    own_share: float = 1  # of the cost; the rest is in the subroutines, libraries or stages that it calls
+    own_share: float = 1  # of the cost; the rest is in the outlined kernels, libraries or stages that it calls
     stages: Sequence[Phase] = ()  # of a row pipeline
 
     @property
@@ -89,7 +92,7 @@ class Phase:
 
     @property
     def grain(self) -> int:
-        """Units to a task."""
+        """The grain size: units to a task."""
         worth_a_task = int(tuning.TASK_COST / max(self.unit_cost, 1e-3))
         return round_up(max(1, min(worth_a_task, ceil_div(self.units, 2))), self.multiple)
 

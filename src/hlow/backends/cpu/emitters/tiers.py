@@ -1,7 +1,7 @@
-"""Which functions are *cold*: so small a part of a program's time that optimising them would not show.
+"""Tiered optimisation: find the *cold* functions, whose share of the time is too small to repay optimising them.
 
-LLVM compiles those in about a third of the time, into code that is up to a few times slower. Most of a model's
-functions are cold, since its time goes to the inner loops of its matrix products.
+LLVM compiles those at -O0, in about a third of the time, into code that is up to a few times slower. Most of a model's
+functions are cold, since its time goes to the GEMM microkernels.
 """
 
 from __future__ import annotations
@@ -19,27 +19,27 @@ Function = Phase | For | While  # a loop stands for the function that calls its 
 
 def cold_functions(thunks: Sequence[Thunk], strategy_of: Callable[[Node], Strategy], cores: int) -> set[Function]:
     """A function must be cold wherever it is called."""
-    regions = [_Region(thunks, (), tuning.COLD_ALLOWANCE)]
+    regions = [_TimedRegion(thunks, (), tuning.COLD_ALLOWANCE)]
     cold, hot = set[Function](), set[Function]()
     while regions:
         region = regions.pop()
         region.survey(strategy_of, cores)
         regions += region.inner
-        spent = 0.0
+        spent, budget = 0.0, region.allowance + tuning.COLD_SHARE * region.time
         for function, time in sorted(region.own_times.items(), key=lambda item: item[1]):
             spent += time
-            (cold if spent <= region.allowance + tuning.COLD_SHARE * region.time else hot).add(function)
+            (cold if spent <= budget else hot).add(function)
     return cold - hot
 
 
-class _Region:
+class _TimedRegion:
     """Thunks that run a known number of times for each other. A `while` or a branch is judged against itself alone."""
 
     def __init__(self, thunks: Sequence[Thunk], loops: tuple[For | While, ...], allowance: float = 0) -> None:
         self.pending = [(thunk, 1, loops) for thunk in thunks]  # with its trips, and the loops around it
         self.allowance, self.time = allowance, 0.0
         self.own_times: dict[Function, float] = defaultdict(float)
-        self.inner: list[_Region] = []
+        self.inner: list[_TimedRegion] = []
 
     def survey(self, strategy_of: Callable[[Node], Strategy], cores: int) -> None:
         while self.pending:
@@ -54,9 +54,9 @@ class _Region:
                 case For(count, body):
                     self.pending += [(each, trips * count, loops) for each in body]
                 case While(condition, _, body):
-                    self.inner.append(_Region([*condition, *body], loops))
+                    self.inner.append(_TimedRegion([*condition, *body], loops))
                 case Switch():
-                    self.inner += [_Region(branch, loops) for branch in sequences_in(thunk)]
+                    self.inner += [_TimedRegion(branch, loops) for branch in sequences_in(thunk)]
 
     def _add(self, strategy: Strategy, trips: int, cores: int) -> None:
         for phase in strategy.phases:

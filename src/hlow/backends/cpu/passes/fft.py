@@ -1,10 +1,8 @@
-"""The FFT expander. In XLA: the FFT thunk calls DUCC.
+"""The FFT expander: the four-step algorithm, Bluestein's, and real transforms. In XLA: FftThunk, which calls DUCC.
 
-A CPU's kernel does many short transforms side by side, and every other transform is built from it here. "short_fft"
-takes an array and a table of roots of unity, and transforms the middle axis of its sizes, [outer, length, inner]. A
-complex array is two, its parts, or one of pairs.
-
-Its option is the kind of transform.
+A CPU's kernel does many short transforms side by side, and every other transform is built from it here. The library
+call "short_fft" takes an array and a table of twiddle factors, and transforms the middle axis of its sizes,
+[outer, length, inner]. A complex array is planar (two arrays) or interleaved. Its option is the kind of transform.
 """
 
 from __future__ import annotations
@@ -44,14 +42,16 @@ def prime_factors(n: int) -> list[int]:
 
 
 def expand_fft(target: Target, node: Node) -> Node:
-    (x,), kind, lengths = node.operands, node.attrs["fft_type"], node.attrs["fft_length"]
+    (x,) = node.operands
+    kind, lengths = node.attrs["fft_type"], node.attrs["fft_length"]
     if not x.shape.size or not node.shape.size:
         return build.full(node.shape, 0)
     for n in lengths:
         if n > _LONGEST or (2 * n > _LONGEST and prime_factors(n)[-1] > tuning.FFT_LARGEST_RADIX):
             limit = f"{_LONGEST}, or half of that with a prime factor over {tuning.FFT_LARGEST_RADIX}"
             raise UnsupportedError(f"a transform has length {n}; the limit on the CPU is {limit}", node.span)
-    transforms, axes = _Transforms(target, x.dtype.real), range(x.shape.rank)[-len(lengths) :]
+    transforms = _Transforms(target, x.dtype.real)
+    axes = range(x.shape.rank)[-len(lengths) :]
     z = transforms.real(x) if kind == "RFFT" else Planar(make(Op.REAL, x), make(Op.IMAG, x))
     for axis in axes[:-1] if kind.endswith("RFFT") else axes:
         z = transforms.along(z, axis, "IFFT" if kind.startswith("I") else "FFT")
@@ -59,7 +59,7 @@ def expand_fft(target: Target, node: Node) -> Node:
 
 
 def _roots(exponents: np.ndarray[Any, Any], n: int) -> np.ndarray[Any, Any]:
-    """Powers of exp(-2 pi i / n). Whole quarter turns are taken out first, so that those are exact."""
+    """Twiddle factors: powers of exp(-2 pi i / n). Quarter turns are taken out first, so that those are exact."""
     quarters = (8 * exponents + n) // (2 * n)
     roots: np.ndarray[Any, Any] = np.exp(-0.5j * np.pi / n * (4 * exponents - quarters * n))
     roots *= np.array([1, -1j, -1, 1j])[quarters % 4]
@@ -104,7 +104,7 @@ class _Transforms:
         if self.is_direct(n, outer * inner):
             return Planar(*self.kernel(kind, n, dims, z.real, z.imag))
         has_large_factor = prime_factors(n)[-1] > tuning.FFT_LARGEST_RADIX
-        return self.by_convolution(z, kind) if has_large_factor else self.in_two_steps(z, kind)
+        return self.bluestein(z, kind) if has_large_factor else self.four_step(z, kind)
 
     def is_direct(self, n: int, count: int) -> bool:
         longest = self.longest if 2 * count > self.lanes else tuning.FFT_SHORTEST_SPLIT - 1
@@ -123,8 +123,8 @@ class _Transforms:
         parts = (build.constant(part, self.dtype) for part in (values.real, values.imag))
         return Planar(*[build.broadcast(part, dims, range(1, 1 + values.ndim)) for part in parts])
 
-    def in_two_steps(self, z: Planar[Node], kind: str) -> Planar[Node]:
-        """See each sequence as a matrix: transform its columns, multiply by roots, and transform its rows."""
+    def four_step(self, z: Planar[Node], kind: str) -> Planar[Node]:
+        """See each sequence as a matrix: transform its columns, multiply by twiddles, transpose, and do so again."""
         outer, n, inner = z.real.dims
         rows = max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0)
         dims = outer, rows, n // rows, inner
@@ -133,8 +133,8 @@ class _Transforms:
         z = z.map(lambda part: build.transpose(part, (0, 2, 1, 3)))
         return _reshaped(self.along(z, 1, kind), (outer, n, inner))
 
-    def by_convolution(self, z: Planar[Node], kind: str) -> Planar[Node]:
-        """Bluestein's method: between two products with a chirp, a transform is a convolution of any longer size."""
+    def bluestein(self, z: Planar[Node], kind: str) -> Planar[Node]:
+        """Bluestein's algorithm: between two products with a chirp, a transform is a convolution of any longer size."""
         outer, n, inner = dims = z.real.dims
         size = min(odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5))
         chirp = _roots(np.arange(n) ** 2 % (2 * n), 2 * n)

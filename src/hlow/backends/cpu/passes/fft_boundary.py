@@ -1,4 +1,4 @@
-"""Transforms that read a program's arguments, or write its results, as the pairs that they are in memory."""
+"""Let FFTs read a program's complex arguments, and write its results, interleaved as they are in memory."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ def transform_pairs(entry: Computation) -> Computation:
     """Save the passes that would split a complex argument and join a complex result. Runs before `split_complex`.
 
     Before:
-        parts = (f32[8], f32[8]) routine(real(z), imag(z), roots)
+        parts = (f32[8], f32[8]) library-call(real(z), imag(z), roots)
         ROOT w = c64[8] complex(parts.0, parts.1)
     After:
-        ROOT w = (c64[8]) routine(z, roots)
+        ROOT w = (c64[8]) library-call(z, roots)
     """
     if not any(map(_is_transform, entry.nodes)):
         return entry
@@ -23,8 +23,8 @@ def transform_pairs(entry: Computation) -> Computation:
         if _is_transform(old) and (argument := _split_argument(old)):
             operands = [argument, operands[-1]]
         if source := _joined_transform(old, entry):
-            routine = Node(Op.LIBRARY_CALL, new[source].operands, source.attrs, TupleShape((old.type,)), source.origin)
-            new[old] = build.element(routine, 0)
+            call = Node(Op.LIBRARY_CALL, new[source].operands, source.attrs, TupleShape((old.type,)), source.origin)
+            new[old] = build.element(call, 0)
         else:
             new[old] = old.with_operands(operands) if operands else old
     return Computation(entry.name, entry.parameters, new[entry.root], [new[x] for x in entry.effects])

@@ -1,4 +1,14 @@
-"""Matrix products in register tiles and cache blocks, for dots and convolutions alike."""
+"""GEMM in the manner of GotoBLAS and BLIS, for dots and convolutions alike.
+
+    tiles        chooses the register tile, MR x NR
+    blocking     chooses the cache blocks (MC, NC, KC), split-K, and which operands are packed
+    driver       the loops around the microkernel
+    packing      copies operands into micro-panels, computing any fused producers on the way
+    microkernel  the innermost loops
+    epilogue     from sums to the fusion's results
+
+A *step* is an index along K. A *line* runs along K: it is a row of the left operand, or a column of the right.
+"""
 
 from hlow.backends.cpu.emitters.gemm.driver import strategy
 

@@ -1,11 +1,11 @@
-"""From a product's sums to the fusion's results."""
+"""A GEMM's epilogue: from its sums, through the fused elementwise ops, to the fusion's results."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from hlow.analysis.matmuls import accumulator_of
-from hlow.backends.cpu.emitters.gemm.spans import Span, shifted, vectors
+from hlow.backends.cpu.emitters.gemm.spans import IndexSpan, shifted, vectors
 from hlow.backends.cpu.emitters.strategy import Frame
 from hlow.codegen.convert import convert
 from hlow.indexing import Index, MultiIndex
@@ -19,7 +19,7 @@ def store_sums(frame: Frame, node: Node, at: MultiIndex, sums: Value) -> None:
 
 
 def store_line(
-    frame: Frame, node: Node, sums: Pointer, span: Span, total: int, at: Callable[[Index], MultiIndex]
+    frame: Frame, node: Node, sums: Pointer, span: IndexSpan, total: int, at: Callable[[Index], MultiIndex]
 ) -> None:
     """Finish a span of a line of `total` elements. Its sums are in memory, so that the epilogue is emitted once."""
     dtype = accumulator_of(node)

@@ -1,4 +1,8 @@
-"""The inner loops of a matrix product. Sizes and strides are arguments, so one copy serves a whole program."""
+"""The GEMM microkernel: an MR x NR register tile of accumulators takes one rank-1 update for each step of K.
+
+The two loops over tiles (BLIS's macrokernel) are in the same function. Sizes and strides are arguments, so one copy
+serves a whole program.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ class Word(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Rows of the left operand, in any layout: a word's place is its row's offset plus its step's."""
+    """Rows of the left operand, in any layout: a word's offset is its row's offset plus its step's."""
 
     start: Pointer
     row_offsets: Pointer
@@ -40,8 +44,8 @@ class Rows(NamedTuple):
     next_tile: int = 0  # a guess at how far away the next tile's rows are
 
 
-class Panels(NamedTuple):
-    """Columns of the right operand, in panels as wide as a tile."""
+class MicroPanels(NamedTuple):
+    """Columns of the right operand, in micro-panels of NR each."""
 
     start: Pointer
     step_stride: int
@@ -57,21 +61,21 @@ class Sums(NamedTuple):
     terms: Index  # how many each sum has so far
 
 
-def multiply(k: Kernel, word: Word, tile: Tile, rows: Rows, panels: Panels, sums: Sums) -> None:
-    """Add the product of each row and each panel to the sums. Offsets and strides are in words."""
-    name = f"multiply.{word.element}.{tile.rows}x{tile.columns}"
+def multiply(k: Kernel, word: Word, tile: Tile, rows: Rows, panels: MicroPanels, sums: Sums) -> None:
+    """Add the product of each row and each micro-panel to the sums. Offsets and strides are in words."""
+    name = f"microkernel.{word.element}.{tile.rows}x{tile.columns}"
     _call(k, name, partial(_multiply, word, tile), *rows, *panels, *sums)
 
 
-def multiply_narrow(k: Kernel, dtype: DType, tile: Tile, rows: Rows, columns: Panels, sums: Sums) -> None:
-    """The same with vectors along the sums. Each panel is one column, and steps come in whole vectors."""
-    name = f"multiply_narrow.{dtype}.{tile.rows}x{tile.columns}"
+def multiply_narrow(k: Kernel, dtype: DType, tile: Tile, rows: Rows, columns: MicroPanels, sums: Sums) -> None:
+    """The same with vectors along K. Each panel is one column, and steps come in whole vectors."""
+    name = f"narrow_microkernel.{dtype}.{tile.rows}x{tile.columns}"
     left = rows.start, rows.row_offsets, rows.height, rows.step_offsets, rows.steps
     _call(k, name, partial(_multiply_narrow, dtype, tile), *left, columns.start, columns.panel_stride, *sums)
 
 
 def transpose(k: Kernel, dtype: DType, lines: Pointer, stride: int, steps: Index, panel: Pointer, width: int) -> None:
-    """Make a panel from `width` lines, each of which holds a column. Both have room for whole vectors."""
+    """Pack a micro-panel from `width` lines, each of which holds a column. Both have room for whole vectors."""
     _call(k, f"transpose.{dtype}", partial(_transpose, dtype), lines, panel, stride, steps, width)
 
 
@@ -92,23 +96,23 @@ def _multiply(
     with k.loop(0, height, tile.rows) as top, k.loop(0, panels) as panel:
         numbers, rows = _rows_of_tile(dtype, tile, left, row_offsets, top, height)
         corner = sums.at(panel * tile.columns, dtype)
-        places = [corner.at(i * sum_stride, dtype).at(j, dtype) for i in numbers for j in columns]
-        # While this tile is summed, fetch its place in the sums, and one more cache line of each of the next rows.
-        for address in places + [row.at(next_tile, dtype).at(panel * ALIGNMENT) for row in rows]:
-            address.prefetch()
-        totals = [k.variable(k.constant(0, dtype, lanes)) for _ in places]
+        addresses = [corner.at(i * sum_stride, dtype).at(j, dtype) for i in numbers for j in columns]
+        # While this tile is summed, prefetch its part of the sums, and one more cache line of each of the next rows.
+        for wanted in addresses + [row.at(next_tile, dtype).at(panel * ALIGNMENT) for row in rows]:
+            wanted.prefetch()
+        accumulators = [k.variable(k.constant(0, dtype, lanes)) for _ in addresses]
         with k.loop(0, steps) as step:
             offset = step_offsets.at(step, S64).load(S64)
             line = right.at(panel * panel_stride, dtype).at(step * step_stride, dtype)
             ys = [line.at(min(j, tile.columns - lanes), dtype).load(dtype, lanes) for j in columns]
             for i, row in enumerate(rows):
                 x = row.at(offset, dtype).load(dtype).splat(lanes)
-                for y, total in zip(ys, totals[i * len(ys) :]):
+                for y, total in zip(ys, accumulators[i * len(ys) :]):
                     total.set(_multiply_add(word, x, y, total.get()))
         if overlap:
-            for total in totals[len(columns) - 1 :: len(columns)]:
+            for total in accumulators[len(columns) - 1 :: len(columns)]:
                 total.set(shuffles.shuffle(total.get(), None, [(i + overlap) % lanes for i in range(lanes)]))
-        _add_to(places, totals, terms)
+        _add_to(addresses, accumulators, terms)
 
 
 def _multiply_narrow(
@@ -120,15 +124,15 @@ def _multiply_narrow(
     lanes = k.target.lanes(dtype)
     with k.loop(0, height, tile.rows) as top:
         numbers, rows = _rows_of_tile(dtype, tile, left, row_offsets, top, height)
-        totals = [[k.variable(k.constant(0, dtype, lanes)) for _ in range(tile.columns)] for _ in rows]
+        accumulators = [[k.variable(k.constant(0, dtype, lanes)) for _ in range(tile.columns)] for _ in rows]
         with k.loop(0, steps, lanes) as step:
             offset = step_offsets.at(step, S64).load(S64)
             ys = [right.at(column_stride * j, dtype).at(step, dtype).load(dtype, lanes) for j in range(tile.columns)]
-            for row, of_row in zip(rows, totals):
+            for row, of_row in zip(rows, accumulators):
                 x = row.at(offset, dtype).load(dtype, lanes)
                 for y, total in zip(ys, of_row):
                     total.set(k.multiply_add(x, y, total.get()))
-        lines = [k.variable(_lane_sums([total.get() for total in of_row])) for of_row in totals]
+        lines = [k.variable(_lane_sums([total.get() for total in of_row])) for of_row in accumulators]
         _add_to([sums.at(i * sum_stride, dtype) for i in numbers], lines, terms)
 
 
@@ -153,13 +157,13 @@ def _rows_of_tile(
     return numbers, [left.at(row_offsets.at(i, S64).load(S64), dtype) for i in numbers]
 
 
-def _add_to(places: list[Pointer], totals: list[Variable], terms: Value) -> None:
-    """Each block of steps is summed from zero, which keeps the error of a long sum small."""
+def _add_to(addresses: list[Pointer], accumulators: list[Variable], terms: Value) -> None:
+    """Each block of K is summed from zero, which keeps the error of a long sum small."""
     with kernel_of(terms).when(terms > 0):
-        for place, total in zip(places, totals):
-            total.set(total.get() + place.load(total.dtype, total.lanes))
-    for place, total in zip(places, totals):
-        place.store(total.get())
+        for address, total in zip(addresses, accumulators):
+            total.set(total.get() + address.load(total.dtype, total.lanes))
+    for address, total in zip(addresses, accumulators):
+        address.store(total.get())
 
 
 def _multiply_add(word: Word, x: Value, y: Value, total: Value) -> Value:
@@ -176,7 +180,7 @@ def _transpose(
 ) -> None:
     side = min(k.target.lanes(dtype), 8)
     with k.loop(0, width, side) as column, k.loop(0, steps, side) as step:
-        source, place = lines.at(column * stride + step, dtype), panel.at(step * width + column, dtype)
+        source, address = lines.at(column * stride + step, dtype), panel.at(step * width + column, dtype)
         square = [source.at(stride * i, dtype).load(dtype, side) for i in range(side)]
         for i, row in enumerate(shuffles.transpose(square)):
-            place.at(width * i, dtype).store(row)
+            address.at(width * i, dtype).store(row)

@@ -1,4 +1,4 @@
-"""An operand of a matrix product: how it lies in memory, and how its elements are read."""
+"""An operand of a GEMM: its strides in memory, and how its elements are read through fused producers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from hlow.analysis.matmuls import MatMul
 from hlow.backends.cpu.emitters.gemm.microkernel import Word
-from hlow.backends.cpu.emitters.gemm.spans import Span, blocks, is_positive, shifted
+from hlow.backends.cpu.emitters.gemm.spans import IndexSpan, blocks, is_positive, shifted
 from hlow.backends.cpu.emitters.strategy import Frame
 from hlow.codegen.convert import convert
 from hlow.codegen.indices import lane_indices
@@ -18,19 +18,19 @@ from hlow.ir.graph import post_order
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
-Place = Callable[[Index, Index, Index], MultiIndex]
+IndexMap = Callable[[Index, Index, Index], MultiIndex]
 
 
 class Operand:
     """A batch of matrices whose lines, the rows of a left operand or the columns of a right one, are summed along."""
 
-    def __init__(self, product: MatMul, word: Word, *, is_left: bool) -> None:
-        self.product, self.word = product, word
-        self.node = product.node.operands[0 if is_left else 1]
-        self.place: Place = product.left if is_left else product.right
-        self.lines = product.rows if is_left else product.columns
-        self.batch, self.line, self.step = (Var(0, n - 1) for n in (product.batches, self.lines, product.depth))
-        reads = list(_reads(self.node, self.place(self.batch.index, self.line.index, self.step.index)))
+    def __init__(self, matmul: MatMul, word: Word, *, is_left: bool) -> None:
+        self.matmul, self.word = matmul, word
+        self.node = matmul.node.operands[0 if is_left else 1]
+        self.index: IndexMap = matmul.left if is_left else matmul.right
+        self.lines = matmul.rows if is_left else matmul.columns
+        self.batch, self.line, self.step = (Var(0, n - 1) for n in (matmul.batches, self.lines, matmul.depth))
+        reads = list(_reads(self.node, self.index(self.batch.index, self.line.index, self.step.index)))
         # For each array that is read, its size and the distances to the next line and the next step.
         apart = [(x.shape.size, _distance(at, self.line), _distance(at, self.step)) for x, at in reads]
         _, self.line_distance, self.step_distance = max(apart, default=(0, 0, 1))
@@ -39,7 +39,7 @@ class Operand:
         while source.op in maps.MOVES and source.op is not Op.GATHER:
             source = source.operands[0]
         self.is_view = source.op is Op.PARAMETER
-        # Within the array that it is a view of, if the inner loops can take its words from there.
+        # Within the array that it is a view of, if the microkernel can take its words from there.
         self.offset = reads[0][1] if self.is_view and source.dtype is word.dtype and word.elements == 1 else None
 
     @property
@@ -56,8 +56,8 @@ class Operand:
 
     def has_vectors_of_steps(self, lanes: int) -> bool:
         """Whether each line is whole vectors in memory."""
-        vector, lane = Var(0, (self.product.depth - 1) // lanes), Var(0, lanes - 1)
-        if not self.is_separable or self.product.depth % lanes:
+        vector, lane = Var(0, (self.matmul.depth - 1) // lanes), Var(0, lanes - 1)
+        if not self.is_separable or self.matmul.depth % lanes:
             return False
         return self.offset_along(self.step, vector.index * lanes + lane.index).stride(lane) == 1
 
@@ -66,7 +66,7 @@ class Operand:
         return None if self.offset is None else self.offset.stride(var)
 
     def panel_strides(self, width: int) -> tuple[int, int] | None:
-        """The strides of steps and of panels, if each step of `width` lines is a vector in memory."""
+        """The strides of steps and of micro-panels, if each step of `width` lines is a vector in memory."""
         if self.offset is None:
             return None
         panel, lane = Var(0, (self.lines - 1) // width), Var(0, min(width, self.lines) - 1)
@@ -84,18 +84,18 @@ class Operand:
 
     def address(self, frame: Frame, batch: Index, line: Index, step: Index) -> Pointer:
         """Where an element of a view is."""
-        node, at = self.node, self.place(batch, line, step)
+        node, at = self.node, self.index(batch, line, step)
         while node.op is not Op.PARAMETER:
             node, at = node.operands[0], maps.moved(node, at, frame.element.lookup)
         buffer = frame.inputs[int(node.attrs["number"])]
         return buffer.address(buffer.offset_of(at))
 
     def elements(self, frame: Frame, batch: Index, line: Index, step: Index) -> Value:
-        return convert(frame.element(self.node, self.place(batch, line, step)), self.word.element)
+        return convert(frame.element(self.node, self.index(batch, line, step)), self.word.element)
 
     def words(self, frame: Frame, batch: Index, lines: Index, step: Index) -> Value:
         """The word that starts at a step, of each lane's line."""
-        k, depth = frame.k, self.product.depth
+        k, depth = frame.k, self.matmul.depth
         first = self.elements(frame, batch, lines, step)
         if self.word.elements == 1:
             return first
@@ -103,12 +103,14 @@ class Operand:
         second = k.select(is_positive(k, depth - 1 - step), second, 0)
         return first.bitcast(U16).cast(S32) | (second.cast(S32) << 16)
 
-    def copy_line(self, frame: Frame, batch: Index, line: Index, steps: Span, to: Pointer, multiple: int = 1) -> None:
+    def copy_line(
+        self, frame: Frame, batch: Index, line: Index, steps: IndexSpan, to: Pointer, multiple: int = 1
+    ) -> None:
         """Copy some steps of a line, and add zeros up to a multiple of so many.
 
         They start at a multiple of a vector, and `to` has one to spare at each end.
         """
-        k, depth, dtype = frame.k, self.product.depth, self.word.element
+        k, depth, dtype = frame.k, self.matmul.depth, self.word.element
         lanes = min(k.target.lanes(dtype), power_below(depth))
         with blocks(k, steps, lanes) as vector:
             # The last vector overlaps the one before, so that it needs no code of its own.
@@ -119,9 +121,9 @@ class Operand:
             shifted(to, steps.size, dtype).store(k.constant(0, dtype, multiple))
 
 
-def _reads(root: Node, position: MultiIndex) -> Iterator[tuple[Node, Index]]:
+def _reads(root: Node, index: MultiIndex) -> Iterator[tuple[Node, Index]]:
     """The parameters that an element is made from, and the offset in each. Looked-up indices count as 0."""
-    pending, seen = [(root, position)], {root}
+    pending, seen = [(root, index)], {root}
     while pending:
         node, at = pending.pop()
         if node.op is Op.PARAMETER:
@@ -129,7 +131,7 @@ def _reads(root: Node, position: MultiIndex) -> Iterator[tuple[Node, Index]]:
         elif node.op in maps.MOVES:
             pending.append((node.operands[0], maps.moved(node, at, _unknown)))
         elif node.op in maps.CHOICES:
-            pending += [(x, place) for x, place, _ in maps.choices(node, at, _unknown) if x not in seen]
+            pending += [(x, there) for x, there, _ in maps.choices(node, at, _unknown) if x not in seen]
             seen.update(node.operands)
         elif node.op.elementwise:
             pending += [(x, at) for x in node.operands if x not in seen]
@@ -143,8 +145,8 @@ def _unknown(node: Node, at: MultiIndex, limit: int) -> Index:
 def _distance(offset: Index, var: Var) -> int:
     """How far apart the elements at two neighbouring values of a variable are, away from any padding."""
 
-    def at(place: int) -> int:
-        return int(offset.evaluate(lambda other: place if other is var else other.high // 2))
+    def at(value: int) -> int:
+        return int(offset.evaluate(lambda other: value if other is var else other.high // 2))
 
     even_middle = var.high // 4 * 2
     return abs(at(even_middle + 1) - at(even_middle))

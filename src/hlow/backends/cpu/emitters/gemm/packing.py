@@ -1,4 +1,4 @@
-"""Blocks of the operands as the inner loops take them: where they lie, or packed into a thread's own memory."""
+"""Packing: blocks of a GEMM's operands as the microkernel takes them, in to or copied into micro-panels."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.gemm import microkernel
 from hlow.backends.cpu.emitters.gemm.blocking import Blocking
-from hlow.backends.cpu.emitters.gemm.spans import Span, each, shifted, vectors
+from hlow.backends.cpu.emitters.gemm.spans import IndexSpan, each, shifted, vectors
 from hlow.backends.cpu.emitters.strategy import Frame
 from hlow.buffers.alignment import ALIGNMENT, aligned
 from hlow.codegen.indices import lane_indices, value_of
@@ -31,19 +31,20 @@ class Workspace:
         b, itemsize = blocking, blocking.word.dtype.itemsize
         pad = ALIGNMENT // itemsize
         self.nbytes = 0
-        self.line_stride = b.steps + pad
-        self.tile_stride = b.steps * b.tile.rows + pad
-        self.panel_stride = b.steps * b.tile.columns + pad
-        self.sum_stride = round_up(b.columns, b.lanes) + pad
-        self.step_offsets = self._take(S64.itemsize * b.steps)
+        self.line_stride = b.kc_words + pad
+        self.tile_stride = b.kc_words * b.tile.rows + pad
+        self.panel_stride = b.kc_words * b.tile.columns + pad
+        self.sum_stride = round_up(b.nc, b.lanes) + pad
+        self.step_offsets = self._take(S64.itemsize * b.kc_words)
         self.row_offsets = self._take(S64.itemsize * b.group)
-        packs_right, line_bytes = b.panel_strides is None, self.line_stride * itemsize
+        packs_right = b.panel_strides is None
+        line_bytes = self.line_stride * itemsize
         self.left = self._take(b.group * line_bytes if b.packs_left else 0)
         self.columns = self._take(b.tile.columns * line_bytes if packs_right else 0)
-        panels = b.columns // b.tile.columns if packs_right and not b.is_narrow else 0
+        panels = b.nc // b.tile.columns if packs_right and not b.is_narrow else 0
         self.right = self._take(panels * self.panel_stride * itemsize)
-        sum_rows = 0 if b.sums_in_place else b.rows if b.revisits else b.group
-        self.sums = self._take(sum_rows * self.sum_stride * itemsize)
+        sum_rows = b.mc if b.revisits else b.group
+        self.sums = self._take(0 if b.sums_in_place else sum_rows * self.sum_stride * itemsize)
 
     def _take(self, nbytes: int) -> int:
         start = self.nbytes + ALIGNMENT  # a line's copy may begin a vector early
@@ -52,9 +53,9 @@ class Workspace:
 
 
 class Packer:
-    """Presents the operands of one batch, for one block of the sum."""
+    """Presents the operands of one batch, for one block of K."""
 
-    def __init__(self, frame: Frame, blocking: Blocking, space: Workspace, batch: Index, depth: Span) -> None:
+    def __init__(self, frame: Frame, blocking: Blocking, space: Workspace, batch: Index, depth: IndexSpan) -> None:
         self.frame, self.k, self.blocking, self.space = frame, frame.k, blocking, space
         self.batch, self.depth = batch, depth
         self.word, self.dtype = blocking.word, blocking.word.dtype
@@ -64,11 +65,11 @@ class Packer:
         self.packs_across = blocking.left.runs_across_lines and not blocking.job.rows
         if blocking.packs_left:
             stride = blocking.tile.rows if self.packs_across else 1
-            self.step_offsets = self._table(range(0, blocking.steps * stride, stride))
+            self.step_offsets = self._table(range(0, blocking.kc_words * stride, stride))
         else:
-            self.step_offsets = self._offsets(blocking.left.step, depth, blocking.steps, space.step_offsets)
+            self.step_offsets = self._offsets(blocking.left.step, depth, blocking.kc_words, space.step_offsets)
 
-    def rows(self, span: Span) -> microkernel.Rows:
+    def rows(self, span: IndexSpan) -> microkernel.Rows:
         """At most a group of rows."""
         b, space = self.blocking, self.space
         start = self.frame.local.at(space.left)
@@ -87,12 +88,12 @@ class Packer:
         next_tile = 0 if b.packs_left else b.tile.rows * b.left.line_distance
         return microkernel.Rows(start, offsets, span.size, self.step_offsets, self.steps, next_tile)
 
-    def _offsets(self, var: Var, span: Span, most: int, place: int) -> Pointer:
+    def _offsets(self, var: Var, span: IndexSpan, most: int, table_offset: int) -> Pointer:
         """How far each of the left operand's rows, or steps, is from the first of a span."""
         left = self.blocking.left
         if (stride := left.stride(var)) is not None:
             return self._table(i * stride for i in range(most))
-        table = self.frame.local.at(place)
+        table = self.frame.local.at(table_offset)
         with each(self.k, span.size) as i:
             offset = left.offset_along(var, span.start + i) - left.offset_along(var, span.start)
             shifted(table, i, S64).store(value_of(self.k, offset, S64))
@@ -116,19 +117,20 @@ class Packer:
                 shifted(packed, step * height, self.dtype).at(tile * self.space.tile_stride, self.dtype).store(whole)
         return first
 
-    def panels(self, span: Span) -> microkernel.Panels:
-        """Some columns. The number of panels counts only the whole ones."""
+    def panels(self, span: IndexSpan) -> microkernel.MicroPanels:
+        """At most NC columns. The number of micro-panels counts only the whole ones."""
         b, width = self.blocking, self.blocking.tile.columns
         if b.panel_strides:
             start = b.right.address(self.frame, self.batch, span.start, self.depth.start)
-            return microkernel.Panels(start, *b.panel_strides, span.size // width)
+            return microkernel.MicroPanels(start, *b.panel_strides, span.size // width)
         if b.is_narrow:
-            return microkernel.Panels(self._copy_columns(span.start), 1, self.space.line_stride, Index.of(width))
+            return microkernel.MicroPanels(self._copy_columns(span.start), 1, self.space.line_stride, Index.of(width))
         packed = self.frame.local.at(self.space.right)
-        (self._pack_across_columns if b.right.runs_across_lines else self._pack_along_columns)(span, packed)
-        return microkernel.Panels(packed, width, self.space.panel_stride, span.size // width)
+        pack = self._pack_across_columns if b.right.runs_across_lines else self._pack_along_columns
+        pack(span, packed)
+        return microkernel.MicroPanels(packed, width, self.space.panel_stride, span.size // width)
 
-    def _pack_across_columns(self, span: Span, packed: Pointer) -> None:
+    def _pack_across_columns(self, span: IndexSpan, packed: Pointer) -> None:
         b, width = self.blocking, self.blocking.tile.columns
         with each(self.k, self.steps) as step:
             for along, columns, lanes in vectors(self.k, span, width, b.right.lines):
@@ -137,15 +139,15 @@ class Packer:
                     ahead = at + tuning.GEMM_PREFETCH_STEPS
                     b.right.address(self.frame, self.batch, span.start + along, ahead).prefetch()
                 words = b.right.words(self.frame, self.batch, columns, at)
-                place = shifted(packed, step * width + along // width * self.space.panel_stride, self.dtype)
-                place.store(_zero_filled(words.splat(lanes), width))
+                to = shifted(packed, step * width + along // width * self.space.panel_stride, self.dtype)
+                to.store(_zero_filled(words.splat(lanes), width))
 
-    def _pack_along_columns(self, span: Span, packed: Pointer) -> None:
+    def _pack_along_columns(self, span: IndexSpan, packed: Pointer) -> None:
         space, width = self.space, self.blocking.tile.columns
         with each(self.k, (span.size + width - 1) // width) as panel:
             lines = self._copy_columns(span.start + panel * width)
-            place = shifted(packed, panel * space.panel_stride, self.dtype)
-            microkernel.transpose(self.k, self.dtype, lines, space.line_stride, self.steps, place, width)
+            to = shifted(packed, panel * space.panel_stride, self.dtype)
+            microkernel.transpose(self.k, self.dtype, lines, space.line_stride, self.steps, to, width)
 
     def _copy_columns(self, first: Index) -> Pointer:
         """A tile's columns, each as a line. The last is repeated."""

@@ -1,4 +1,4 @@
-"""Stretches of an axis, and loops over them. They are symbolic, so a loop or a test that is not needed vanishes."""
+"""Ranges of an axis, and loops over them. They are symbolic, so a loop or a test that is not needed vanishes."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
 
-class Span(NamedTuple):
+class IndexSpan(NamedTuple):
     """Never empty."""
 
     start: Index
     size: Index
 
     @staticmethod
-    def whole(size: int) -> Span:
-        return Span(ZERO, Index.of(size))
+    def whole(size: int) -> IndexSpan:
+        return IndexSpan(ZERO, Index.of(size))
 
-    def block(self, number: Index, size: int) -> Span:
+    def block(self, number: Index, size: int) -> IndexSpan:
         """One of the blocks that this is cut into; the last may be short."""
-        return Span(self.start + number * size, (self.size - number * size).clamp(1, size))
+        return IndexSpan(self.start + number * size, (self.size - number * size).clamp(1, size))
 
 
 def even_block(total: int, most: int, multiple: int) -> int:
@@ -52,12 +52,12 @@ def each(k: Kernel, count: Index | int) -> Iterator[Index]:
 
 
 @contextmanager
-def blocks(k: Kernel, span: Span, size: int) -> Iterator[Span]:
+def blocks(k: Kernel, span: IndexSpan, size: int) -> Iterator[IndexSpan]:
     with each(k, (span.size + size - 1) // size) as number:
         yield span.block(number, size)
 
 
-def vectors(k: Kernel, span: Span, lanes: int, total: int) -> Iterator[tuple[Index, Index, int]]:
+def vectors(k: Kernel, span: IndexSpan, lanes: int, total: int) -> Iterator[tuple[Index, Index, int]]:
     """Loop over a span that starts at a multiple of `lanes`, and stops at another or at `total`.
 
     Gives how far along it is, each lane's index and how many lanes there are: for whole vectors, then for a tail.

@@ -1,4 +1,4 @@
-"""The block of a matrix product that is kept in registers."""
+"""Where a GEMM's register tile, MR x NR, is chosen: the block of the result that the microkernel keeps in registers."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from hlow.options import Options
 
 
 class Tile(NamedTuple):
-    rows: int
-    columns: int
+    rows: int  # MR
+    columns: int  # NR
 
 
-def choose_tile(product: MatMul, target: Target, options: Options) -> Tile:
+def choose_tile(matmul: MatMul, target: Target, options: Options) -> Tile:
     """The usual tile for the target, unless another wastes much less on this shape."""
-    lanes = target.lanes(product.accumulator)
+    lanes = target.lanes(matmul.accumulator)
     usual = tuning.GEMM_USUAL_MR, target.vector_registers // 8
-    spare = 1 if product.accumulator.is_float and target.has_fma else 2  # for a row's element, and for a product
+    spare = 1 if matmul.accumulator.is_float and target.has_fma else 2  # for a row's element, and for a product
     every_width = range(1, tuning.GEMM_MOST_NR_VECTORS + 1)
-    widths = [n for n in every_width if n * lanes == product.panel_width] or every_width
+    widths = [n for n in every_width if n * lanes == matmul.panel_width] or every_width
     fitting = [
         (rows, vectors)
         for vectors in widths
@@ -32,10 +32,10 @@ def choose_tile(product: MatMul, target: Target, options: Options) -> Tile:
 
     def cost(shape: tuple[int, int]) -> float:
         rows, vectors = shape
-        whole, rest = divmod(ceil_div(product.columns, lanes), vectors)
+        whole, rest = divmod(ceil_div(matmul.columns, lanes), vectors)
         row_of_tiles = whole * _step_cost(rows, vectors) + (_step_cost(rows, rest) if rest else 0)
         margin = 1 if shape == usual else tuning.GEMM_NEW_MICROKERNEL_MARGIN
-        return ceil_div(product.rows, rows) * row_of_tiles * margin
+        return ceil_div(matmul.rows, rows) * row_of_tiles * margin
 
     rows, vectors = min(fitting, key=cost)
     return Tile(options.dot_tile_rows or rows, (options.dot_tile_vectors or vectors) * lanes)
@@ -46,7 +46,7 @@ def _step_cost(rows: int, vectors: int) -> float:
     return max(rows * vectors, rows + vectors + 1, 3 * vectors, tuning.GEMM_FMAS_IN_FLIGHT) + 0.1 * (rows + 2 * vectors)
 
 
-def narrow_tile(product: MatMul, target: Target, options: Options) -> Tile:
-    """The tile of a product with a few columns, each of which takes a whole vector."""
-    rows = (target.vector_registers - 2) // product.columns - 1
-    return Tile(options.dot_tile_rows or min(rows, tuning.GEMM_USUAL_MR), product.columns)
+def narrow_tile(matmul: MatMul, target: Target, options: Options) -> Tile:
+    """The tile of a matmul with a few columns, each of which takes a whole vector."""
+    rows = (target.vector_registers - 2) // matmul.columns - 1
+    return Tile(options.dot_tile_rows or min(rows, tuning.GEMM_USUAL_MR), matmul.columns)

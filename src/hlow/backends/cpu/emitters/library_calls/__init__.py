@@ -1,4 +1,4 @@
-"""Routines on a CPU: generated kernels for transforms and the commonest solvers, and LAPACK for the rest."""
+"""Library calls on a CPU: generated kernels for FFTs and the commonest solvers, and LAPACK for the rest."""
 
 from __future__ import annotations
 
@@ -11,6 +11,6 @@ def strategy(job: Job) -> Strategy:
     assert job.hero is not None
     if job.hero.attrs["name"] == SHORT_FFT:
         return fft.strategy(job.hero, job.target)
-    routine = LibraryCall.of(job.hero)
-    own = small.strategy(job.hero, routine, job.target) or triangular.strategy(job.hero, routine, job.target)
-    return own or lapack.strategy(job.hero, routine)
+    call = LibraryCall.of(job.hero)
+    own = small.strategy(job.hero, call, job.target) or triangular.strategy(job.hero, call, job.target)
+    return own or lapack.strategy(job.hero, call)

@@ -1,7 +1,8 @@
-"""Short Fourier transforms, one in each lane.
+"""The FFT kernel: a mixed-radix Stockham autosort FFT of short lines, one in each lane.
 
-A group of them is copied into scratch memory, goes back and forth between two copies there in Stockham's stages,
-which leave it in order, and is copied out. Each radix is a function that all of a program's transforms share.
+A group of them is copied into scratch memory, goes back and forth between two buffers there, which leaves it in order
+with no bit reversal, and is copied out. Each radix's butterflies are a function that all of a program's FFTs share.
+`roots` are the twiddle factors.
 """
 
 from __future__ import annotations
@@ -97,7 +98,8 @@ class _Transform:
             done = 1
             for radix in _radices(self.n):
                 _call_stage(k, radix, x, y, roots, self.n // (done * radix), done, self.length // self.n)
-                x, y, done = y, x, done * radix
+                x, y = y, x
+                done *= radix
             if self.kind == "RFFT":
                 self.untangle(k, x, roots)
             elif self.kind == "IFFT":
@@ -183,8 +185,9 @@ def _call_stage(
     k: Kernel, radix: int, x: _Numbers, y: _Numbers, roots: _Numbers, rest: int, done: int, step: int
 ) -> None:
     # The last stage's roots are all 1, but skipping them is not worth compiling a radix twice.
-    dtype, width, is_last = x.real.dtype, x.real.lanes, rest == 1 and (radix == 2 or done % radix != 0)
-    name = f"fft.{dtype}x{width}.radix{radix}{'.last' * is_last}"
+    is_last = rest == 1 and (radix == 2 or done % radix != 0)
+    dtype, width = x.real.dtype, x.real.lanes
+    name = f"fft.{dtype}x{width}.radix{radix}" + (".last" if is_last else "")
     symbol = k.unit.outline(name, lambda stage: _stage(stage, radix, dtype, width, is_last))
     sizes = [k.constant(size, S64) for size in (rest, done, done * step)]
     k.do(k.call_text("void", symbol, x.real.pointer, y.real.pointer, roots.real.pointer, *sizes))
@@ -206,15 +209,15 @@ def _stage(k: Kernel, radix: int, dtype: DType, width: int, is_last: bool) -> No
             found = y.after(j * radix * done).after(which).every(done)
             for i, z in _butterfly(k, radix, given, roots.every(step * rest)):
                 is_plain = is_last or (isinstance(i, int) and i == 0)
-                found[i] = z if is_plain else _product(k, z, roots[j * step * i])
+                found[i] = z if is_plain else _complex_multiply(k, z, roots[j * step * i])
 
 
-def _product(k: Kernel, z: Complex, w: Complex) -> Complex:
+def _complex_multiply(k: Kernel, z: Complex, w: Complex) -> Complex:
     return Planar(k.multiply_add(-z.imag, w.imag, z.real * w.real), k.multiply_add(z.real, w.imag, z.imag * w.real))
 
 
 def _butterfly(k: Kernel, radix: int, x: _Numbers, roots: _Numbers) -> Iterator[tuple[Int, Complex]]:
-    """Each element of the transform of the first `radix` numbers, with its place."""
+    """Each element of the transform of the first `radix` numbers, with its index."""
     if radix == 2:
         return enumerate([x[0] + x[1], x[0] - x[1]])
     if radix == 4:
@@ -238,7 +241,8 @@ def _odd_butterfly(k: Kernel, radix: int, x: _Numbers, roots: _Numbers) -> Itera
     yield 0, Planar(total.real.get(), total.imag.get())
     for i in lanes.steps(k, 1, half + 1, unrolled=unrolled):
         zero = k.constant(-0.0, dtype, width)
-        parts, power = [k.variable(each) for each in (x[0].real, x[0].imag, zero, zero)], k.variable(k.constant(0, S64))
+        parts = [k.variable(each) for each in (x[0].real, x[0].imag, zero, zero)]
+        power = k.variable(k.constant(0, S64))
         for j in lanes.steps(k, 1, half + 1, unrolled=unrolled):
             if not unrolled:
                 raised = power.get() + i

@@ -1,4 +1,4 @@
-"""What the generated routines share. Most give each lane a problem of its own, so that they read as scalar code."""
+"""Vectorisation across a batch, for the FFT and the solvers: each lane has a problem, so they read as scalar code."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def at_most(k: Kernel, x: Int, limit: int) -> Int:
     return k.min(x, limit) if isinstance(x, Value) else min(x, limit)
 
 
-def less_product(total: Value, x: Value, y: Value) -> Value:
+def multiply_subtract(total: Value, x: Value, y: Value) -> Value:
     return total.kernel.multiply_add(-x, y, total)
 
 

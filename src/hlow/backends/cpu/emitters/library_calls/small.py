@@ -1,4 +1,4 @@
-"""Cholesky, LU and triangular solve of small real matrices, one in each lane.
+"""Batched Cholesky, LU with partial pivoting and triangular solve of small real matrices, one in each lane.
 
 The tiniest, when alone, are unrolled, and so live in registers.
 """
@@ -11,7 +11,7 @@ from functools import partial
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.library_calls import lanes
-from hlow.backends.cpu.emitters.library_calls.lanes import Int, Vectors, less_product
+from hlow.backends.cpu.emitters.library_calls.lanes import Int, Vectors, multiply_subtract
 from hlow.backends.cpu.emitters.strategy import Frame, Phase, Strategy
 from hlow.buffers.alignment import aligned
 from hlow.indexing.rounding import ceil_div
@@ -24,24 +24,24 @@ from hlow.llvm.target import Target
 from hlow.llvm.values import Value
 
 
-def strategy(hero: Node, routine: LibraryCall, target: Target) -> Strategy | None:
-    if routine.dtype.is_complex or routine.name not in tuning.SOLVER_LARGEST_SCALAR:
+def strategy(hero: Node, call: LibraryCall, target: Target) -> Strategy | None:
+    if call.dtype.is_complex or call.name not in tuning.SOLVER_LARGEST_SCALAR:
         return None
-    width = lanes.lanes_for(routine.batch, routine.dtype, target)
-    m, n = routine.sizes["m"], routine.sizes["n"]
-    largest = tuning.SOLVER_LARGEST_BATCHED if width > 2 else tuning.SOLVER_LARGEST_SCALAR[routine.name]
+    width = lanes.lanes_for(call.batch, call.dtype, target)
+    m, n = call.sizes["m"], call.sizes["n"]
+    largest = tuning.SOLVER_LARGEST_BATCHED if width > 2 else tuning.SOLVER_LARGEST_SCALAR[call.name]
     if max(m, n) > largest:
         return None
-    if routine.name == "triangular_solve" and m >= width:
+    if call.name == "triangular_solve" and m >= width:
         return None  # the right-hand sides fill the lanes themselves
-    groups = ceil_div(routine.batch, width)
-    phase = Phase(partial(_emit, hero, routine, width), groups, m * n * (min(m, n) + 8))
-    local_bytes = sum(_nbytes(item, width) for item in (routine.operands | routine.results).values())
-    return Strategy(f"small {routine.name}", [phase], local_bytes=0 if _is_unrolled(routine) else local_bytes)
+    groups = ceil_div(call.batch, width)
+    phase = Phase(partial(_emit, hero, call, width), groups, m * n * (min(m, n) + 8))
+    local_bytes = sum(_nbytes(item, width) for item in (call.operands | call.results).values())
+    return Strategy(f"small {call.name}", [phase], local_bytes=0 if _is_unrolled(call) else local_bytes)
 
 
-def _is_unrolled(routine: LibraryCall) -> bool:
-    return routine.batch == 1 and max(routine.sizes.values()) <= tuning.SOLVER_LARGEST_UNROLLED
+def _is_unrolled(call: LibraryCall) -> bool:
+    return call.batch == 1 and max(call.sizes.values()) <= tuning.SOLVER_LARGEST_UNROLLED
 
 
 def _nbytes(item: Shape, width: int) -> int:
@@ -49,7 +49,7 @@ def _nbytes(item: Shape, width: int) -> int:
 
 
 @dataclass(frozen=True)
-class _Array:
+class _LaneArray:
     """A number, a vector or a matrix held by columns, for each lane."""
 
     elements: Vectors
@@ -62,25 +62,25 @@ class _Array:
         self.elements.after(at[1] * self.shape.dims[0])[at[0]] = value
 
 
-def _emit(hero: Node, routine: LibraryCall, width: int, frame: Frame) -> None:
-    k, unrolled = frame.k, _is_unrolled(routine)
+def _emit(hero: Node, call: LibraryCall, width: int, frame: Frame) -> None:
+    k, unrolled = frame.k, _is_unrolled(call)
     arrays, free = {}, frame.local
-    for name, item in (routine.operands | routine.results).items():
+    for name, item in (call.operands | call.results).items():
         memory = Pointer.stack(k, item.nbytes, item.dtype.itemsize) if unrolled else free
-        arrays[name] = _Array(Vectors.packed(memory, item.dtype, width), item)
+        arrays[name] = _LaneArray(Vectors.packed(memory, item.dtype, width), item)
         free = free.at(_nbytes(item, width))
-    for group in lanes.units(frame, ceil_div(routine.batch, width)):
-        for (name, item), array in zip(routine.operands.items(), lanes.operand_buffers(frame, hero)):
+    for group in lanes.units(frame, ceil_div(call.batch, width)):
+        for (name, item), array in zip(call.operands.items(), lanes.operand_buffers(frame, hero)):
             lanes.rows_to_lanes(lanes.rows_of(array, group, width), item.size, arrays[name].elements, unrolled=unrolled)
-        getattr(_Solvers(k, routine, width, unrolled), routine.name)(**arrays)
-        for (name, item), array in zip(routine.results.items(), frame.outputs):
+        getattr(_Solvers(k, call, width, unrolled), call.name)(**arrays)
+        for (name, item), array in zip(call.results.items(), frame.outputs):
             lanes.lanes_to_rows(arrays[name].elements, item.size, lanes.rows_of(array, group, width), unrolled=unrolled)
 
 
 @dataclass(frozen=True)
 class _Solvers:
     k: Kernel
-    routine: LibraryCall
+    call: LibraryCall
     width: int
     unrolled: bool
 
@@ -93,7 +93,7 @@ class _Solvers:
     def note_failure(self, first: Variable, failed: Value, column: Int) -> None:
         first.set(self.k.select(first.get().eq(0) & failed, self.number(column + 1), first.get()))
 
-    def cholesky(self, a: _Array, info: _Array) -> None:
+    def cholesky(self, a: _LaneArray, info: _LaneArray) -> None:
         n, failure = a.shape.dims[0], self.k.variable(self.number(0))
         for j in self.range(0, n):
             self.note_failure(failure, ~(a[j, j] > 0), j)
@@ -104,7 +104,7 @@ class _Solvers:
                 self.eliminate(a, column, a[column, j], j, top=column)
         info.elements[0] = failure.get()
 
-    def lu(self, a: _Array, pivots: _Array, info: _Array) -> None:
+    def lu(self, a: _LaneArray, pivots: _LaneArray, info: _LaneArray) -> None:
         (m, n), failure = a.shape.dims, self.k.variable(self.number(0))
         for j in self.range(0, min(m, n)):
             best = self.largest_below(a, j)
@@ -119,9 +119,9 @@ class _Solvers:
                 self.eliminate(a, column, a[j, column], j, top=j + 1)
         info.elements[0] = failure.get()
 
-    def triangular_solve(self, a: _Array, b: _Array) -> None:
+    def triangular_solve(self, a: _LaneArray, b: _LaneArray) -> None:
         """X op(A) = B, a column at a time."""
-        has, (m, n) = self.routine.options.__contains__, b.shape.dims
+        has, (m, n) = self.call.options.__contains__, b.shape.dims
         forward = has("lower") == has("transpose")
         for step in self.range(0, n):
             j = step if forward else n - 1 - step
@@ -130,12 +130,12 @@ class _Solvers:
             for column in self.range(j + 1, n) if forward else self.range(0, j):
                 self.eliminate(b, column, a[column, j] if has("transpose") else a[j, column], j, top=0)
 
-    def eliminate(self, a: _Array, column: Int, factor: Value, other: Int, *, top: Int) -> None:
+    def eliminate(self, a: _LaneArray, column: Int, factor: Value, other: Int, *, top: Int) -> None:
         """Take a multiple of another column from one, from row `top` down."""
         for i in self.range(top, a.shape.dims[0]):
-            a[i, column] = less_product(a[i, column], a[i, other], factor)
+            a[i, column] = multiply_subtract(a[i, column], a[i, other], factor)
 
-    def largest_below(self, a: _Array, j: Int) -> Value:
+    def largest_below(self, a: _LaneArray, j: Int) -> Value:
         k = self.k
         row, size = k.variable(self.number(j)), k.variable(abs(a[j, j]))
         for i in self.range(j + 1, a.shape.dims[0]):
@@ -144,7 +144,7 @@ class _Solvers:
             size.set(k.max(here, size.get()))
         return row.get()
 
-    def swap(self, a: _Array, column: Int, j: Int, other: Value) -> None:
+    def swap(self, a: _LaneArray, column: Int, j: Int, other: Value) -> None:
         """Swap an element with one below it. Registers and lanes cannot be indexed, so there each row is tried."""
         old = a[j, column]
         if self.width == 1 and not self.unrolled:

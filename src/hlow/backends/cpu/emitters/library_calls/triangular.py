@@ -1,8 +1,8 @@
-"""Real triangular solves and Cholesky factors, in register tiles.
+"""Real triangular solves (TRSM) and Cholesky factors (POTRF), left-looking, in register tiles.
 
-Seen by rows, as this file sees them, the routines solve T X = B, and find the U of A = U'U. Both work on a panel of
-columns, packed, a few rows at a time: first take from those rows what the rows above them account for, which is a
-matrix product and nearly all of the work, and then substitute within the tile.
+Seen by rows, as this file sees them, they solve T X = B, and find the U of A = U'U. Both work on a packed panel of
+columns, a few rows at a time: first take from those rows what the rows above them account for, which is a GEMM update
+and nearly all of the work, and then substitute within the tile.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from functools import partial
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.library_calls import lanes
-from hlow.backends.cpu.emitters.library_calls.lanes import Int, Vectors, less_product
+from hlow.backends.cpu.emitters.library_calls.lanes import Int, Vectors, multiply_subtract
 from hlow.backends.cpu.emitters.strategy import Frame, Phase, Strategy
 from hlow.indexing.rounding import ceil_div, round_up
 from hlow.ir import Node
@@ -27,24 +27,24 @@ from hlow.llvm.values import Value
 _TILE_ROWS = 4  # of two vectors each: enough to hide a multiply-add's latency; it must divide every panel's width
 
 
-def strategy(hero: Node, routine: LibraryCall, target: Target) -> Strategy | None:
-    if routine.dtype.is_complex:
+def strategy(hero: Node, call: LibraryCall, target: Target) -> Strategy | None:
+    if call.dtype.is_complex:
         return None
-    m, n, itemsize = routine.sizes["m"], routine.sizes["n"], routine.dtype.itemsize
-    width = 2 * target.lanes(routine.dtype)
-    if routine.name == "cholesky" and n <= tuning.SOLVER_LARGEST_CHOLESKY:
+    m, n, itemsize = call.sizes["m"], call.sizes["n"], call.dtype.itemsize
+    width = 2 * target.lanes(call.dtype)
+    if call.name == "cholesky" and n <= tuning.SOLVER_LARGEST_CHOLESKY:
         size = round_up(n, width)
-        phase = Phase(partial(_Cholesky.emit, hero, routine, width), routine.batch, size**3 / width)
+        phase = Phase(partial(_Cholesky.emit, hero, call, width), call.batch, size**3 / width)
         return Strategy("tiled cholesky", [phase], local_bytes=size * (size + 1) * itemsize)
     beats_blas = n <= tuning.SOLVER_LARGEST_WIDE_SOLVE or m <= tuning.SOLVER_FEW_PANELS * width
-    if routine.name == "triangular_solve" and beats_blas:
+    if call.name == "triangular_solve" and beats_blas:
         width = min(width, m)
-        phase = Phase(partial(_solve, hero, routine, width), routine.batch * ceil_div(m, width), n * (n + 16))
+        phase = Phase(partial(_solve, hero, call, width), call.batch * ceil_div(m, width), n * (n + 16))
         return Strategy("tiled triangular solve", [phase], local_bytes=n * width * itemsize)
     return None
 
 
-def _less_rows_above(
+def _gemm_update(
     k: Kernel, tile: Sequence[Value], panel: Vectors, count: Int, factor: Callable[[int, Int], Value]
 ) -> list[Value]:
     """Each row i of a tile, less `factor(i, j)` times each of the first `count` rows j of the panel."""
@@ -52,13 +52,14 @@ def _less_rows_above(
     for j in lanes.steps(k, 0, count):
         above = panel[j]
         for i, total in enumerate(sums):
-            total.set(less_product(total.get(), above, factor(i, j)))
+            total.set(multiply_subtract(total.get(), above, factor(i, j)))
     return [total.get() for total in sums]
 
 
-def _solve(hero: Node, routine: LibraryCall, width: int, frame: Frame) -> None:
-    k, dtype, has = frame.k, routine.dtype, routine.options.__contains__
-    (n, m), (a, b) = hero.operands[1].dims[1:], lanes.operand_buffers(frame, hero)
+def _solve(hero: Node, call: LibraryCall, width: int, frame: Frame) -> None:
+    k, dtype, has = frame.k, call.dtype, call.options.__contains__
+    n, m = hero.operands[1].dims[1:]
+    a, b = lanes.operand_buffers(frame, hero)
     panels, panel = ceil_div(m, width), Vectors.packed(frame.local, dtype, width)
     # An upper triangle is a lower one, read backwards.
     first, sign = (0, 1) if has("lower") == has("transpose") else (n - 1, -1)
@@ -69,16 +70,16 @@ def _solve(hero: Node, routine: LibraryCall, width: int, frame: Frame) -> None:
         def factor(i: int, j: Int) -> Value:
             return triangle.at(top * down, dtype).at(j * across, dtype).at(i * down, dtype).load(dtype)
 
-        tile = _less_rows_above(k, [given.after(top)[i] for i in range(count)], panel, top, factor)
+        tile = _gemm_update(k, [given.after(top)[i] for i in range(count)], panel, top, factor)
         for i in range(count):
             for j in range(i):
-                tile[i] = less_product(tile[i], tile[j], factor(i, top + j))
+                tile[i] = multiply_subtract(tile[i], tile[j], factor(i, top + j))
             tile[i] = tile[i] if has("unit") else tile[i] / factor(i, top + i)
             found.after(top)[i] = tile[i]
             if n > count:
                 panel.after(top)[i] = tile[i]
 
-    for unit in lanes.units(frame, routine.batch * panels):
+    for unit in lanes.units(frame, call.batch * panels):
         # The last panel overlaps its neighbour, and writes the same values there.
         item, left = unit // panels, lanes.at_most(k, unit % panels * width, m - width)
         triangle = a.pointer.at(item * n * n + first * (n + 1), dtype)
@@ -92,17 +93,19 @@ def _solve(hero: Node, routine: LibraryCall, width: int, frame: Frame) -> None:
 class _Cholesky:
     """Factors a copy that is packed in panels, and made up to a whole number of them with zeros."""
 
-    def __init__(self, frame: Frame, routine: LibraryCall, width: int) -> None:
-        self.k, self.dtype, self.width = frame.k, routine.dtype, width
-        self.n = routine.sizes["n"]
+    def __init__(self, frame: Frame, call: LibraryCall, width: int) -> None:
+        self.k, self.dtype, self.width = frame.k, call.dtype, width
+        self.n = call.sizes["n"]
         self.size = round_up(self.n, width)
         self.roots = Vectors.packed(frame.local.at(self.size**2, self.dtype), self.dtype, 1)
         self.memory = frame.local
 
     @staticmethod
-    def emit(hero: Node, routine: LibraryCall, width: int, frame: Frame) -> None:
-        self, (a,), (factor, info) = _Cholesky(frame, routine, width), lanes.operand_buffers(frame, hero), frame.outputs
-        for item in lanes.units(frame, routine.batch):
+    def emit(hero: Node, call: LibraryCall, width: int, frame: Frame) -> None:
+        self = _Cholesky(frame, call, width)
+        (a,) = lanes.operand_buffers(frame, hero)
+        factor, info = frame.outputs
+        for item in lanes.units(frame, call.batch):
             given, found = (x.pointer.at(item * self.n**2, self.dtype) for x in (a, factor))
             self.pack(given)
             info.pointer.at(item, S32).store(self.factor())
@@ -146,7 +149,7 @@ class _Cholesky:
         self.each_piece(copy)
 
     def factor(self) -> Value:
-        """Returns the routine's info."""
+        """Returns LAPACK's `info`."""
         k, width = self.k, self.width
         failure = k.variable(k.constant(self.size, S64))
         with k.loop(0, self.size // width) as number, k.loop(0, k.min((number + 1) * width, self.n), _TILE_ROWS) as top:
@@ -155,10 +158,10 @@ class _Cholesky:
             def factor(i: int, j: Int) -> Value:
                 return self.column(home, top % width).after(j).pointer.at(i, self.dtype).load(self.dtype)
 
-            tile = _less_rows_above(k, [panel.after(top)[i] for i in range(_TILE_ROWS)], panel, top, factor)
+            tile = _gemm_update(k, [panel.after(top)[i] for i in range(_TILE_ROWS)], panel, top, factor)
             for i in range(_TILE_ROWS):
                 for j in range(i):
-                    tile[i] = less_product(tile[i], tile[j], factor(i, top + j))
+                    tile[i] = multiply_subtract(tile[i], tile[j], factor(i, top + j))
                 with k.when(home.eq(number)):
                     panel.after(top)[i] = tile[i]
                     pivot = factor(i, top + i)

@@ -1,4 +1,4 @@
-"""Loop kernels: elementwise work, transposes, reductions and updates in place, in the host's vector width."""
+"""Loop emitters: elementwise work, transposes, reductions and updates in place, vectorised by hlow and not by LLVM."""
 
 from __future__ import annotations
 

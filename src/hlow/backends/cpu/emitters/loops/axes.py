@@ -1,4 +1,4 @@
-"""Choosing a kernel's loops: which axes there are, which go in the lanes, and where they split.
+"""Loop analysis: splitting and collapsing axes, where to peel them, and the cost of vectorising each.
 
 All of it is read off the indices of the loads and stores.
 """
@@ -20,7 +20,7 @@ from hlow.llvm.target import Target
 
 
 def variables(at: MultiIndex) -> list[Var]:
-    """The variable of each axis of a fresh position, none of whose axes has size 1."""
+    """The variable of each axis of a fresh index, none of whose axes has size 1."""
     return [next(iter(index.variables)) for index in at]
 
 
@@ -28,10 +28,10 @@ def refine(dims: Sequence[int], indices_at: Callable[[MultiIndex, Dims], Sequenc
     """Other sizes for the same loop order, that make the indices as simple as they can be.
 
     An axis that is divided by a factor of its size becomes two, so the division goes away. Two neighbours that every
-    index steps through as one become one, which makes a longer vector loop.
+    index steps through as one collapse into one, which makes a longer vector loop.
     """
     sizes = tuple(n for n in dims if n > 1)
-    if len(sizes) == 0:
+    if not sizes:
         return sizes
     for attempt in range(tuning.LOOP_MOST_SPLITS + 1):
         at = fresh_index(sizes)
@@ -70,7 +70,7 @@ def _step_as_one(index: Index, outer: Var, inner: Var, size: int) -> bool:
 
 
 def cuts(found: Accesses, var: Var) -> list[int]:
-    """Where along an axis a pad or a concatenation changes its mind. Between cuts no lane needs a test."""
+    """Loop peeling: where along an axis a pad or a concatenation changes source. Between cuts no lane needs a test."""
     limits = [(bound.value, bound.low, bound.high) for bound in found.bounds]
     clamps = [x for load in found.loads for x in load.offset.operations() if isinstance(x, Clamp)]
     limits += [(x.inner, x.numbers[0], x.numbers[1]) for x in clamps]
@@ -78,7 +78,7 @@ def cuts(found: Accesses, var: Var) -> list[int]:
     for clamped, low, high in limits:
         index = clamped.unclamped()
         if _follows(index, var) and (step := index.stride(var)):
-            rest = index - var.index * step  # within a window, the cuts bound the stretch where all steps are inside
+            rest = index - var.index * step  # within a window, the cuts bound the range where all taps are inside
             edges = (low - rest.low, high + 1 - rest.high) if step > 0 else (rest.high - high, rest.low + 1 - low)
             points |= {ceil_div(edge, abs(step)) for edge in edges}
     inside = sorted(point for point in points if 0 < point <= var.high)
@@ -100,11 +100,11 @@ def register_lanes(fusion: Computation, target: Target) -> int:
 
 
 def stride_along(index: Index, var: Var, is_cut: bool) -> int | None:
-    """As `Index.stride`, but seeing through the clamps that cutting the loop will remove."""
+    """As `Index.stride`, but seeing through the clamps that peeling the loop will remove."""
     return (index.unclamped(lambda clamp: _follows(clamp.inner, var)) if is_cut else index).stride(var)
 
 
-def is_spread(offset: Index, var: Var, lanes: int) -> bool:
+def is_dilated(offset: Index, var: Var, lanes: int) -> bool:
     """Whether neighbouring lanes share elements, as under interior padding, in a pattern that each vector repeats."""
     atoms = [atom for atom in offset.unclamped().terms if var in atom.variables]
     match atoms:
@@ -122,12 +122,12 @@ def access_cost(stride: int | None, lanes: int) -> float:
 
 
 def vector_cost(found: Accesses, stores: Iterable[Index], var: Var, lanes: int) -> float:
-    """Instructions for each element, if this axis goes in the lanes."""
+    """Instructions for each element, if this axis is vectorised."""
     size = var.high + 1
     edges = [0, *cuts(found, var), size] if size > lanes else [0, size]
     vectors = sum(math.ceil((stop - start) / lanes) for start, stop in pairwise(edges))
     offsets = [*(load.offset for load in found.loads), *stores]
     strides = [stride_along(offset, var, len(edges) > 2 or size <= lanes) for offset in offsets]
-    costs = [access_cost(2 if is_spread(x, var, lanes) else n, min(lanes, size)) for x, n in zip(offsets, strides)]
+    costs = [access_cost(2 if is_dilated(x, var, lanes) else n, min(lanes, size)) for x, n in zip(offsets, strides)]
     memory = sum(cost * repeats([offset]) for cost, offset in zip(costs, offsets))
     return (memory + found.work + 1) * vectors / size

@@ -1,4 +1,4 @@
-"""Kernels with one trip for each element: plain loops, transposes, and slices updated in place."""
+"""The loop emitter, with one trip for each element: elementwise fusions, transposes, and slices updated in place."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from hlow.analysis.accesses import Accesses, Reader, fresh_index, results_at, trace
 from hlow.backends.cpu.emitters.loops import axes
-from hlow.backends.cpu.emitters.loops.layout import blocked, layouts
 from hlow.backends.cpu.emitters.loops.unrolled import unrolled_strategy
+from hlow.backends.cpu.emitters.loops.vectorisation import cache_blocked, vectorisations
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Strategy
 from hlow.indexing import Index, MultiIndex, linearize, maps
 from hlow.ir import Dims
@@ -32,10 +32,10 @@ def loop_strategy(job: Job) -> Strategy:
     sizes = axes.refine(dims, indices_at)
     at = fresh_index(sizes)
     lanes = axes.register_lanes(fusion, job.target)
-    cost, nest = min(layouts(sizes, at, *survey(at, sizes), lanes, job.rows), key=lambda layout: layout.cost)
+    cost, nest = min(vectorisations(sizes, at, *survey(at, sizes), lanes, job.rows), key=lambda x: x.cost)
     if update is None and (unrolled := unrolled_strategy(job, sizes, lanes, cost)):
         return unrolled
-    nest = blocked(nest, fusion.results[0].dtype.itemsize)
+    nest = cache_blocked(nest, fusion.results[0].dtype.itemsize)
 
     def emit(frame: Frame) -> None:
         def body(at: MultiIndex) -> None:
@@ -50,5 +50,5 @@ def loop_strategy(job: Job) -> Strategy:
         may_repeat = not frame.reads_outputs
         (nest if may_repeat else replace(nest, blocks={})).emit(frame.k, frame.limits, body, may_repeat=may_repeat)
 
-    name = "update" if update else "transpose" if len(nest.widths) > 1 else "loop"
-    return Strategy(name, [nest.phase(emit, cost)])
+    name = "transpose" if len(nest.widths) > 1 else "loop"
+    return Strategy("update" if update else name, [nest.phase(emit, cost)])

@@ -1,4 +1,4 @@
-"""A nest of loops with some axes in the lanes, shared among threads along its outer axes."""
+"""A vectorised loop nest: peeled at its cuts, with remainders, and parallel along its outer axes."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from hlow.llvm.values import Value
 class Nest:
     sizes: Dims
     widths: dict[int, int] = field(default_factory=dict)  # lanes, for each axis that has some
-    cuts: Sequence[int] = ()  # of the last axis with lanes
+    cuts: Sequence[int] = ()  # where the last vector axis is peeled
     rows: int = 0  # as in `Job`
-    # Trips of an axis with lanes that go innermost, so that a transpose reads and writes long stretches.
+    # Cache blocking: trips of a vector axis that go innermost, so that a transpose reads and writes long runs.
     blocks: dict[int, int] = field(default_factory=dict)
     keeps_step: bool = False  # loads need every vector to start a whole number of vectors after the first
 
@@ -53,12 +53,12 @@ class Nest:
     def emit(
         self, k: Kernel, limits: tuple[Value, Value] | None, body: Callable[[MultiIndex], None], *, may_repeat: bool
     ) -> None:
-        """Call `body` on every position. With `may_repeat`, a ragged end is done by stepping back to a whole vector."""
+        """Call `body` on every index. With `may_repeat`, a remainder is a whole vector that overlaps the one before."""
         shared = self.shared_axes
         trips = math.prod(self.sizes[d] for d in shared)
         scale = trips // (self.rows or trips)
         limits = (limits[0] * scale, limits[1] * scale) if limits and scale > 1 else limits
-        _Emitter(self, k, body, limits, may_repeat and not self.keeps_step).loops((), ())
+        _NestEmitter(self, k, body, limits, may_repeat and not self.keeps_step).loops((), ())
 
 
 def row_axes(sizes: Dims, rows: int) -> int:
@@ -66,7 +66,7 @@ def row_axes(sizes: Dims, rows: int) -> int:
     return next(n for n in range(len(sizes) + 1) if math.prod(sizes[:n]) % rows == 0)
 
 
-class _Emitter:
+class _NestEmitter:
     def __init__(
         self,
         nest: Nest,
@@ -97,7 +97,7 @@ class _Emitter:
                 self.loops((*starts, i), (*lanes, 1))
 
     def piece(self, starts: MultiIndex, lanes: Dims, low: int, high: int) -> None:
-        """The stretch from `low` to `high` of an axis with lanes."""
+        """The peeled piece from `low` to `high` of a vector axis."""
         d, length = len(starts), high - low
         width, step = self.nest.widths[d], self.nest.step(d)
         steps_back = self.may_repeat and length > step and not (self.nest.rows and d in self.shared)
@@ -124,8 +124,8 @@ class _Emitter:
                 yield as_index(trip, 0, count - 1)
 
     def innermost(self, starts: MultiIndex, lanes: Dims) -> None:
-        position = [start + lane for start, lane in zip(starts, lane_indices(*lanes))]
+        at = [start + lane for start, lane in zip(starts, lane_indices(*lanes))]
         with ExitStack() as loops:
             for d, count in self.nest.blocks.items():
-                position[d] += loops.enter_context(counting(self.k, 0, count)) * lanes[d]
-            self.body(tuple(position))
+                at[d] += loops.enter_context(counting(self.k, 0, count)) * lanes[d]
+            self.body(tuple(at))

@@ -1,6 +1,6 @@
-"""Kernels around one long reduction.
+"""The reduction emitter: row reductions, column reductions and split reductions.
 
-The lanes go along a reduced axis (a row reduction, which ends by folding them) or along a kept one (a column
+The lanes go along a reduced axis (a row reduction, which ends in a horizontal reduction) or along a kept one (a column
 reduction), whichever loads more cheaply. When the results are too few to share among threads, or a sum is long, the
 reduced axis is cut into chunks, by shape alone, and a second phase combines the chunks' partial results.
 """
@@ -15,9 +15,9 @@ from hlow.analysis.accesses import Accesses, fresh_index, fresh_steps, results_a
 from hlow.analysis.reducers import monoid_ops
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.loops import axes
-from hlow.backends.cpu.emitters.loops.layout import even_width, has_shuffles, layouts
+from hlow.backends.cpu.emitters.loops.accumulation import ReducedLoops, TripRange
 from hlow.backends.cpu.emitters.loops.nest import Nest
-from hlow.backends.cpu.emitters.loops.steps import Steps, Stretch
+from hlow.backends.cpu.emitters.loops.vectorisation import even_width, has_shuffles, vectorisations
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.buffers.alignment import aligned
 from hlow.codegen.arrays import Buffer
@@ -45,14 +45,14 @@ class _Reduction:
         self.sizes = axes.refine(
             self.dims, lambda at, sizes: self.survey(at, sizes, fresh_steps(steps), steps).indices()
         )
-        self.cost, self.nest, self.steps, self.is_wide = self.lay_out(steps)
+        self.cost, self.nest, self.steps, self.is_wide = self.vectorise(steps)
 
     def survey(self, at: MultiIndex, sizes: Dims, steps: MultiIndex, step_sizes: Dims) -> Accesses:
         fusion, own = self.job.fusion, maps.reshaped(steps, step_sizes, self.reduced)
         return trace(fusion, results_at(fusion, at, sizes), steps=lambda node: own if node is self.node else None)
 
-    def lay_out(self, sizes: Dims) -> tuple[float, Nest, Steps, bool]:
-        """The cost of a result, the loops over results and over steps, and whether the input has wide rows."""
+    def vectorise(self, sizes: Dims) -> tuple[float, Nest, ReducedLoops, bool]:
+        """The cost of a result, the loops over kept and over reduced axes, and whether the input has wide rows."""
         job, lanes, at, steps = self.job, self.lanes, fresh_index(self.sizes), fresh_steps(sizes)
         found, stores = self.survey(at, self.sizes, steps, sizes), [linearize(at, self.sizes)] * len(job.fusion.results)
         body = sum(x.op.row.cost for x in post_order(self.node.operands)) + 1
@@ -60,14 +60,14 @@ class _Reduction:
         accumulators = max(1, min(tuning.REDUCE_ACCUMULATORS // inputs, tuning.REDUCE_MOST_OPS // body))
         widest = lanes * power_below(accumulators)
 
-        kept = [x for x in layouts(self.sizes, at, found, stores, lanes, job.rows) if len(x.nest.widths) < 2]
-        column_cost, nest = min(kept, key=lambda layout: layout.cost)
+        kept = [x for x in vectorisations(self.sizes, at, found, stores, lanes, job.rows) if len(x.nest.widths) < 2]
+        column_cost, nest = min(kept, key=lambda x: x.cost)
         along = [
             axes.vector_cost(found, [], var, lanes) + tuning.REDUCE_HORIZONTAL_COST for var in axes.variables(steps)
         ]
         if self.commutes and (cost := min(along)) < column_cost:
             axis = along.index(cost)
-            row_steps = Steps(self.reduced, sizes, axis, min(widest, power_below(sizes[axis])), lanes)
+            row_steps = ReducedLoops(self.reduced, sizes, axis, min(widest, power_below(sizes[axis])), lanes)
             # A costly epilogue is worth doing on a vector of results.
             last, epilogue = len(self.sizes) - 1, found.size - body
             in_vectors = next((x.nest for x in kept if last in x.nest.widths), None)
@@ -75,21 +75,25 @@ class _Reduction:
                 return cost, replace(in_vectors, widths={last: min(lanes, self.sizes[last])}), row_steps, False
             return cost, Nest(self.sizes, rows=job.rows), row_steps, False
         for d in nest.widths:
-            widest = lanes if has_shuffles(found, axes.variables(at)[d]) else widest * (2 if body <= 4 else 1)
+            if has_shuffles(found, axes.variables(at)[d]):
+                widest = lanes
+            elif body <= 4:
+                widest *= 2
             nest = replace(nest, widths={d: even_width(self.sizes[d], lanes, widest)})
         size, innermost = math.prod(self.sizes) * math.prod(sizes), axes.variables(steps)[-1]
         streamed = [x.parameter for x in found.loads if x.parameter.shape.size >= size and x.offset.stride(innermost)]
         row_bytes = (self.sizes[-1] * x.dtype.itemsize for x in streamed)
         is_wide = bool(nest.widths) and any(n >= tuning.REDUCE_WIDE_ROW_BYTES for n in row_bytes)
-        return column_cost, nest, Steps(self.reduced, sizes), is_wide
+        return column_cost, nest, ReducedLoops(self.reduced, sizes), is_wide
 
     def strategy(self) -> Strategy:
         name = "column reduce" if self.steps.axis is None else "row reduce"
         whole, trips = self.nest.phase(self.emit_whole, self.cost), self.steps.trips
         cost, chain = whole.cost, math.prod(trips)
         tasks = min(tuning.REDUCE_ENOUGH_TASKS, int(cost / tuning.TASK_COST))
-        in_passes = self.is_wide and tasks >= 1  # a narrow column of wide rows would be far-flung reads
-        if self.job.rows or not (in_passes or chain > LONGEST_CHAIN or 4 * whole.units < tasks * whole.multiple):
+        in_passes = self.is_wide and tasks >= 1  # a narrow column of wide rows would be scattered reads
+        has_few_units = 4 * whole.units < tasks * whole.multiple
+        if self.job.rows or not (in_passes or has_few_units or chain > LONGEST_CHAIN):
             return Strategy(name, [whole])
         long_enough = (d for d, n in enumerate(trips) if n >= 4 * tuning.REDUCE_ENOUGH_TASKS or not self.commutes)
         axis = next(long_enough, trips.index(max(trips)))
@@ -103,8 +107,8 @@ class _Reduction:
         truths = DType.integer(8 * self.job.target.vector_bytes // self.lanes, signed=False)
         return Reducer(frame.element, self.node, keyed=self.job.target.is_x86, truths=truths)
 
-    def partial(self, reducer: Reducer, at: MultiIndex, start: list[Value], stretch: Stretch | None) -> list[Value]:
-        return self.steps.reduce(reducer, maps.reshaped(at, self.sizes, self.dims), start, stretch)
+    def partial(self, reducer: Reducer, at: MultiIndex, start: list[Value], part: TripRange | None) -> list[Value]:
+        return self.steps.reduce(reducer, maps.reshaped(at, self.sizes, self.dims), start, part)
 
     def emit_whole(self, frame: Frame) -> None:
         self.emit_results(frame, lambda reducer, at: self.partial(reducer, at, reducer.start(), None))
@@ -150,13 +154,13 @@ class _Chunks:
             top = chunk * self.length
             bottom = k.min(top + self.length, self.trips)
             with k.loop(top, bottom, self.pass_length) as first:
-                stretch = Stretch(self.axis, first, k.min(first + self.pass_length, bottom))
+                part = TripRange(self.axis, first, k.min(first + self.pass_length, bottom))
 
                 def body(at: MultiIndex) -> None:
                     start, slot = reducer.start(), self.slot(as_index(chunk, 0, self.count - 1), at)
                     if self.pass_length < self.length:
                         start = [k.select(first.eq(top), x, buffer[slot]) for x, buffer in zip(start, buffers)]
-                    for buffer, value in zip(buffers, reduction.partial(reducer, at, start, stretch)):
+                    for buffer, value in zip(buffers, reduction.partial(reducer, at, start, part)):
                         buffer[slot] = value
 
                 reduction.nest.emit(k, None, body, may_repeat=reduction.may_repeat(frame))

@@ -1,7 +1,7 @@
-"""Loop kernels that write out a tiny axis, such as the parts of a complex number or the channels of a pixel.
+"""Full unrolling of a tiny axis, such as the parts of a complex number or the channels of a pixel.
 
-Each place along that axis is then a constant: a concatenation picks its part while compiling, and the places share
-their loads and their work.
+Each index along that axis is then a constant: a concatenation picks its part while compiling, and the copies of the
+body share their loads and their work.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from hlow.llvm import shuffles
 
 def unrolled_strategy(job: Job, sizes: Dims, lanes: int, rival: float) -> Strategy | None:
     """The best that costs less than `rival` for each element. Lanes go along the last of the other axes."""
-    best, first = None, row_axes(sizes, job.rows) if job.rows else 0
+    best = None
+    first = row_axes(sizes, job.rows) if job.rows else 0
     for axis in range(first, len(sizes)):
         others = sizes[:axis] + sizes[axis + 1 :]
         if sizes[axis] > tuning.UNROLL_LONGEST_AXIS or not others or others[-1] < lanes:
@@ -29,32 +30,33 @@ def unrolled_strategy(job: Job, sizes: Dims, lanes: int, rival: float) -> Strate
         if len(others) == first > 1:  # the lanes would go along one of several axes that tell a pipeline's rows apart
             continue
         at = fresh_index(others)
-        found = trace(job.fusion, [x for place in _places(job.fusion, at, sizes, axis) for x in place])
+        found = trace(job.fusion, [x for copy in _copies(job.fusion, at, sizes, axis) for x in copy])
         along = axes.variables(at)[-1]
         cuts = axes.cuts(found, along)
         if found.size * (len(cuts) + 1) > tuning.UNROLL_MOST_OPS or (cuts and len(others) == first):
             continue
         strides = [(axes.stride_along(load.offset, along, bool(cuts)), repeats([load.offset])) for load in found.loads]
-        # A place in a tiny group costs a shuffle or two, since the group is loaded once for all.
+        # An element of a tiny group costs a shuffle or two, since the group is loaded once for all.
         loads = sum((3 if step == sizes[axis] else axes.access_cost(step, lanes)) * times for step, times in strides)
         stores = len(job.fusion.results) * sizes[axis] * (3 if axis == len(others) else 1)
         cost = (found.work + loads + stores + 1) / (lanes * sizes[axis])
         if cost * tuning.UNROLL_MARGIN < rival:
-            nest, rival = Nest(others, {len(others) - 1: lanes}, cuts, job.rows), cost * tuning.UNROLL_MARGIN
+            nest = Nest(others, {len(others) - 1: lanes}, cuts, job.rows)
+            rival = cost * tuning.UNROLL_MARGIN
             best = Strategy("unrolled loop", [nest.phase(partial(_emit, nest, sizes, axis), cost * sizes[axis])])
     return best
 
 
-def _places(fusion: Computation, at: MultiIndex, sizes: Dims, axis: int) -> list[list[maps.Choice]]:
-    """For each place along the tiny axis, the element of each result."""
+def _copies(fusion: Computation, at: MultiIndex, sizes: Dims, axis: int) -> list[list[maps.Choice]]:
+    """For each index along the tiny axis, the element of each result."""
     return [results_at(fusion, (*at[:axis], Index.of(i), *at[axis:]), sizes) for i in range(sizes[axis])]
 
 
 def _emit(nest: Nest, sizes: Dims, axis: int, frame: Frame) -> None:
     def body(at: MultiIndex) -> None:
-        places, lanes = _places(frame.fusion, at, sizes, axis), lanes_of(*at)
-        values = [[frame.element(x.operand, x.at).splat(lanes) for x in place] for place in places]
-        for output, wanted, parts in zip(frame.outputs, zip(*places), zip(*values)):
+        copies, lanes = _copies(frame.fusion, at, sizes, axis), lanes_of(*at)
+        values = [[frame.element(x.operand, x.at).splat(lanes) for x in copy] for copy in copies]
+        for output, wanted, parts in zip(frame.outputs, zip(*copies), zip(*values)):
             if axis < len(at):
                 for choice, part in zip(wanted, parts):
                     output[choice.at] = part

@@ -1,4 +1,7 @@
-"""Sort. Each line's order is found first, as indices, and the operands are then gathered in it. It is always stable."""
+"""Stable sort. Each line's order is found first, as indices, and the operands are gathered in it. In XLA: SortThunk.
+
+A comparator that only compares keys goes to `by_keys`, which takes a radix sort or a merge sort on bitonic networks.
+"""
 
 from __future__ import annotations
 
@@ -20,9 +23,9 @@ def strategy(job: Job) -> Strategy:
     def read(frame: Frame, line: Index, i: Index) -> list[Value]:
         return [frame.element(operand, lines.index(line, i)) for operand in operands]
 
-    def move(frame: Frame, line: Index, source: Index, place: Index) -> None:
+    def move(frame: Frame, line: Index, source: Index, destination: Index) -> None:
         for output, value in zip(frame.outputs, read(frame, line, source)):
-            output[lines.index(line, place)] = value
+            output[lines.index(line, destination)] = value
 
     def precedes(frame: Frame, line: Index, i: Index, j: Index) -> Value:
         pairs = zip(read(frame, line, i), read(frame, line, j))

@@ -1,4 +1,4 @@
-"""A merge sort of indices under any comparator. Whatever that answers, the result is a permutation."""
+"""A bottom-up merge sort of indices under any comparator. Whatever that answers, the result is a permutation."""
 
 from __future__ import annotations
 

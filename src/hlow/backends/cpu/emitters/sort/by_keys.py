@@ -14,9 +14,9 @@ import numpy as np
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.lines import units, vectors
-from hlow.backends.cpu.emitters.sort.by_digits import RadixSort
 from hlow.backends.cpu.emitters.sort.by_networks import MergeSort
 from hlow.backends.cpu.emitters.sort.ordering import Ordering
+from hlow.backends.cpu.emitters.sort.radix import RadixSort
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.buffers.alignment import aligned
 from hlow.codegen.arrays import Buffer
@@ -52,7 +52,8 @@ class KeySort:
         self.job, self.lines, self.read, self.move, self.kept = job, lines, read, move, kept
         self.widths = [sortable_bits(dtype) for dtype in dtypes]
         self.index_bits = (lines.length - 1).bit_length()
-        self.key_bits, total = _WORD_BITS - self.index_bits, sum(self.widths)
+        self.key_bits = _WORD_BITS - self.index_bits
+        total = sum(self.widths)
         # For each round, the bits of a word that hold its share of the keys.
         self.rounds = [range(self.index_bits, _WORD_BITS)[: total - done] for done in range(0, total, self.key_bits)]
         self.ordering = ordering or min(MergeSort(lines, job.target), RadixSort(lines), key=self._cost)
@@ -62,7 +63,8 @@ class KeySort:
         self.words = Shape(U64, (2, self.ordering.blocks * self.ordering.block))
         self.orders = Shape(index_type(lines.length), (2, lines.length))
         self.orders_offset = self.words.nbytes + self.ordering.table_bytes
-        self.line_bytes = aligned(self.orders_offset + (len(self.rounds) > 1) * self.orders.nbytes + U64.itemsize)
+        orders_bytes = self.orders.nbytes if len(self.rounds) > 1 else 0
+        self.line_bytes = aligned(self.orders_offset + orders_bytes + U64.itemsize)
 
     def _cost(self, ordering: Ordering) -> float:
         steps = [step for bits in self.rounds for stage in ordering.stages(bits) for step in stage]
@@ -82,7 +84,7 @@ class KeySort:
         fused = 1 + sum(node.op.row.cost for node in self.job.fusion.nodes if node is not self.job.hero)
         for number, i in stages:
             every = self.stages[number]
-            ends = tuning.SORT_WORD_COST * ((i == 0) + (i == len(every) - 1))
+            ends = tuning.SORT_WORD_COST * [0, len(every) - 1].count(i)  # making the words, and collecting them
             cost += ends + sum(step.cost for step in every[i])
             own_cost += ends * tuning.SORT_WORD_SHARE * fused + sum(step.own_cost for step in every[i])
         units, words = self.lines.count * ordering.chunks, ordering.chunk * ordering.block
@@ -113,7 +115,8 @@ class KeySort:
             Buffer(scratch, self.words)[0, i] = self._key_field(number, keys) | value_of(k, i, U64) | _EXPONENT
 
     def _collect(self, number: int, frame: Frame, line: Index, scratch: Pointer, start: Value, stop: Value) -> None:
-        block, length, is_last = self.ordering.block, self.lines.length, number == len(self.rounds) - 1
+        block, length = self.ordering.block, self.lines.length
+        is_last = number == len(self.rounds) - 1
         side = self.ordering.passes(self.rounds[number]) % 2
         for i in vectors(frame.k, start * block, stop * block, self.kept if is_last else length, self.lanes):
             index = Buffer(scratch, self.words)[side, i].cast(self.orders.dtype) & ((1 << self.index_bits) - 1)
@@ -132,7 +135,8 @@ class KeySort:
 
     def _key_field(self, number: int, keys: Sequence[Value]) -> Value:
         """A round's share of the keys' bits, where they go in a word."""
-        field, place = keys[0].kernel.constant(0, U64), -number * self.key_bits
+        field = keys[0].kernel.constant(0, U64)
+        place = -number * self.key_bits  # of the next key's lowest bit, within this round's
         for key, width in zip(reversed(keys), reversed(self.widths)):
             if -width < place < self.key_bits:
                 field |= (key.cast(U64) >> max(-place, 0)) << (max(place, 0) + self.index_bits)

@@ -1,4 +1,4 @@
-"""Ordering words as f64s, with vector minima: a merge sort, and a selection of the first few."""
+"""Ordering words as f64s, with vector minima: a merge sort on bitonic networks, and a partial selection sort."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from hlow.backends.cpu import tuning
-from hlow.backends.cpu.emitters.sort.networks import Networks, lesser
-from hlow.backends.cpu.emitters.sort.ordering import Ordering, Step
+from hlow.backends.cpu.emitters.sort.bitonic import BitonicNetworks, lesser
+from hlow.backends.cpu.emitters.sort.ordering import Ordering, SortStep
 from hlow.indexing.lines import Lines
 from hlow.ir.dtypes import F64
 from hlow.llvm import shuffles
@@ -21,15 +21,15 @@ class MergeSort(Ordering):
     name = "key sort"
 
     def __init__(self, lines: Lines, target: Target) -> None:
-        self.networks = Networks.fitting(target, lines.length)
+        self.networks = BitonicNetworks.fitting(target, lines.length)
         super().__init__(lines, self.networks.block)
 
     def passes(self, bits: range) -> int:
         return (self.blocks - 1).bit_length()
 
-    def stages(self, bits: range) -> list[list[Step]]:
+    def stages(self, bits: range) -> list[list[SortStep]]:
         passes = self.passes(bits)
-        return [[Step(partial(self._sort, passes), (passes + 1) * tuning.BITONIC_PASS_COST)]]
+        return [[SortStep(partial(self._sort, passes), (passes + 1) * tuning.BITONIC_PASS_COST)]]
 
     def _sort(self, passes: int, words: Pointer, start: Value, stop: Value) -> None:
         self.networks.sort_blocks(words, stop)
@@ -44,15 +44,15 @@ class Selection(Ordering):
     name = "selection"
 
     def __init__(self, lines: Lines, target: Target, kept: int) -> None:
-        super().__init__(lines, Networks.fitting(target, lines.length).block)
+        super().__init__(lines, BitonicNetworks.fitting(target, lines.length).block)
         self.kept = kept
 
     def passes(self, bits: range) -> int:
         return 1
 
-    def stages(self, bits: range) -> list[list[Step]]:
+    def stages(self, bits: range) -> list[list[SortStep]]:
         cost = self.kept * (0.4 + 20 / self.length)
-        return [[Step(self._select, cost, cost)]]
+        return [[SortStep(self._select, cost, cost)]]
 
     def _select(self, words: Pointer, start: Value, stop: Value) -> None:
         k, block = words.k, self.block

@@ -1,4 +1,4 @@
-"""What a way of putting a line's words in order declares. See `by_keys` for the words."""
+"""The interface of an algorithm that sorts a line's words. See `by_keys` for the words."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
 
-class Step(NamedTuple):
+class SortStep(NamedTuple):
     """`emit` takes a line's words, and works on them from one block to another."""
 
     emit: Callable[[Pointer, Value, Value], None]
     cost: float  # cycles for each word
-    own_cost: float = 0  # of those, outside subroutines
+    own_cost: float = 0  # of those, outside outlined kernels
 
 
 class Ordering:
@@ -34,7 +34,7 @@ class Ordering:
         self.chunk = ceil_div(self.blocks, chunks)
         self.chunks = ceil_div(self.blocks, self.chunk)
 
-    def stages(self, bits: range) -> list[list[Step]]:
+    def stages(self, bits: range) -> list[list[SortStep]]:
         """The steps that order words which differ in these bits, and are in order by the bits below.
 
         A stage may read what any chunk's earlier stages wrote. After the last, each chunk may read its own words.

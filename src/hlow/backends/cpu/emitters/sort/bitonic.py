@@ -1,4 +1,4 @@
-"""Sorting distinct f64s with bitonic networks in registers. Every sort in a module calls the same two functions."""
+"""Bitonic networks that sort and merge distinct f64s in registers. Every sort calls the same two functions."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from hlow.llvm.values import Value
 
 
 @dataclass(frozen=True)
-class Networks:
-    """Words come in square blocks, of `side` vectors. Places and lengths are counted in blocks."""
+class BitonicNetworks:
+    """Words come in square blocks, of `side` vectors. Offsets and lengths are counted in blocks."""
 
     side: int
 
     @staticmethod
-    def fitting(target: Target, length: int) -> Networks:
-        return Networks(max(4, target.lanes(F64)) if length >= tuning.BITONIC_LEAST_WIDE_LINE else 4)
+    def fitting(target: Target, length: int) -> BitonicNetworks:
+        return BitonicNetworks(max(4, target.lanes(F64)) if length >= tuning.BITONIC_LEAST_WIDE_LINE else 4)
 
     @property
     def block(self) -> int:
@@ -37,7 +37,7 @@ class Networks:
         self._call("merge_runs", self._emit_merge, source, merged, width, total)
 
     def _call(self, name: str, emit: Callable[..., None], *arguments: Value | Pointer) -> None:
-        kernel_of(arguments[0]).call_outlined(f"hlow_networks{self.block}${name}", emit, *arguments)
+        kernel_of(arguments[0]).call_outlined(f"hlow_bitonic{self.block}${name}", emit, *arguments)
 
     def _emit_sort_blocks(self, k: Kernel, words: Pointer, total: Value) -> None:
         with k.loop(0, total) as i:
@@ -57,7 +57,7 @@ class Networks:
             is_left = ((a < right) & ((b >= end) | (self._head(source, a) < self._head(source, b)))).cast(S64)
             cursors[0].set(a + is_left)
             cursors[1].set(b + 1 - is_left)
-            return self._load(source, b + ((a - b) & -is_left))  # a select might become a branch, which would miss
+            return self._load(source, b + ((a - b) & -is_left))  # a select might become a branch, and be mispredicted
 
         held = [k.variable(x) for x in take()]
         with k.loop(left, end - 1) as place:
@@ -88,7 +88,7 @@ def _merged_in_each_lane(first: list[Value], second: list[Value]) -> list[Value]
     while distance:
         for i in range(len(rows)):
             if not i & distance:
-                rows[i], rows[i + distance] = _ordered(rows[i], rows[i + distance])
+                rows[i], rows[i + distance] = _compare_exchange(rows[i], rows[i + distance])
         distance //= 2
     return rows
 
@@ -97,14 +97,14 @@ def _merged(first: list[Value], second: list[Value]) -> list[Value]:
     """Two sorted runs, each going through the lanes of one vector and on to the next, as one."""
     lanes = first[0].lanes
     rows = _merged_in_each_lane(first, [shuffles.shuffle(x, None, reversed(range(lanes))) for x in second])
-    return [x for i in range(0, len(rows), 2) for x in _finished(rows[i], rows[i + 1])]
+    return [x for i in range(0, len(rows), 2) for x in _bitonic_sorted(rows[i], rows[i + 1])]
 
 
-def _finished(x: Value, y: Value) -> list[Value]:
+def _bitonic_sorted(x: Value, y: Value) -> list[Value]:
     """Sort two bitonic vectors. They trade lanes so that each stage compares one whole vector with the other."""
     distances = [1 << level for level in range(x.lanes.bit_length() - 1)]
     for distance in reversed(distances):
-        x, y = _ordered(*_traded(x, y, distance))
+        x, y = _compare_exchange(*_traded(x, y, distance))
     for distance in distances:
         x, y = _traded(x, y, distance)
     return [x, y]
@@ -120,5 +120,9 @@ def lesser(x: Value, y: Value) -> Value:
     return x.kernel.min(x, y) if x.kernel.target.is_x86 else x.kernel.intrinsic("minimum", x, y)
 
 
-def _ordered(x: Value, y: Value) -> tuple[Value, Value]:
-    return lesser(x, y), x.kernel.max(x, y) if x.kernel.target.is_x86 else x.kernel.intrinsic("maximum", x, y)
+def _greater(x: Value, y: Value) -> Value:
+    return x.kernel.max(x, y) if x.kernel.target.is_x86 else x.kernel.intrinsic("maximum", x, y)
+
+
+def _compare_exchange(x: Value, y: Value) -> tuple[Value, Value]:
+    return lesser(x, y), _greater(x, y)

@@ -1,12 +1,15 @@
-"""A function with the signature of `run` (see `native.abi`), and the thunks in it that hold no others."""
+"""Thunks as LLVM code: kernel launches, copies, fills and host calls. In XLA: ThunkExecutor runs them one by one.
+
+They go in a function with the signature of `run`: see `runtime.abi`. Control flow is in `program`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from hlow.backends.cpu import tuning
-from hlow.backends.cpu.emitters.copies import transfer_function
-from hlow.backends.cpu.emitters.kernels import Function, Kernels, call, pack_arguments
+from hlow.backends.cpu.emitters.copies import copy_function
+from hlow.backends.cpu.emitters.kernels import KernelEmitter, PhaseFunction, call, pack_arguments
 from hlow.backends.cpu.runtime.abi import RunStatus, Slot
 from hlow.buffers.thunks import Call, Copy, Fill, Launch, Slice, Space, Thunk, slices_of, walk
 from hlow.codegen.random_state import draw
@@ -16,13 +19,13 @@ from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
-_TASK_HEADER = 3  # words ahead of a shared kernel's arguments: the function, the grain and the count of units
+_TASK_HEADER = 3  # words ahead of a parallel kernel's arguments: the function, the grain and the count of units
 
 
-class Caller:
+class ThunkEmitter:
     """`requests` collects the program's host calls."""
 
-    def __init__(self, name: str, thunks: Sequence[Thunk], kernels: Kernels, requests: list[Computation]) -> None:
+    def __init__(self, name: str, thunks: Sequence[Thunk], kernels: KernelEmitter, requests: list[Computation]) -> None:
         k = self.k = Kernel(kernels.unit, name)
         self.kernels, self.requests = kernels, requests
         self.parameters = self.context, inputs, outputs, self.scratch = [Pointer.parameter(k) for _ in range(4)]
@@ -32,7 +35,7 @@ class Caller:
         widest = max((len(slices_of(thunk)) for thunk in walk(thunks)), default=0)
         self.block = Pointer.stack(k, 8 * (widest + _TASK_HEADER + 1), 8)  # the arguments of one call at a time
         self.on_stack: dict[Slice, Pointer] = {}
-        self.may_inline = 0  # more kernels
+        self.inlining_budget = 0  # kernels
 
     def finish(self, *, prefix: str, attributes: str) -> None:
         self.k.ret(self.k.constant(RunStatus.OK, DType.S32))
@@ -46,8 +49,8 @@ class Caller:
             return self.scratch.at(each.offset)
         return self.tables[each.space].load_pointer(each.number)
 
-    def step(self, thunk: Launch | Copy | Fill | Call) -> float:
-        """Emit a thunk, and say roughly how many instructions it takes."""
+    def leaf(self, thunk: Launch | Copy | Fill | Call) -> float:
+        """Emit a thunk that holds no others, and say roughly how many instructions it takes."""
         match thunk:
             case Launch(node, inputs, outputs, workspace):
                 pointers = [self.imports, *map(self.address, [workspace, *inputs, *outputs])]
@@ -60,32 +63,36 @@ class Caller:
                 self.address(destination).zero(destination.nbytes)
                 return destination.nbytes / 16
             case Copy() | Fill():
-                return self._launch([transfer_function(self.k.unit, thunk)], [*map(self.address, slices_of(thunk))])
+                return self._launch([copy_function(self.k.unit, thunk)], [*map(self.address, slices_of(thunk))])
         self._call(thunk)
         return float("inf")
 
-    def _launch(self, functions: Sequence[Function], pointers: Sequence[Pointer]) -> float:
-        k, cost = self.k, sum(function.phase.cost for function in functions)
-        may_inline = self.may_inline > 0 and cost <= tuning.SMALL_KERNEL_COST
+    def _launch(self, functions: Sequence[PhaseFunction], pointers: Sequence[Pointer]) -> float:
+        k = self.k
+        cost = sum(function.phase.cost for function in functions)
+        may_inline = self.inlining_budget > 0 and cost <= tuning.SMALL_KERNEL_COST
         is_inlined = may_inline and not any(function.phase in self.kernels.cold for function in functions)
-        self.may_inline -= is_inlined
+        if is_inlined:
+            self.inlining_budget -= 1
         arguments = pack_arguments(k, pointers, None if is_inlined else self.block.at(_TASK_HEADER, DType.S64))
         for function in functions:
             phase = function.phase
-            if phase.is_shared if k.scope.depth else phase.is_worth_waking:  # in a loop the workers stay awake
-                self._share(function)
+            is_parallel = phase.is_shared if k.scope.depth else phase.is_worth_waking  # in a loop workers stay awake
+            if is_parallel:
+                self._parallel_for(function)
             else:
                 begin, end = k.constant(0, DType.S64), k.constant(phase.units, DType.S64)
                 attribute = "alwaysinline" if is_inlined else "noinline"
                 call(k, function.symbol, arguments, begin, end, self.local, attribute)
         return cost + len(pointers)
 
-    def _share(self, function: Function) -> None:
+    def _parallel_for(self, function: PhaseFunction) -> None:
         k, phase = self.k, function.phase
         self.block.store_pointer(Pointer(k.root, function.symbol))
         self.block.at(1, DType.S64).store(k.constant(phase.grain, DType.S64))
         self.block.at(2, DType.S64).store(k.constant(phase.units, DType.S64))
-        parallel_for, task = self.context.load_pointer(Slot.PARALLEL_FOR), k.unit.outline("task", _task)
+        parallel_for = self.context.load_pointer(Slot.PARALLEL_FOR)
+        task = k.unit.outline("task", _task)
         k.do(f"call void {parallel_for.name}({self.context}, ptr {task}, {self.block}, i64 {phase.tasks})")
 
     def _call(self, thunk: Call) -> None:

@@ -1,4 +1,4 @@
-"""Which axes of a loop nest go in the lanes, by the cost of the loads and stores that each choice makes."""
+"""Vectorisation: each choice of vector axes and unroll factor for a loop nest, costed by its loads and stores."""
 
 from __future__ import annotations
 
@@ -18,19 +18,19 @@ from hlow.ir import Dims
 _CACHE_LINE = 64
 
 
-class Layout(NamedTuple):
+class Vectorisation(NamedTuple):
     cost: float  # instructions for each element
     nest: Nest
 
 
-def layouts(
+def vectorisations(
     sizes: Dims, at: MultiIndex, found: Accesses, stores: Sequence[Index], lanes: int, rows: int
-) -> Iterator[Layout]:
-    """Each way to run the loops: on scalars, with one axis in the lanes, or with a tile of two."""
+) -> Iterator[Vectorisation]:
+    """Each way to run the loops: on scalars, vectorised along one axis, or on a tile of two."""
     loops = axes.variables(at)
     accesses = sum(repeats([load.offset]) for load in found.loads) + len(stores)
-    yield Layout(found.work + accesses + 1, Nest(sizes, rows=rows))
-    # A pipeline's rows must be whole trips of the outer loops, or stretches of the one outermost.
+    yield Vectorisation(found.work + accesses + 1, Nest(sizes, rows=rows))
+    # A pipeline's rows must be whole trips of the outer loops, or ranges of the one outermost.
     of_rows = row_axes(sizes, rows) if rows else 0
     first = of_rows if of_rows > 1 else 0
     for d in reversed(range(first, len(sizes))):
@@ -38,16 +38,16 @@ def layouts(
         cuts = axes.cuts(found, loops[d]) if size > lanes else []
         if cuts and d < of_rows:
             continue
-        width = even_width(size, lanes, lanes * _registers_a_trip(math.prod(sizes), found, loops[d]))
-        keeps_step = any(axes.is_spread(load.offset, loops[d], lanes) for load in found.loads)
+        width = even_width(size, lanes, lanes * _unroll_factor(math.prod(sizes), found, loops[d]))
+        keeps_step = any(axes.is_dilated(load.offset, loops[d], lanes) for load in found.loads)
         nest = Nest(sizes, {d: width}, cuts, rows, keeps_step=keeps_step)
-        yield Layout(axes.vector_cost(found, stores, loops[d], lanes), nest)
+        yield Vectorisation(axes.vector_cost(found, stores, loops[d], lanes), nest)
         for outer in range(first, d):
             if tile := _tile(sizes, at, found, stores, lanes, outer, d):
-                yield Layout(tile.cost, replace(tile.nest, rows=rows))
+                yield Vectorisation(tile.cost, replace(tile.nest, rows=rows))
 
 
-def _registers_a_trip(elements: int, found: Accesses, var: Var) -> int:
+def _unroll_factor(elements: int, found: Accesses, var: Var) -> int:
     """A math function is one long chain of dependent instructions, so several must be in flight at once."""
     if elements < tuning.LOOP_FEW_ELEMENTS or has_shuffles(found, var):
         return 1
@@ -68,8 +68,8 @@ def even_width(size: int, lanes: int, widest: int) -> int:
 
 def _tile(
     sizes: Dims, at: MultiIndex, found: Accesses, stores: Sequence[Index], lanes: int, outer: int, inner: int
-) -> Layout | None:
-    """Two axes in the lanes: a square to transpose in registers, or a very short axis with the next one out."""
+) -> Vectorisation | None:
+    """Two vector axes: a square to transpose in registers, or a very short axis with the next one out."""
     across, along = axes.variables(at)[outer], axes.variables(at)[inner]
     side = min(lanes, tuning.TRANSPOSE_MOST_SIDE)
     is_square = min(sizes[outer], sizes[inner]) >= side >= 4
@@ -92,11 +92,11 @@ def _tile(
         cost += each * repeats([offset])
     if is_square and not transposes:
         return None
-    return Layout(cost / (height * width), Nest(sizes, {outer: height, inner: width}))
+    return Vectorisation(cost / (height * width), Nest(sizes, {outer: height, inner: width}))
 
 
-def blocked(nest: Nest, itemsize: int) -> Nest:
-    """A transposing nest that reads a long stretch of each row of its input before it moves on."""
+def cache_blocked(nest: Nest, itemsize: int) -> Nest:
+    """Loop tiling for a transpose, which then reads a long run of each row of its input before it moves on."""
     if len(nest.widths) < 2 or len(set(nest.widths.values())) > 1 or nest.rows:
         return nest
     row_bytes = math.prod(nest.sizes[min(nest.widths) + 1 :]) * itemsize

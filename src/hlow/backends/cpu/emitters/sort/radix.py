@@ -1,7 +1,7 @@
-"""Ordering words by a radix sort, lowest digit first.
+"""LSD radix sort of words.
 
-For each digit, every chunk counts its words that have each value. From all of the counts, each chunk then knows
-where its own words go.
+For each digit, every chunk makes a histogram of its words. A prefix sum over all of the histograms then tells each
+chunk where to scatter its own.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from hlow.backends.cpu import tuning
-from hlow.backends.cpu.emitters.sort.ordering import Ordering, Step
+from hlow.backends.cpu.emitters.sort.ordering import Ordering, SortStep
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.indexing.lines import Lines
 from hlow.indexing.rounding import ceil_div
@@ -19,7 +19,7 @@ from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
-_BLOCK = 16
+_BLOCK = 16  # words
 
 
 class RadixSort(Ordering):
@@ -33,15 +33,15 @@ class RadixSort(Ordering):
     def passes(self, bits: range) -> int:
         return ceil_div(len(bits), tuning.RADIX_DIGIT_BITS)
 
-    def stages(self, bits: range) -> list[list[Step]]:
+    def stages(self, bits: range) -> list[list[SortStep]]:
         width = ceil_div(len(bits), self.passes(bits))
         prefix_sums = (tuning.RADIX_BUCKET_COST + self.chunks) * (1 << width)
-        dealing = tuning.RADIX_SCATTER_COST + prefix_sums / (self.chunk * _BLOCK)
+        scattering = tuning.RADIX_SCATTER_COST + prefix_sums / (self.chunk * _BLOCK)
         stages = []
         for done, low in enumerate(bits[::width]):
             digit = range(low, min(low + width, bits.stop))
-            stages += [[Step(partial(self._call, _count, done, digit), tuning.RADIX_HISTOGRAM_COST)]]
-            stages += [[Step(partial(self._call, _deal, done, digit), dealing)]]
+            stages += [[SortStep(partial(self._call, _histogram, done, digit), tuning.RADIX_HISTOGRAM_COST)]]
+            stages += [[SortStep(partial(self._call, _scatter, done, digit), scattering)]]
         return [*stages, []]
 
     def _call(
@@ -60,34 +60,34 @@ def _histogram_bytes() -> int:
     return S64.itemsize << tuning.RADIX_DIGIT_BITS
 
 
-def _digit(word: Value, shift: Value, values: Value) -> Value:
-    return (word >> shift) & (values - 1)
+def _digit(word: Value, shift: Value, buckets: Value) -> Value:
+    return (word >> shift) & (buckets - 1)
 
 
-def _count(
-    k: Kernel, source: Pointer, dealt: Pointer, start: Value, stop: Value,
-    counts: Pointer, chunk: Value, chunks: Value, shift: Value, values: Value,
+def _histogram(
+    k: Kernel, source: Pointer, scattered: Pointer, start: Value, stop: Value,
+    counts: Pointer, chunk: Value, chunks: Value, shift: Value, buckets: Value,
 ) -> None:  # fmt: skip
-    own = counts.at(chunk * values, S64)
-    own.zero(values * S64.itemsize)
+    own = counts.at(chunk * buckets, S64)
+    own.zero(buckets * S64.itemsize)
     with k.loop(start, stop) as i:
-        count = own.at(_digit(source.at(i, S64).load(S64), shift, values), S64)
+        count = own.at(_digit(source.at(i, S64).load(S64), shift, buckets), S64)
         count.store(count.load(S64) + 1)
 
 
-def _deal(
-    k: Kernel, source: Pointer, dealt: Pointer, start: Value, stop: Value,
-    counts: Pointer, chunk: Value, chunks: Value, shift: Value, values: Value,
+def _scatter(
+    k: Kernel, source: Pointer, scattered: Pointer, start: Value, stop: Value,
+    counts: Pointer, chunk: Value, chunks: Value, shift: Value, buckets: Value,
 ) -> None:  # fmt: skip
-    places, total = Pointer.stack(k, _histogram_bytes()), k.variable(k.constant(0, S64))
-    with k.loop(0, values) as value, k.loop(0, chunks) as other:
+    cursors, total = Pointer.stack(k, _histogram_bytes()), k.variable(k.constant(0, S64))
+    with k.loop(0, buckets) as bucket, k.loop(0, chunks) as other:
         with k.when(other.eq(chunk)):
-            places.at(value, S64).store(total.get())
-        total.set(total.get() + counts.at(other * values + value, S64).load(S64))
+            cursors.at(bucket, S64).store(total.get())
+        total.set(total.get() + counts.at(other * buckets + bucket, S64).load(S64))
     with k.loop(start, stop) as i:
         word = source.at(i, S64).load(S64)
-        next_place = places.at(_digit(word, shift, values), S64)
-        place = next_place.load(S64)
-        next_place.store(place + 1)
-        dealt.at(place, S64).store(word)
-        dealt.at(place, S64).at(ALIGNMENT).prefetch()  # the processor cannot follow so many streams by itself
+        cursor = cursors.at(_digit(word, shift, buckets), S64)
+        place = cursor.load(S64)
+        cursor.store(place + 1)
+        scattered.at(place, S64).store(word)
+        scattered.at(place, S64).at(ALIGNMENT).prefetch()  # the processor cannot follow so many streams by itself

@@ -1,4 +1,4 @@
-"""The loops over the steps of a long reduction."""
+"""The loops over a long reduction's reduced axes, which add each element to the accumulators."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
 
-class Stretch(NamedTuple):
+class TripRange(NamedTuple):
     """Some of the trips of one loop: from `first` up to `last`."""
 
     axis: int
@@ -27,10 +27,10 @@ class Stretch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Steps:
+class ReducedLoops:
     reduced: Dims  # the sizes of the reduced axes
-    sizes: Dims  # the same steps in the same order, as the loops take them
-    axis: int | None = None  # the loop that has the lanes, if one does
+    sizes: Dims  # the same elements in the same order, as the loops take them
+    axis: int | None = None  # the loop that is vectorised, if one is
     width: int = 1
     register: int = 1  # lanes
 
@@ -38,42 +38,41 @@ class Steps:
     def trips(self) -> Dims:
         return tuple(n // self.width if d == self.axis else n for d, n in enumerate(self.sizes))
 
-    def reduce(self, reducer: Reducer, at: MultiIndex, start: list[Value], stretch: Stretch | None) -> list[Value]:
-        """The reduction of a result's elements, or of those in a stretch."""
+    def reduce(self, reducer: Reducer, at: MultiIndex, start: list[Value], part: TripRange | None) -> list[Value]:
+        """The reduction of a result's elements, or of those in a range of trips."""
         k, lanes = reducer.e.k, lanes_of(*at)
         if self.axis is not None and lanes > 1:
-            return self._one_result_at_a_time(reducer, at, start, stretch)
+            return self._one_result_at_a_time(reducer, at, start, part)
         totals = [k.variable(value.splat(max(self.width, lanes))) for value in start]
         with ExitStack() as loops:
             step = [
-                ZERO if d == self.axis else loops.enter_context(self._loop(k, d, stretch))
-                for d in range(len(self.sizes))
+                ZERO if d == self.axis else loops.enter_context(self._loop(k, d, part)) for d in range(len(self.sizes))
             ]
             if self.axis is None:
                 self._take(reducer, totals, at, step, lanes)
             else:
-                self._take_row(reducer, totals, at, step, stretch)
+                self._take_row(reducer, totals, at, step, part)
         values = [total.get() for total in totals]
         return values if self.axis is None else shuffles.reduce_lanes(values, reducer.combine)
 
     def _one_result_at_a_time(
-        self, reducer: Reducer, at: MultiIndex, start: list[Value], stretch: Stretch | None
+        self, reducer: Reducer, at: MultiIndex, start: list[Value], part: TripRange | None
     ) -> list[Value]:
         k, lanes = reducer.e.k, lanes_of(*at)
         (lane,) = {var for index in at for var in index.variables if isinstance(var, Lane)}
         results = [Pointer.stack(k, lanes * dtype.itemsize) for dtype in reducer.dtypes]
         with counting(k, 0, lanes) as i:
             one = tuple(index.substitute({lane: i}) for index in at)
-            for result, value in zip(results, self.reduce(reducer, one, start, stretch)):
+            for result, value in zip(results, self.reduce(reducer, one, start, part)):
                 result.at(value_of(k, i), value.dtype).store(value)
         return [result.load(dtype, lanes) for result, dtype in zip(results, reducer.dtypes)]
 
     def _take_row(
-        self, reducer: Reducer, totals: list[Variable], at: MultiIndex, step: list[Index], stretch: Stretch | None
+        self, reducer: Reducer, totals: list[Variable], at: MultiIndex, step: list[Index], part: TripRange | None
     ) -> None:
         assert self.axis is not None
         k, d = reducer.e.k, self.axis
-        with self._loop(k, d, stretch) as i:
+        with self._loop(k, d, part) as i:
             step[d] = i * self.width + lane_indices(self.width)[0]
             self._take(reducer, totals, at, step, self.width)
         if rest := self.sizes[d] % self.width:
@@ -81,8 +80,8 @@ class Steps:
             lanes = min(round_up(rest, self.register), self.width)
             step[d] = self.sizes[d] - lanes + lane_indices(lanes)[0]
             with ExitStack() as guard:
-                if stretch and stretch.axis == d:
-                    guard.enter_context(k.when(stretch.last.eq(self.trips[d])))
+                if part and part.axis == d:
+                    guard.enter_context(k.when(part.last.eq(self.trips[d])))
                 self._take(reducer, totals, at, step, lanes, repeated=lanes - rest)
 
     def _take(
@@ -95,16 +94,17 @@ class Steps:
         repeated: int = 0,
     ) -> None:
         """One step, in the first `lanes` of the accumulators; but the first `repeated` of those stay as they were."""
-        old, position = [total.get() for total in totals], maps.reshaped(tuple(step), self.sizes, self.reduced)
-        new = reducer.take([shuffles.part(x, 0, lanes) for x in old], at, position)
+        old = [total.get() for total in totals]
+        index = maps.reshaped(tuple(step), self.sizes, self.reduced)
+        new = reducer.take([shuffles.part(x, 0, lanes) for x in old], at, index)
         for total, before, after in zip(totals, old, new):
-            picks = [i + total.lanes * (not repeated <= i < lanes) for i in range(total.lanes)]
+            picks = [i if repeated <= i < lanes else total.lanes + i for i in range(total.lanes)]
             total.set(shuffles.shuffle(shuffles.widened(after.splat(lanes), total.lanes), before, picks))
 
     @contextmanager
-    def _loop(self, k: Kernel, axis: int, stretch: Stretch | None) -> Iterator[Index]:
-        if stretch and stretch.axis == axis:
-            with k.loop(stretch.first, stretch.last) as i:
+    def _loop(self, k: Kernel, axis: int, part: TripRange | None) -> Iterator[Index]:
+        if part and part.axis == axis:
+            with k.loop(part.first, part.last) as i:
                 yield as_index(i, 0, self.trips[axis] - 1)
         else:
             with counting(k, 0, self.trips[axis]) as index:
