@@ -31,7 +31,7 @@ from registry import WORKLOADS, Data
 import hlow
 from hlow.backends.gpu.backend import BACKEND
 from hlow.backends.gpu.cuda.api import bindings, call
-from hlow.backends.gpu.runtime.driver import Memory
+from hlow.backends.gpu.runtime.driver import DeviceMemory
 
 COPIED_BYTES, COPIES = 1 << 30, 20
 GRAIN = 1 << 16  # bytes of difference that only the rounding of allocations makes
@@ -54,7 +54,7 @@ class Row:
 
 def copy_bandwidth(driver):
     with driver.current():
-        source, destination, rounds = Memory(driver, COPIED_BYTES), Memory(driver, COPIED_BYTES), []
+        source, destination, rounds = DeviceMemory(driver, COPIED_BYTES), DeviceMemory(driver, COPIED_BYTES), []
         driver.upload(source.address, np.random.default_rng(0).integers(256, size=COPIED_BYTES, dtype=np.uint8))
         for _ in range(3):
             driver.wait()

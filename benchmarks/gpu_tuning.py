@@ -4,7 +4,7 @@
     gpu_tuning.py [--device cuda] [--match REGEX] [--shrink N]
 
 Each field of `Tuning` in turn is tried at a few values, on workloads that it bears on. A value is kept if the geometric
-mean of their times is more than 2% better, and their results agree. The last line goes in src/hlow/target/tuning.py.
+mean of their times is more than 2% better, and their results agree. The last line goes in backends/gpu/tuning.py.
 On cuda-sim the times mean nothing; `--shrink` makes the workloads small enough for it.
 """
 
@@ -40,14 +40,14 @@ SWEEPS = {
     "access_bytes": ([8, 16], ["stream", "rows", "heat_stencil"]),
     "lane_budget": ([300, 600, 1200], ["random_normal", "transcendental"]),
     "busy_threads": ([32, 128, 512], ["langevin_sampler", "lstm_gradient"]),
-    "split_steps": ([8, 32, 128], ["langevin_sampler", "mlp_gradient"]),
+    "split_share": ([8, 32, 128], ["langevin_sampler", "mlp_gradient"]),
     "split_waves": ([1, 2, 4], ["columns", "batch_statistics", "vector_matrix"]),
     "column_threads": ([256, 512, 1024], ["columns", "batch_statistics"]),
     "pipeline_runs": ([2, 4, 8, 16], ["softmax", "layer_norm", "argmax"]),
     "lone_row": ([1 << 12, 1 << 14, 1 << 16], ["few_long_rows"]),
     "scan_chunks": ([256, 1024, 4096], ["long_cumsum"]),
     "transpose_side": ([32, 64], ["square_add", "channels_last"]),
-    "product_side": ([32, 64], ["integer_dot"]),
+    "gemm_tile": ([32, 64], ["integer_dot"]),
     "sort_tile": ([1024, 2048, 4096], ["middling_sort"]),
     "sort_threads": ([128, 256, 512, 1024], ["argsort_rows", "middling_sort"]),
     "radix_length": ([1 << 12, 1 << 14, 1 << 16], ["middling_sort"]),
@@ -57,8 +57,8 @@ SWEEPS = {
     "scatter_batch": ([1, 2, 4, 8], ["segment_sum", "histogram"]),
     "bin_bytes": ([8 << 10, 32 << 10], ["wide_histogram"]),
     "bin_updates": ([4, 16, 64], ["wide_histogram"]),
-    "resident_items": ([256, 1024, 4096], ["middling_loop"]),
-    "resident_bytes": ([0, 8 << 10, 32 << 10], ["kalman_filter", "edit_distance", "middling_loop"]),
+    "persistent_items": ([256, 1024, 4096], ["middling_loop"]),
+    "persistent_bytes": ([0, 8 << 10, 32 << 10], ["kalman_filter", "edit_distance", "middling_loop"]),
 }
 OPTIONS = {"repeatable_segment_sum": {"deterministic": True}}
 

@@ -12,7 +12,7 @@ from support.pipeline import compilation_of
 
 import hlow
 from hlow.backends.gpu import backend, pipeline
-from hlow.backends.gpu.simulator import Simulator
+from hlow.backends.gpu.simulator.driver import Simulator
 from hlow.backends.gpu.targets import SM_80
 from hlow.backends.gpu.tuning import Tuning
 
@@ -86,7 +86,7 @@ class Case(NamedTuple):
     strategies: set[str]
     fills_device: bool = False  # whether it is meant for a device of `SMALL` size
     options: dict = {}  # noqa: RUF012
-    spread: int = 4  # arguments lie from -spread to spread
+    magnitude: int = 4  # arguments lie from -magnitude to magnitude
 
     @property
     def text(self):
@@ -148,21 +148,21 @@ def _scatter(dtype, count, combiner, strategy, window=1, rows=9, **more):
         u = {dtype}[{count},{window},3] parameter(2)
         ROOT y = {dtype}[{rows},3] scatter(x, i, u), update_window_dims={{1,2}}, inserted_window_dims={{}},
             scatter_dims_to_operand_dims={{0}}, index_vector_dim=1, to_apply={combiner}"""
-    return Case(body, {strategy}, **{"spread": 9} | more)
+    return Case(body, {strategy}, **{"magnitude": 9} | more)
 
 
 def _sort(dims, axis, comparator, strategy, **more):
     keys, places = _shape("f32", dims), _shape("s32", dims)
     body = f"""x = {keys} parameter(0); i = {places} iota(), iota_dimension={axis}
         ROOT y = ({keys}, {places}) sort(x, i), dimensions={{{axis}}}, is_stable=true, to_apply={comparator}"""
-    return Case(body, {strategy}, spread=300, **more)
+    return Case(body, {strategy}, magnitude=300, **more)
 
 
 def _top_k(dtype, lines, length, random):
     k = min(length, random.choice([1, 2, 5, 16, 100, 512, 513]))
     body = f"""x = {dtype}[{lines},{length}] parameter(0)
         ROOT y = ({dtype}[{lines},{k}], s32[{lines},{k}]) topk(x), k={k}, largest={random.choice(["true", "false"])}"""
-    return Case(body, set(), spread=random.choice([1, 100, 30000]))
+    return Case(body, set(), magnitude=random.choice([1, 100, 30000]))
 
 
 def _scan(dtype, dims, axis, reducer, strategy, reverse=False, **more):
@@ -179,7 +179,7 @@ def _dot(given, made, rows, depth, columns, strategy, **more):
         d = {made}[2,{rows},{columns}] dot(a, b), lhs_batch_dims={{0}}, rhs_batch_dims={{0}},
             lhs_contracting_dims={{2}}, rhs_contracting_dims={{2}}
         ROOT y = {made}[2,{rows},{columns}] multiply(d, d)"""
-    return Case(body, {strategy}, **{"spread": 2} | more)
+    return Case(body, {strategy}, **{"magnitude": 2} | more)
 
 
 CASES = {
@@ -209,7 +209,7 @@ CASES = {
             index_vector_dim=2, slice_sizes={1}""",
         {"loop"},
         True,
-        spread=600,
+        magnitude=600,
     ),
     "rows": _reduce("f32", [37, 4100], [1], "add_f32", "row reduce"),
     "rows that share a warp": _reduce("f64", [1003, 34], [1], "maximum_f64", "row reduce", fills_device=True),
@@ -217,7 +217,7 @@ CASES = {
     "rows in two stages": _reduce("f32", [3, 70001], [1], "add_f32", "row reduce in two stages"),
     "rows with atomics": _reduce("s32", [70001], [0], "add_s32", "row reduce with atomics"),
     "rows with narrow atomics": _reduce("s8", [3, 70001], [1], "add_s8", "row reduce with atomics"),
-    "rows in order": _reduce("s32", [9, 777], [1], "last_set", "row reduce", spread=1),
+    "rows in order": _reduce("s32", [9, 777], [1], "last_set", "row reduce", magnitude=1),
     "rows of argmax": _argmax([2, 50021], 1, "row reduce in two stages"),
     "columns": _reduce("f32", [3, 100, 132], [1], "add_f32", "column reduce"),
     "columns that stride": _reduce("f16", [40, 5001], [0], "minimum_f16", "column reduce", fills_device=True),
@@ -239,11 +239,11 @@ CASES = {
         """x = f32[50,200] parameter(0); y = s32[70,300] parameter(1); zero = f32[] constant(0); z = s32[] constant(0)
         s = f32[50] reduce(x, zero), dimensions={1}, to_apply=add_f32
         t = s32[70] reduce(y, z), dimensions={1}, to_apply=maximum_s32; ROOT r = (f32[50], s32[70]) tuple(s, t)""",
-        {"group"},
+        {"horizontal fusion"},
     ),
     "softmax": _softmax(35, 1000),
     "softmax of short rows": _softmax(1001, 37, fills_device=True),
-    "softmax of long rows": _softmax(16, 20000, {"row reduce", "loop"}, spread=2),
+    "softmax of long rows": _softmax(16, 20000, {"row reduce", "loop"}, magnitude=2),
     "transpose": _transpose("f32", [3, 45, 70], [0, 2, 1]),
     "transpose of bytes": _transpose("s8", [132, 3, 260], [2, 1, 0]),
     "transpose of merged axes": _transpose("f16", [20, 6, 7, 50], [0, 3, 1, 2], fills_device=True),
@@ -268,7 +268,7 @@ CASES = {
         ROOT y = f32[30,64] dynamic-update-slice(x, u, i, i)""",
         {"update in place"},
         True,
-        spread=40,
+        magnitude=40,
     ),
     "scatter of a window to each batch": Case(
         """x = f32[40,9,16] parameter(0); i = s32[40,1] parameter(1); u = f32[40,4,16] parameter(2)
@@ -277,7 +277,7 @@ CASES = {
             index_vector_dim=1, to_apply=subtract_f32""",
         {"scatter"},
         True,
-        spread=7,
+        magnitude=7,
     ),
     "scatter by empty indices": Case(
         """x = s32[5] parameter(0); i = s32[7,0] parameter(1); u = s32[7,5] parameter(2)
@@ -297,13 +297,13 @@ CASES = {
     "scatter-or": _scatter("pred", 20, "or_pred", "scatter with atomics"),
     "scatter that overwrites": _scatter("f32", 1300, "second_f32", "scatter by sorted segments", window=2),
     "deterministic scatter": _scatter(
-        "f32", 17000, "add_f32", "scatter by sorted segments", rows=300, spread=300, options={"deterministic": True}
+        "f32", 17000, "add_f32", "scatter by sorted segments", rows=300, magnitude=300, options={"deterministic": True}
     ),
     "scatter that crowds one place": _scatter(
-        "f64", 40000, "add_f64", "scatter by sorted segments", rows=1, spread=1, options={"deterministic": True}
+        "f64", 40000, "add_f64", "scatter by sorted segments", rows=1, magnitude=1, options={"deterministic": True}
     ),
     "scatter that misses most places": _scatter(
-        "f32", 600, "add_f32", "scatter by sorted segments", rows=900, spread=1, options={"deterministic": True}
+        "f32", 600, "add_f32", "scatter by sorted segments", rows=900, magnitude=1, options={"deterministic": True}
     ),
     "scatter of scalars in order": Case(
         """x = s32[3,700] parameter(0); i = s32[3,6000,1] parameter(1); u = s32[3,6000] parameter(2)
@@ -311,7 +311,7 @@ CASES = {
             scatter_indices_batching_dims={0}, scatter_dims_to_operand_dims={1}, index_vector_dim=2,
             to_apply=last_set""",
         {"scatter by sorted segments"},
-        spread=800,
+        magnitude=800,
     ),
     "scatter-add in batches": _scatter("f32", 1001, "add_f32", "scatter with atomics", rows=99, fills_device=True),
     "select-and-scatter along features": Case(
@@ -335,46 +335,46 @@ CASES = {
         b = s64[16500] parameter(3); ROOT y = (f32[16500], s32[16500], f64[16500], s64[16500]) sort(x, i, a, b),
             dimensions={0}, is_stable=true, to_apply=by_first_of_four""",
         {"radix sort"},
-        spread=3000,
+        magnitude=3000,
     ),
     "top-k of most of a long line": Case(
         "x = s8[2,5000] parameter(0); ROOT y = (s8[2,4000], s32[2,4000]) topk(x), k=4000, largest=true",
         {"radix sort"},
-        spread=127,
+        magnitude=127,
     ),
     "top-k": Case(
         "x = bf16[3,2500] parameter(0); ROOT y = (bf16[3,7], s32[3,7]) topk(x), k=7, largest=true",
         {"top-k by tournament"},
-        spread=200,
+        magnitude=200,
     ),
     "top-k in three rounds": Case(
         "x = u8[2,10241] parameter(0); ROOT y = (u8[2,500], s32[2,500]) topk(x), k=500, largest=false",
         {"top-k by tournament"},
-        spread=100,
+        magnitude=100,
     ),
     "top-k of equal elements that have padding's key": Case(
         "x = u8[2050] parameter(0); ROOT y = (u8[9], s32[9]) topk(x), k=9, largest=true",
         {"top-k by tournament"},
-        spread=0,
+        magnitude=0,
     ),
     "top-k of most of a line": Case(
         "x = f32[2500] parameter(0); ROOT y = (f32[900], s32[900]) topk(x), k=900, largest=true",
         {"tiled bitonic sort"},
-        spread=200,
+        magnitude=200,
     ),
     "scan": _scan("f32", [5, 1100], 1, "add_f32", "scan"),
     "scan of short rows": _scan("s32", [70, 21], 1, "maximum_s32", "scan", reverse=True),
     "scan in chunks": _scan("s32", [4501], 0, "add_s32", "chunked scan", reverse=True),
     "scan of columns": _scan("f64", [300, 40], 0, "add_f64", "chunked scan"),
-    "dot": _dot("f32", "f32", 130, 37, 70, "tiled product", fills_device=True),
-    "dot of doubles": _dot("f64", "f64", 65, 20, 64, "tiled product", fills_device=True),
-    "dot of bytes": _dot("s8", "s32", 5, 50, 33, "tiled product"),
-    "dot with a long sum": _dot("bf16", "f32", 9, 1001, 12, "tiled product, split", spread=1),
+    "dot": _dot("f32", "f32", 130, 37, 70, "tiled gemm", fills_device=True),
+    "dot of doubles": _dot("f64", "f64", 65, 20, 64, "tiled gemm", fills_device=True),
+    "dot of bytes": _dot("s8", "s32", 5, 50, 33, "tiled gemm"),
+    "dot with a long sum": _dot("bf16", "f32", 9, 1001, 12, "split-k gemm", magnitude=1),
     "convolution": Case(
         """x = f32[2,6,9,11] parameter(0); k = f32[10,3,3,2] parameter(1)
         ROOT y = f32[2,10,9,9] convolution(x, k), dim_labels=bf01_oi01->bf01, feature_group_count=2,
             window={size=3x2 stride=2x1 pad=1_1x0_0 lhs_dilate=2x1 rhs_dilate=1x2 rhs_reversal=0x1}""",
-        {"tiled product"},
+        {"tiled gemm"},
     ),
     "depthwise convolution": Case(
         """x = bf16[2,9,11,16] parameter(0); k = bf16[3,2,1,16] parameter(1)
@@ -405,10 +405,10 @@ CASES = {
 }
 
 
-def arguments_for(module, spread=4):
+def arguments_for(module, magnitude=4):
     random = np.random.default_rng(0)
     shapes = module.entry.parameter_shapes
-    return [random.integers(-spread, spread + 1, shape.dims).astype(shape.dtype.numpy) for shape in shapes]
+    return [random.integers(-magnitude, magnitude + 1, shape.dims).astype(shape.dtype.numpy) for shape in shapes]
 
 
 def code_for(text, gpu=SM_80, donated=(), dialect=None, **options):
@@ -418,7 +418,7 @@ def code_for(text, gpu=SM_80, donated=(), dialect=None, **options):
 
 
 def strategies_in(code):
-    return [kernels.strategy.name for kernels in code.kernels.values()] + ["resident loop"] * len(code.loops)
+    return [kernels.strategy.name for kernels in code.kernels.values()] + ["persistent loop"] * len(code.loops)
 
 
 @functools.cache
@@ -434,7 +434,7 @@ def run_on(driver, module, arguments, **options):
 
 def check(case, driver):
     module = hlow.parse(case.text)
-    arguments = arguments_for(module, case.spread)
+    arguments = arguments_for(module, case.magnitude)
     wanted = hlow.compile(module, "interpreter")(*arguments)
     for got, want in zip(run_on(driver, module, arguments, **case.options)[: len(wanted)], wanted, strict=True):
         assert got.dtype == want.dtype
@@ -456,7 +456,7 @@ def random_case(random):
     makers = [
         lambda: _reduce(dtype, dims, sorted({axis, random.randrange(rank)}), reducer, "", **more),
         lambda: _argmax(sizes(2), random.randrange(2), "")._replace(**more),
-        lambda: _softmax(*sizes(2), spread=2, **more),
+        lambda: _softmax(*sizes(2), magnitude=2, **more),
         lambda: _transpose(dtype, sizes(rank + 1), order, **more),
         lambda: _scan(
             dtype, sizes(rank, 5000), axis, reducer.replace("last_set", "add_s32"), "", random.random() < 0.5
@@ -470,10 +470,12 @@ def random_case(random):
             "",
             rank,
             rows=random.choice([3, 9, 5000]),
-            spread=random.choice([1, 9, 300]),
+            magnitude=random.choice([1, 9, 300]),
             options={"deterministic": random.random() < 0.5},
             **more,
         ),
-        lambda: _dot(*random.choice([("f32", "f32"), ("f64", "f64"), ("s8", "s32")]), *sizes(3, 10**6), "", spread=1),
+        lambda: _dot(
+            *random.choice([("f32", "f32"), ("f64", "f64"), ("s8", "s32")]), *sizes(3, 10**6), "", magnitude=1
+        ),
     ]
     return random.choice(makers)()

@@ -6,10 +6,10 @@ import gc
 from types import SimpleNamespace
 
 from nvmath import bindings
-from support import mock_cuda, mock_libraries, mock_products
+from support import mock_cuda, mock_libraries, mock_matmuls
 from support.gpu_programs import simulator
 
-from hlow.backends.gpu import backend
+from hlow.backends.gpu import backend, pipeline
 from hlow.backends.gpu.cuda import api
 from hlow.backends.gpu.targets import SM_80
 
@@ -20,7 +20,7 @@ def installed(monkeypatch, runs=True):
     mock = mock_cuda.Driver()
     names = "cublas", "cufft", "cusolver", "cusolverDn"
     mock.libraries = {x: mock_libraries.Library(getattr(bindings, x), mock) for x in names}
-    mock.libraries |= {"cublasLt": mock_products.CublasLt(mock), "cudnn": mock_products.Cudnn(mock)}
+    mock.libraries |= {"cublasLt": mock_matmuls.CublasLt(mock), "cudnn": mock_matmuls.Cudnn(mock)}
     mock.ranges = []
     finder = SimpleNamespace(load_nvidia_dynamic_lib=lambda name: None, DynamicLibNotFoundError=LookupError)
     others = {
@@ -37,7 +37,7 @@ def installed(monkeypatch, runs=True):
     monkeypatch.setattr(api, "module", module)
     monkeypatch.setattr(backend.BACKEND, "_drivers", {})
     if runs:
-        monkeypatch.setattr(backend, "Code", functools.partial(_code_with_twin, mock, backend.Code))
+        monkeypatch.setattr(pipeline, "GpuCode", functools.partial(_code_with_twin, mock, pipeline.GpuCode))
     api.bindings.cache_clear()
     gc.freeze()  # so that the collection at the end looks only at what is new
     gc.disable()  # a finaliser must not call the mock while that is running queued work

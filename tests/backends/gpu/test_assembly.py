@@ -60,15 +60,15 @@ def test_ptxas_assembles_the_kernels_that_steer_a_graph(gpu, assemble):
     assert ".extern .func cudaGraphSetConditional" in ptx and assemble(ptx, gpu).count("Compiling entry") == 4
 
 
-def test_a_loop_in_one_kernel_is_assembled_and_compiled(assemble):
+def test_a_persistent_kernel_is_assembled_and_compiled(assemble):
     def trip(state):
         i, x = state
         return i + 1, lax.cond(x.sum() > 9, lambda: x.at[i].set(0), lambda: x[::-1] + 1)
 
     text = str(hlow.lower(lambda x: lax.while_loop(lambda state: state[0] < 50, trip, (0, x)), np.zeros(99, "f4")))
-    assert "resident_loop" in assemble(_assembly(text, SM_80), SM_80)
-    assert "resident_loop" in _assembly(text, GFX942)
-    (parameters,) = re.findall(r"@resident_loop_\d+\((.*)\) nounwind", code_for(text).text)
+    assert "persistent_loop" in assemble(_assembly(text, SM_80), SM_80)
+    assert "persistent_loop" in _assembly(text, GFX942)
+    (parameters,) = re.findall(r"@persistent_loop_\d+\((.*)\) nounwind", code_for(text).text)
     assert all(("noalias" in x) == ("readonly" in x) for x in parameters.split(",")), "threads exchange the others"
 
 

@@ -1,4 +1,4 @@
-"""Control flow that stays on the device: in CUDA graphs, on the mock driver, and in one kernel."""
+"""Control flow that stays on the device: in CUDA graphs, on the mock driver, and in a persistent kernel."""
 
 import gc
 import itertools
@@ -15,7 +15,7 @@ from support.random_programs import random_program
 
 import hlow
 from hlow.backends.gpu.cuda import graphs
-from hlow.backends.gpu.emitters import resident
+from hlow.backends.gpu.emitters import persistent_loop
 from hlow.backends.gpu.targets import GFX942, SM_80
 
 LARGE, TINY = 5000, 100  # elements of state: too many for one block, and few enough
@@ -86,7 +86,7 @@ def test_a_choice_that_is_out_of_range_takes_the_last_branch(choice, gpu):
     assert gpu.count("cuGraphExecKernelNodeSetParams") == 1
 
 
-def test_only_the_pieces_whose_addresses_change_are_captured_again(gpu):
+def test_only_the_child_graphs_whose_addresses_change_are_captured_again(gpu):
     def chain(x, w):
         for _ in range(50):
             x = jnp.sort(x * w % 13)
@@ -215,30 +215,32 @@ def test_threads_share_a_graph(cuda):
 
 @pytest.mark.parametrize("target", [SM_80, GFX942], ids=lambda gpu: gpu.processor)
 @pytest.mark.parametrize("name", ["nested", "reductions", "counted"])
-def test_a_loop_on_tiny_state_is_one_kernel(name, target):
+def test_a_loop_on_tiny_state_is_a_persistent_kernel(name, target):
     module = lowered(name, TINY)
-    assert strategies_in(code_for(str(module), target)).count("resident loop") == 1
-    assert "resident loop" not in strategies_in(code_for(str(lowered(name)), target))
+    assert strategies_in(code_for(str(module), target)).count("persistent loop") == 1
+    assert "persistent loop" not in strategies_in(code_for(str(lowered(name)), target))
     for n in (0, 5):
         arguments = state(n, TINY), np.int32(n)
         assert_right(run_on(simulator(target), module, arguments), module, *arguments)
 
 
-@pytest.mark.parametrize("is_resident", [True, False])
-def test_random_programs_with_loops(is_resident, gpu, monkeypatch):
-    if not is_resident:
-        monkeypatch.setattr(resident, "_MOST_THUNKS", 0)
+@pytest.mark.parametrize("is_persistent", [True, False])
+def test_random_programs_with_loops(is_persistent, gpu, monkeypatch):
+    if not is_persistent:
+        monkeypatch.setattr(persistent_loop, "PERSISTENT_MAX_THUNKS", 0)
     programs = (random_program(random.Random(seed)) for seed in itertools.count())
     for program in itertools.islice((x for x in programs if " while(" in str(x.module)), 12):
         assert fuzz.difference(program, "cuda") is None, str(program.module)
-    assert any(name.startswith("resident_loop" if is_resident else "test_predicate") for name in gpu.functions.values())
+    assert any(
+        name.startswith("persistent_loop" if is_persistent else "test_predicate") for name in gpu.functions.values()
+    )
 
 
 @pytest.mark.parametrize("size", [TINY, LARGE])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_new_addresses_never_rebuild_a_graph(name, size, cuda, monkeypatch):
-    built, build = [], graphs._Built
-    monkeypatch.setattr(graphs, "_Built", lambda *arguments: built.append(name) or build(*arguments))
+    built, build = [], graphs._Instantiated
+    monkeypatch.setattr(graphs, "_Instantiated", lambda *arguments: built.append(name) or build(*arguments))
     module = lowered(name, size)
     run, calls = hlow.compile(module, "cuda"), [(state(n, size), np.int32(n)) for n in (4, 0, 1)]
     for results, arguments in zip([run(*arguments) for arguments in calls], calls):

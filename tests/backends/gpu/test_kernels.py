@@ -49,7 +49,7 @@ def test_kernels_work_with_64_bit_indices(name, monkeypatch):
 
 def test_a_radix_sort_of_more_chunks_than_there_are_digits():
     body = "x = u16[70001] parameter(0); ROOT y = (u16[70001], s32[70001]) topk(x), k=70001, largest=false"
-    check(Case(body, set(), spread=30000), simulator(replace(SM_80, tuning=Tuning(radix_words=1))))
+    check(Case(body, set(), magnitude=30000), simulator(replace(SM_80, tuning=Tuning(radix_words=1))))
 
 
 def test_a_reversed_scan_takes_its_initial_value_on_the_left():
@@ -110,7 +110,7 @@ def test_a_warp_has_all_read_a_scalar_before_one_lane_overwrites_it():
         return lax.fori_loop(0, 3, lambda _, total: (x * total).sum(), x[0]) + 1
 
     module = hlow.lower(f, x := np.ones(40, np.float32))
-    assert "resident loop" in strategies_in(code_for(str(module)))
+    assert "persistent loop" in strategies_in(code_for(str(module)))
     assert np.asarray(hlow.compile(module, "cuda-sim")(x)[0]) == 40**3 + 1
 
 
@@ -143,7 +143,7 @@ def test_random_programs_reach_every_tiled_kernel():
         "transpose",
         "chunked scan",
         "bitonic sort",
-        "tiled product",
+        "tiled gemm",
     }
     for seed in range(2000):
         program = random_program(random.Random(seed))

@@ -74,7 +74,7 @@ def check(function, a):
 
 @pytest.mark.parametrize(("dtype", "batch"), [("f4", 2), ("c8", 2), ("f8", 1), ("c16", 1)])
 @pytest.mark.parametrize("name", IN_LIBRARIES)
-def test_a_routine_is_a_call_to_a_library(name, dtype, batch, cuda):
+def test_a_solver_or_fft_is_a_call_to_a_library(name, dtype, batch, cuda):
     check(IN_LIBRARIES[name], matrices(dtype, batch, 10, 14))
     if cuda:
         calls = [x for library in cuda.libraries.values() for x in library.calls]
@@ -84,11 +84,11 @@ def test_a_routine_is_a_call_to_a_library(name, dtype, batch, cuda):
 
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
 @pytest.mark.parametrize("name", ON_THE_HOST)
-def test_a_routine_that_no_library_has_runs_on_the_host(name, dtype, cuda):
+def test_a_solver_that_no_library_has_runs_on_the_host(name, dtype, cuda):
     check(ON_THE_HOST[name], matrices(dtype, 2, 10, 14))
 
 
-def test_a_routine_on_the_host_may_be_in_a_loop(cuda):
+def test_a_solver_on_the_host_may_be_in_a_loop(cuda):
     def trip(i, a):
         return ON_THE_HOST["tridiagonal solve"](a) + a[::-1]
 
@@ -96,7 +96,7 @@ def test_a_routine_on_the_host_may_be_in_a_loop(cuda):
 
 
 @pytest.mark.parametrize(("name", "library"), [("fft", "cufft"), ("cholesky", "cusolverDn"), ("svd", "cusolverDn")])
-def test_a_routine_that_a_library_refuses_runs_on_the_host(name, library, gpu):
+def test_a_call_that_a_library_refuses_runs_on_the_host(name, library, gpu):
     gpu.libraries[library].failure = "NOT_SUPPORTED (9)"
     with pytest.warns(RuntimeWarning, match=f"library refuses {name} of f32.*NOT_SUPPORTED.*runs on the host"):
         check(IN_LIBRARIES[name], matrices("c8", 1, 10, 14))

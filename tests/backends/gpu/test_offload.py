@@ -1,4 +1,4 @@
-"""Products that go to libraries: their descriptions, and what the simulator and the mock libraries make of them.
+"""The GEMM rewriter and epilogue fusion: the descriptions, and what the simulator and the mocks make of them.
 
 Arguments are small whole numbers, so every sum is exact, in TF32 too.
 """
@@ -16,8 +16,8 @@ from support.pipeline import compilation_of
 
 import hlow
 from hlow.backends.gpu import backend, pipeline
-from hlow.backends.gpu.descriptions import Description, Kind, View, description_of
-from hlow.backends.gpu.emitters.program import routine_of
+from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind, View, description_of
+from hlow.backends.gpu.emitters.program import library_call_of
 from hlow.backends.gpu.targets import SM_80
 from hlow.ir import Op
 from hlow.ir.dtypes import F32
@@ -31,12 +31,12 @@ def offloaded(module, **options):
     """The descriptions, and how many generated kernels are left."""
     compilation = compilation_of(module, **{"dot_strategy": "blas", "matmul_precision": "highest"} | options)
     fused = compilation.run(pipeline.passes(compilation, SM_80, pipeline.VendorLibraries(accepts=lambda _: True)))
-    routines = [routine_of(x) for x in fused.nodes if x.op is Op.FUSION]
-    return [description_of(x) for x in routines if x], routines.count(None)
+    calls = [library_call_of(x) for x in fused.nodes if x.op is Op.FUSION]
+    return [description_of(x) for x in calls if x], calls.count(None)
 
 
-def check(module, device, spread=2, **options):
-    arguments = [x + 1j * np.flip(x) if x.dtype.kind == "c" else x for x in arguments_for(module, spread)]
+def check(module, device, magnitude=2, **options):
+    arguments = [x + 1j * np.flip(x) if x.dtype.kind == "c" else x for x in arguments_for(module, magnitude)]
     results = hlow.compile(module, device, **{"dot_strategy": "blas"} | options)(*arguments)
     for got, want in zip(results, hlow.compile(module, "interpreter")(*arguments), strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
@@ -97,7 +97,7 @@ PROGRAMS = {
     ),
     "taken from": (lambda a, b, c: c - a @ b, [A, B, C], [f"-1.0 * {PLAIN} + 1.0 * side"], 0),
     "less a side input": (lambda a, b, c: a @ b - c, [A, B, C], [f"{PLAIN} + -1.0 * side"], 0),
-    "two products summed": (lambda a, b, c, d: a @ b + c @ d, [A, B, A, B], [PLAIN, f"{PLAIN} + 1.0 * side"], 0),
+    "two dots summed": (lambda a, b, c, d: a @ b + c @ d, [A, B, A, B], [PLAIN, f"{PLAIN} + 1.0 * side"], 0),
     "bias of two axes": (lambda a, b, c: (a @ b).reshape(5, 2, 3) + c, [A, B, (2, 3)], [f"{PLAIN} + bias"], 0),
     "bias along rows": (
         lambda a, b, c: a @ b + c[:, None],
@@ -130,7 +130,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_product_is_described_and_computed_from_that(name, cuda):
+def test_a_matmul_is_described_and_computed_from_that(name, cuda):
     function, shapes, descriptions, kernels = PROGRAMS[name]
     module = lowered(function, *shapes)
     found, left = offloaded(module)
@@ -194,12 +194,12 @@ def test_narrow_floats_round_just_where_the_program_says(function, description, 
     found, left = offloaded(module)
     assert (list(map(str, found)), left) == ([description], kernels)
     for device in ("cuda-sim", "cuda"):
-        check(module, device, spread=60)
+        check(module, device, magnitude=60)
 
 
 @pytest.mark.parametrize(("dtype", "large"), [(ml_dtypes.bfloat16, 256), (np.float16, 2048)])
 @pytest.mark.parametrize("excess", [False, True])
-def test_excess_precision_lets_a_narrow_product_round_once(dtype, large, excess, cuda):
+def test_excess_precision_lets_a_narrow_matmul_round_once(dtype, large, excess, cuda):
     a, b, bias = np.ones((16, 16), dtype), np.zeros((16, 16), dtype), np.ones(16, dtype)
     b[0], b[1] = large, 1  # their sum is a tie, which rounds down
     module = hlow.lower(lambda a, b, bias: a @ b + bias, a, b, bias)
@@ -212,7 +212,7 @@ def test_a_narrow_convolution_with_a_wide_result_is_done_in_f32_if_it_must_be(cu
     module = lowered(lambda x, w: conv(x, w, preferred_element_type=np.float32), X, W, dtype=np.float16)
     if cuda:
         cuda.libraries["cudnn"].refuses = lambda graph: "float16" in graph.types
-    check(module, "cuda", spread=60, matmul_precision="highest")
+    check(module, "cuda", magnitude=60, matmul_precision="highest")
     assert not cuda or [x.types for x in cuda.libraries["cudnn"].graphs] == [["float32"] * 2]
 
 
@@ -263,7 +263,7 @@ def gelu_as_papers_have_it(x, cubic=0.044715):
         (lambda x: (jax.nn.gelu(x), x**3), {}, f"{PLAIN} in tf32 + bias"),
     ],
 )
-def test_gelu_is_taken_where_the_product_may_be_approximate(function, options, description, cuda):
+def test_gelu_is_taken_where_the_matmul_may_be_approximate(function, options, description, cuda):
     module = lowered(lambda a, b, c: function(a @ b + c), A, B, (6,))
     options = {"dot_strategy": "blas", "matmul_precision": "default"} | options
     assert list(map(str, offloaded(module, **options)[0])) == [description]
@@ -296,7 +296,7 @@ def test_tf32_is_used_unless_the_program_or_the_option_forbids_it(asked, option,
     assert ("TENSOR_CORE" in gpu.libraries["cudnn"].graphs[0].barred) == exact
 
 
-def test_only_large_products_go_to_a_library_unless_asked():
+def test_only_large_matmuls_go_to_a_library_unless_asked():
     small, large = lowered(jnp.matmul, A, B), lowered(jnp.matmul, (128, 128), (128, 128))
     counts = [
         len(offloaded(x, dot_strategy=how)[0]) for x, how in ((small, "auto"), (large, "auto"), (large, "packed"))
@@ -307,7 +307,7 @@ def test_only_large_products_go_to_a_library_unless_asked():
 def test_very_many_or_tiny_matrices_are_left_to_a_generated_kernel(cuda):
     assert not offloaded(lowered(jnp.matmul, (9999, 6, 6), (9999, 6, 6)), dot_strategy="auto")[0]
     a, b = (View(F32, (n, 16, 16), (256, 16, 1)) for n in (65535, 65536))
-    assert [real_driver().accepts(Description(Kind.MATMUL, x, x, x)) for x in (a, b)] == [True, False]
+    assert [real_driver().accepts(ProblemDescription(ProblemKind.MATMUL, x, x, x)) for x in (a, b)] == [True, False]
 
 
 def test_a_convolution_in_a_loop_is_a_node_of_its_graph(cuda):
@@ -317,7 +317,7 @@ def test_a_convolution_in_a_loop_is_a_node_of_its_graph(cuda):
     check(lowered(lambda x, w: lax.fori_loop(0, 9, lambda i, x: trip(x, w), x), X, (3, 2, 4, 4)), "cuda")
 
 
-def test_a_product_in_a_loop_is_a_node_of_its_graph(cuda):
+def test_a_matmul_in_a_loop_is_a_node_of_its_graph(cuda):
     module = lowered(lambda x, w, b: lax.fori_loop(0, 19, lambda i, x: relu(x @ w + b) % 3, x), A, (8, 8), (8,))
     check(module, "cuda-sim")
     check(module, "cuda")
@@ -349,19 +349,19 @@ def random_convolution(random):
         [random.randint(1, 5), *random.choices([1, 1, 2, 3], k=3), *random.choices(range(-1, 4), k=2)]
         for _ in range(rank)
     ]
-    size, stride, spread, dilation, low, high = zip(*axes)
-    spread, stride = random.choice([(spread, [1] * rank), ([1] * rank, stride)])
+    size, stride, lhs_dilation, dilation, low, high = zip(*axes)
+    lhs_dilation, stride = random.choice([(lhs_dilation, [1] * rank), ([1] * rank, stride)])
     lengths = [(n - 1) * d + random.randint(3, 6) for n, d in zip(size, dilation)]
     points = [
         ((n - 1) * g + lo + hi - (k - 1) * d) // s + 1
-        for n, g, lo, hi, k, d, s in zip(lengths, spread, low, high, size, dilation, stride)
+        for n, g, lo, hi, k, d, s in zip(lengths, lhs_dilation, low, high, size, dilation, stride)
     ]
     leading = [(2 * groups, 3) if by_batch else (2, 3 * groups), (3, 4 * groups), (2, 4 * groups)]
     x, w, y = (
         str([dict(zip(names + "01", (*first, *rest)))[c] for c in label])
         for names, first, rest, label in zip(("bf", "io", "bf"), leading, (lengths, size, points), labels)
     )
-    fields = {"size": size, "stride": stride, "lhs_dilate": spread, "rhs_dilate": dilation}
+    fields = {"size": size, "stride": stride, "lhs_dilate": lhs_dilation, "rhs_dilate": dilation}
     fields |= {"pad": [f"{a}_{b}" for a, b in zip(low, high)], "rhs_reversal": random.choices([0, 1], k=rank)}
     window = " ".join(f"{name}={'x'.join(map(str, values))}" for name, values in fields.items())
     return f"""x = f32{x} parameter(0); w = f32{w} parameter(1)
@@ -456,11 +456,11 @@ def test_a_failure_that_is_no_refusal_is_reported(gpu):
 
 @pytest.mark.parametrize("autotune", [False, True])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16, np.float64])
-def test_the_libraries_take_the_products_of_a_network(dtype, autotune, cuda):
+def test_the_libraries_take_the_matmuls_of_a_network(dtype, autotune, cuda):
     with jax.enable_x64():
         dots = lowered(with_gradients(jnp.matmul), (2, 32, 48), (2, 48, 16), dtype=dtype)
         convolutions = lowered(with_gradients(conv), (2, 6, 6, 8), (3, 3, 8, 8), dtype=dtype)
     for module in (dots, convolutions):
         found = offloaded(module, autotune=autotune, matmul_precision="default")[0]
         assert len(found) == 3 and all(map(real_driver().accepts, found))
-        check(module, "cuda", spread=1, autotune=autotune)
+        check(module, "cuda", magnitude=1, autotune=autotune)

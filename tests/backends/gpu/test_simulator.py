@@ -9,11 +9,11 @@ import pytest
 from support.gpu_programs import CASES, check, code_for, simulator, strategies_in
 
 import hlow
-from hlow.backends.gpu.dialects import dialect_of
+from hlow.backends.gpu.dialects.select import dialect_of
 from hlow.backends.gpu.emitters import reduction, strategy
 from hlow.backends.gpu.emitters.atomics import combine_atomically
-from hlow.backends.gpu.emitters.signature import Parameter, Signature
-from hlow.backends.gpu.runtime.driver import Memory
+from hlow.backends.gpu.emitters.signature import KernelParameter, KernelSignature
+from hlow.backends.gpu.runtime.driver import DeviceMemory
 from hlow.backends.gpu.simulator.thread import SimulatedThread
 from hlow.backends.gpu.targets import GFX942, SM_80
 from hlow.codegen.arrays import Buffer
@@ -41,11 +41,11 @@ def run(body, gpu=SM_80, blocks=1):
     """The array that `body(thread, array)` leaves, having started as 0, 1, 2..."""
     driver = simulator(gpu)
     thread = emitted(body, driver.target, driver.dialect, blocks)
-    buffers = (Parameter("the array", ARRAY.nbytes, True),)
-    signature = Signature("planted", THREADS, (blocks, 1), buffers, tuple(thread.shared_sizes))
+    buffers = (KernelParameter("the array", ARRAY.nbytes, True),)
+    signature = KernelSignature("planted", THREADS, (blocks, 1), buffers, tuple(thread.shared_sizes))
     (launch,) = driver.load(thread.k.unit.text(), [signature])
     array = np.arange(THREADS, dtype=np.int32)
-    memory = Memory.holding(driver, array)
+    memory = DeviceMemory.holding(driver, array)
     launch([memory.address], [])
     driver.download(array, memory.address)
     return array
@@ -110,7 +110,7 @@ def test_a_warp_barrier_orders_only_a_warp():
         run(lambda thread, array: exchange(thread, array, SimulatedThread.warp_barrier, 64))
 
 
-def test_counting_on_a_warp_to_run_in_step_is_reported():
+def test_counting_on_a_warp_to_run_in_lockstep_is_reported():
     """The results are right in both orders."""
     with pytest.raises(hlow.ExecutionError, match="races with thread"):
         run(lambda thread, array: exchange(thread, array, lambda _: thread.shuffle(array[thread.id], 1), 32))
@@ -230,7 +230,9 @@ def test_too_much_shared_memory_is_reported():
 def test_a_launch_that_cuda_would_refuse_is_reported(threads, grid, buffers, words):
     driver = simulator(SM_80)
     text = emitted(lambda *_: None, driver.target, driver.dialect).k.unit.text()
-    (launch,) = driver.load(text, [Signature("planted", threads, grid, (Parameter("", 0, False),) * buffers, ())])
+    (launch,) = driver.load(
+        text, [KernelSignature("planted", threads, grid, (KernelParameter("", 0, False),) * buffers, ())]
+    )
     with pytest.raises(hlow.ExecutionError, match=words):
         launch([0] * buffers, [])
 
@@ -239,7 +241,7 @@ def test_a_signal_stops_an_endless_loop_in_one_kernel():
     from jax import lax
 
     module = hlow.lower(lambda x: lax.while_loop(lambda x: x > 0, lambda x: x * x, x), np.float32(1))
-    assert strategies_in(code_for(str(module))) == ["resident loop"]
+    assert strategies_in(code_for(str(module))) == ["persistent loop"]
     endless = hlow.compile(module, "cuda-sim")
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()

@@ -1,4 +1,4 @@
-"""The `cuda` and `cuda-sim` devices."""
+"""The back end of the `cuda` and `cuda-sim` devices: compile a program, load it on a driver, and pass it arrays."""
 
 from __future__ import annotations
 
@@ -11,16 +11,18 @@ from typing import Any
 
 from hlow.backends.backend import Backend, Compiled, Runner
 from hlow.backends.compilation import Compilation
-from hlow.backends.gpu import cuda, pipeline
-from hlow.backends.gpu.dialects import ALIGNMENT
+from hlow.backends.gpu import pipeline
+from hlow.backends.gpu.cuda.device import device_count
+from hlow.backends.gpu.cuda.driver import Cuda
+from hlow.backends.gpu.dialects.thread import ALIGNMENT
 from hlow.backends.gpu.emitters.program import GpuCode
 from hlow.backends.gpu.passes.library_calls import as_program
 from hlow.backends.gpu.runtime import array, dlpack
-from hlow.backends.gpu.runtime.array import Array
-from hlow.backends.gpu.runtime.custom_calls import through_host
+from hlow.backends.gpu.runtime.array import Array, from_host
+from hlow.backends.gpu.runtime.custom_calls import library_call_on_host
 from hlow.backends.gpu.runtime.driver import Driver, HostArray, LibraryKernel
 from hlow.backends.gpu.runtime.executor import Executor
-from hlow.backends.gpu.simulator import Simulator
+from hlow.backends.gpu.simulator.driver import Simulator
 from hlow.backends.gpu.targets import SM_80
 from hlow.errors import DeviceError
 from hlow.ir import Dims, Module, Node, Op, Shape, build, make
@@ -37,7 +39,7 @@ class Gpus(Backend):
 
     def devices(self) -> list[str]:
         try:
-            return [*[f"cuda:{number}" for number in range(cuda.device_count())], Simulator.name]
+            return [*[f"cuda:{number}" for number in range(device_count())], Simulator.name]
         except DeviceError:
             return [Simulator.name]
 
@@ -45,7 +47,7 @@ class Gpus(Backend):
         with self._lock:
             if device not in self._drivers:
                 is_simulated = device == Simulator.name
-                self._drivers[device] = Simulator() if is_simulated else cuda.Cuda(int(device.partition(":")[2]))
+                self._drivers[device] = Simulator() if is_simulated else Cuda(int(device.partition(":")[2]))
             return self._drivers[device]
 
     def generate(self, compilation: Compilation) -> GpuCode:
@@ -57,7 +59,9 @@ class Gpus(Backend):
         return load(self.driver_of(compilation.host.device), compilation)
 
     def put(self, array: HostArray, device: str) -> Array:
-        return _uploaded(self.driver_of(device), array)
+        driver = self.driver_of(device)
+        with driver.current():
+            return from_host(driver, array)
 
     def waiter(self, device: str) -> tuple[int, int] | None:
         return self.driver_of(device).waiter()
@@ -81,15 +85,16 @@ def load(driver: Driver, compilation: Compilation) -> Compiled:
     inputs, outputs = compilation.signature
     run = functools.partial(_run, executor, outputs, compilation.donated)
     wanted = [(driver.name, x.dtype.numpy, x.dims) for x in inputs]
-    return Compiled(run, functools.partial(_with_shortcut, run, wanted))
+    return Compiled(run, functools.partial(_with_fast_path, run, wanted))
 
 
 class _LibraryKernels:
-    """What does each of one program's library calls. Each is planned once."""
+    """The kernel for each of one program's library calls. Each is planned once."""
 
     def __init__(self, driver: Driver, compilation: Compilation) -> None:
-        self._driver, self._options = driver, replace(compilation.options, dump="")
-        self.of = functools.cache(lambda call: driver.routine(call) or self._on_host(call))
+        self._driver = driver
+        self._options = replace(compilation.options, dump="")
+        self.of = functools.cache(lambda call: driver.library_kernel(call) or self._on_host(call))
         self.libraries = pipeline.VendorLibraries(driver.accepts, lambda call: self.of(call).workspace_bytes)
 
     def _on_host(self, call: Node) -> LibraryKernel:
@@ -97,16 +102,10 @@ class _LibraryKernels:
         from hlow.backends.cpu.backend import BACKEND as CPU
 
         run = CPU.compile(Compilation(Module("library_call", as_program(call)), self._options, HostServices())).run
-
-        def compute(inputs: Sequence[HostArray], outputs: Sequence[HostArray]) -> None:
-            for output, result in zip(outputs, run(*inputs), strict=True):
-                output[...] = result
-
-        shapes = [x.shape for x in call.operands], list(call.type.leaves())
-        return LibraryKernel(functools.partial(through_host, self._driver, *shapes, compute), is_capturable=False)
+        return LibraryKernel(library_call_on_host(self._driver, call, run), is_capturable=False)
 
 
-def _with_shortcut(run: Runner, wanted: list[tuple[Any, ...]], general: Runner) -> Runner:
+def _with_fast_path(run: Runner, wanted: list[tuple[Any, ...]], general: Runner) -> Runner:
     """Arrays that are on the device already, and are just what the program takes, need no more checks."""
 
     def call(*positional: Any, **named: Any) -> tuple[Any, ...]:
@@ -116,18 +115,13 @@ def _with_shortcut(run: Runner, wanted: list[tuple[Any, ...]], general: Runner) 
     return call
 
 
-def _uploaded(driver: Driver, value: HostArray) -> Array:
-    with driver.current():
-        return array.from_host(driver, value)
-
-
 def _run(executor: Executor, shapes: Sequence[Shape], donated: Collection[int], *arguments: Any) -> tuple[Array, ...]:
     driver, donations = executor.driver, executor.code.plan.donations
     with driver.current():
-        given = [x if isinstance(x, Array) else array.from_host(driver, x) for x in arguments]
+        given = [x if isinstance(x, Array) else from_host(driver, x) for x in arguments]
         inputs = [x if array.address_of(x) % ALIGNMENT == 0 else array.copy_of(x) for x in given]
         if donated:
-            _copy_what_is_shared(inputs, donated)
+            _copy_aliased_donations(inputs, donated)
         outputs = [
             array.reshaped(inputs[donations[i]], x) if i in donations else array.empty(driver, x)
             for i, x in enumerate(shapes)
@@ -140,7 +134,7 @@ def _run(executor: Executor, shapes: Sequence[Shape], donated: Collection[int], 
     return tuple(outputs)
 
 
-def _copy_what_is_shared(inputs: list[Array], donated: Collection[int]) -> None:
+def _copy_aliased_donations(inputs: list[Array], donated: Collection[int]) -> None:
     """Kernels overwrite only memory that is hlow's own and is no other argument's."""
     times = Counter(map(array.address_of, inputs))
     for i in donated:
@@ -174,9 +168,8 @@ def _gatherer(driver: Driver, span: Shape, dims: Dims, strides: Dims, first: int
         }
         return [make(Op.GATHER, x, offsets, index_vector_dim=len(dims), **axes)]
 
-    return load(
-        driver, Compilation(Module("strided", build.trace("strided", [span], gather)), Options(), HostServices())
-    ).run
+    module = Module("strided", build.trace("strided", [span], gather))
+    return load(driver, Compilation(module, Options(), HostServices())).run
 
 
 BACKEND = Gpus()

@@ -1,19 +1,20 @@
-"""A product as a library sees it: plain data, with no trace of the instructions that it came from."""
+"""A GEMM or a convolution, with its epilogue, as a library sees it. In XLA: GemmConfig and GpuConvConfig.
+
+It is plain data, with no trace of the instructions that it came from.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from hlow.ir import Dims, DType, Node, Op, Shape, TupleShape, build, make
-from hlow.ir.dtypes import F32
-from hlow.ir.shapes import inverse_permutation, strides_of
+from hlow.ir import Dims, DType, Node, Shape
+from hlow.ir.shapes import strides_of
 
 
-class Kind(StrEnum):
+class ProblemKind(StrEnum):
     """A convolution's arrays are x[n, c, ...], w[k, c / groups, ...] and y[n, k, ...]. It does not flip w."""
 
     MATMUL = "matmul"  # [batch, rows, columns], from [batch, rows, depth] and [batch, depth, columns]
@@ -42,7 +43,7 @@ class View(NamedTuple):
         return f"{Shape(self.dtype, self.dims)}/({','.join(map(str, self.strides))})"
 
 
-class Sliding(NamedTuple):
+class SpatialAxis(NamedTuple):
     """How a filter moves along one axis of x, which has zeros `before` and `after` it."""
 
     before: int
@@ -52,28 +53,28 @@ class Sliding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Description:
-    """`activation(alpha * product + beta * side + bias)`, rounded once.
+class ProblemDescription:
+    """`activation(alpha * (lhs x rhs) + beta * side + bias)`, rounded once, where x is the matmul or convolution.
 
     The side input and the bias have the result's type, and the side input has its layout.
     """
 
-    kind: Kind
+    kind: ProblemKind
     lhs: View
     rhs: View
     result: View
-    window: tuple[Sliding, ...] = ()
+    window: tuple[SpatialAxis, ...] = ()
     alpha: float = 1.0
     beta: float = 0.0  # 0 if there is no side input
     has_bias: bool = False
     activation: str = ""  # or "relu", or "gelu" in its tanh form
     may_use_tf32: bool = False
-    is_tuned: bool = False  # whether the library's algorithms are timed, or its first choice is taken
+    is_tuned: bool = False  # whether the library's algorithms are autotuned, or its first choice is taken
 
     @property
     def bias_axis(self) -> int:
         """Columns or features: the axis along which the result is contiguous."""
-        return 2 if self.kind is Kind.MATMUL else 1
+        return 2 if self.kind is ProblemKind.MATMUL else 1
 
     @property
     def arrays(self) -> dict[str, View]:
@@ -85,70 +86,18 @@ class Description:
         return {"lhs": self.lhs, "rhs": self.rhs, **side, **bias, "result": self.result}
 
     def __str__(self) -> str:
-        text = f"{self.alpha} * " * (self.alpha != 1) + f"{self.lhs} x {self.rhs}"
-        text += "".join(f" {tuple(axis)}" for axis in self.window) + " in tf32" * self.may_use_tf32
-        text += f" + {self.beta} * side" * bool(self.beta) + " + bias" * self.has_bias
+        text = f"{self.lhs} x {self.rhs}" + "".join(f" {tuple(axis)}" for axis in self.window)
+        if self.alpha != 1:
+            text = f"{self.alpha} * {text}"
+        if self.may_use_tf32:
+            text += " in tf32"
+        if self.beta:
+            text += f" + {self.beta} * side"
+        if self.has_bias:
+            text += " + bias"
         text = f"{self.activation}({text})" if self.activation else text
         return text if self.result.dtype is self.lhs.dtype else f"{text} as {self.result.dtype}"
 
 
-def description_of(routine: Node) -> Description | None:
-    return next((x for x in routine.attrs["options"] if isinstance(x, Description)), None)
-
-
-class Move(NamedTuple):
-    """A transpose, and then a reshape."""
-
-    order: Dims
-    dims: Dims
-
-    def apply(self, x: Node) -> Node:
-        return build.reshape(build.transpose(x, self.order), self.dims)
-
-    def undo(self, x: Node, dims: Dims) -> Node:
-        return build.transpose(build.reshape(x, [dims[d] for d in self.order]), inverse_permutation(self.order))
-
-
-@dataclass(frozen=True)
-class Offer:
-    """A library call that could stand for some instructions, of which only the last is used by any other."""
-
-    description: Description
-    covered: tuple[Node, ...]
-    operands: tuple[tuple[Node, Callable[[Node], Node]], ...]  # an instruction, and how to lay it out for the library
-    stored: Dims  # the result's axes, as they lie in memory
-    moves: tuple[Move, ...]  # from that to the last instruction's result
-
-    def described(self, **changes: Any) -> Offer:
-        return replace(self, description=replace(self.description, **changes))
-
-    def widened(self) -> Offer:
-        """A product of narrow floats as one of f32. TF32 holds them exactly."""
-
-        def wide(lay_out: Callable[[Node], Node]) -> Callable[[Node], Node]:
-            return lambda x: build.convert(lay_out(x), F32)
-
-        lhs, rhs = (view._replace(dtype=F32) for view in (self.description.lhs, self.description.rhs))
-        operands = tuple((x, wide(lay_out)) for x, lay_out in self.operands)
-        return replace(self, operands=operands).described(lhs=lhs, rhs=rhs, may_use_tf32=True)
-
-    def as_stored(self, x: Node) -> Node:
-        """An array like the last instruction's result, laid out like the library's."""
-        for move, dims in reversed(list(zip(self.moves, [self.stored, *[move.dims for move in self.moves]]))):
-            x = move.undo(x, dims)
-        return x
-
-    def built(self, renewed: Callable[[Node], Node]) -> Node:
-        product, described = self.covered[0], self.description
-        routine = make(
-            Op.LIBRARY_CALL,
-            *[lay_out(renewed(x)) for x, lay_out in self.operands],
-            shape=TupleShape((Shape(described.result.dtype, self.stored),)),
-            origin=product.origin,
-            name=described.kind.value,
-            options=(described,),
-        )
-        result = build.element(routine, 0)
-        for move in self.moves:
-            result = move.apply(result)
-        return result
+def description_of(call: Node) -> ProblemDescription | None:
+    return next((x for x in call.attrs["options"] if isinstance(x, ProblemDescription)), None)

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hlow.backends.compilation import Compilation
-from hlow.backends.gpu.descriptions import Description
-from hlow.backends.gpu.dialects import Thread
+from hlow.backends.gpu.descriptions import ProblemDescription
+from hlow.backends.gpu.dialects.thread import Thread
 from hlow.backends.gpu.emitters.program import GpuCode
 from hlow.backends.gpu.passes.custom_call_layouts import in_declared_layouts
 from hlow.backends.gpu.passes.expanders import GPU_EXPANDERS
 from hlow.backends.gpu.passes.fusion_merging import merge_fusions
 from hlow.backends.gpu.passes.library_calls import suited_to_libraries
-from hlow.backends.gpu.passes.offload import Offload
+from hlow.backends.gpu.passes.offload.rewriter import Offload
 from hlow.backends.gpu.targets import Gpu
 from hlow.ir import Node
 from hlow.passes.dots.lowering import lower_dots
@@ -29,7 +29,7 @@ from hlow.system.progress import stage
 class VendorLibraries(NamedTuple):
     """What the compiler asks of a device's libraries, such as cuBLASLt and cuDNN."""
 
-    accepts: Callable[[Description], bool]  # whether they can compute a GEMM or a convolution
+    accepts: Callable[[ProblemDescription], bool]  # whether they can compute a GEMM or a convolution
     workspace_bytes: Callable[[Node], int] = lambda _: 0  # that a library call needs
 
 
@@ -43,13 +43,13 @@ def passes(compilation: Compilation, target: Gpu, libraries: VendorLibraries) ->
         Pass("suit-libraries", suited_to_libraries),
         Pass("expand", lambda x: expand(x, GPU_EXPANDERS)),
         # While complex numbers are whole, as cuBLASLt takes them.
-        Pass("offload-complex", offload.complex_products),
+        Pass("offload-complex", offload.rewrite_complex),
         # After the expanders, which may use complex numbers.
         Pass("split-complex", split_complex),
         # Algebraic simplification, constant folding, CSE, DCE and LICM.
         Pass("simplify", simplify, is_idempotent=True),
-        # Once transposes and constants have settled.
-        Pass("offload", offload.real_products),
+        # The GEMM rewriter and epilogue fusion, once transposes and constants have settled.
+        Pass("offload", offload.rewrite_real),
         # What no library took.
         Pass("lower-dots", lambda x: lower_dots(x, target, options)),
         Pass("simplify", simplify, is_idempotent=True),

@@ -1,4 +1,4 @@
-"""The GPUs that hlow compiles for."""
+"""The GPUs that hlow compiles for, and their hardware limits. In XLA: DeviceDescription."""
 
 from __future__ import annotations
 

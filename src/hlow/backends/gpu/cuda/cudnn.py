@@ -4,25 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hlow.backends.gpu.cuda import api
-from hlow.backends.gpu.descriptions import Description, Kind
+from hlow.backends.gpu.cuda.device import CudaDevice
+from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind
 from hlow.backends.gpu.runtime.driver import LibraryKernel
+from hlow.backends.gpu.tuning import CONVOLUTION_WORKSPACE_BYTES
 from hlow.ir.dtypes import BF16, F16, F32, F64
 
-if TYPE_CHECKING:
-    from hlow.backends.gpu.cuda.driver import Cuda
-
 _DATA_TYPES = {F16: "HALF", BF16: "BFLOAT16", F32: "FLOAT", F64: "DOUBLE"}
-_METHODS = {Kind.FORWARD: "conv_fprop", Kind.INPUT_GRADIENT: "conv_dgrad", Kind.FILTER_GRADIENT: "conv_wgrad"}
-# The last two spread a NaN to results that do not depend on it.
+_METHODS = {
+    ProblemKind.FORWARD: "conv_fprop",
+    ProblemKind.INPUT_GRADIENT: "conv_dgrad",
+    ProblemKind.FILTER_GRADIENT: "conv_wgrad",
+}
+# The last two propagate a NaN to results that do not depend on it.
 _BARRED = ("NONDETERMINISTIC", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD")
-_MOST_WORKSPACE = 1 << 28
 
 
-def algorithms(driver: Cuda, handle: Any, description: Description) -> Iterator[LibraryKernel]:
-    """The ways that cuDNN has, best first. Each is built only when it is asked for."""
+def algorithms(device: CudaDevice, handle: Any, description: ProblemDescription) -> Iterator[LibraryKernel]:
+    """cuDNN's execution plans, best first. Each is built only when it is asked for."""
     if description.alpha != 1 or description.beta not in (0, 1) or description.activation == "gelu":
         return
     cudnn = api.library("cudnn")
@@ -33,7 +35,7 @@ def algorithms(driver: Cuda, handle: Any, description: Description) -> Iterator[
         return
 
     def run(plan: int, addresses: Sequence[int]) -> None:
-        cudnn.set_stream(handle, driver.queue)
+        cudnn.set_stream(handle, device.queue)
         graph.execute_plan_at_index(dict(zip(tensors, addresses)), addresses[-1], plan, handle)
 
     for plan in range(graph.get_execution_plan_count()):
@@ -44,21 +46,22 @@ def algorithms(driver: Cuda, handle: Any, description: Description) -> Iterator[
         yield LibraryKernel(partial(run, plan), graph.get_workspace_size_plan_at_index(plan))
 
 
-def _plan(graph: Any, description: Description) -> None:
+def _plan(graph: Any, description: ProblemDescription) -> None:
     cudnn = api.library("cudnn")
     graph.validate()
     graph.build_operation_graph()
     # The engines of last resort are slower than a good one and a kernel for the epilogue.
     is_fused = description.beta or description.has_bias or description.activation
     graph.create_execution_plans([cudnn.heur_mode.A] if is_fused else [cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-    barred = [*_BARRED, *["TENSOR_CORE"] * (description.lhs.dtype is F32 and not description.may_use_tf32)]
+    needs_full_f32 = description.lhs.dtype is F32 and not description.may_use_tf32
+    barred = [*_BARRED, "TENSOR_CORE"] if needs_full_f32 else _BARRED
     graph.deselect_numeric_notes([getattr(cudnn.numerical_note, name) for name in barred])
-    graph.deselect_workspace_greater_than(_MOST_WORKSPACE)
+    graph.deselect_workspace_greater_than(CONVOLUTION_WORKSPACE_BYTES)
     if is_fused and not description.is_tuned:
         graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])  # each is a run of a C++ compiler
 
 
-def _graph(handle: Any, description: Description) -> tuple[Any, list[Any]]:
+def _graph(handle: Any, description: ProblemDescription) -> tuple[Any, list[Any]]:
     """The graph, and its tensors in the order of the description's arrays."""
     cudnn = api.library("cudnn")
     types = {dtype: getattr(cudnn.data_type, name) for dtype, name in _DATA_TYPES.items()}

@@ -11,66 +11,68 @@ import numpy as np
 
 from hlow.backends.gpu.cuda import api
 from hlow.backends.gpu.runtime.driver import Driver
+from hlow.backends.gpu.tuning import BATCHED_SOLVER_SIZE
 from hlow.indexing.rounding import round_up
 from hlow.ir import Shape
 from hlow.ir.dtypes import C64, C128, F32, F64, S32
 from hlow.ir.library_calls import LibraryCall
 
 _PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
-_SMALL = 128  # rows or columns, up to which a batch goes in one call where the libraries have one
 
 
 class Factorisation:
-    """A routine of `recipes.routines`. The method of its name takes the addresses of one item of the batch."""
+    """One `LibraryCall`. The method of its name takes the addresses of one item of the batch."""
 
-    def __init__(self, driver: Driver, handle_of: Callable[[str], int], routine: LibraryCall) -> None:
-        self.driver, self.routine, self.has = driver, routine, routine.options.__contains__
+    def __init__(self, driver: Driver, handle_of: Callable[[str], int], call: LibraryCall) -> None:
+        self.driver, self.call = driver, call
+        self.has = call.options.__contains__
         self.blas_handle = handle_of("cublas")
-        self.solver_handle = 0 if routine.name == "triangular_solve" else handle_of("cusolverDn")
+        self.solver_handle = 0 if call.name == "triangular_solve" else handle_of("cusolverDn")
         self.blas, self.solver = api.library("cublas"), api.library("cusolverDn")
         self.blas.set_stream(self.blas_handle, driver.stream)
         if self.solver_handle:
             self.solver.set_stream(self.solver_handle, driver.stream)
-        self.m, self.n, self.k, self.p, self.q = routine.sizes.values()
-        self.prefix, is_complex = _PREFIXES[routine.dtype], routine.dtype.is_complex
+        self.m, self.n, self.k, self.p, self.q = call.sizes.values()
+        self.prefix, is_complex = _PREFIXES[call.dtype], call.dtype.is_complex
         self.orthogonal, self.symmetric = ("un", "he") if is_complex else ("or", "sy")
         self.side = self.blas.SideMode["LEFT" if self.has("left") else "RIGHT"]
         self.triangle = self.blas.FillMode["LOWER" if self.has("lower") else "UPPER"]
         self.adjoint = self.blas.Operation["C" if is_complex else "T"]
         plain = self.blas.Operation["T" if self.has("transpose") else "N"]
         self.operation = self.adjoint if self.has("adjoint") else plain
-        self.one, self.zero = (np.array(x, routine.dtype.numpy) for x in (1, 0))
-        self.shapes = {"info": Shape(S32)} | routine.operands | routine.results  # cuSOLVER always wants an `info`
-        is_batchable = routine.name in ("cholesky", "triangular_solve") or (routine.name == "lu" and self.m == self.n)
-        self.is_batched = is_batchable and routine.batch > 1 and max(self.m, self.n) <= _SMALL
+        self.one, self.zero = (np.array(x, call.dtype.numpy) for x in (1, 0))
+        self.shapes = {"info": Shape(S32)} | call.operands | call.results  # cuSOLVER always wants an `info`
+        is_batchable = call.name in ("cholesky", "triangular_solve") or (call.name == "lu" and self.m == self.n)
+        self.is_batched = is_batchable and call.batch > 1 and max(self.m, self.n) <= BATCHED_SOLVER_SIZE
         self._unused = 0  # where the rest of the workspace starts
         self._is_measuring = False
 
     def measure(self) -> int:
-        """The bytes of workspace, found by going through the steps for one item, and queueing nothing."""
+        """The bytes of workspace, found by a dry run on one item."""
         self._is_measuring, self._unused = True, 0
-        self._each(self._arrays(dict.fromkeys(self.routine.operands, 0), dict.fromkeys(self.routine.results, 0)), 1)
+        self._each(self._arrays(dict.fromkeys(self.call.operands, 0), dict.fromkeys(self.call.results, 0)), 1)
         self._is_measuring = False
         return self._unused
 
     def __call__(self, addresses: Sequence[int]) -> None:
-        routine, self._unused = self.routine, addresses[-1]
-        given = dict(zip(routine.operands, addresses))
-        arrays = self._arrays(given, dict(zip(routine.results, addresses[len(given) :])))
+        call, self._unused = self.call, addresses[-1]
+        given = dict(zip(call.operands, addresses))
+        arrays = self._arrays(given, dict(zip(call.results, addresses[len(given) :])))
         for name, address in arrays.items():
             if name not in given:
-                self.driver.zero(address, routine.batch * self.shapes[name].nbytes)  # some options leave it unwritten
+                self.driver.zero(address, call.batch * self.shapes[name].nbytes)  # some options leave it unwritten
             elif address != given[name]:
-                self.driver.copy(address, given[name], routine.batch * self.shapes[name].nbytes)
-        self._each(arrays, routine.batch)
+                self.driver.copy(address, given[name], call.batch * self.shapes[name].nbytes)
+        self._each(arrays, call.batch)
 
     def _arrays(self, given: dict[str, int], results: dict[str, int]) -> dict[str, int]:
         """Where the library finds each array. cuSOLVER may overwrite any operand, so it gets copies."""
-        known, batch = (results if self.solver_handle else given | results), self.routine.batch
+        known = results if self.solver_handle else given | results
+        batch = self.call.batch
         return known | {x: self._take(batch * shape.nbytes) for x, shape in self.shapes.items() if x not in known}
 
     def _each(self, arrays: dict[str, int], count: int) -> None:
-        start, method = self._unused, getattr(self, self.routine.name)
+        start, method = self._unused, getattr(self, self.call.name)
         for i in range(1 if self.is_batched else count):
             self._unused = start
             method(**{name: address + i * self.shapes[name].nbytes for name, address in arrays.items()})
@@ -85,7 +87,7 @@ class Factorisation:
 
     def _table(self, first: int, name: str) -> int:
         """The address of the addresses of a batch's matrices."""
-        addresses = first + self.shapes[name].nbytes * np.arange(self.routine.batch, dtype=np.uint64)
+        addresses = first + self.shapes[name].nbytes * np.arange(self.call.batch, dtype=np.uint64)
         self._queue(self.driver.upload, table := self._take(addresses.nbytes), addresses)
         return table
 
@@ -100,7 +102,7 @@ class Factorisation:
         length = getattr(self.solver, f"{self.prefix}{name}_buffer_size")(self.solver_handle, *arguments)
         if length < 0:
             raise OverflowError("INVALID_SIZE: its workspace has too many elements to count in 32 bits")
-        return self._take(length * self.routine.dtype.itemsize), length
+        return self._take(length * self.call.dtype.itemsize), length
 
     def _solve(self, name: str, *arguments: int, info: int) -> None:
         self._solver(name, *arguments, *self._workspace(name, *arguments), info)
@@ -108,14 +110,14 @@ class Factorisation:
     def cholesky(self, a: int, info: int) -> None:
         lower, n = self.blas.FillMode.LOWER, self.n
         if self.is_batched:
-            self._solver("potrf_batched", lower, n, self._table(a, "a"), n, info, self.routine.batch)
+            self._solver("potrf_batched", lower, n, self._table(a, "a"), n, info, self.call.batch)
         else:
             self._solve("potrf", lower, n, a, n, info=info)
 
     def lu(self, a: int, pivots: int, info: int) -> None:
         m, n = self.m, self.n
         if self.is_batched:
-            self._blas("getrf_batched", n, self._table(a, "a"), n, pivots, info, self.routine.batch)
+            self._blas("getrf_batched", n, self._table(a, "a"), n, pivots, info, self.call.batch)
         else:
             self._solver("getrf", m, n, a, m, self._workspace("getrf", m, n, a, m)[0], pivots, info)
 
@@ -144,8 +146,9 @@ class Factorisation:
 
     def svd(self, a: int, s: int, u: int, vt: int, info: int) -> None:
         """By Jacobi's method, which alone takes wide matrices. It gives V, and wants room for U and V regardless."""
-        m, n, itemsize, vectors = self.m, self.n, self.routine.dtype.itemsize, self.has("vectors")
-        u, v = u if vectors else self._take(m * self.k * itemsize), self._take(n * max(self.k, self.q) * itemsize)
+        m, n, itemsize, vectors = self.m, self.n, self.call.dtype.itemsize, self.has("vectors")
+        u = u if vectors else self._take(m * self.k * itemsize)
+        v = self._take(n * max(self.k, self.q) * itemsize)
         arguments = int(vectors), int(not (vectors and self.has("full"))), m, n, a, m, s, u, m, v, n
         self._solver("gesvdj", *arguments, *self._workspace("gesvdj", *arguments, self._jacobi), info, self._jacobi)
         if vectors:
@@ -157,6 +160,6 @@ class Factorisation:
         problem = self.side, self.triangle, self.operation, diagonal, self.m, self.n, self.one.ctypes.data
         if self.is_batched:
             matrices = self._table(a, "a"), self.k, self._table(b, "b"), self.m
-            self._blas("trsm_batched", *problem, *matrices, self.routine.batch)
+            self._blas("trsm_batched", *problem, *matrices, self.call.batch)
         else:
             self._blas("trsm", *problem, a, self.k, b, self.m)

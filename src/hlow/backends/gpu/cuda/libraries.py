@@ -8,23 +8,20 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from hlow.backends.gpu.cuda import api, cublas_lt, cudnn, trials
-from hlow.backends.gpu.cuda.cufft import Transform
+from hlow.backends.gpu.cuda import api, autotuning, cublas_lt, cudnn
+from hlow.backends.gpu.cuda.cufft import FftPlan
 from hlow.backends.gpu.cuda.cusolver import Factorisation
-from hlow.backends.gpu.descriptions import Description, Kind, description_of
-from hlow.backends.gpu.runtime.driver import LibraryKernel, Work
+from hlow.backends.gpu.cuda.device import CudaDevice
+from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind, description_of
+from hlow.backends.gpu.runtime.commands import Work
+from hlow.backends.gpu.runtime.driver import LibraryKernel
+from hlow.backends.gpu.tuning import AUTOTUNE_ALGORITHMS, KEPT_FFT_PLANS
 from hlow.errors import DeviceError, ExecutionError, HlowError, Span
 from hlow.indexing.rounding import round_up
 from hlow.ir import Node, Shape
 from hlow.ir.library_calls import LibraryCall
-
-if TYPE_CHECKING:
-    from hlow.backends.gpu.cuda.driver import Cuda
-
-_MOST_TRIALS = 8
-_KEPT_PLANS = 64  # of cuFFT's, which hold device memory
 
 
 class _Library(NamedTuple):
@@ -44,16 +41,17 @@ _LIBRARIES = {
 
 
 class Libraries:
-    def __init__(self, driver: Cuda) -> None:
-        self.driver = driver
-        self.handle, self.product = functools.cache(_opened), functools.cache(self._product)
-        self._transform = functools.lru_cache(_KEPT_PLANS)(functools.partial(Transform, driver))
+    def __init__(self, device: CudaDevice) -> None:
+        self.device = device
+        self.handle = functools.cache(_opened)
+        self.algorithm_for = functools.cache(self._algorithm_for)
+        self._transform = functools.lru_cache(KEPT_FFT_PLANS)(functools.partial(FftPlan, device))
         self._lock = threading.Lock()  # a handle or a plan serves one call at a time
 
-    def routine(self, node: Node) -> LibraryKernel | None:
+    def kernel_for(self, node: Node) -> LibraryKernel | None:
         name = node.attrs["name"]
         if description := description_of(node):
-            chosen = self.product(description)
+            chosen = self.algorithm_for(description)
         else:
             with self._lock, _reported(name, node.span):
                 chosen = self._planned(node)
@@ -72,7 +70,7 @@ class Libraries:
                 transform = self._transform(*node.attrs["options"], node.attrs["sizes"], operand)
                 return _aligned(LibraryKernel(transform, transform.workspace_bytes))
             if hasattr(Factorisation, name):
-                factorisation = Factorisation(self.driver, self.handle, LibraryCall.of(node))
+                factorisation = Factorisation(self.device, self.handle, LibraryCall.of(node))
                 return _aligned(LibraryKernel(factorisation, factorisation.measure(), is_capturable=False))
         except Exception as error:
             if not api.is_refusal(error):
@@ -81,13 +79,13 @@ class Libraries:
             warnings.warn(f"NVIDIA's library refuses {refused}, so it runs on the host", RuntimeWarning, stacklevel=1)
         return None
 
-    def _product(self, description: Description) -> LibraryKernel | None:
-        name, family = ("cublasLt", cublas_lt) if description.kind is Kind.MATMUL else ("cudnn", cudnn)
+    def _algorithm_for(self, description: ProblemDescription) -> LibraryKernel | None:
+        name, family = ("cublasLt", cublas_lt) if description.kind is ProblemKind.MATMUL else ("cudnn", cudnn)
         with self._lock, _reported(description.kind, None):
             try:
-                found = family.algorithms(self.driver, self.handle(name), description)
-                candidates = list(map(_aligned, islice(found, _MOST_TRIALS if description.is_tuned else 1)))
-                return trials.best_of(self.driver, description, candidates)
+                found = family.algorithms(self.device, self.handle(name), description)
+                candidates = list(map(_aligned, islice(found, AUTOTUNE_ALGORITHMS if description.is_tuned else 1)))
+                return autotuning.best_of(self.device, description, candidates)
             except Exception as error:
                 if not api.is_refusal(error):
                     raise
@@ -96,7 +94,8 @@ class Libraries:
 
 def _opened(name: str) -> Any:
     """Load a library, check its version, and make its handle if it has one."""
-    library, cu = _LIBRARIES[name], f"cu{api.call('cuDriverGetVersion') // 1000}"
+    library = _LIBRARIES[name]
+    cu = f"cu{api.call('cuDriverGetVersion') // 1000}"
     wheels = f"nvidia-cudnn-frontend nvidia-cudnn-{cu}" if name == "cudnn" else f'"nvmath-python[{cu}]"'
     try:
         if name == "cudnn":
@@ -139,5 +138,5 @@ def _aligned(call: LibraryKernel) -> LibraryKernel:
         *arrays, workspace = addresses
         call.work([*arrays, round_up(workspace, api.WORKSPACE_ALIGNMENT)])
 
-    nbytes = call.workspace_bytes and call.workspace_bytes + api.WORKSPACE_ALIGNMENT
+    nbytes = call.workspace_bytes + api.WORKSPACE_ALIGNMENT if call.workspace_bytes else 0
     return LibraryKernel(work, nbytes, call.is_capturable)

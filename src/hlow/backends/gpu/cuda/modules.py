@@ -1,4 +1,4 @@
-"""PTX, compiled by the driver, and launches of its kernels."""
+"""CUDA modules: PTX, JIT-compiled by NVIDIA's driver, and launches of its kernels."""
 
 from __future__ import annotations
 
@@ -7,30 +7,29 @@ import functools
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hlow.backends.gpu.cuda.api import bindings, call
+from hlow.backends.gpu.cuda.device import CudaDevice
 from hlow.backends.gpu.runtime.driver import Function
 from hlow.errors import ExecutionError, HlowError, Span, UnsupportedError
-
-if TYPE_CHECKING:
-    from hlow.backends.gpu.cuda.driver import Cuda
 
 _LOG_BYTES = 1 << 13
 _STATIC_SHARED_BYTES = 48 << 10  # a kernel must ask to have more
 
 
-class Module:
+class CudaModule:
     """It is unloaded when the last of its functions is dropped."""
 
-    def __init__(self, driver: Cuda, ptx: str, span: Span | None) -> None:
-        self.driver, self.span, log = driver, span, bytearray(_LOG_BYTES)
+    def __init__(self, device: CudaDevice, ptx: str, span: Span | None) -> None:
+        self.device, self.span = device, span
+        log = bytearray(_LOG_BYTES)
         try:
             self.handle = _compiled(ptx.encode(errors="replace") + b"\0", log)
         except ExecutionError as error:
             said = log.partition(b"\0")[0].decode(errors="replace")
             raise UnsupportedError(f"the driver cannot compile the PTX: {error}\n{said}".strip(), span) from None
-        weakref.finalize(self, _unload, driver, self.handle).atexit = False
+        weakref.finalize(self, _unload, device, self.handle).atexit = False
 
     def kernel(self, name: str) -> Any:
         try:
@@ -47,7 +46,8 @@ class Module:
 
     def _launch(self, setup: Sequence[Any], addresses: Sequence[int], numbers: Sequence[int]) -> None:
         kinds = (ctypes.c_void_p,) * len(addresses) + (ctypes.c_int,) * len(numbers)
-        call("cuLaunchKernel", *setup, self.driver.queue, ((*addresses, *numbers), kinds) if kinds else 0, 0)
+        parameters = ((*addresses, *numbers), kinds) if kinds else 0
+        call("cuLaunchKernel", *setup, self.device.queue, parameters, 0)
 
 
 def _compiled(ptx: bytes, log: bytearray) -> Any:
@@ -59,7 +59,7 @@ def _compiled(ptx: bytes, log: bytearray) -> Any:
     return call("cuModuleLoadDataEx", ptx, 2, options, [log, len(log)])
 
 
-def _unload(driver: Cuda, module: Any) -> None:
-    with suppress(HlowError), driver.current():  # after a kernel's fault every call fails, and that has been reported
-        driver.wait()
+def _unload(device: CudaDevice, module: Any) -> None:
+    with suppress(HlowError), device.current():  # after a kernel's fault every call fails, and that has been reported
+        device.wait()
         call("cuModuleUnload", module)

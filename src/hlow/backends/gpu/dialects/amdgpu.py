@@ -1,4 +1,4 @@
-"""AMD's spellings."""
+"""The AMDGPU dialect: thread ids, barriers, shuffles and ballots as `llvm.amdgcn` intrinsics."""
 
 from __future__ import annotations
 

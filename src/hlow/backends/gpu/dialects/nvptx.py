@@ -1,4 +1,4 @@
-"""NVIDIA's spellings."""
+"""The NVPTX dialect: thread ids, barriers, shuffles and ballots as `llvm.nvvm` intrinsics."""
 
 from __future__ import annotations
 

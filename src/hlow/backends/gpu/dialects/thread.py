@@ -1,4 +1,4 @@
-"""The whole interface between the kernel emitters and a GPU."""
+"""The whole interface between the emitters and a GPU: ids, shared memory, barriers, warp shuffles and ballots."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class GpuPointer(Pointer):
         return self
 
     def _read(self, dtype: DType, lanes: int, text: str, *operands: Value) -> Value:
-        return super()._read(dtype, lanes, text + ", !invariant.load !{}" * self.readonly, *operands)
+        return super()._read(dtype, lanes, text + ", !invariant.load !{}" if self.readonly else text, *operands)
 
 
 class Thread(ABC):
@@ -55,16 +55,16 @@ class Thread(ABC):
         self.mask_type = DType.integer(self.warp_size, signed=False)
         self.shared_sizes: list[int] = []
         self.id = as_index(self._id("thread", "x", threads), 0, threads - 1)
-        self.block, self.group = (as_index(self._id("block", axis, n), 0, n - 1) for axis, n in zip("xy", grid))
+        self.block, self.block_y = (as_index(self._id("block", axis, n), 0, n - 1) for axis, n in zip("xy", grid))
 
     def buffer(self, nbytes: int, *, readonly: bool, is_exchanged: bool = False) -> Pointer:
         """The next parameter: global memory that no other parameter overlaps.
 
         If threads read what others have written there, say so: `noalias` lets LLVM move an access across a barrier.
         """
-        attributes = (
-            "noalias " * (not is_exchanged) + f"align {ALIGNMENT}" + f" dereferenceable({nbytes})" * bool(nbytes)
-        )
+        attributes = f"align {ALIGNMENT}" if is_exchanged else f"noalias align {ALIGNMENT}"
+        if nbytes:
+            attributes += f" dereferenceable({nbytes})"
         return GpuPointer.parameter(self.k, attributes, space=GLOBAL, readonly=readonly)
 
     def number(self) -> Value:
@@ -111,7 +111,7 @@ class Thread(ABC):
 
     @abstractmethod
     def warp_barrier(self) -> None:
-        """The same for the warp's other lanes. They do not run in step, and a shuffle orders no memory."""
+        """The same for the warp's other lanes. They do not run in lockstep, and a shuffle orders no memory."""
 
     @abstractmethod
     def ballot(self, vote: Value) -> Value:

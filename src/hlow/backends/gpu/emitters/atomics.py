@@ -1,4 +1,4 @@
-"""Combining a value into memory that other threads are combining into."""
+"""Atomic updates: a native read-modify-write where there is one, and else a compare-and-swap loop."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ def combine_atomically(thread: Thread, buffer: Buffer, offset: Index, op: Op, va
     k, dtype = thread.k, value.dtype
     if dtype.is_integer and dtype.bits >= 32 and op in _INTEGER_OPCODES:
         unsigned = op in (Op.MAXIMUM, Op.MINIMUM) and not dtype.is_signed
-        _read_modify_write(thread, "u" * unsigned + _INTEGER_OPCODES[op], buffer.address(offset), value)
+        opcode = f"u{_INTEGER_OPCODES[op]}" if unsigned else _INTEGER_OPCODES[op]
+        _read_modify_write(thread, opcode, buffer.address(offset), value)
     elif not (dtype.is_float and op is Op.ADD and thread.has_atomic_add(dtype)):
         _compare_and_swap(thread, buffer, offset, op, value)
     elif dtype is F32 and thread.flushes_atomic_sums:
@@ -51,7 +52,8 @@ def _read_modify_write(thread: Thread, opcode: str, address: Pointer, value: Val
 def _compare_and_swap(thread: Thread, buffer: Buffer, offset: Index, op: Op, value: Value) -> None:
     """A narrow element is changed within its enclosing word, which is why buffers are padded to four bytes."""
     k, dtype = thread.k, buffer.shape.dtype
-    word, bits = U64 if dtype.itemsize == 8 else U32, DType.integer(8 * dtype.itemsize, signed=False)
+    word = U64 if dtype.itemsize == 8 else U32
+    bits = DType.integer(8 * dtype.itemsize, signed=False)
     count = word.itemsize // dtype.itemsize
     address = _atomic(buffer.pointer.at(value_of(k, offset // count), word), word)
     shift = value_of(k, offset % count * bits.bits).cast(word)

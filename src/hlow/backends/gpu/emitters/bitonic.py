@@ -1,8 +1,8 @@
-"""The bitonic sort, for any comparator. Every exchange puts the lesser first, so a line needs no padding.
+"""Bitonic sort, for any comparator. Every compare-exchange puts the lesser first, so a line needs no padding.
 
 Level n merges runs into runs of 2^n: its first stage pairs each element with its mirror image in the run, and the
 others pair elements ever less far apart. Stages that stay within a tile run in shared memory, in one kernel.
-Each element carries the place that it came from, which breaks ties and so makes the sort stable.
+Each element carries its original index, which breaks ties and so makes the sort stable.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from hlow.backends.gpu.dialects import ALIGNMENT
+from hlow.backends.gpu.dialects.thread import ALIGNMENT
 from hlow.backends.gpu.emitters.orderings import ByOrigin, Ordering, Packed
 from hlow.backends.gpu.emitters.strategy import (
     Frame,
@@ -36,7 +36,7 @@ from hlow.llvm.values import Value
 
 
 class _Stage(NamedTuple):
-    distance: Value  # a pair's first place has this bit clear
+    distance: Value  # a pair's first index has this bit clear
     mask: Value  # and its second differs by these bits
 
 
@@ -45,7 +45,8 @@ def strategy(job: Job, ordering: Ordering) -> Strategy:
     levels, tile_levels = (power_above(n).bit_length() - 1 for n in (ordering.length, network.tile))
     if levels <= tile_levels:
         return Strategy("bitonic sort", [network.in_tiles(is_first=True, is_last=True)])
-    phases, across = [network.in_tiles(is_first=True, is_last=False)], network.across_tiles()
+    phases = [network.in_tiles(is_first=True, is_last=False)]
+    across = network.across_tiles()
     finishing = network.in_tiles(is_first=False, is_last=False)
     for level in range(tile_levels + 1, levels + 1):
         for distance in (1 << n for n in reversed(range(tile_levels, level))):
@@ -58,7 +59,8 @@ def strategy(job: Job, ordering: Ordering) -> Strategy:
 
 class _Network:
     def __init__(self, job: Job, ordering: ByOrigin) -> None:
-        self.job, self.ordering, sizes = job, ordering, [dtype.itemsize for dtype in ordering.dtypes]
+        self.job, self.ordering = job, ordering
+        sizes = [dtype.itemsize for dtype in ordering.dtypes]
         room = power_below((job.target.shared_bytes - ALIGNMENT * len(sizes)) // sum(sizes))
         self.tile = max(2, min(power_above(ordering.length), job.tuning.sort_tile, room))
         self.lines = min(max(1, min(2 * job.tuning.threads, room) // self.tile), ordering.lines)  # to a block
@@ -100,7 +102,7 @@ class _Network:
 
     @contextmanager
     def _cells(self, frame: Frame, top: Index, left: Index, length: int) -> Iterator[tuple[MultiIndex, Index, Index]]:
-        """Visit a tile: each cell's place in it, its line, and its place in that. Ends with a barrier."""
+        """Visit a tile: each cell's index in it, its line, and its index in that. Ends with a barrier."""
         k, thread = frame.k, frame.thread
         with striding(k, thread.id, self.lines * self.tile, thread.threads) as cell:
             at = delinearize(cell, (self.lines, self.tile))

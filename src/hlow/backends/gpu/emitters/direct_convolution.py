@@ -1,4 +1,4 @@
-"""Thin convolutions with short sums, such as depthwise ones: a thread sums the taps of a few neighbouring results."""
+"""Direct convolution, for thin ones such as depthwise: a thread sums the taps of a few neighbouring results."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ def _emit(conv: Convolution, frame: Frame, offset: Index) -> None:
     k, dtype, axes, at = frame.k, conv.accumulator, conv.axes, delinearize(offset, conv.node.dims)
     feature, total = at[axes.output_feature], k.variable(k.constant(0, dtype, lanes_of(offset)))
     with ExitStack() as loops:
-        steps = [loops.enter_context(counting(k, 0, conv.kernel.dims[d])) for d in conv.step_axes]
-        tap = (*steps[: axes.kernel_output], feature, *steps[axes.kernel_output :])
+        reduced = [loops.enter_context(counting(k, 0, conv.kernel.dims[d])) for d in conv.step_axes]
+        tap = (*reduced[: axes.kernel_output], feature, *reduced[axes.kernel_output :])
         x = k.constant(0, dtype)
         if choice := input_element(conv, conv.input_index(at, tap, feature // conv.columns)):
             x = k.select(holds(k, choice.bounds), convert(frame.element(conv.input, choice.at), dtype), x)

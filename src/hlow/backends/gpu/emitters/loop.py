@@ -1,4 +1,4 @@
-"""Loop fusions: a thread computes a few neighbouring elements of every result."""
+"""The loop emitter: a grid-stride loop, each thread on a vector of elements of every result. In XLA: LoopFusion."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ from collections.abc import Callable
 from hlow.analysis.heroes import hero_of
 from hlow.backends.gpu.emitters.coalescing import widest_lanes
 from hlow.backends.gpu.emitters.strategy import Frame, Job, Phase, Strategy, below, grid_stride, row_length
+from hlow.backends.gpu.tuning import BROADCAST_MIN_COPIES, ROW_BLOCK_THREADS
 from hlow.codegen.indices import lane_indices
 from hlow.indexing import Index
 from hlow.indexing.rounding import ceil_div, power_below
 from hlow.ir import Computation, Dims, Op
-
-_ROW_THREADS = range(96, 513)  # block sizes at which whole rows to a block still fill a multiprocessor
-_LEAST_COPIES = 8  # of a broadcast array, for it to be cheap to read element by element
 
 
 def strategy(job: Job) -> Strategy:
@@ -38,7 +36,8 @@ def over_elements(job: Job, dims: Dims, emit: Callable[[Frame, Index], None], di
             with frame.k.otherwise():
                 emit(frame, runs * lanes + lane_indices(left_over)[0])
 
-    threads = row // lanes if row % lanes == 0 and _suits_whole_rows(job, row // lanes) else 0
+    is_block_per_row = row % lanes == 0 and _suits_whole_rows(job, row // lanes)
+    threads = row // lanes if is_block_per_row else 0
     return grid_stride(job, ceil_div(size, lanes), emit_run, threads)
 
 
@@ -48,7 +47,7 @@ def _may_span_rows(fusion: Computation) -> bool:
     return not hero_of(fusion) and all(
         node.op.elementwise
         or node.op in (Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.RESHAPE, Op.IOTA)
-        or (node.op is Op.BROADCAST and node.operands[0].shape.size * _LEAST_COPIES <= size)
+        or (node.op is Op.BROADCAST and node.operands[0].shape.size * BROADCAST_MIN_COPIES <= size)
         for node in fusion.nodes
     )
 
@@ -56,4 +55,4 @@ def _may_span_rows(fusion: Computation) -> bool:
 def _suits_whole_rows(job: Job, threads: int) -> bool:
     """With a block to a row, a row that is broadcast needs no division, and each thread loads its part just once."""
     broadcasts_rows = any(x.op is Op.BROADCAST and len(x.dims) - 1 in x.attrs["dimensions"] for x in job.fusion.nodes)
-    return broadcasts_rows and threads in _ROW_THREADS and threads % job.target.warp_size == 0
+    return broadcasts_rows and threads in ROW_BLOCK_THREADS and threads % job.target.warp_size == 0

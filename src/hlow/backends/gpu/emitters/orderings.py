@@ -12,7 +12,7 @@ from hlow.indexing import Index
 from hlow.ir.dtypes import S32, U32, U64, DType
 from hlow.llvm.values import Value
 
-LONGEST = 1 << 30  # places in a line are s32
+LONGEST = 1 << 30  # indices in a line are s32
 
 
 class Ordering(ABC):
@@ -47,7 +47,7 @@ def key_type(bits: int) -> DType:
 
 
 class ByOrigin(Ordering):
-    """Another ordering, of which only the keys move, with the place that they came from. The rest is read last."""
+    """Another ordering, of which only the keys move, with their original index. The rest is read last."""
 
     def __init__(self, whole: Ordering) -> None:
         self.whole, self.lines, self.length, self.kept = whole, whole.lines, whole.length, whole.kept

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from hlow.analysis.heroes import hero_of
 from hlow.backends.code import Emitted
-from hlow.backends.gpu.dialects import ALIGNMENT, Thread, dialect_of
-from hlow.backends.gpu.emitters.resident import ResidentLoop
+from hlow.backends.gpu.dialects.select import dialect_of
+from hlow.backends.gpu.dialects.thread import ALIGNMENT, Thread
+from hlow.backends.gpu.emitters.persistent_loop import PersistentLoop
 from hlow.backends.gpu.emitters.select import computation_of, strategy_for
-from hlow.backends.gpu.emitters.signature import Parameter, Signature
+from hlow.backends.gpu.emitters.signature import KernelParameter, KernelSignature
 from hlow.backends.gpu.emitters.strategy import Frame, Phase, Strategy
 from hlow.backends.gpu.targets import Gpu
 from hlow.buffers import make_plan
@@ -26,7 +27,7 @@ from hlow.options import Options
 _MOST_ELEMENTS = 1 << 30  # for 32-bit indices; a ragged edge may count as far again
 
 
-class Kernels(NamedTuple):
+class KernelSequence(NamedTuple):
     """What runs one thunk. Each kernel takes the inputs that are no output, the outputs, and the scratch arrays."""
 
     strategy: Strategy
@@ -34,7 +35,7 @@ class Kernels(NamedTuple):
 
 
 class LoopKernel(NamedTuple):
-    """What runs a whole loop."""
+    """The persistent kernel that runs a whole loop."""
 
     number: int
     slices: list[Slice]  # its parameters
@@ -52,13 +53,15 @@ class GpuCode:
         dialect: type[Thread] | None = None,
         library_workspace: Callable[[Node], int] = lambda _: 0,
     ) -> None:
-        self._unit, self._options, self._dialect = Unit(target), options, dialect or dialect_of(target)
+        self._unit, self._options = Unit(target), options
+        self._dialect = dialect or dialect_of(target)
         self._library_workspace = library_workspace
         self._chosen: dict[Any, tuple[Node, Strategy]] = {}
-        self._emitted: dict[Any, Kernels] = {}
-        self.fused, self.target, self.signatures = fused, target, list[Signature]()
+        self._emitted: dict[Any, KernelSequence] = {}
+        self.fused, self.target = fused, target
+        self.signatures: list[KernelSignature] = []
         self.plan = make_plan(fused, self._workspace, donated)
-        self.kernels: dict[Thunk, Kernels] = {}
+        self.kernels: dict[Thunk, KernelSequence] = {}
         self.loops: dict[Thunk, LoopKernel] = {}
         self._generate(self.plan.thunks)
 
@@ -71,7 +74,8 @@ class GpuCode:
         for thunk, (strategy, launches) in self.kernels.items():
             found[thunk] = Emitted(strategy.name, [f"@{self.signatures[n].name}" for n in dict(launches)])
         for loop, kernel in self.loops.items():
-            found |= dict.fromkeys(walk([loop]), Emitted("resident loop", [f"@{self.signatures[kernel.number].name}"]))
+            emitted = Emitted("persistent loop", [f"@{self.signatures[kernel.number].name}"])
+            found |= dict.fromkeys(walk([loop]), emitted)
         return found
 
     def _choose(self, node: Node) -> tuple[Node, Strategy]:
@@ -81,8 +85,8 @@ class GpuCode:
         return self._chosen[node.attrs_key]
 
     def _workspace(self, node: Node) -> int:
-        routine = routine_of(node)
-        return self._library_workspace(routine) if routine else self._choose(node)[1].scratch_offsets[-1]
+        call = library_call_of(node)
+        return self._library_workspace(call) if call else self._choose(node)[1].scratch_offsets[-1]
 
     def _generate(self, thunks: Sequence[Thunk]) -> None:
         for thunk in thunks:
@@ -99,41 +103,45 @@ class GpuCode:
             fits = _is_generated(launch.node) and _largest_array(launch.node.attrs["calls"]) <= _MOST_ELEMENTS
             return self._choose(launch.node) if fits else None
 
-        loop, name = ResidentLoop(thunk, chosen, self.target.tuning), f"resident_loop_{len(self.signatures)}"
+        loop = PersistentLoop(thunk, chosen, self.target.tuning)
         if not loop.is_possible:
             return None
+        name = f"persistent_loop_{len(self.signatures)}"
         thread = self._dialect(Kernel(self._unit, name, index_type=S32), loop.threads, (1, 1))
         parameters, shared = tuple(loop.emit(thread)), tuple(thread.shared_sizes)
         if sum(n + ALIGNMENT for n in shared) > self.target.shared_bytes:
             return None
         thread.finish()
-        repeats = all(phase.repeats for phase in loop.phases)
-        self.signatures.append(Signature(name, loop.threads, (1, 1), parameters, shared, repeats))
+        is_deterministic = all(phase.is_deterministic for phase in loop.phases)
+        self.signatures.append(KernelSignature(name, loop.threads, (1, 1), parameters, shared, is_deterministic))
         return LoopKernel(len(self.signatures) - 1, loop.slices)
 
-    def _kernels(self, thunk: Launch | Call) -> Kernels:
+    def _kernels(self, thunk: Launch | Call) -> KernelSequence:
         in_place = tuple(thunk.outputs.index(x) if x in thunk.outputs else None for x in thunk.inputs)
         key = thunk.node.attrs_key, in_place
         if key not in self._emitted:
-            (node, strategy), numbers = self._choose(thunk.node), dict[Any, int]()
+            node, strategy = self._choose(thunk.node)
+            numbers: dict[Any, int] = {}
             for phase in strategy.phases:
                 if phase.emit not in numbers:
                     numbers[phase.emit] = len(self.signatures)
                     self.signatures.append(self._emit(node, strategy, phase, in_place))
             launches = [(numbers[phase.emit], phase.numbers) for phase in strategy.phases]
-            self._emitted[key] = Kernels(strategy, launches)
+            self._emitted[key] = KernelSequence(strategy, launches)
         return self._emitted[key]
 
-    def _emit(self, node: Node, strategy: Strategy, phase: Phase, in_place: Sequence[int | None]) -> Signature:
+    def _emit(self, node: Node, strategy: Strategy, phase: Phase, in_place: Sequence[int | None]) -> KernelSignature:
         """`in_place` has, for each input, the output that overwrites it. Such a buffer is passed once."""
-        fusion, name = computation_of(node), f"{re.sub('[^a-z]+', '_', strategy.name)}_{len(self.signatures)}"
+        fusion = computation_of(node)
+        name = f"{re.sub('[^a-z]+', '_', strategy.name)}_{len(self.signatures)}"
         largest = max([_largest_array(fusion), *[shape.size for shape in strategy.scratch]])
         k = Kernel(self._unit, name, index_type=S32 if largest <= _MOST_ELEMENTS else S64)
-        grid, parameters = (phase.blocks, phase.groups), list[Parameter]()
+        grid = phase.blocks, phase.blocks_y
+        parameters: list[KernelParameter] = []
         thread = self._dialect(k, phase.threads, grid)
 
         def declare(role: str, number: int, shape: Shape) -> Buffer:
-            parameters.append(Parameter(f"{role} {number} ({shape})", shape.nbytes, role != "input"))
+            parameters.append(KernelParameter(f"{role} {number} ({shape})", shape.nbytes, role != "input"))
             return Buffer(thread.buffer(shape.nbytes, readonly=role == "input"), shape, ALIGNMENT)
 
         inputs = {x: declare("input", i, x.shape) for i, x in enumerate(fusion.parameters) if in_place[i] is None}
@@ -143,21 +151,22 @@ class GpuCode:
             if output is not None:
                 inputs[x] = Buffer(outputs[output].pointer, x.shape, ALIGNMENT)
         numbers = [thread.number() for _ in phase.numbers]
-        phase.emit(Frame(thread, thread.block, fusion, Elemental(k, inputs), outputs, scratch, numbers, thread.group))
+        element = Elemental(k, inputs)
+        phase.emit(Frame(thread, thread.block, fusion, element, outputs, scratch, numbers, thread.block_y))
         thread.finish()
-        return Signature(
-            name, phase.threads, grid, tuple(parameters), tuple(thread.shared_sizes), phase.repeats, node.span
+        return KernelSignature(
+            name, phase.threads, grid, tuple(parameters), tuple(thread.shared_sizes), phase.is_deterministic, node.span
         )
 
 
-def routine_of(node: Node) -> Node | None:
+def library_call_of(node: Node) -> Node | None:
     """The instruction that a fusion leaves to a library, if it does."""
     hero = hero_of(node.attrs["calls"]) if node.op is Op.FUSION else None
     return hero if hero and hero.op is Op.LIBRARY_CALL else None
 
 
 def _is_generated(node: Node) -> bool:
-    return node.op in (Op.FUSION, Op.RNG_GET_AND_UPDATE_STATE) and not routine_of(node)
+    return node.op in (Op.FUSION, Op.RNG_GET_AND_UPDATE_STATE) and not library_call_of(node)
 
 
 def _largest_array(fusion: Computation) -> int:

@@ -1,4 +1,4 @@
-"""Scatter, into outputs that already hold its operands.
+"""The scatter emitter, into outputs that already hold its operands. In XLA: ScatterFusion.
 
 Updates that cannot collide are plain stores, and those that one commutative op combines are atomics. Any others must
 meet in their own order: a few are taken in turn, and many are sorted into `segments`.
@@ -16,6 +16,7 @@ from hlow.backends.gpu.emitters.atomics import combine_atomically
 from hlow.backends.gpu.emitters.loop import over_elements
 from hlow.backends.gpu.emitters.strategy import Frame, Job, Phase, Strategy, grid_stride, row_length, striding
 from hlow.backends.gpu.emitters.updates import Update, Updates, load_outputs, store_outputs
+from hlow.backends.gpu.tuning import SERIAL_SCATTER_UPDATES
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.indices import counting, holds
 from hlow.indexing import Index, delinearize
@@ -23,22 +24,21 @@ from hlow.indexing.maps import Bound
 from hlow.indexing.rounding import ceil_div
 from hlow.ir import Node, Op, build
 
-_FEW = 32  # updates that may collide
-
 
 def strategy(job: Job, hero: Node) -> Strategy:
     updates = Updates(hero)
-    ops, is_exact = monoid_ops(updates.combiner), not any(x.dtype.is_float for x in updates.updates)
+    ops = monoid_ops(updates.combiner)
+    is_exact = not any(x.dtype.is_float for x in updates.updates)
     if not updates.may_collide:
         lanes = row_length(updates.window_sizes)
-        return Strategy("scatter", [over_elements(job, updates.sizes, partial(_apart, updates), lanes)])
-    if ops and (is_exact or (updates.length > _FEW and not job.options.deterministic)):
+        return Strategy("scatter", [over_elements(job, updates.sizes, partial(_disjoint, updates), lanes)])
+    if ops and (is_exact or (updates.length > SERIAL_SCATTER_UPDATES and not job.options.deterministic)):
         atomics = _Atomics(updates, ops, job.tuning.scatter_batch if updates.count > job.target.wave else 1)
         if histogram := _histogram(job, atomics):
-            return Strategy("histogram", [replace(histogram, repeats=is_exact)])
+            return Strategy("histogram", [replace(histogram, is_deterministic=is_exact)])
         phase = grid_stride(job, atomics.batches, lambda frame, number: atomics.emit(frame, number, frame.outputs))
-        return Strategy("scatter with atomics", [replace(phase, repeats=is_exact)])
-    if updates.length <= _FEW:
+        return Strategy("scatter with atomics", [replace(phase, is_deterministic=is_exact)])
+    if updates.length <= SERIAL_SCATTER_UPDATES:
         return Strategy(
             "scatter in turn", [grid_stride(job, updates.lines * updates.width, partial(_in_turn, updates))]
         )
@@ -51,7 +51,7 @@ def _apply(updates: Updates, frame: Frame, update: Update) -> None:
         store_outputs(frame, update.offset, updates.combine(frame, load_outputs(frame, update.offset), values))
 
 
-def _apart(updates: Updates, frame: Frame, number: Index) -> None:
+def _disjoint(updates: Updates, frame: Frame, number: Index) -> None:
     _apply(updates, frame, updates.numbered(frame, number))
 
 
@@ -63,7 +63,7 @@ def _in_turn(updates: Updates, frame: Frame, number: Index) -> None:
 
 @dataclass(frozen=True)
 class _Atomics:
-    """A thread loads a batch of updates at once. They lie far apart, so that a warp's atomics fall side by side."""
+    """A thread loads a batch of updates at once. They lie far apart, so that a warp's atomics coalesce."""
 
     updates: Updates
     ops: Sequence[Op]
@@ -83,7 +83,7 @@ class _Atomics:
 
 
 def _histogram(job: Job, atomics: _Atomics) -> Phase | None:
-    """Where many updates crowd into few bins, each block first combines its own in shared memory."""
+    """Where many updates crowd into few bins, each block privatises the bins in shared memory."""
     shapes, threads = [x.shape for x in job.fusion.results], job.tuning.threads
     bins, nbytes = shapes[0].size, sum(x.nbytes for x in shapes)
     blocks = min(atomics.updates.count // (job.tuning.bin_updates * max(bins, threads)), job.target.wave // threads)

@@ -1,4 +1,4 @@
-"""A scatter whose results repeat: updates are sorted by destination, and one thread applies each segment in order.
+"""Deterministic scatter: updates are sorted by destination, and one thread applies each segment in order.
 
 A scatter may not reassociate, so a crowded destination is still one thread's work. That thread loads several updates
 ahead, and waits only for the combiner.
@@ -23,8 +23,9 @@ from hlow.backends.gpu.emitters.strategy import (
     row_length,
     store_all,
 )
-from hlow.backends.gpu.emitters.thread_groups import Running
+from hlow.backends.gpu.emitters.thread_groups import Accumulators
 from hlow.backends.gpu.emitters.updates import Updates, load_outputs, store_outputs
+from hlow.backends.gpu.tuning import SEGMENT_PREFETCH
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.associative import Values
 from hlow.codegen.indices import as_index, lane_indices, value_of
@@ -33,15 +34,13 @@ from hlow.ir import Shape
 from hlow.ir.dtypes import S32
 from hlow.llvm.values import Value
 
-_AHEAD = 16  # elements
-
 
 def strategy(job: Job, updates: Updates) -> Strategy:
     segments = _Segments(job, updates)
     sort = ordered(job, segments)
     # A thread to each destination keeps them all busy, unless most destinations get nothing.
-    if 2 * segments.nowhere <= updates.length:
-        last = segments.phase(segments.nowhere, segments.apply_by_key)
+    if 2 * segments.dropped_key <= updates.length:
+        last = segments.phase(segments.dropped_key, segments.apply_by_key)
     else:
         last = segments.phase(updates.length, segments.apply_by_rank)
     return Strategy("scatter by sorted segments", [*sort.phases, last], [*sort.scratch, *segments.scratch])
@@ -55,8 +54,8 @@ class _Segments(Ordering):
         self.lines, self.length, self.kept = updates.lines, updates.length, updates.length
         varying = updates.attrs["scatter_dims_to_operand_dims"] + updates.attrs["input_batching_dims"]
         self.unit = math.prod(updates.dims[max(varying, default=-1) + 1 :])  # elements from one key to the next
-        self.nowhere = math.prod(updates.dims) // self.unit  # the key of an update that is dropped
-        self.key_bits = self.nowhere.bit_length()
+        self.dropped_key = math.prod(updates.dims) // self.unit  # the key of an update that is dropped
+        self.key_bits = self.dropped_key.bit_length()
         self.key_dtypes, self.update_dtypes = [key_type(self.key_bits)], [x.dtype for x in updates.updates]
         self.dtypes = self.key_dtypes + (self.update_dtypes if updates.width == 1 else [S32])
         self.lanes = widest_lanes(job, row_length(updates.separate))
@@ -68,7 +67,7 @@ class _Segments(Ordering):
 
     def read(self, frame: Frame, line: Index, i: Index) -> Values:
         k, update = frame.k, self.updates.at(frame, line, i, ZERO)
-        key = k.select(update.is_inside, value_of(k, update.offset // self.unit).cast(self.dtypes[0]), self.nowhere)
+        key = k.select(update.is_inside, value_of(k, update.offset // self.unit).cast(self.dtypes[0]), self.dropped_key)
         return [key, *(self.updates.values(frame, update) if self.updates.width == 1 else [value_of(k, i, S32)])]
 
     def write(self, frame: Frame, line: Index, rank: Index, record: Values) -> None:
@@ -103,11 +102,11 @@ class _Segments(Ordering):
     def apply_by_rank(self, frame: Frame, line: Index, rank: Index, column: Index) -> None:
         """Only the thread at the start of a segment has work."""
         k, key, start = frame.k, self._key(frame, line, rank), value_of(frame.k, rank)
-        with k.when(key.ne(self.nowhere) & (start.eq(0) | self._key(frame, line, rank - 1).ne(key))):
+        with k.when(key.ne(self.dropped_key) & (start.eq(0) | self._key(frame, line, rank - 1).ne(key))):
             stop = k.variable(start + 1)
             with k.when(self._key(frame, line, rank + 1).eq(key)):
                 stop.set(self._count_below(frame, line, key + 1))
-            self._apply(frame, line, as_index(key, 0, self.nowhere - 1), column, start, stop.get())
+            self._apply(frame, line, as_index(key, 0, self.dropped_key - 1), column, start, stop.get())
 
     def _count_below(self, frame: Frame, line: Index, key: Value) -> Value:
         """By binary search."""
@@ -120,14 +119,16 @@ class _Segments(Ordering):
         return count.get()
 
     def _apply(self, frame: Frame, line: Index, key: Index, column: Index, start: Value, stop: Value) -> None:
-        k, combiner, offset = frame.k, self.updates.combiner, key * self.unit + self.updates.column_offset(column)
-        totals = Running(k, load_outputs(frame, offset), self.lanes)
+        k, combiner = frame.k, self.updates.combiner
+        offset = key * self.unit + self.updates.column_offset(column)
+        totals = Accumulators(k, load_outputs(frame, offset), self.lanes)
 
         def take(ranks: Sequence[Index]) -> None:
             for update in [self._update(frame, line, rank, column) for rank in ranks]:
                 totals.set(self.updates.combine(frame, totals.get(), update))
 
-        old, ahead = combiner.parameters[: len(self.update_dtypes)], _AHEAD // self.lanes
+        old = combiner.parameters[: len(self.update_dtypes)]
+        ahead = SEGMENT_PREFETCH // self.lanes
         if not any(combiner.users[x] or x is combiner.root for x in old):
             start = stop - 1  # only the last update shows
         elif 1 < ahead <= self.length:

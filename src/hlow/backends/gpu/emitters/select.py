@@ -1,9 +1,9 @@
-"""Which emitter makes each fusion."""
+"""Emitter selection: a fusion's kind or hero picks its emitter. In XLA: GetFusionEmitter."""
 
 from __future__ import annotations
 
 from hlow.analysis.heroes import hero_of, long_reduction_of
-from hlow.backends.gpu.dialects import PARAMETER_BYTES
+from hlow.backends.gpu.dialects.thread import PARAMETER_BYTES
 from hlow.backends.gpu.emitters import (
     gemm,
     loop,
@@ -17,7 +17,7 @@ from hlow.backends.gpu.emitters import (
     transpose,
 )
 from hlow.backends.gpu.emitters import reduction as reduce
-from hlow.backends.gpu.emitters.strategy import Job, Kind, Strategy
+from hlow.backends.gpu.emitters.strategy import Job, MergedKind, Strategy
 from hlow.backends.gpu.targets import Gpu
 from hlow.errors import UnsupportedError
 from hlow.ir import Computation, Node, Op, build
@@ -48,26 +48,24 @@ def strategy_for(node: Node, target: Gpu, options: Options) -> Strategy:
         return random_state.strategy(node)
     job = Job(node.attrs["calls"], target, options)
     strategy = _chosen(job, node.attrs["kind"], node.attrs["rows"])
-    arrays, most = (
-        len(job.fusion.parameters) + len(job.fusion.results) + len(strategy.scratch),
-        PARAMETER_BYTES // 8 - 1,
-    )
-    if arrays > most:  # one word is left for a phase's numbers
+    arrays = len(job.fusion.parameters) + len(job.fusion.results) + len(strategy.scratch)
+    most = PARAMETER_BYTES // 8 - 1  # one word is left for a phase's numbers
+    if arrays > most:
         message = f"a GPU kernel can take at most {most} arrays, and this instruction's {strategy.name} needs {arrays}"
         raise UnsupportedError(message, node.span)
     return strategy
 
 
 def _chosen(job: Job, kind: str, rows: int) -> Strategy:
-    if kind == Kind.GROUP:
+    if kind == MergedKind.HORIZONTAL:
         members = [strategy_for(x, job.target, job.options) for x in stages.stages_of(job.fusion)]
-        return stages.group_strategy(job, members)
-    if kind == Kind.SLICES:
+        return stages.horizontal_strategy(job, members)
+    if kind == MergedKind.SLICES:
         return slices.slices_strategy(job)
     if rows > 1:
         return stages.pipeline_strategy(job, rows)
     if hero := hero_of(job.fusion):
         return _BY_HERO[hero.op](job, hero)
     if reduction := long_reduction_of(job.fusion):
-        return reduce.strategy(job, reduction, is_transposed=kind == Kind.TRANSPOSED_OUTPUT)
+        return reduce.strategy(job, reduction, is_transposed=kind == MergedKind.TRANSPOSED_OUTPUT)
     return transpose.strategy(job) or loop.strategy(job)

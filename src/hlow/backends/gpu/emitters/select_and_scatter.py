@@ -22,7 +22,9 @@ def strategy(job: Job, hero: Node) -> Strategy:
     lanes = hero.dims[-1] if window and window[-1] == WindowAxis() else 1  # only along an axis that no window spans
     select = over_elements(job, source.dims, partial(_select, hero), lanes)
     gather = over_elements(job, hero.dims, partial(_gather, hero), lanes)
-    scratch = [source.shape.with_dtype(S32)] + [source.shape] * (source.op is not Op.PARAMETER)
+    scratch = [source.shape.with_dtype(S32)]
+    if source.op is not Op.PARAMETER:
+        scratch.append(source.shape)
     return Strategy("select-and-scatter", [select, gather], scratch)
 
 
@@ -36,20 +38,23 @@ def _select(hero: Node, frame: Frame, offset: Index) -> None:
 
 def _gather(hero: Node, frame: Frame, offset: Index) -> None:
     """Combine, in their order, the sources of the windows that selected one element."""
-    k, e, (_, source, initial), (chosen, *sources) = frame.k, frame.element, hero.operands, frame.scratch
+    k, e = frame.k, frame.element
+    _, source, initial = hero.operands
+    chosen, *sources = frame.scratch
     window: Sequence[WindowAxis] = hero.attrs["window"]
     taps = build.parameter(0, Shape(S32, maps.reduced_sizes(hero)))
     near = Shape(S32, [ceil_div((w.size - 1) * w.window_dilation + 1, w.stride) for w in window])  # that reach it
-    places = [i * w.base_dilation + w.low for i, w in zip(delinearize(offset, hero.dims), window)]
-    first = [place // w.stride - (n - 1) for place, w, n in zip(places, window, near.dims)]
+    padded = [i * w.base_dilation + w.low for i, w in zip(delinearize(offset, hero.dims), window)]
+    first = [i // w.stride - (n - 1) for i, w, n in zip(padded, window, near.dims)]
     total = k.variable(e(initial, ()).splat(lanes_of(offset)))
     with counting(k, 0, near.size) as number:
         windows = [start + i for start, i in zip(first, delinearize(number, near.dims))]
-        at = maps.undilated(source, [(i, 1) for i in windows])
-        tap = maps.undilated(taps, [(p - i * w.stride, w.window_dilation) for p, i, w in zip(places, windows, window)])
-        if at and tap:
-            with k.when(holds(k, at.bounds + tap.bounds)):
-                is_chosen = chosen[at.at].eq(value_of(k, linearize(tap.at, taps.dims), S32))
-                old, update = total.get(), sources[0][at.at] if sources else e(source, at.at)
+        covering = maps.undilated(source, [(i, 1) for i in windows])
+        tap = maps.undilated(taps, [(p - i * w.stride, w.window_dilation) for p, i, w in zip(padded, windows, window)])
+        if covering and tap:
+            with k.when(holds(k, covering.bounds + tap.bounds)):
+                is_chosen = chosen[covering.at].eq(value_of(k, linearize(tap.at, taps.dims), S32))
+                old = total.get()
+                update = sources[0][covering.at] if sources else e(source, covering.at)
                 total.set(k.select(is_chosen, e.call(hero.attrs["scatter"], [old, update])[0], old))
     frame.outputs[0].store(offset, total.get())

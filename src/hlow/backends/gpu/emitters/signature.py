@@ -8,20 +8,20 @@ from typing import NamedTuple
 from hlow.errors import Span
 
 
-class Parameter(NamedTuple):
+class KernelParameter(NamedTuple):
     name: str  # for messages
     nbytes: int
     is_written: bool
 
 
 @dataclass(frozen=True)
-class Signature:
+class KernelSignature:
     """What a driver must know to launch one of hlow's kernels."""
 
     name: str
     threads: int
     grid: tuple[int, int]
-    buffers: tuple[Parameter, ...]
+    buffers: tuple[KernelParameter, ...]
     shared_sizes: tuple[int, ...]
-    repeats: bool = True  # whether its results are promised to be the same on every run
+    is_deterministic: bool = True
     span: Span | None = None

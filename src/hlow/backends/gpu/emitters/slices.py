@@ -1,4 +1,7 @@
-"""Fusions that touch part of an array: several slices of one input, and an update in place."""
+"""Emitters for several slices of one input, and for a dynamic-update-slice in place.
+
+In XLA, the second is InPlaceDynamicUpdateSliceFusion.
+"""
 
 from __future__ import annotations
 
@@ -33,8 +36,8 @@ def slices_strategy(job: Job) -> Strategy:
         lane, first = offset.partition(lambda atom: lanes_of(atom) > 1)
         value, lanes = frame.element(source, delinearize(offset, source.dims)), lanes_of(offset)
         for result, output in zip(job.fusion.results, frame.outputs):
-            spread = [(i - r.start, r.stride) for i, r in zip(delinearize(first, source.dims), result.attrs["slice"])]
-            if choice := maps.undilated(result, spread):
+            strided = [(i - r.start, r.stride) for i, r in zip(delinearize(first, source.dims), result.attrs["slice"])]
+            if choice := maps.undilated(result, strided):
                 with frame.k.when(holds(frame.k, choice.bounds)):
                     # Spelled in whole runs, so that the store is seen to be aligned.
                     output.store(output.offset_of(choice.at) // lanes * lanes + lane, value)

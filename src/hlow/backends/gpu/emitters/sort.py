@@ -1,4 +1,4 @@
-"""Sort and top-k: what their records and keys are, and which algorithm orders them."""
+"""The sort and top-k emitters: what their records and keys are, and which algorithm orders them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from hlow.llvm.values import Value
 
 def strategy(job: Job, hero: Node) -> Strategy:
     if hero.op is Op.TOPK:
-        return ordered(job, _TopK(hero))
+        return ordered(job, _TopKOrdering(hero))
     keys = sort_keys(hero.attrs["to_apply"]) or []
     return ordered(job, _ByKey(hero, keys[0]) if len(keys) == 1 else _ByComparator(hero))
 
@@ -28,9 +28,9 @@ def ordered(job: Job, ordering: Ordering) -> Strategy:
     if ordering.length > LONGEST:
         message = f"a GPU can sort at most {LONGEST:,} elements in a line, not {ordering.length:,}"
         raise UnsupportedError(message, job.fusion.results[0].span)
-    algorithm = top_k if top_k.suits(job, ordering) else radix if radix.suits(job, ordering) else bitonic
-    chosen: Strategy = algorithm.strategy(job, ordering)
-    return chosen
+    if top_k.suits(job, ordering):
+        return top_k.strategy(job, ordering)
+    return radix.strategy(job, ordering) if radix.suits(job, ordering) else bitonic.strategy(job, ordering)
 
 
 class _Operands(Ordering):
@@ -79,7 +79,7 @@ class _ByKey(_Operands):
         return [sortable(key, self.key.is_descending).cast(self.key_dtypes[0])]
 
 
-class _TopK(_Operands):
+class _TopKOrdering(_Operands):
     def __init__(self, hero: Node) -> None:
         super().__init__(hero, len(hero.operands[0].dims) - 1)
         self.key_bits = sortable_bits(self.dtypes[0])

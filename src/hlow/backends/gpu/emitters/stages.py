@@ -1,4 +1,4 @@
-"""Kernels that hold several fusions: a pipeline's stages one after another, or unrelated ones side by side."""
+"""Kernels that hold several fusions: a row pipeline's stages in turn, or a horizontal fusion's side by side."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from hlow.analysis.arrays import Value as Array
 from hlow.analysis.arrays import results_of, value_of
 from hlow.analysis.heroes import long_reduction_of
 from hlow.backends.gpu.emitters.coalescing import widest_lanes
-from hlow.backends.gpu.emitters.folds import parts_in_use
+from hlow.backends.gpu.emitters.partial_reductions import parts_in_use
 from hlow.backends.gpu.emitters.reduction import Reduction
 from hlow.backends.gpu.emitters.strategy import Frame, Job, Phase, Strategy, below, row_length, striding
-from hlow.backends.gpu.emitters.thread_groups import Running, ThreadGroup
+from hlow.backends.gpu.emitters.thread_groups import Accumulators, ThreadGroup
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.elemental import Elemental
 from hlow.codegen.indices import counting, holds, lane_indices
@@ -43,30 +43,31 @@ def _inner_frame(frame: Frame, stage: Node, arrays: Mapping[Array, Buffer]) -> F
     return replace(frame, fusion=fusion, element=Elemental(frame.k, sources), outputs=outputs)
 
 
-def group_strategy(job: Job, members: Sequence[Strategy]) -> Strategy:
+def horizontal_strategy(job: Job, members: Sequence[Strategy]) -> Strategy:
     """Fusions of one phase each, with blocks of one size. `blockIdx.y` picks among them."""
     phases = [member.phases[0] for member in members]
 
     def emit(frame: Frame) -> None:
         k, arrays = frame.k, _outer_arrays(frame)
         for i, (stage, phase) in enumerate(zip(stages_of(job.fusion), phases)):
-            with k.when(holds(k, [Bound(frame.group, i, i)])), below(k, frame.block, phase.blocks) as block:
+            with k.when(holds(k, [Bound(frame.block_y, i, i)])), below(k, frame.block, phase.blocks) as block:
                 phase.emit(replace(_inner_frame(frame, stage, arrays), block=block))
 
-    return Strategy("group", [Phase(emit, phases[0].threads, max(x.blocks for x in phases), groups=len(phases))])
+    blocks = max(x.blocks for x in phases)
+    return Strategy("horizontal fusion", [Phase(emit, phases[0].threads, blocks, blocks_y=len(phases))])
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Passed(Buffer):
-    """An array that passes between stages. Only each team's own row of it exists, in shared memory."""
+class _Intermediate(Buffer):
+    """An array that passes between stages. Only each group's own row of it exists, in shared memory."""
 
     rows: Buffer
-    team: Index
+    group: Index
     copy: Buffer | None  # the whole array, if it is also a result
 
     def _within(self, offset: Index) -> Index:
         length = self.rows.shape.dims[1]
-        return self.team * length + offset % length
+        return self.group * length + offset % length
 
     def load(self, offset: Index) -> Value:
         return self.rows.load(self._within(offset))
@@ -78,11 +79,11 @@ class _Passed(Buffer):
 
 
 def pipeline_strategy(job: Job, rows: int) -> Strategy:
-    """A team takes a row through every stage, so softmax and layer norm are one kernel."""
+    """A thread group takes a row through every stage, so softmax and layer norm are one kernel."""
     target, stages = job.target, stages_of(job.fusion)
     read = {value_of(x) for stage in stages for x in stage.operands}
     passed = [x for stage in stages for x in results_of(stage) if x in read]
-    runs = max(steps_of(stage) // _lanes(replace(job, fusion=stage.attrs["calls"])) for stage in stages) // rows
+    runs = max(elements_of(stage) // _lanes(replace(job, fusion=stage.attrs["calls"])) for stage in stages) // rows
     wanted = max(target.warp_size, target.wave // rows, runs // job.tuning.pipeline_runs)
     size = power_below(min(job.tuning.threads, runs, wanted))
     room = power_below(target.row_bytes * rows // max(1, sum(x.shape.nbytes for x in passed)))
@@ -91,21 +92,22 @@ def pipeline_strategy(job: Job, rows: int) -> Strategy:
     tiles = ceil_div(rows, threads // size)
 
     def emit(frame: Frame) -> None:
-        arrays, team = _outer_arrays(frame), ThreadGroup(frame.thread, size)
+        arrays, group = _outer_arrays(frame), ThreadGroup(frame.thread, size)
         for x in passed:
             shared = frame.thread.shared(Shape(x.shape.dtype, (threads // size, x.shape.size // rows)))
-            arrays[x] = _Passed(shared.pointer, x.shape, rows=shared, team=team.number, copy=arrays.get(x))
+            arrays[x] = _Intermediate(shared.pointer, x.shape, rows=shared, group=group.number, copy=arrays.get(x))
         with frame.tiles(tiles) as tile:
             for stage in stages:
                 inner = _inner_frame(frame, stage, arrays)
                 emit_stage = _emit_reduction if long_reduction_of(inner.fusion) else _emit_loop
-                emit_stage(replace(job, fusion=inner.fusion), inner, team, tile * (threads // size) + team.number, rows)
-                team.barrier()
+                row = tile * (threads // size) + group.number
+                emit_stage(replace(job, fusion=inner.fusion), inner, group, row, rows)
+                group.barrier()
 
     return Strategy("row pipeline", [Phase(emit, threads, job.blocks_for(tiles, threads))])
 
 
-def steps_of(stage: Node) -> int:
+def elements_of(stage: Node) -> int:
     """How many elements a stage goes through."""
     reduction = long_reduction_of(stage.attrs["calls"])
     return (reduction.operands[0] if reduction else stage.attrs["calls"].results[0]).shape.size
@@ -115,29 +117,30 @@ def _lanes(stage: Job) -> int:
     return widest_lanes(stage, row_length(stage.fusion.results[0].dims))
 
 
-def _emit_loop(job: Job, frame: Frame, team: ThreadGroup, row: Index, rows: int) -> None:
+def _emit_loop(job: Job, frame: Frame, group: ThreadGroup, row: Index, rows: int) -> None:
     size = job.fusion.results[0].shape.size
     length = size // rows
-    lanes = math.gcd(_lanes(job), length, power_below(length // team.size))
+    lanes = math.gcd(_lanes(job), length, power_below(length // group.size))
     (lane,) = lane_indices(lanes)
-    with below(frame.k, row, rows) as row, striding(frame.k, team.rank, length // lanes, team.size) as run:
+    with below(frame.k, row, rows) as row, striding(frame.k, group.rank, length // lanes, group.size) as run:
         frame.store_results(row * length + run * lanes + lane, size)
 
 
-def _emit_reduction(job: Job, frame: Frame, team: ThreadGroup, row: Index, rows: int) -> None:
-    """If a row has several results, its team is cut into smaller ones."""
+def _emit_reduction(job: Job, frame: Frame, group: ThreadGroup, row: Index, rows: int) -> None:
+    """If a row has several results, its group is cut into smaller ones."""
     k, node = frame.k, long_reduction_of(job.fusion)
     assert node is not None
     reduction = Reduction(job, node)
-    layout, count = reduction.choose_layout(), reduction.count // rows
-    least = 1 if layout.by_column else min(team.size, layout.team, job.target.warp_size)
-    inner = ThreadGroup(frame.thread, max(power_below(team.size // count), least))
-    inners, lanes = team.size // inner.size, layout.step_lanes
-    with counting(k, 0, ceil_div(count, inners)) as sweep:
-        number, totals = sweep * inners + team.rank // inner.size, Running(k, reduction.fold.initial(frame.element))
+    tiling, count = reduction.choose_tiling(), reduction.count // rows
+    least = 1 if tiling.by_column else min(group.size, tiling.group_size, job.target.warp_size)
+    inner = ThreadGroup(frame.thread, max(power_below(group.size // count), least))
+    subgroups, lanes = group.size // inner.size, tiling.reduced_lanes
+    with counting(k, 0, ceil_div(count, subgroups)) as sweep:
+        number = sweep * subgroups + group.rank // inner.size
+        totals = Accumulators(k, reduction.reducer.initial(frame.element))
         with below(k, row, rows) as i, below(k, number, count) as j:
             reduction.accumulate(frame, totals, i * count + j, inner.rank, lanes)
-        parts = parts_in_use(reduction.fold, reduction.length // lanes, inner.size)
-        values = reduction.join(frame, inner, totals.get(), Index.of(parts))
+        parts = parts_in_use(reduction.reducer, reduction.length // lanes, inner.size)
+        values = reduction.warp_reduce(frame, inner, totals.get(), Index.of(parts))
         with below(k, inner.rank, 1), below(k, row, rows) as i, below(k, number, count) as j:
             reduction.finish(frame, i * count + j, values)

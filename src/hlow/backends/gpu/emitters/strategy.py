@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import accumulate
 
-from hlow.backends.gpu.dialects import ALIGNMENT, Thread
+from hlow.backends.gpu.dialects.thread import ALIGNMENT, Thread
 from hlow.backends.gpu.targets import Gpu
 from hlow.backends.gpu.tuning import Tuning
 from hlow.codegen.arrays import Buffer
@@ -22,10 +22,10 @@ from hlow.llvm.values import Value
 from hlow.options import Options
 
 
-class Kind(StrEnum):
-    """The `kind`s of fusion that only `merging` makes. Each has `rows=1`, which tells the plan not to look inside."""
+class MergedKind(StrEnum):
+    """The `kind`s of fusion that `fusion_merging` makes. Each has `rows=1`, so the plan does not look inside."""
 
-    GROUP = "kGroup"
+    HORIZONTAL = "kHorizontal"
     SIDE_OUTPUTS = "kSideOutputs"
     SLICES = "kSlices"
     TRANSPOSED_OUTPUT = "kTransposedOutput"
@@ -59,7 +59,7 @@ class Frame:
     outputs: Sequence[Buffer]
     scratch: Sequence[Buffer] = ()
     numbers: Sequence[Value] = ()
-    group: Index = ZERO  # the block's place along y
+    block_y: Index = ZERO
 
     @property
     def k(self) -> Kernel:
@@ -83,9 +83,9 @@ class Frame:
 
     @contextmanager
     def items(self, count: int) -> Iterator[Index]:
-        """A loop over this thread's share of the numbers below `count`."""
+        """A grid-stride loop: this thread's share of the numbers below `count`."""
         threads, own = self.thread.threads, self.thread.id
-        if count % threads == 0:  # by whole tiles, so that the index algebra sees the thread's place in one
+        if count % threads == 0:  # by whole tiles, so that the index algebra sees the thread's index in one
             with self.tiles(count // threads) as tile:
                 yield tile * threads + own
         else:
@@ -100,12 +100,11 @@ class Phase:
     emit: Callable[[Frame], None]
     threads: int
     blocks: int
-    groups: int = 1  # blocks along y
+    blocks_y: int = 1
     numbers: tuple[int, ...] = ()
-    repeats: bool = True  # False where floats meet in atomics, so that rounding depends on the order of threads
-    items: tuple[int, Callable[[Frame, Index], None]] | None = (
-        None  # what `grid_stride` was given: any threads can do that
-    )
+    is_deterministic: bool = True  # not where floats meet in atomics, and round in the order that threads run
+    # What `grid_stride` was given, which a block of any size can do.
+    items: tuple[int, Callable[[Frame, Index], None]] | None = None
 
     def launched_with(self, *numbers: int) -> Phase:
         return replace(self, numbers=numbers)
@@ -166,7 +165,7 @@ def store_all(arrays: Sequence[Buffer], at: Sequence[Index], values: Sequence[Va
 
 
 def grid_stride(job: Job, count: int, emit: Callable[[Frame, Index], None], threads: int = 0) -> Phase:
-    """A launch that calls `emit` once for each number below `count`, neighbouring threads on neighbouring numbers."""
+    """A grid-stride loop that calls `emit` on each number below `count`. Neighbouring threads take neighbours."""
     threads = min(threads or job.tuning.threads, count)
     blocks = job.blocks_for(ceil_div(count, threads), threads)
 
@@ -179,7 +178,7 @@ def grid_stride(job: Job, count: int, emit: Callable[[Frame, Index], None], thre
 
 def cost_of(nodes: Sequence[Node]) -> int:
     """Roughly, instructions for each element."""
-    return sum(node.op.row.cost * (1 + (shape.dtype.bits > 32)) for node in nodes for shape in node.type.leaves())
+    return sum(node.op.row.cost * (2 if x.dtype.bits > 32 else 1) for node in nodes for x in node.type.leaves())
 
 
 def row_length(dims: Dims) -> int:

@@ -1,10 +1,10 @@
-"""Neighbouring threads that work on one row: warps shuffle, and shared memory joins the warps."""
+"""Thread groups: warp reduction and warp scan by shuffles, with shared memory to join a group's warps."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from hlow.backends.gpu.dialects import Thread
+from hlow.backends.gpu.dialects.thread import Thread
 from hlow.backends.gpu.emitters.strategy import below
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.associative import Values
@@ -19,7 +19,7 @@ Combine = Callable[[Values, Values], Values]  # associative; the earlier element
 
 
 class ThreadGroup:
-    """The calling thread's team. A block is cut into teams of `size`, a power of two; all must make the same calls."""
+    """The calling thread's group. A block is cut into groups of `size`, a power of two; all must make each call."""
 
     def __init__(self, thread: Thread, size: int) -> None:
         self.thread, self.k, self.size = thread, thread.k, size
@@ -28,7 +28,7 @@ class ThreadGroup:
         self.warps = size // self.width
 
     def barrier(self) -> None:
-        """Wait for the other members. A team within a warp need not hold up the block."""
+        """Wait for the other members. A group within a warp need not hold up the block."""
         if self.warps == 1:
             self.thread.warp_barrier()
         else:
@@ -39,7 +39,7 @@ class ThreadGroup:
 
         It is also a barrier, so member 0 may then overwrite what the others have read.
         """
-        values = self._tree(values, combine, self.width, self.rank, count)
+        values = self._shuffle_reduce(values, combine, self.width, self.rank, count)
         if self.warps == 1:
             self.barrier()
             return values
@@ -47,7 +47,7 @@ class ThreadGroup:
         warp = self.rank % self.warps
         values = self._collect(totals, warp)
         self.barrier()  # in a loop, the next round writes `totals` again
-        return self._tree(values, combine, self.warps, warp, (count + self.width - 1) // self.width)
+        return self._shuffle_reduce(values, combine, self.warps, warp, (count + self.width - 1) // self.width)
 
     def scan(self, values: Values, combine: Combine) -> tuple[Values, Values]:
         """The combination of the earlier members' values, which in member 0 is anything; and that of all members'."""
@@ -65,7 +65,7 @@ class ThreadGroup:
         self.barrier()
         return choose(k, own_warp - 1, choose(k, lane - 1, combine(before, within), before), within), total
 
-    def _tree(self, values: Values, combine: Combine, width: int, rank: Index, count: Index) -> Values:
+    def _shuffle_reduce(self, values: Values, combine: Combine, width: int, rank: Index, count: Index) -> Values:
         for distance in _doublings(width):
             joined = combine(values, self._shuffled(values, distance))
             values = joined if count.low > rank.high else choose(self.k, count - rank - distance - 1, joined, values)
@@ -76,8 +76,8 @@ class ThreadGroup:
 
     def _publish(self, values: Values, lane: int) -> list[Buffer]:
         """Share the values that one lane of each warp holds."""
-        teams = self.thread.threads // self.size
-        arrays = [self.thread.shared(Shape(x.dtype, (teams, self.warps, x.lanes))) for x in values]
+        groups = self.thread.threads // self.size
+        arrays = [self.thread.shared(Shape(x.dtype, (groups, self.warps, x.lanes))) for x in values]
         with below(self.k, (self.rank - lane) % self.width, 1):
             for array, x in zip(arrays, values):
                 array[self.number, self.rank // self.width, *lane_indices(x.lanes)] = x
@@ -88,8 +88,8 @@ class ThreadGroup:
         return [array[self.number, warp, *lane_indices(array.shape.dims[-1])] for array in arrays]
 
 
-class Running:
-    """Values that change as a loop goes round."""
+class Accumulators:
+    """Loop-carried values."""
 
     def __init__(self, k: Kernel, initial: Values, lanes: int = 1) -> None:
         self.variables = [Variable(k, x.splat(lanes)) for x in initial]

@@ -21,7 +21,8 @@ def fft(node: Node) -> Node:
         return build.full(node.shape, 0)
     batch = math.prod(x.dims[: -len(lengths)])
     operand = as_pairs(build.reshape(x, (batch, *x.dims[-len(lengths) :])))
-    shape = Shape(x.dtype.real, (batch, *node.dims[-len(lengths) :], *[2] * node.dtype.is_complex))
+    pair = (2,) if node.dtype.is_complex else ()
+    shape = Shape(x.dtype.real, (batch, *node.dims[-len(lengths) :], *pair))
     call = make(Op.LIBRARY_CALL, operand, shape=TupleShape((shape,)), name="fft", options=(kind,), sizes=lengths)
     result = build.element(call, 0)
     result = result * (1 / math.prod(lengths)) if kind.startswith("I") else result

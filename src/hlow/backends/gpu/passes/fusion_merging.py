@@ -1,7 +1,9 @@
-"""Fusion that only a GPU wants, where a launch costs more than a small kernel and there is no cache to lean on.
+"""Merging fusions: horizontal fusion and multi-output fusion. In XLA: HorizontalInputFusion and MultiOutputFusion.
 
-A step's level is the length of the longest chain of steps behind it. Steps of one level cannot depend on each other,
-so merging them makes no cycle; nor does merging a step into the one that alone decides its level.
+Only a GPU wants these: a launch costs more than a small kernel, and there is no cache to lean on.
+
+A fusion's level is the length of the longest chain of thunks behind it. Fusions of one level cannot depend on each
+other, so merging them makes no cycle; nor does merging a fusion into the one that alone decides its level.
 """
 
 from __future__ import annotations
@@ -15,9 +17,10 @@ from hlow.analysis.arrays import value_of
 from hlow.analysis.heroes import hero_of, long_reduction_of
 from hlow.backends.gpu.emitters.select import strategy_for
 from hlow.backends.gpu.emitters.slices import are_slices_of_one
-from hlow.backends.gpu.emitters.stages import stages_of, steps_of
-from hlow.backends.gpu.emitters.strategy import Kind
+from hlow.backends.gpu.emitters.stages import elements_of, stages_of
+from hlow.backends.gpu.emitters.strategy import MergedKind
 from hlow.backends.gpu.targets import Gpu
+from hlow.backends.gpu.tuning import MERGED_FUSIONS
 from hlow.indexing import linearize
 from hlow.indexing.maps import Choice
 from hlow.indexing.rounding import power_below
@@ -25,15 +28,14 @@ from hlow.ir import Computation, Node, Op, build
 from hlow.ir.rewrite import Rules, map_callees, rewrite
 from hlow.options import Options
 
-Cluster = tuple[Kind, Sequence[Node]]  # fusions to merge, each after those that it reads
+Cluster = tuple[MergedKind, Sequence[Node]]  # fusions to merge, each after those that it reads
 
-_MOST_MEMBERS = 8
 _VIEWS = (Op.RESHAPE, Op.GET_TUPLE_ELEMENT)
 
 
 def merge_fusions(computation: Computation, target: Gpu, options: Options) -> Computation:
     computation = _rebuilt(computation, lambda node: _unpacked(node, target, options))
-    for find in (_Merger.transposed_outputs, _Merger.side_outputs, _Merger.slices, _Merger.groups):
+    for find in (_Merger.transposed_outputs, _Merger.side_outputs, _Merger.slices, _Merger.horizontal):
         merger = _Merger(computation, target, options)
         computation = merger.merged(list(find(merger)))
     return computation
@@ -44,10 +46,8 @@ def _unpacked(node: Node, target: Gpu, options: Options) -> Node:
     if node.op in (Op.LOOP, Op.SWITCH):
         return map_callees(node, lambda callee: merge_fusions(callee, target, options))
     rows = node.attrs["rows"] if node.op is Op.FUSION else 0
-    if (
-        0 < rows < target.multiprocessors
-        and max(map(steps_of, stages_of(node.attrs["calls"]))) > rows * target.tuning.lone_row
-    ):
+    has_few_rows = 0 < rows < target.multiprocessors
+    if has_few_rows and max(map(elements_of, stages_of(node.attrs["calls"]))) > rows * target.tuning.lone_row:
         return build.inline(node.attrs["calls"], node.operands)
     return node
 
@@ -77,8 +77,8 @@ class _Merger:
             level = max([self.level[x] for x in node.operands], default=0)
             if node.has_effects:
                 last_effect = level = max(level, last_effect) + 1
-            elif node.op not in _VIEWS:
-                level += bool(node.operands) or node.op is Op.FUSION
+            elif node.op not in _VIEWS and (node.operands or node.op is Op.FUSION):
+                level += 1
             self.level[node] = level
             for x in node.operands if node.op not in _VIEWS else ():
                 self.readers[value_of(x).node].append(node)
@@ -95,12 +95,9 @@ class _Merger:
                 case [reader] if reader in loops and len(reader.operands) == len(node.attrs["calls"].results) == 1:
                     moves = [x.op for x in reader.attrs["calls"].nodes if x.op is not Op.RESHAPE]
                     is_last = reader.attrs["calls"].results[0].op is Op.TRANSPOSE
-                    if (
-                        is_last
-                        and moves == [Op.PARAMETER, Op.TRANSPOSE, Op.TUPLE]
-                        and len(list(reader.type.leaves())) == 1
-                    ):
-                        yield Kind.TRANSPOSED_OUTPUT, [node, reader]
+                    has_one_result = len(list(reader.type.leaves())) == 1
+                    if is_last and has_one_result and moves == [Op.PARAMETER, Op.TRANSPOSE, Op.TUPLE]:
+                        yield MergedKind.TRANSPOSED_OUTPUT, [node, reader]
 
     def side_outputs(self) -> Iterator[Cluster]:
         """A loop that makes, or also reads, an array that a reduction goes through."""
@@ -108,11 +105,11 @@ class _Merger:
         for node, reduction in self.reductions.items():
             size = reduction.operands[0].shape.size
             sources = [value_of(x).node for x in node.operands if x.shape.size == size]
-            siblings = [x for source in sources for x in self.readers[source][:_MOST_MEMBERS]]
+            siblings = [x for source in sources for x in self.readers[source][:MERGED_FUSIONS]]
             for loop in sources + siblings:
-                if loop in loops and steps_of(loop) == size and self._may_join(loop, node, reduction):
+                if loop in loops and elements_of(loop) == size and self._may_join(loop, node, reduction):
                     loops.remove(loop)
-                    yield Kind.SIDE_OUTPUTS, [loop, node]
+                    yield MergedKind.SIDE_OUTPUTS, [loop, node]
                     break
 
     def _may_join(self, loop: Node, node: Node, reduction: Node) -> bool:
@@ -131,21 +128,23 @@ class _Merger:
         for node in self.plain:
             if node not in self.reductions and all(x.op is Op.SLICE for x in node.attrs["calls"].results):
                 families[frozenset(node.operands), node.attrs["calls"].results[0].operands[0].type].append(node)
-        for members in (batch for nodes in families.values() for batch in _batches(nodes, _MOST_MEMBERS)):
+        for members in (batch for nodes in families.values() for batch in _batches(nodes, MERGED_FUSIONS)):
             if are_slices_of_one(_flattened(self._extract(members)[0])):
-                yield Kind.SLICES, members
+                yield MergedKind.SLICES, members
 
-    def groups(self) -> Iterator[Cluster]:
-        """Unrelated reductions, each too small to fill the device."""
+    def horizontal(self) -> Iterator[Cluster]:
+        """Horizontal fusion: unrelated reductions, each too small to fill the device."""
         families: dict[Any, list[Node]] = defaultdict(list)
         for node in self.reductions:
             strategy = strategy_for(node, self.target, self.options)
             phase, *later = strategy.phases
-            is_small = phase.threads * phase.blocks < self.target.wave and len(node.operands) <= _MOST_MEMBERS
+            is_small = phase.threads * phase.blocks < self.target.wave and len(node.operands) <= MERGED_FUSIONS
             if is_small and not later:
-                most = min(self.target.shared_bytes // strategy.shared_bytes, _MOST_MEMBERS)
+                most = min(self.target.shared_bytes // strategy.shared_bytes, MERGED_FUSIONS)
                 families[self.level[node], phase.threads, power_below(most)].append(node)
-        return ((Kind.GROUP, members) for (*_, most), nodes in families.items() for members in _batches(nodes, most))
+        for (*_, most), nodes in families.items():
+            for members in _batches(nodes, most):
+                yield MergedKind.HORIZONTAL, members
 
     def _extract(self, members: Sequence[Node]) -> tuple[Computation, list[Node], list[tuple[Node, int]]]:
         """Fusions within one computation; its operands; and which member's result each of its own results is."""
@@ -177,7 +176,8 @@ class _Merger:
             if node in first:
                 kind, members = first[node]
                 inner, operands, exported = self._extract(members)
-                attrs = {"kind": kind.value, "calls": inner if kind is Kind.GROUP else _flattened(inner), "rows": 1}
+                body = inner if kind is MergedKind.HORIZONTAL else _flattened(inner)
+                attrs = {"kind": kind.value, "calls": body, "rows": 1}
                 fusion = Node(Op.FUSION, tuple(new[x] for x in operands), attrs, inner.result_shape, node.origin)
                 results.update(zip(exported, build.elements(fusion)))
             elif node.op is Op.GET_TUPLE_ELEMENT and node.operands[0] in absorbed:

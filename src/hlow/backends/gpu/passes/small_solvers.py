@@ -1,28 +1,27 @@
-"""Cholesky, LU and triangular solve of small real matrices as plain ops, which fuse and run a whole batch at once.
+"""Expanders for small real Cholesky, LU and triangular solves: unrolled into plain ops, which fuse across the batch.
 
-Each takes and gives its routine's own arrays, so a matrix is [batch, columns, rows].
+Each takes and gives its library call's own arrays, so a matrix is [batch, columns, rows].
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from hlow.backends.gpu.tuning import UNROLLED_SOLVER_SIZE
 from hlow.ir import Node, Op, Shape, build, make
 from hlow.ir.dtypes import S32
 from hlow.ir.library_calls import LibraryCall
 from hlow.ir.slices import take
-
-_LARGEST = 8
 
 
 def expand(node: Node) -> Node | None:
     """A LIBRARY_CALL as plain ops, if it is one of these."""
     if node.attrs["name"] not in _SOLVERS:
         return None
-    routine = LibraryCall.of(node)
-    if routine.dtype.is_complex or max(node.operands[0].dims[1:]) > _LARGEST:
+    call = LibraryCall.of(node)
+    if call.dtype.is_complex or max(node.operands[0].dims[1:]) > UNROLLED_SOLVER_SIZE:
         return None
-    return build.tuple_of(_SOLVERS[routine.name](routine, *node.operands))
+    return build.tuple_of(_SOLVERS[call.name](call, *node.operands))
 
 
 def _over(x: Node, like: Node, *axes: int) -> Node:
@@ -37,7 +36,7 @@ def _first_failure(failures: list[Node]) -> Node:
     return info
 
 
-def _cholesky(routine: LibraryCall, a: Node) -> list[Node]:
+def _cholesky(call: LibraryCall, a: Node) -> list[Node]:
     column, row, failures = build.iota(a.dims, 1), build.iota(a.dims, 2), []
     for j in range(a.dims[1]):
         here = take(a, 1, j)
@@ -48,33 +47,35 @@ def _cholesky(routine: LibraryCall, a: Node) -> list[Node]:
     return [a, _first_failure(failures)]
 
 
-def _lu(routine: LibraryCall, a: Node) -> list[Node]:
+def _lu(call: LibraryCall, a: Node) -> list[Node]:
     column, row, pivots, failures = build.iota(a.dims, 1), build.iota(a.dims, 2), [], []
     for j in range(min(a.dims[1:])):
         old = best = take(a, 2, j)
-        place = build.full(Shape(S32, a.dims[:1]), j)
+        pivot_row = build.full(Shape(S32, a.dims[:1]), j)
         for i in range(j + 1, a.dims[2]):
             is_larger = abs(take(take(a, 2, i), 1, j)) > abs(take(best, 1, j))
-            place, best = build.select(is_larger, i, place), build.select(_over(is_larger, best), take(a, 2, i), best)
-        a = build.select(row.eq(j), _over(best, a, 1), build.select(row.eq(_over(place, a)), _over(old, a, 1), a))
+            pivot_row = build.select(is_larger, i, pivot_row)
+            best = build.select(_over(is_larger, best), take(a, 2, i), best)
+        a = build.select(row.eq(j), _over(best, a, 1), build.select(row.eq(_over(pivot_row, a)), _over(old, a, 1), a))
         pivot, here = take(best, 1, j), take(a, 1, j)
         factors = _over(here / _over(build.select(pivot.eq(0), 1, pivot), here), a, 2)
         a = build.select(
             (row > j) & (column >= j), build.select(column.eq(j), factors, a - factors * _over(best, a, 1)), a
         )
-        pivots.append(place + 1)
+        pivots.append(pivot_row + 1)
         failures.append(pivot.eq(0))
     return [a, build.stack(pivots, 1), _first_failure(failures)]
 
 
-def _triangular_solve(routine: LibraryCall, a: Node, b: Node) -> list[Node]:
-    left, lower, transpose, unit = (name in routine.options for name in ("left", "lower", "transpose", "unit"))
+def _triangular_solve(call: LibraryCall, a: Node, b: Node) -> list[Node]:
+    left, lower, transpose, unit = (name in call.options for name in ("left", "lower", "transpose", "unit"))
     axis = 2 if left else 1  # along which the unknowns lie
     # Seen so, equation i has the coefficients a[:, i, :].
     flipped = left != transpose
     a = build.transpose(a, (0, 2, 1)) if flipped else a
     found: dict[int, Node] = {}
-    for i in range(a.dims[1])[:: 1 if lower == flipped else -1]:
+    is_forward = lower == flipped  # forward or back substitution
+    for i in range(a.dims[1]) if is_forward else reversed(range(a.dims[1])):
         equation, x = take(a, 1, i), take(b, axis, i)
         for j, known in found.items():
             x -= known * _over(take(equation, 1, j), x)

@@ -1,4 +1,4 @@
-"""Arrays in a GPU's memory."""
+"""`hlow.Array`: an array in a GPU's memory. In XLA: PjRtBuffer."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hlow.backends.gpu.runtime import dlpack
-from hlow.backends.gpu.runtime.driver import Driver, HostArray, Memory
+from hlow.backends.gpu.runtime.driver import DeviceMemory, Driver, HostArray
 from hlow.ir import DType, Shape
 
 
@@ -84,12 +84,12 @@ class Array:
 
 
 def empty(driver: Driver, shape: Shape) -> Array:
-    memory = Memory(driver, shape.nbytes)
+    memory = DeviceMemory(driver, shape.nbytes)
     return Array(driver, shape, memory.address, memory)
 
 
 def from_host(driver: Driver, array: HostArray) -> Array:
-    memory = Memory.holding(driver, array)
+    memory = DeviceMemory.holding(driver, array)
     return Array(driver, Shape(DType.of(array.dtype), array.shape), memory.address, memory)
 
 
@@ -105,7 +105,7 @@ def address_of(array: Array) -> int:
 
 def is_borrowed(array: Array) -> bool:
     """Whether its memory is another library's."""
-    return not isinstance(array._owner, Memory)
+    return not isinstance(array._owner, DeviceMemory)
 
 
 def reshaped(array: Array, shape: Shape) -> Array:

@@ -1,14 +1,15 @@
-"""Custom calls and feeds. One runs on the host, on copies; or queues work of its own; or is a kernel in PTX."""
+"""Custom calls, infeed and outfeed. One runs on the host, on copies; or queues its own work; or is a PTX kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hlow.backends.gpu.runtime.driver import Driver, PtxKernel, Work
+from hlow.backends.gpu.runtime.commands import Work
+from hlow.backends.gpu.runtime.driver import Driver, HostArray, PtxKernel
 from hlow.errors import ShapeError
 from hlow.frontends.hlo.values import as_dictionary
 from hlow.ir import Computation, Node, Op, Shape
@@ -28,10 +29,20 @@ def for_request(request: Computation, driver: Driver, host: HostServices) -> Wor
     if host.takes_device_memory(request):
         return _with_aliases(node, driver, lambda addresses: host.call_on_stream(request, driver.stream, addresses))
     inputs = [leaf for x in node.operands for leaf in x.type.leaves()]
-    return partial(through_host, driver, inputs, list(node.type.leaves()), partial(host.call, request))
+    return partial(_through_host, driver, inputs, list(node.type.leaves()), partial(host.call, request))
 
 
-def through_host(
+def library_call_on_host(driver: Driver, call: Node, run: Callable[..., Iterable[Any]]) -> Work:
+    """The work of a library call, done on copies by `run(*operands)`, which gives the results."""
+
+    def compute(inputs: Sequence[HostArray], outputs: Sequence[HostArray]) -> None:
+        for output, result in zip(outputs, run(*inputs), strict=True):
+            output[...] = result
+
+    return partial(_through_host, driver, [x.shape for x in call.operands], list(call.type.leaves()), compute)
+
+
+def _through_host(
     driver: Driver, inputs: Sequence[Shape], outputs: Sequence[Shape], call: Any, at: Sequence[int]
 ) -> None:
     """Run `call(input arrays, output arrays)` on copies."""
@@ -69,7 +80,8 @@ def _read_ptx_config(node: Node) -> tuple[PtxKernel, list[int]]:
 
     def field(name: str, default: Any, least: int = 0) -> Any:
         value = fields.get(name, default)
-        if type(value) is not type(default) or value == "" or (isinstance(value, int) and not least <= value < 1 << 31):
+        is_out_of_range = isinstance(value, int) and not least <= value < 1 << 31
+        if type(value) is not type(default) or value == "" or is_out_of_range:
             wanted = {str: "text", int: f"a whole number, {least} or more", tuple: "a list"}[type(default)]
             raise ShapeError(f"{PTX_TARGET} needs a backend_config dictionary whose {name} is {wanted}", node.span)
         return value

@@ -51,7 +51,7 @@ class Foreign(NamedTuple):
 
 def _tensor_in(capsule: object) -> _Tensor:
     is_versioned = _capsule_name(capsule) == b"dltensor_versioned"
-    return _Tensor.from_address(pointer_in(capsule) + _VERSIONED_HEADER * is_versioned)
+    return _Tensor.from_address(pointer_in(capsule) + (_VERSIONED_HEADER if is_versioned else 0))
 
 
 def export(array: Any, address: int, device: tuple[int, int], max_version: Any) -> object:

@@ -1,4 +1,7 @@
-"""The thin interface between the executor and a device. Work is queued, and runs in the order that it was queued."""
+"""The thin interface between the executor and a device. In XLA: StreamExecutor and Stream.
+
+Work is queued, and runs in the order that it was queued.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlow.backends.gpu.descriptions import Description
-from hlow.backends.gpu.dialects import ALIGNMENT, Thread
-from hlow.backends.gpu.emitters.signature import Signature
-from hlow.backends.gpu.runtime.commands import Step
+from hlow.backends.gpu.descriptions import ProblemDescription
+from hlow.backends.gpu.dialects.thread import ALIGNMENT, Thread
+from hlow.backends.gpu.emitters.signature import KernelSignature
+from hlow.backends.gpu.runtime.commands import Command, Work
 from hlow.backends.gpu.targets import Gpu
 from hlow.errors import HlowError, Span
 from hlow.indexing.rounding import round_up
@@ -21,7 +24,6 @@ from hlow.ir import Node
 
 HostArray = np.ndarray[Any, Any]
 Function = Callable[[Sequence[int], Sequence[int]], None]  # launches a kernel on its buffers' addresses and numbers
-Work = Callable[[Sequence[int]], None]  # does an instruction on the addresses of its operands and then its results
 
 _QUIETLY = suppress(HlowError)  # after a kernel's fault every call fails, and that has been reported
 
@@ -44,7 +46,7 @@ class LibraryKernel(NamedTuple):
 
 
 class Driver(ABC):
-    """One device. But for `routine` and `accepts`, every other method is called within `current()`."""
+    """One device. But for `library_kernel` and `accepts`, every other method is called within `current()`."""
 
     name: str
     target: Gpu
@@ -81,27 +83,27 @@ class Driver(ABC):
     def fill(self, destination: int, words: int, pattern: int) -> None: ...
 
     @abstractmethod
-    def load(self, text: str, kernels: Sequence[Signature]) -> list[Function]:
+    def load(self, text: str, kernels: Sequence[KernelSignature]) -> list[Function]:
         """Compile LLVM text. The code lives as long as any of the functions."""
 
     @abstractmethod
     def load_ptx(self, kernel: PtxKernel) -> Function: ...
 
     @abstractmethod
-    def routine(self, node: Node) -> LibraryKernel | None:
-        """An FFT, a factorisation, or a product that `accepts` has taken; None if no library can do it."""
+    def library_kernel(self, node: Node) -> LibraryKernel | None:
+        """An FFT, a factorisation, or a GEMM or convolution that it `accepts`; None if no library can do it."""
 
     @abstractmethod
-    def accepts(self, description: Description) -> bool:
-        """Whether a library can compute a product."""
+    def accepts(self, description: ProblemDescription) -> bool:
+        """Whether a library can compute a GEMM or a convolution."""
 
     def reaches(self, address: int) -> bool:
         """Whether kernels can read the memory at an address."""
         return True
 
-    def with_graphs(self, steps: Sequence[Step], bases: int) -> Sequence[Step]:
-        """The same steps, with as much as can be left to the device to run by itself."""
-        return steps
+    def with_command_buffers(self, commands: Sequence[Command], bases: int) -> Sequence[Command]:
+        """The same commands, with as many as possible in command buffers, which the device runs by itself."""
+        return commands
 
     def named(self, work: Work, name: str) -> Work:
         """The same work, marked for a profiler if one is watching."""
@@ -128,7 +130,7 @@ class Driver(ABC):
         """Keep something alive until the work that is queued has run."""
 
 
-class Memory:
+class DeviceMemory:
     """Device memory, freed when this is dropped. Its size is rounded up, so that any element's word lies in it."""
 
     def __init__(self, driver: Driver, nbytes: int) -> None:
@@ -136,8 +138,8 @@ class Memory:
         weakref.finalize(self, _free, driver, self.address).atexit = False
 
     @staticmethod
-    def holding(driver: Driver, array: HostArray) -> Memory:
-        memory = Memory(driver, array.nbytes)
+    def holding(driver: Driver, array: HostArray) -> DeviceMemory:
+        memory = DeviceMemory(driver, array.nbytes)
         driver.upload(memory.address, np.ascontiguousarray(array))
         return memory
 

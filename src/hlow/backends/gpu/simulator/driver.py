@@ -12,17 +12,18 @@ from itertools import accumulate
 
 import numpy as np
 
-from hlow.backends.gpu.descriptions import Description, description_of
-from hlow.backends.gpu.dialects import ALIGNMENT, PARAMETER_BYTES
-from hlow.backends.gpu.emitters.signature import Signature
+from hlow.backends.gpu.descriptions import ProblemDescription, description_of
+from hlow.backends.gpu.dialects.thread import ALIGNMENT, PARAMETER_BYTES
+from hlow.backends.gpu.emitters.signature import KernelSignature
 from hlow.backends.gpu.runtime import dlpack
-from hlow.backends.gpu.runtime.custom_calls import through_host
+from hlow.backends.gpu.runtime.custom_calls import library_call_on_host
 from hlow.backends.gpu.runtime.driver import Driver, Function, HostArray, LibraryKernel, PtxKernel
 from hlow.backends.gpu.simulator import matmuls, scheduler
 from hlow.backends.gpu.simulator.checks import SHADOW_BYTES
-from hlow.backends.gpu.simulator.state import FINISHED, MOST_THREADS, STATE, Fault
+from hlow.backends.gpu.simulator.state import FINISHED, MOST_THREADS, STATE, KernelFault
 from hlow.backends.gpu.simulator.thread import SimulatedThread
 from hlow.backends.gpu.targets import SM_80, Gpu
+from hlow.backends.gpu.tuning import SIMULATOR_OPTIMISE_BYTES
 from hlow.errors import DeviceError, ExecutionError, UnsupportedError
 from hlow.indexing.rounding import round_up
 from hlow.interpreter import evaluate_node
@@ -31,9 +32,8 @@ from hlow.ir.trees import flatten
 from hlow.llvm.linker import Library
 from hlow.llvm.processors import host_target
 
-_RUBBISH = 0xCD  # in fresh memory, so that nothing can count on zeros
+_POISON = 0xCD  # in fresh memory, so that nothing can count on zeros
 _LARGEST_GRID = (1 << 31) - 1, 65535
-_WORTH_OPTIMISING = 1 << 20  # bytes that a program's largest buffer holds
 
 
 class Simulator(Driver):
@@ -98,39 +98,33 @@ class Simulator(Driver):
     def hold(self, owner: object) -> None:
         """Work is done as it is queued."""
 
-    def accepts(self, description: Description) -> bool:
+    def accepts(self, description: ProblemDescription) -> bool:
         return True
 
-    def routine(self, node: Node) -> LibraryKernel:
-        """NumPy stands in for NVIDIA's libraries: on a product's description, and else through the interpreter."""
+    def library_kernel(self, node: Node) -> LibraryKernel:
+        """For NVIDIA's libraries, NumPy computes GEMMs and convolutions, and the interpreter the rest."""
         if description := description_of(node):
             return LibraryKernel(functools.partial(matmuls.compute, description))
-
-        def compute(inputs: Sequence[HostArray], outputs: Sequence[HostArray]) -> None:
-            for output, result in zip(outputs, flatten(evaluate_node(node, inputs)), strict=True):
-                output[...] = result
-
-        shapes = [x.shape for x in node.operands], list(node.type.leaves())
-        return LibraryKernel(functools.partial(through_host, self, *shapes, compute))
+        return LibraryKernel(library_call_on_host(self, node, lambda *inputs: flatten(evaluate_node(node, inputs))))
 
     def load_ptx(self, kernel: PtxKernel) -> Function:
         raise UnsupportedError(
             f"cuda-sim cannot run PTX, so the kernel {kernel.name} needs the device cuda", kernel.span
         )
 
-    def load(self, text: str, kernels: Sequence[Signature]) -> list[Function]:
+    def load(self, text: str, kernels: Sequence[KernelSignature]) -> list[Function]:
         services = {name: scheduler.library().address(name) for name in scheduler.SERVICES}
         largest = max((buffer.nbytes for kernel in kernels for buffer in kernel.buffers), default=0)
         names = [kernel.name for kernel in kernels]
-        code = scheduler.link(text, self.target, names, services, optimise=largest >= _WORTH_OPTIMISING)
+        code = scheduler.link(text, self.target, names, services, optimise=largest >= SIMULATOR_OPTIMISE_BYTES)
         return [functools.partial(self._launch, code, kernel) for kernel in kernels]
 
-    def _launch(self, code: Library, kernel: Signature, addresses: Sequence[int], numbers: Sequence[int]) -> None:
+    def _launch(self, code: Library, kernel: KernelSignature, addresses: Sequence[int], numbers: Sequence[int]) -> None:
         """Run the threads backward, undo that, and run them forward: both must leave the same bytes."""
         written = [(at, buffer) for at, buffer in zip(addresses, kernel.buffers, strict=True) if buffer.is_written]
-        contents = [_bytes_at(at, buffer.nbytes) for at, buffer in written] if kernel.repeats else []
+        contents = [_bytes_at(at, buffer.nbytes) for at, buffer in written] if kernel.is_deterministic else []
         with self._lock:
-            self._describe(kernel, addresses, numbers)
+            self._set_up(kernel, addresses, numbers)
             if contents:
                 before = [bytes(each) for each in contents]
                 self._run(code, kernel, backward=True)
@@ -143,7 +137,7 @@ class Simulator(Driver):
                 byte = np.flatnonzero(np.frombuffer(now, np.uint8) != np.frombuffer(other, np.uint8))[0]
                 raise _error(kernel, f"byte {byte} of {buffer.name} depends on the order in which threads run")
 
-    def _describe(self, kernel: Signature, addresses: Sequence[int], numbers: Sequence[int]) -> None:
+    def _set_up(self, kernel: KernelSignature, addresses: Sequence[int], numbers: Sequence[int]) -> None:
         state = self._state[0]
         *offsets, shared_bytes = accumulate((round_up(n, ALIGNMENT) for n in kernel.shared_sizes), initial=0)
         for what, needed, most in (
@@ -160,13 +154,13 @@ class Simulator(Driver):
         state["sizes"][: len(starts)] = [buffer.nbytes for buffer in kernel.buffers] + list(kernel.shared_sizes)
         state["numbers"][: len(numbers)] = numbers
         state["threads"], state["shared_bytes"] = kernel.threads, shared_bytes
-        state["blocks"], state["groups"] = kernel.grid
+        state["blocks"], state["blocks_y"] = kernel.grid
 
-    def _run(self, code: Library, kernel: Signature, *, backward: bool) -> None:
+    def _run(self, code: Library, kernel: KernelSignature, *, backward: bool) -> None:
         state = self._state[0]
         state["backward"] = backward
         _run_grid()(self._state.ctypes.data, code.address(kernel.name))
-        if state["fault"] != Fault.NONE:
+        if state["fault"] != KernelFault.NONE:
             raise _error(kernel, _explained(state, kernel))
 
 
@@ -176,18 +170,18 @@ def _run_grid() -> Callable[[int, int], None]:
     return ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(scheduler.library().address("sim_grid"))
 
 
-def _explained(state: np.void, kernel: Signature) -> str:
-    culprit = f"thread {state['fault_thread']} of block ({state['block']}, {state['group']})"
-    if state["fault"] == Fault.DIVERGED:
+def _explained(state: np.void, kernel: KernelSignature) -> str:
+    culprit = f"thread {state['fault_thread']} of block ({state['block']}, {state['block_y']})"
+    if state["fault"] == KernelFault.DIVERGED:
         sites = [state["sites"][state[name]] for name in ("fault_thread", "thread")]
         ours, theirs = ("has finished" if site == FINISHED else _waiting_at(site) for site in sites)
         return f"threads missed a barrier or a shuffle: {culprit} {ours}, but thread {state['thread']} {theirs}"
     names = [buffer.name for buffer in kernel.buffers] + [f"shared array {i}" for i in range(len(kernel.shared_sizes))]
     region = state["fault_region"]
     place = f"byte {state['fault_offset']} of {names[region]}, which has {state['sizes'][region]}"
-    if state["fault"] == Fault.RACE:
+    if state["fault"] == KernelFault.RACE:
         return f"{culprit} races with thread {state['fault_rival']}, with no barrier between them, for {place}"
-    kind = "out of bounds" if state["fault"] == Fault.OUT_OF_BOUNDS else "misaligned"
+    kind = "out of bounds" if state["fault"] == KernelFault.OUT_OF_BOUNDS else "misaligned"
     return f"an access by {culprit} is {kind}: {place}"
 
 
@@ -195,7 +189,7 @@ def _waiting_at(site: int) -> str:
     return f"waits at {'barrier' if site > 0 else 'shuffle or warp barrier'} {abs(site)}"
 
 
-def _error(kernel: Signature, message: str) -> ExecutionError:
+def _error(kernel: KernelSignature, message: str) -> ExecutionError:
     return ExecutionError(f"cuda-sim found a fault in the kernel {kernel.name}: {message}", kernel.span)
 
 
@@ -204,5 +198,5 @@ def _bytes_at(address: int, nbytes: int) -> memoryview:
 
 
 def _aligned(nbytes: int) -> HostArray:
-    memory = np.full(nbytes + 64, _RUBBISH, np.uint8)
+    memory = np.full(nbytes + 64, _POISON, np.uint8)
     return memory[-memory.ctypes.data % 64 :][:nbytes]

@@ -1,4 +1,4 @@
-"""What the simulator has in place of cuBLASLt and cuDNN. It knows a product only by its description."""
+"""The simulator's stand-in for cuBLASLt and cuDNN: it computes a GEMM or a convolution from its description alone."""
 
 from __future__ import annotations
 
@@ -7,22 +7,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlow.backends.gpu.descriptions import Description, Kind, View
+from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind, View
 from hlow.backends.gpu.runtime.driver import HostArray
 from hlow.decompositions.custom_calls.settings import GELU_CUBIC
 
 _DROPPED_BITS = 13  # of an f32's significand, in TF32
 
 
-def compute(description: Description, addresses: Sequence[int]) -> None:
+def compute(description: ProblemDescription, addresses: Sequence[int]) -> None:
     arrays = {name: _at(address, view) for (name, view), address in zip(description.arrays.items(), addresses)}
     result = arrays.pop("result")
-    wide = np.int64 if result.dtype.kind == "i" else np.complex128 if result.dtype.kind == "c" else np.float64
+    wide = np.dtype({"i": "int64", "c": "complex128"}.get(result.dtype.kind, "float64"))
     with np.errstate(all="ignore"):
         lhs, rhs = (
             (_as_tf32(arrays[x]) if description.may_use_tf32 else arrays[x]).astype(wide) for x in ("lhs", "rhs")
         )
-        total = lhs @ rhs if description.kind is Kind.MATMUL else _convolved(description, lhs, rhs)
+        total = lhs @ rhs if description.kind is ProblemKind.MATMUL else _convolved(description, lhs, rhs)
         if description.alpha != 1:
             total *= description.alpha
         if description.beta:
@@ -42,14 +42,17 @@ def _at(address: int, view: View) -> HostArray:
 
 def _as_tf32(x: HostArray) -> HostArray:
     bits = np.ascontiguousarray(x).view(np.uint32)
-    rounded = (bits + (1 << _DROPPED_BITS - 1) >> _DROPPED_BITS << _DROPPED_BITS).view(x.dtype)
+    half = 1 << (_DROPPED_BITS - 1)
+    rounded = ((bits + half) >> _DROPPED_BITS << _DROPPED_BITS).view(x.dtype)
     return np.where(np.isfinite(rounded) & np.isfinite(x), rounded, x)
 
 
-def _convolved(description: Description, lhs: HostArray, rhs: HostArray) -> HostArray:
+def _convolved(description: ProblemDescription, lhs: HostArray, rhs: HostArray) -> HostArray:
     """All three kinds sum the same products, one tap of the filter at a time."""
-    kind, window, made = description.kind, description.window, np.zeros(description.result.dims, lhs.dtype)
-    x, w, y = {Kind.FORWARD: (lhs, rhs, made), Kind.INPUT_GRADIENT: (made, rhs, lhs)}.get(kind, (lhs, made, rhs))
+    kind, window = description.kind, description.window
+    made = np.zeros(description.result.dims, lhs.dtype)
+    roles = {ProblemKind.FORWARD: (lhs, rhs, made), ProblemKind.INPUT_GRADIENT: (made, rhs, lhs)}
+    x, w, y = roles.get(kind, (lhs, made, rhs))
     padded = np.pad(x, [(0, 0), (0, 0), *[(axis.before, axis.after) for axis in window]])
     groups, (n, k, *points), c = x.shape[1] // w.shape[1], y.shape, w.shape[1]
     for tap in np.ndindex(*w.shape[2:]):
@@ -61,12 +64,12 @@ def _convolved(description: Description, lhs: HostArray, rhs: HostArray) -> Host
         assert list(patch.shape[2:]) == points, "the window does not give the size of y"
         xs, ys = patch.reshape(n, groups, c, -1), y.reshape(n, groups, k // groups, -1)
         ws = weights.reshape(groups, -1, c)
-        if kind is Kind.FORWARD:
+        if kind is ProblemKind.FORWARD:
             y += (ws @ xs).reshape(y.shape)
-        elif kind is Kind.INPUT_GRADIENT:
+        elif kind is ProblemKind.INPUT_GRADIENT:
             patch += (ws.mT @ ys).reshape(patch.shape)
         else:
             weights += (ys @ xs.mT).sum(0).reshape(weights.shape)
-    if kind is Kind.INPUT_GRADIENT:
+    if kind is ProblemKind.INPUT_GRADIENT:
         return padded[:, :, *[slice(axis.before, axis.before + size) for axis, size in zip(window, x.shape[2:])]]
     return made

@@ -1,4 +1,4 @@
-"""The simulator's own machine code: it runs a grid, and checks that the threads meet where they should.
+"""The simulator's scheduler, in machine code: it runs a grid, and detects divergence at barriers and shuffles.
 
 A kernel is `ptr kernel(ptr state)`. One that never waits simply returns. One that does is a coroutine: it notes the
 site at which it waits, and suspends. Each warp runs as far as it can, through its shuffles, before the next starts,
@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from hlow.backends.gpu.simulator.checks import emit_access
-from hlow.backends.gpu.simulator.state import FINISHED, Fault, State
+from hlow.backends.gpu.simulator.state import FINISHED, KernelFault, State
 from hlow.ir.dtypes import S32, S64, U8
 from hlow.llvm import linker
 from hlow.llvm.binding import binding, close_once, pass_builder
@@ -40,7 +40,7 @@ def library() -> Library:
 def link(
     text: str, target: Target, exports: Iterable[str], imports: Mapping[str, int], *, optimise: bool = True
 ) -> Library:
-    """`native.link`, for text that may hold coroutines."""
+    """`linker.link`, for text that may hold coroutines."""
     if "@llvm.coro." not in text:
         return linker.link(text, target, exports, imports, optimise=optimise)
     return Library([emit_object(_without_coroutines(text), target, optimise=optimise)], exports, imports)
@@ -116,7 +116,7 @@ def _poll(state: State) -> None:
         has_raised = k.here(S64, 1, k.call_text("i64", "@PyErr_Occurred")).ne(0)
         _drop_gil(state)
         with k.when(has_raised):
-            state["fault"] = Fault.INTERRUPTED
+            state["fault"] = KernelFault.INTERRUPTED
             k.ret()
 
 
@@ -162,11 +162,11 @@ def _meet(state: State, first: Value, lanes: Value) -> None:
 def _common_site(state: State, first: Value, count: Value) -> Value:
     """Where these threads all wait. If they disagree, or one has faulted, the block ends."""
     k = state.k
-    with k.when(state["fault"].ne(Fault.NONE)):
+    with k.when(state["fault"].ne(KernelFault.NONE)):
         k.ret()
     site = state.field("sites", first).load(S64)
     with k.loop(first + 1, first + count) as thread, k.when(state.field("sites", thread).load(S64).ne(site)):
-        state["fault"], state["fault_thread"], state["thread"] = Fault.DIVERGED, thread, first
+        state["fault"], state["fault_thread"], state["thread"] = KernelFault.DIVERGED, thread, first
         k.ret()
     return site
 
@@ -175,18 +175,18 @@ def _emit_grid(unit: Unit) -> None:
     """`sim_grid(state, kernel)`: run every block, or stop at the first that faults. Call it with the GIL."""
     k = Kernel(unit, "sim_grid")
     state, kernel = State(k), Pointer.parameter(k)
-    state["fault"], state["frames"] = Fault.NONE, 0
+    state["fault"], state["frames"] = KernelFault.NONE, 0
     _drop_gil(state)
-    # The two orders start from different rubbish, so reading shared memory that nothing wrote changes the result.
-    rubbish = k.select(state["backward"].ne(0), k.constant(0xA5, U8), 0x7F)
+    # The two orders start from different bytes, so reading shared memory that nothing wrote changes the result.
+    poison = k.select(state["backward"].ne(0), k.constant(0xA5, U8), 0x7F)
     with (
-        _in_turn(state, state["groups"]) as group,
+        _in_turn(state, state["blocks_y"]) as block_y,
         _in_turn(state, state["blocks"]) as block,
-        k.when(state["fault"].eq(Fault.NONE)),
+        k.when(state["fault"].eq(KernelFault.NONE)),
     ):
-        state["group"], state["block"] = group, block
+        state["block_y"], state["block"] = block_y, block
         shared = state.field("shared").load_pointer()
-        k.do(k.call_text("void", "@llvm.memset.p0.i64", shared, rubbish, state["shared_bytes"], "i1 false"))
+        k.do(k.call_text("void", "@llvm.memset.p0.i64", shared, poison, state["shared_bytes"], "i1 false"))
         k.do(k.call_text("void", "@sim_block", state.pointer, kernel))
     k.do(k.call_text("void", "@free", state.field("frames").load_pointer()))
     _take_gil(state)

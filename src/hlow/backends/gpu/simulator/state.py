@@ -14,8 +14,8 @@ from hlow.llvm.values import Value
 MOST_THREADS, MOST_ARGUMENTS = 1024, 1024
 FINISHED = 0  # a site; those of barriers are positive, and those where only a warp meets are negative
 
-_LAUNCH = ("threads", "warp_size", "blocks", "groups", "backward", "shared", "shared_bytes", "shadow", "frames")
-_PROGRESS = ("group", "block", "thread", "votes", "python")
+_LAUNCH = ("threads", "warp_size", "blocks", "blocks_y", "backward", "shared", "shared_bytes", "shadow", "frames")
+_PROGRESS = ("block_y", "block", "thread", "votes", "python")
 # The clock ticks at each barrier. The next two are its readings at the block's latest, and at the running warp's.
 _CLOCKS = ("clock", "block_since", "warp_since", "at_warp_barrier", "next_poll")
 _FAULT = ("fault", "fault_thread", "fault_rival", "fault_region", "fault_offset")
@@ -27,7 +27,7 @@ STATE = np.dtype(
 )
 
 
-class Fault(IntEnum):
+class KernelFault(IntEnum):
     NONE = 0
     OUT_OF_BOUNDS = 1
     MISALIGNED = 2

@@ -1,11 +1,11 @@
-"""A GPU thread, spelled for the host."""
+"""The simulator's dialect: a GPU thread as a coroutine on the host."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from hlow.backends.gpu.dialects.thread import GpuPointer, Thread
-from hlow.backends.gpu.simulator.checks import Access
+from hlow.backends.gpu.simulator.checks import AccessKind
 from hlow.backends.gpu.simulator.state import State
 from hlow.ir import DType
 from hlow.ir.dtypes import S32, S64, U32
@@ -31,17 +31,18 @@ class CheckedPointer(GpuPointer):
     is_shared = False
 
     def load(self, dtype: DType, lanes: int = 1, *, align: int = 0) -> Value:
-        return self._checked(Access.READ, dtype.itemsize, lanes, align).load(dtype, lanes, align=align)
+        return self._checked(AccessKind.READ, dtype.itemsize, lanes, align).load(dtype, lanes, align=align)
 
     def store(self, value: Value, *, align: int = 0) -> None:
         assert not self.readonly
-        self._checked(Access.WRITE, value.dtype.itemsize, value.lanes, align).store(value, align=align)
+        self._checked(AccessKind.WRITE, value.dtype.itemsize, value.lanes, align).store(value, align=align)
 
     def for_atomic(self, nbytes: int) -> Pointer:
-        return self._checked(Access.ATOMIC, nbytes, 1, nbytes)
+        return self._checked(AccessKind.ATOMIC, nbytes, 1, nbytes)
 
-    def _checked(self, kind: Access, itemsize: int, lanes: int, align: int) -> Pointer:
-        k, numbers = self.k, (self.region, itemsize * lanes, align or itemsize, kind, itemsize * self.is_shared)
+    def _checked(self, kind: AccessKind, itemsize: int, lanes: int, align: int) -> Pointer:
+        k = self.k
+        numbers = self.region, itemsize * lanes, align or itemsize, kind, itemsize if self.is_shared else 0
         text = k.call_text("ptr", "@sim_access", self.state.pointer, self, *(f"i64 {number}" for number in numbers))
         # A check moves out of a loop exactly when its load does.
         address = k.pure(S64, 1, text, self) if self.readonly else k.here(S64, 1, text)
@@ -53,7 +54,7 @@ class SimulatedThread(Thread):
 
     def __init__(self, k: Kernel, threads: int, grid: tuple[int, int]) -> None:
         self.state = State(k)
-        self.place = self.state["thread"]
+        self.index = self.state["thread"]
         self.regions = self.numbers = self.sites = 0
         super().__init__(k, threads, grid)
 
@@ -92,18 +93,18 @@ class SimulatedThread(Thread):
             ]
             k.do("br label %leave\nleave:\ncall void @llvm.coro.end(ptr %handle, i1 false, token none)")
         k.ret("ptr %handle" if self.sites else "ptr null")
-        k.finish(prefix="", returns="ptr", attributes="presplitcoroutine" * bool(self.sites))
+        k.finish(prefix="", returns="ptr", attributes="presplitcoroutine" if self.sites else "")
 
     def _wait(self, sign: int) -> None:
         k = self.k
         self.sites += 1
-        self.state.field("sites", self.place).store(k.constant(sign * self.sites, S64))
+        self.state.field("sites", self.index).store(k.constant(sign * self.sites, S64))
         outcome, resumed = k.fresh(), k.fresh("resumed")
         k.do(f"{outcome} = call i8 @llvm.coro.suspend(token none, i1 false)")
         k.do(f"switch i8 {outcome}, label %leave [i8 0, label %{resumed}]\n{resumed}:")
 
     def _id(self, of: str, axis: str, count: int) -> Value:
-        return self.state["group" if axis == "y" else of].cast(S32)
+        return self.state["block_y" if axis == "y" else of].cast(S32)
 
     def _shared(self, nbytes: int) -> Pointer:
         pointer = self.buffer(nbytes, readonly=False)
@@ -111,15 +112,15 @@ class SimulatedThread(Thread):
         return pointer
 
     def _send(self, word: Value) -> None:
-        self.state.field("sent", self.place).store(word)
+        self.state.field("sent", self.index).store(word)
         self._wait(sign=-1)
 
     def _shuffle(self, word: Value, distance: int) -> Value:
         """For a lane that does not exist, one run gives the caller's own word, as NVIDIA does; one wraps, like AMD."""
         self._send(word)
         within = self.warp_size - 1
-        lane = (self.place & within) + distance
-        received = self.state.field("received", self.place & ~within | lane & within).load(U32)
+        lane = (self.index & within) + distance
+        received = self.state.field("received", self.index & ~within | lane & within).load(U32)
         return self.k.select(lane.eq(lane & within) | self.state["backward"].ne(0), received, word)
 
     def _printf(self, template: bytes, values: Sequence[Value]) -> None:

@@ -1,4 +1,4 @@
-"""A convolution as one of cuDNN's three, with features last, which is how tensor cores want them."""
+"""Matching a convolution to cuDNN's forward, input gradient or filter gradient, in NHWC, as tensor cores want it."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from hlow.analysis.matmuls import Convolution
-from hlow.backends.gpu.descriptions import Description, Kind, Move, Offer, Sliding, View
+from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind, SpatialAxis, View
+from hlow.backends.gpu.passes.offload.offers import Offer, Relayout
 from hlow.ir import Dims, Node, Op, build, make
 from hlow.ir.dtypes import BF16, F16, F32, F64
 from hlow.ir.shapes import inverse_permutation
 
 Operand = tuple[Node, Callable[[Node], Node]]
-Spacing = tuple[int, int, int]  # a `Sliding`, less the zeros after
+Spacing = tuple[int, int, int]  # a `SpatialAxis`, less the zeros after
 
 _RESULT_TYPES = {F16: (F16, F32), BF16: (BF16, F32), F32: (F32,), F64: (F64,)}
 
@@ -24,10 +25,10 @@ def offer(conv: Convolution) -> Offer | None:
         return None
     if not 1 <= len(window) <= 3 or conv.is_thin:
         return None
-    is_spread, is_strided = any(w.base_dilation > 1 for w in window), any(w.stride > 1 for w in window)
-    if not is_strided and not conv.groups_batch and (is_spread or conv.kernel.op is Op.REVERSE):
+    is_dilated, is_strided = any(w.base_dilation > 1 for w in window), any(w.stride > 1 for w in window)
+    if not is_strided and not conv.groups_batch and (is_dilated or conv.kernel.op is Op.REVERSE):
         return _input_gradient(conv)
-    if is_spread:
+    if is_dilated:
         return None
     points = math.prod(node.dims[d] for d in conv.axes.output_spatial)
     if conv.groups_batch or (conv.batches == 1 and math.prod(w.size for w in window) > points > 1):
@@ -40,7 +41,8 @@ def _forward(conv: Convolution) -> Offer | None:
     x = _in_order(conv.input, (axes.input_batch, *axes.input_spatial, axes.input_feature))
     w = _kernel(conv, (axes.kernel_output, *axes.kernel_spatial, axes.kernel_input), flips=False)
     spacings = [(each.low, each.stride, each.window_dilation) for each in conv.node.attrs["window"]]
-    return _offer(conv, Kind.FORWARD, x, w, (axes.output_batch, *axes.output_spatial, axes.output_feature), spacings)
+    order = axes.output_batch, *axes.output_spatial, axes.output_feature
+    return _offer(conv, ProblemKind.FORWARD, x, w, order, spacings)
 
 
 def _input_gradient(conv: Convolution) -> Offer | None:
@@ -59,7 +61,7 @@ def _input_gradient(conv: Convolution) -> Offer | None:
     window = conv.node.attrs["window"]
     spacings = [((w.size - 1) * w.window_dilation - w.low, w.base_dilation, w.window_dilation) for w in window]
     order = axes.output_batch, *axes.output_spatial, axes.output_feature
-    return _offer(conv, Kind.INPUT_GRADIENT, y, (kernel, regrouped), order, spacings)
+    return _offer(conv, ProblemKind.INPUT_GRADIENT, y, (kernel, regrouped), order, spacings)
 
 
 def _filter_gradient(conv: Convolution) -> Offer | None:
@@ -69,7 +71,7 @@ def _filter_gradient(conv: Convolution) -> Offer | None:
     y = _kernel(conv, (axes.kernel_input, *axes.kernel_spatial, axes.kernel_output), flips=False)
     spacings = [(w.low, w.window_dilation, w.stride) for w in conv.node.attrs["window"]]
     order = axes.output_feature, *axes.output_spatial, axes.output_batch
-    return _offer(conv, Kind.FILTER_GRADIENT, x, y, order, spacings)
+    return _offer(conv, ProblemKind.FILTER_GRADIENT, x, y, order, spacings)
 
 
 def _in_order(x: Node, order: Dims) -> Operand:
@@ -86,22 +88,26 @@ def _kernel(conv: Convolution, order: Dims, *, flips: bool) -> Operand:
 
 
 def _offer(
-    conv: Convolution, kind: Kind, lhs: Operand, rhs: Operand, order: Dims, spacings: Sequence[Spacing]
+    conv: Convolution, kind: ProblemKind, lhs: Operand, rhs: Operand, order: Dims, spacings: Sequence[Spacing]
 ) -> Offer | None:
     node, stored = conv.node, tuple(conv.node.dims[d] for d in order)
     unit = (1,) * (len(spacings) == 1)  # cuDNN wants two axes or three
     shapes = [*[lay_out(x).shape for x, lay_out in (lhs, rhs)], node.shape.with_dims(stored)]
     a, b, c = (View.features_last(x.dtype, (x.dims[0], x.dims[-1], *unit, *x.dims[1:-1])) for x in shapes)
-    x, w, y = {Kind.FORWARD: (a, b, c), Kind.INPUT_GRADIENT: (c, b, a), Kind.FILTER_GRADIENT: (a, c, b)}[kind]
+    x, w, y = {
+        ProblemKind.FORWARD: (a, b, c),
+        ProblemKind.INPUT_GRADIENT: (c, b, a),
+        ProblemKind.FILTER_GRADIENT: (a, c, b),
+    }[kind]
     window = tuple(map(_sliding, x.dims[2:], w.dims[2:], y.dims[2:], [(0, 1, 1)] * len(unit) + list(spacings)))
     if any(min(axis) < 0 for axis in window):
         return None  # cuDNN cannot crop
-    back = Move(inverse_permutation(order), node.dims)
-    return Offer(Description(kind, a, b, c, window), (node,), (lhs, rhs), stored, (back,))
+    back = Relayout(inverse_permutation(order), node.dims)
+    return Offer(ProblemDescription(kind, a, b, c, window), (node,), (lhs, rhs), stored, (back,))
 
 
-def _sliding(length: int, taps: int, points: int, spacing: Spacing) -> Sliding:
+def _sliding(length: int, taps: int, points: int, spacing: Spacing) -> SpatialAxis:
     """Of the paddings that give so many points, the nearest to symmetric, which the most algorithms take."""
     before, stride, dilation = spacing
     least = (points - 1) * stride + (taps - 1) * dilation + 1 - length - before
-    return Sliding(before, min(max(before, least), least + stride - 1), stride, dilation)
+    return SpatialAxis(before, min(max(before, least), least + stride - 1), stride, dilation)

@@ -1,4 +1,4 @@
-"""A dot as a batch of strided matrix products."""
+"""Matching a dot to a strided batched GEMM, with its transposes folded into the strides."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from functools import partial
 from itertools import pairwise
 
 from hlow.analysis.matmuls import Dot, Factor
-from hlow.backends.gpu.descriptions import Description, Kind, Move, Offer, View
+from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind, View
+from hlow.backends.gpu.passes.offload.offers import Offer, Relayout
 from hlow.ir import Dims, Node, Op, build
 from hlow.ir.dtypes import BF16, C64, C128, F16, F32, F64, S8, S32
 from hlow.ir.shapes import inverse_permutation, strides_of
@@ -31,24 +32,24 @@ def offer(dot: Dot, users: Sequence[Node]) -> Offer | None:
     (left, a), (right, b) = _matrix(lhs), _matrix(rhs)
     right = View(dtype, *[(x[0], x[2], x[1]) for x in (right.dims, right.strides)])
     dims = dot.batches, left.dims[1], right.dims[2]
-    description = Description(Kind.MATMUL, left, right, View(node.dtype, dims, strides_of(dims)))
+    description = ProblemDescription(ProblemKind.MATMUL, left, right, View(node.dtype, dims, strides_of(dims)))
     stored = tuple(node.dims[d] for d in order)
-    return Offer(description, (node,), (a, b), stored, (Move(inverse_permutation(order), node.dims),))
+    return Offer(description, (node,), (a, b), stored, (Relayout(inverse_permutation(order), node.dims),))
 
 
 def _matrix(factor: Factor) -> tuple[View, tuple[Node, Callable[[Node], Node]]]:
-    """A factor as [batch, line, step]: read through its transpose, or where it lies, or else from a copy."""
+    """An operand as [batch, free, contracted]: read through its transpose, or where it lies, or else from a copy."""
     node, groups = factor.node, (factor.batch, factor.free, factor.summed)
-    batches, lines, steps = dims = tuple(math.prod(factor.sizes(axes)) for axes in groups)
-    places = [(node, strides_of(node.dims))]
+    batches, free_size, depth = dims = tuple(math.prod(factor.sizes(axes)) for axes in groups)
+    candidates = [(node, strides_of(node.dims))]
     if node.op is Op.TRANSPOSE:
         source = node.operands[0]
-        places.insert(0, (source, tuple(strides_of(source.dims)[d] for d in node.attrs["dimensions"])))
-    for x, strides in places:
-        batch, line, step = (_merged(node.dims, strides, axes) for axes in groups)
-        is_contiguous = step == 1 or (line == 1 and node.dtype is not S8)  # cuBLAS sums bytes only along memory
-        if is_contiguous and line and step and (batch or batches == 1):
-            return View(node.dtype, dims, (batch or lines * steps, line, step)), (x, lambda x: x)
+        candidates.insert(0, (source, tuple(strides_of(source.dims)[d] for d in node.attrs["dimensions"])))
+    for x, strides in candidates:
+        batch, free, contracted = (_merged(node.dims, strides, axes) for axes in groups)
+        is_contiguous = contracted == 1 or (free == 1 and node.dtype is not S8)  # cuBLAS sums bytes only along memory
+        if is_contiguous and free and contracted and (batch or batches == 1):
+            return View(node.dtype, dims, (batch or free_size * depth, free, contracted)), (x, lambda x: x)
     copy = partial(build.transpose, permutation=factor.batch + factor.free + factor.summed)
     return View(node.dtype, dims, strides_of(dims)), (node, copy)
 

@@ -1,4 +1,7 @@
-"""What a library can do to a product before it stores it: scale it, add to it, apply an activation, and round it."""
+"""Epilogue fusion: the scale, side input, bias, activation and rounding that a library applies before it stores.
+
+In XLA: part of GemmRewriter, and CudnnFusedConvRewriter.
+"""
 
 from __future__ import annotations
 
@@ -7,37 +10,37 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
-from hlow.backends.gpu.descriptions import Move, Offer
 from hlow.backends.gpu.passes.offload.gelu import gelu_of
+from hlow.backends.gpu.passes.offload.offers import Offer, Relayout
 from hlow.ir import Computation, Node, Op
 from hlow.ir.dtypes import F32, F64
 from hlow.ir.shapes import strides_of
 from hlow.passes.simplify.constants import splat_value
 
 
-class Liberties(NamedTuple):
+class Relaxations(NamedTuple):
     """How far a library's result may be from that of the instructions, done one by one."""
 
     may_approximate: bool  # as TF32 does. A library's GELU is promised to be no better
     may_skip_roundings: bool  # narrow floats round after every op, and a library rounds once
 
 
-def extended(plain: Offer, within: Computation, taken: Collection[Node], liberties: Liberties) -> list[Offer]:
-    """The offer, and then others that each leave one more step to the library."""
+def extended(plain: Offer, within: Computation, taken: Collection[Node], relaxations: Relaxations) -> list[Offer]:
+    """The offer, and then others that each fuse one more op into the epilogue."""
     offers, offer = [plain], plain
-    while (longer := _one_step_on(offer, within, liberties)) and longer.covered[-1] not in taken:
+    while (longer := _with_next_op(offer, within, relaxations)) and longer.covered[-1] not in taken:
         if longer.description != offer.description:
             offers.append(longer)
         offer = longer
     return offers
 
 
-def _one_step_on(offer: Offer, within: Computation, liberties: Liberties) -> Offer | None:
-    last, is_open = offer.covered[-1], not offer.description.activation
-    may_compute = is_open and (
-        last.dtype in (F32, F64) or (last.dtype.is_narrow_float and liberties.may_skip_roundings)
-    )
-    if may_compute and liberties.may_approximate and last.dtype is not F64 and (parts := gelu_of(last, within)):
+def _with_next_op(offer: Offer, within: Computation, relaxations: Relaxations) -> Offer | None:
+    last = offer.covered[-1]
+    is_open = not offer.description.activation
+    may_round_once = last.dtype in (F32, F64) or (last.dtype.is_narrow_float and relaxations.may_skip_roundings)
+    may_compute = is_open and may_round_once
+    if may_compute and relaxations.may_approximate and last.dtype is not F64 and (parts := gelu_of(last, within)):
         return replace(offer, covered=(*offer.covered, *parts)).described(activation="gelu")
     if len(within.users[last]) != 1:
         return None
@@ -45,20 +48,25 @@ def _one_step_on(offer: Offer, within: Computation, liberties: Liberties) -> Off
     offer = replace(offer, covered=(*offer.covered, user))
     match user.op:
         case Op.RESHAPE | Op.TRANSPOSE:
-            move = Move(user.attrs.get("dimensions", tuple(range(len(last.dims)))), user.dims)
+            move = Relayout(user.attrs.get("dimensions", tuple(range(len(last.dims)))), user.dims)
             return replace(offer, moves=(*offer.moves, move))
         case Op.CONVERT if last.dtype is F32 and user.dtype is offer.description.lhs.dtype:
             return _narrowed(offer)
         case Op.MAXIMUM if is_open and last.dtype.is_float:
-            floor = splat_value(user.operands[user.operands[0] is last])
+            floor = splat_value(_other_operand(user, last))
             return offer.described(activation="relu") if floor == 0 and math.copysign(1, floor) > 0 else None
         case Op.MULTIPLY | Op.ADD | Op.SUBTRACT if may_compute:
             return _with_arithmetic(offer, last, user)
     return None
 
 
+def _other_operand(binary: Node, one: Node) -> Node:
+    left, right = binary.operands
+    return right if left is one else left
+
+
 def _narrowed(offer: Offer) -> Offer | None:
-    """A product of narrow floats that was finished in f32. The library reads addends in the type that it stores."""
+    """Round an f32 result to the operands' narrow type. The library reads addends in the type that it stores."""
     dtype, addends = offer.description.lhs.dtype, offer.operands[2:]
     if not all(x.op is Op.CONVERT and x.operands[0].dtype is dtype for x, _ in addends):
         return None
@@ -67,7 +75,7 @@ def _narrowed(offer: Offer) -> Offer | None:
 
 
 def _with_arithmetic(offer: Offer, last: Node, user: Node) -> Offer | None:
-    other, so_far = user.operands[user.operands[0] is last], offer.description
+    other, so_far = _other_operand(user, last), offer.description
     is_bare = not (so_far.beta or so_far.has_bias)
     if user.op is Op.MULTIPLY:
         scale = _scale(other)

@@ -1,4 +1,4 @@
-"""Recognising the tanh form of GELU, in whatever order its factors and terms are written."""
+"""Pattern matching for the tanh form of GELU, in whatever order its factors and terms are written."""
 
 from __future__ import annotations
 
@@ -35,19 +35,19 @@ def _matched(pattern: Any, node: Node, x: Node) -> list[Node] | None:
     op, *wanted = pattern
     if node.op is not op or node is x:
         return None
-    operands, joints = _flattened(node, x, len(wanted))
+    operands, interior = _flattened(node, x, len(wanted))
     for order in permutations(operands) if len(operands) == len(wanted) else ():
         found = [_matched(each, operand, x) for each, operand in zip(wanted, order)]
         if None not in found:
-            return [part for parts in found for part in parts or ()] + joints[::-1]
+            return [part for parts in found for part in parts or ()] + interior[::-1]
     return None
 
 
 def _flattened(node: Node, x: Node, most: int) -> tuple[list[Node], list[Node]]:
     """The operands of a tree of one op, and the tree's own instructions, root first. It stops at `most` operands."""
-    operands, joints = list(node.operands), [node]
-    while len(operands) < most and (joint := next((y for y in operands if y.op is node.op and y is not x), None)):
-        operands.remove(joint)
-        operands += joint.operands
-        joints.append(joint)
-    return operands, joints
+    operands, interior = list(node.operands), [node]
+    while len(operands) < most and (inner := next((y for y in operands if y.op is node.op and y is not x), None)):
+        operands.remove(inner)
+        operands += inner.operands
+        interior.append(inner)
+    return operands, interior

@@ -1,4 +1,4 @@
-"""A loop on tiny state as one kernel. One block does each thunk in turn, with a barrier in place of each launch."""
+"""A loop on tiny state as a persistent kernel: one block does each thunk in turn, with a barrier for each launch."""
 
 from __future__ import annotations
 
@@ -6,10 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from hlow.backends.gpu.dialects import ALIGNMENT, Thread
-from hlow.backends.gpu.emitters.signature import Parameter
+from hlow.backends.gpu.dialects.thread import ALIGNMENT, Thread
+from hlow.backends.gpu.emitters.signature import KernelParameter
 from hlow.backends.gpu.emitters.strategy import Frame, Phase, Strategy, striding
-from hlow.backends.gpu.tuning import Tuning
+from hlow.backends.gpu.tuning import (
+    PERSISTENT_MAX_BLOCKS,
+    PERSISTENT_MAX_BUFFERS,
+    PERSISTENT_MAX_THUNKS,
+    PERSISTENT_MIN_THREADS,
+    Tuning,
+)
 from hlow.buffers.thunks import Call, Copy, Fill, For, Launch, Slice, Space, Switch, Thunk, While, slices_of, walk
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.elemental import Elemental
@@ -21,12 +27,8 @@ from hlow.ir.dtypes import PRED, S32, S64, U8, U32
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
-_MOST_THUNKS, _MOST_BUFFERS = 64, 64
-_LEAST_THREADS = 32  # fewer would be no quicker, and would copy the arena more slowly
-_MOST_BLOCKS = 8  # of a kernel whose threads work together, which this one block takes in turn
 
-
-class ResidentLoop:
+class PersistentLoop:
     """`chosen` gives a launch's fusion and strategy, or None if it is not for one of hlow's own kernels."""
 
     def __init__(
@@ -35,70 +37,73 @@ class ResidentLoop:
         self.loop, self.thunks, self.tuning = loop, list(walk([loop])), tuning
         self.chosen = {x: chosen(x) for x in self.thunks if isinstance(x, Launch)}
         self.phases = [phase for x in self.chosen.values() if x for phase in x[1].phases]
-        self.team_sizes = {phase.threads for phase in self.phases if not phase.items}
+        self.block_sizes = {phase.threads for phase in self.phases if not phase.items}
         most = max((phase.items[0] for phase in self.phases if phase.items), default=1)
-        self.threads = max(self.team_sizes, default=min(max(power_above(most), _LEAST_THREADS), tuning.threads))
+        enough = min(max(power_above(most), PERSISTENT_MIN_THREADS), tuning.threads)
+        self.threads = max(self.block_sizes, default=enough)
         # Scratch slices overlap as they are reused, so they are passed as the one stretch that holds them all.
         used = dict.fromkeys(x for thunk in self.thunks for x in slices_of(thunk) if x.nbytes)
         scratch = [x for x in used if x.space is Space.SCRATCH]
         start = min((x.offset for x in scratch), default=0)
-        self.arena = Slice(
-            round_up(max((x.offset + x.nbytes for x in scratch), default=0) - start, ALIGNMENT), offset=start
-        )
+        end = max((x.offset + x.nbytes for x in scratch), default=0)
+        self.arena = Slice(round_up(end - start, ALIGNMENT), offset=start)
         self.slices = [self.arena, *[x for x in used if x.space is not Space.SCRATCH]]
 
     @property
     def is_possible(self) -> bool:
         return (
-            len(self.thunks) <= _MOST_THUNKS
-            and len(self.slices) <= _MOST_BUFFERS
-            and len(self.team_sizes) <= 1
+            len(self.thunks) <= PERSISTENT_MAX_THUNKS
+            and len(self.slices) <= PERSISTENT_MAX_BUFFERS
+            and len(self.block_sizes) <= 1
             and all(self.chosen.values())
             and all(map(self._is_tiny, self.phases))
             and not any(isinstance(x, Call) for x in self.thunks)
             and all(
-                x.destination.nbytes <= 8 * self.tuning.resident_items
+                x.destination.nbytes <= 8 * self.tuning.persistent_items
                 for x in self.thunks
                 if isinstance(x, Copy | Fill)
             )
         )
 
-    def emit(self, thread: Thread) -> list[Parameter]:
+    def emit(self, thread: Thread) -> list[KernelParameter]:
         written = {x for thunk in self.thunks for x in _written_by(thunk)} | {self.arena}
         pointers = {
             x: thread.buffer(x.nbytes, readonly=x not in written, is_exchanged=x in written) for x in self.slices
         }
-        with self._near_arena(thread, pointers[self.arena]) as arena:
-            _Emitter(self, thread, pointers | {self.arena: arena}).thunk(self.loop)
-        return [Parameter(repr(x), x.nbytes, x in written) for x in self.slices]
+        with self._staged_arena(thread, pointers[self.arena]) as arena:
+            _ThunkEmitter(self, thread, pointers | {self.arena: arena}).thunk(self.loop)
+        return [KernelParameter(repr(x), x.nbytes, x in written) for x in self.slices]
 
     def _is_tiny(self, phase: Phase) -> bool:
         if phase.items:
-            return phase.items[0] <= self.tuning.resident_items
-        return phase.blocks * phase.groups <= _MOST_BLOCKS
+            return phase.items[0] <= self.tuning.persistent_items
+        return phase.blocks * phase.blocks_y <= PERSISTENT_MAX_BLOCKS
 
     @contextmanager
-    def _near_arena(self, thread: Thread, arena: Pointer) -> Iterator[Pointer]:
+    def _staged_arena(self, thread: Thread, arena: Pointer) -> Iterator[Pointer]:
         """A small arena is worked on in shared memory, since each thunk waits for the stores of the one before."""
-        if not 0 < self.arena.nbytes <= self.tuning.resident_bytes:
+        if not 0 < self.arena.nbytes <= self.tuning.persistent_bytes:
             yield arena
             return
         words = Shape(U32, (self.arena.nbytes // ALIGNMENT, ALIGNMENT // 4))
-        far, near, (lane,) = Buffer(arena, words, ALIGNMENT), thread.shared(words), lane_indices(words.dims[1])
+        in_global, in_shared = Buffer(arena, words, ALIGNMENT), thread.shared(words)
+        (lane,) = lane_indices(words.dims[1])
         with striding(thread.k, thread.id, words.dims[0], thread.threads) as i:
-            near[i, lane] = far[i, lane]
+            in_shared[i, lane] = in_global[i, lane]
         thread.barrier()
-        yield near.pointer
+        yield in_shared.pointer
         with striding(thread.k, thread.id, words.dims[0], thread.threads) as i:
-            far[i, lane] = near[i, lane]
+            in_global[i, lane] = in_shared[i, lane]
 
 
 def _written_by(thunk: Thunk) -> list[Slice]:
-    return thunk.outputs if isinstance(thunk, Launch) else [thunk.destination] if isinstance(thunk, Copy | Fill) else []
+    if isinstance(thunk, Launch):
+        return thunk.outputs
+    return [thunk.destination] if isinstance(thunk, Copy | Fill) else []
 
 
-class _Emitter:
-    def __init__(self, loop: ResidentLoop, thread: Thread, pointers: dict[Slice, Pointer]) -> None:
+class _ThunkEmitter:
+    def __init__(self, loop: PersistentLoop, thread: Thread, pointers: dict[Slice, Pointer]) -> None:
         self.loop, self.thread, self.k, self.pointers = loop, thread, thread.k, pointers
 
     def buffer(self, each: Slice, shape: Shape, skipped: int = 0) -> Buffer:
@@ -123,15 +128,15 @@ class _Emitter:
             case While(condition, predicate, body):
                 with k.repeat() as leave_if:
                     self.sequence(condition)
-                    leave_if(~self.agreed(predicate, PRED))
+                    leave_if(~self.read_uniform(predicate, PRED))
                     self.sequence(body)
             case Switch(choice, branches):
-                chosen = k.min(self.agreed(choice, U32), len(branches) - 1)
+                chosen = k.min(self.read_uniform(choice, U32), len(branches) - 1)
                 for i, branch in enumerate(branches):
                     with k.when(chosen.eq(i)):
                         self.sequence(branch)
 
-    def agreed(self, each: Slice, dtype: DType) -> Value:
+    def read_uniform(self, each: Slice, dtype: DType) -> Value:
         """A scalar that every thread has read before any can overwrite it."""
         value = self.buffer(each, Shape(dtype)).load(ZERO)
         self.thread.barrier()
@@ -141,11 +146,10 @@ class _Emitter:
         nbytes = (thunk.source if isinstance(thunk, Copy) else thunk.destination).nbytes
         shape = Shape(U8, (nbytes,)) if nbytes % 4 else Shape(U32, (nbytes // 4,))
         with striding(self.k, self.thread.id, shape.size, self.thread.threads) as i:
-            value = (
-                self.k.constant(thunk.pattern, shape.dtype)
-                if isinstance(thunk, Fill)
-                else self.buffer(thunk.source, shape)[i]
-            )
+            if isinstance(thunk, Fill):
+                value = self.k.constant(thunk.pattern, shape.dtype)
+            else:
+                value = self.buffer(thunk.source, shape)[i]
             self.buffer(thunk.destination, shape)[i] = value
         self.thread.barrier()
 
@@ -164,6 +168,6 @@ class _Emitter:
                     phase.items[1](frame, number)
                 thread.barrier()
                 continue
-            with counting(k, 0, phase.groups) as group, counting(k, 0, phase.blocks) as block:
-                phase.emit(replace(frame, block=block, group=group))
+            with counting(k, 0, phase.blocks_y) as block_y, counting(k, 0, phase.blocks) as block:
+                phase.emit(replace(frame, block=block, block_y=block_y))
                 thread.barrier()

@@ -25,7 +25,7 @@ def _strided(driver, address, dtype, dims, strides):
     return np.ndarray(dims, dtype, flat.view(np.uint8), strides=[n * itemsize for n in strides])
 
 
-class _Products:
+class _Algorithms:
     keeps_nan = True
 
     def refuses(self, problem):
@@ -40,7 +40,7 @@ class _Products:
         self.last_algorithm = algorithm
 
 
-class CublasLt(_Products, Library):
+class CublasLt(_Algorithms, Library):
     def __init__(self, driver):
         super().__init__(cublasLt, driver)
         self.operations = []
@@ -92,7 +92,7 @@ class CublasLt(_Products, Library):
         d[...] = self.relu(total) if "RELU" in epilogue else total
 
 
-class Cudnn(_Products):
+class Cudnn(_Algorithms):
     data_type = SimpleNamespace(HALF="f2", BFLOAT16=ml_dtypes.bfloat16, FLOAT="f4", DOUBLE="f8")
     heur_mode = enum.Enum("heur_mode", "A B FALLBACK")
     numerical_note = enum.Enum(
