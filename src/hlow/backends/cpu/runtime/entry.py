@@ -45,7 +45,7 @@ class MethodDef(Struct):
     doc = Field()
 
 
-class ArraySpec(Struct):
+class ArrayInfo(Struct):
     """What an argument must be, or a result will be."""
 
     dtype = Field()
@@ -60,7 +60,7 @@ class CallTable(Struct):
     is_brief = Field()
     input_count = Field()
     output_count = Field()
-    specs = Field()  # the inputs', then the outputs'
+    infos = Field()  # the inputs', then the outputs'
 
 
 class EntryPoint:
@@ -72,15 +72,15 @@ class EntryPoint:
         shapes = [*inputs, *outputs]
         donors = [_NO_DONOR] * len(inputs) + [donations.get(i, _NO_DONOR) for i in range(len(outputs))]
         dims = [Words(shape.dims) for shape in shapes]
-        specs = Words(
+        infos = Words(
             word
             for shape, sizes, donor in zip(shapes, dims, donors)
             for word in (id(shape.dtype.numpy), shape.rank, sizes.address, min(shape.nbytes, LARGEST + 1), donor)
         )
-        table = CallTable.new(settings=program.settings.address, is_brief=program.is_brief, specs=specs.address)
+        table = CallTable.new(settings=program.settings.address, is_brief=program.is_brief, infos=infos.address)
         table.fill(input_count=len(inputs), output_count=len(outputs))
         self.program = program
-        self._address, self._memory = table.address, (program, table, specs, dims)
+        self._address, self._memory = table.address, (program, table, infos, dims)
 
     def trusting(self) -> Runner:
         """A builtin for arguments that are known to be right: in order, contiguous, aligned, and of just the types."""
@@ -114,12 +114,12 @@ def _check_and_launch(k: RuntimeFunction, own: Value, arguments: Value, count: V
     with k.repeat() as give_up_if:
         give_up_if(keywords.ne(0) | count.ne(table.input_count))
         with k.loop(0, count) as i:
-            array, spec = NumpyArray(k.load(arguments + i * WORD)), ArraySpec.nth(table.specs, i)
+            array, info = NumpyArray(k.load(arguments + i * WORD)), ArrayInfo.nth(table.infos, i)
             give_up_if(array.type.ne(id(np.ndarray)))
             is_plain = (array.flags & (CONTIGUOUS | ALIGNED)).eq(CONTIGUOUS | ALIGNED)
-            give_up_if(~is_plain | array.dtype.ne(spec.dtype) | array.rank.ne(spec.rank))
-            with k.loop(0, spec.rank * WORD, WORD) as offset:
-                give_up_if(k.load(array.dims + offset).ne(k.load(spec.dims + offset)))
+            give_up_if(~is_plain | array.dtype.ne(info.dtype) | array.rank.ne(info.rank))
+            with k.loop(0, info.rank * WORD, WORD) as offset:
+                give_up_if(k.load(array.dims + offset).ne(k.load(info.dims + offset)))
         k.return_(k.call(_launch, own, arguments, count, 0))
     return k.call("PyObject_Vectorcall", k.call("PyTuple_GetItem", own, 1), arguments, count, keywords)
 
@@ -134,7 +134,7 @@ def _launch(k: RuntimeFunction, own: Value, arguments: Value, count: Value, keyw
     k.return_if(results.eq(0), 0)
     with k.repeat() as fail_if:
         with k.loop(0, table.output_count) as i:
-            array = k.call(_new_result, ArraySpec.nth(table.specs, count + i).address, arguments)
+            array = k.call(_new_result, ArrayInfo.nth(table.infos, count + i).address, arguments)
             fail_if(array.eq(0))
             k.call("PyTuple_SetItem", results, i, array)
             k.store(outputs + i * WORD, NumpyArray(array).data)
@@ -159,14 +159,14 @@ def _run(k: RuntimeFunction, table: CallTable, inputs: Value, outputs: Value) ->
 
 def _new_result(k: RuntimeFunction, address: Value, arguments: Value) -> Value:
     """An array in a donor's memory, in a block from the allocator, or, if it is small, in NumPy's own."""
-    spec = ArraySpec(address)
-    with k.when(spec.donor.ne(_NO_DONOR)):
-        donor = k.load(arguments + spec.donor * WORD)
+    info = ArrayInfo(address)
+    with k.when(info.donor.ne(_NO_DONOR)):
+        donor = k.load(arguments + info.donor * WORD)
         k.call("Py_IncRef", donor)
         k.return_(k.call(_array_over, address, NumpyArray(donor).data, donor))
-    with k.when(spec.size < tuning.LEAST_RECYCLED_BYTES):
-        k.return_(_new_array(k, spec, 0, 0))
-    block = k.call(allocate, spec.size)
+    with k.when(info.size < tuning.LEAST_RECYCLED_BYTES):
+        k.return_(_new_array(k, info, 0, 0))
+    block = k.call(allocate, info.size)
     with k.when(block.eq(0)):
         _raise(k, "out of memory for the program's results")
         k.return_(0)
@@ -177,7 +177,7 @@ def _new_result(k: RuntimeFunction, address: Value, arguments: Value) -> Value:
 
 def _array_over(k: RuntimeFunction, address: Value, data: Value, owner: Value) -> Value:
     """An array in the memory of `owner`, whose reference it takes."""
-    array = _new_array(k, ArraySpec(address), data, CONTIGUOUS | ALIGNED | WRITEABLE)
+    array = _new_array(k, ArrayInfo(address), data, CONTIGUOUS | ALIGNED | WRITEABLE)
     with k.when(array.eq(0)):
         k.call("Py_DecRef", owner)
     with k.otherwise():
@@ -185,10 +185,10 @@ def _array_over(k: RuntimeFunction, address: Value, data: Value, owner: Value) -
     return array
 
 
-def _new_array(k: RuntimeFunction, spec: ArraySpec, data: Word, flags: int) -> Value:
-    k.call("Py_IncRef", spec.dtype)  # NumPy takes a reference
+def _new_array(k: RuntimeFunction, info: ArrayInfo, data: Word, flags: int) -> Value:
+    k.call("Py_IncRef", info.dtype)  # NumPy takes a reference
     new_from_descr = k.word(api_table()[NEW_FROM_DESCR])
-    return k.call(new_from_descr, id(np.ndarray), spec.dtype, spec.rank, spec.dims, 0, data, flags, 0)
+    return k.call(new_from_descr, id(np.ndarray), info.dtype, info.rank, info.dims, 0, data, flags, 0)
 
 
 def _drop_block(k: RuntimeFunction, capsule: Value) -> None:
