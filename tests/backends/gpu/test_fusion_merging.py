@@ -46,7 +46,7 @@ def test_reductions_on_either_side_of_a_side_effect_keep_its_order():
     body = f"""y = f32[90,70] parameter(1); s = {COLUMNS.format("x")}; a = {call.format("s")}
         t = {COLUMNS.format("y")}; b = {call.format("t")}; ROOT r = (f32[70], f32[70]) tuple(b, a)"""
     text, ones = Case(START + body, set()).text, np.ones((90, 70), np.float32)
-    assert strategies_in(code_for(text)) == ["group"]
+    assert strategies_in(code_for(text)) == ["horizontal fusion"]
     hlow.compile(text, "cuda-sim")(ones, 2 * ones)
     assert [x[0] for x in seen] == [90, 180]
 

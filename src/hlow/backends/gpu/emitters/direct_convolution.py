@@ -18,7 +18,7 @@ def strategy(job: Job, conv: Convolution) -> Strategy:
 
 
 def input_element(conv: Convolution, at: MultiIndex) -> maps.Choice | None:
-    """What is at a position in the dilated input; it counts as zero unless its bounds hold."""
+    """What is at an index of the dilated input; it counts as zero unless its bounds hold."""
     apart = {d: w.base_dilation for d, w in zip(conv.axes.input_spatial, conv.node.attrs["window"])}
     return maps.undilated(conv.input, [(index, apart.get(d, 1)) for d, index in enumerate(at)])
 
