@@ -71,7 +71,7 @@ def _run_donating(run: Runner, donated: Collection[int], *arguments: Array) -> t
 
 
 def _overlapping(arrays: Sequence[Array]) -> set[int]:
-    """The positions of the contiguous arrays that share memory with another."""
+    """The numbers of the contiguous arrays that share memory with another."""
     found: set[int] = set()
     reach = furthest = 0
     for start, i in sorted((address_in(x), i) for i, x in enumerate(arrays) if x.size):

@@ -1,11 +1,11 @@
-"""The CPU back end's thresholds and cost models, in one table. They change speed, and at most the order of a sum.
+"""The CPU back end's thresholds and unit costs, in one table. They change speed, and at most the order of a sum.
 
 How each was found: "Measured" gives what was seen, on the two Zen 3 cores of docs/performance.md, and "Hardware" the
 fact that it follows from. All the others are estimates: the benchmarks run well with them, but no sweep is recorded.
 
 Code reads `tuning.NAME` where it needs it, so a test or a benchmark may set one and compile with `cache=False`. Those
 of the runtime, and `FFT_LARGEST_UNROLLED_RADIX`, go into code that is compiled once in a process: set them before that.
-A cost is in vector instructions unless it says otherwise.
+A cost is in vector instructions unless it says otherwise. The coefficients of a cost formula stay in that formula.
 """
 
 # Parallel task partitioning (emitters/strategy.py)
@@ -90,7 +90,7 @@ CONVOLUTION_LONGEST_SPAN = 2048  # results in a unit of work
 CONVOLUTION_LONG_SUM = 256  # terms; a longer sum is made in blocks, which bounds its error
 
 # Scan (emitters/scan.py)
-SCAN_MOST_LANES = 16
+SCAN_MOST_LANES = 16  # of a vector that is scanned in registers
 SCAN_LEAST_BLOCK = 256  # vectors that are added one after another
 SCAN_LEAST_SHARED_LINE = 1 << 20  # elements; threads read a line twice to share it, so it must be long
 SCAN_ENOUGH_LINES = 8  # from which threads take whole lines, however long
@@ -123,7 +123,7 @@ TOP_K_LONGEST_SELECTION = 4096  # elements of a line, for a selection sort
 
 # FFT (passes/fft.py, emitters/library_calls/fft.py)
 FFT_LARGEST_RADIX = 127  # a stage's work grows with its radix; past this, Bluestein's algorithm does less
-FFT_LARGEST_UNROLLED_RADIX = 7
+FFT_LARGEST_UNROLLED_RADIX = 7  # a larger one's butterfly is a loop
 FFT_SHORTEST_SPLIT = 512  # elements; a shorter transform is done whole, even if no others fill the lanes beside it
 FFT_MOST_SCRATCH_BYTES = (
     1 << 20
@@ -138,7 +138,7 @@ SOLVER_LARGEST_CHOLESKY = 1024  # one thread does each matrix; past this, LAPACK
 SOLVER_LARGEST_WIDE_SOLVE = 1024  # past this, packing the triangle as BLAS does pays, given many right-hand sides
 SOLVER_FEW_PANELS = 4  # of right-hand sides, that are not yet many
 SOLVER_WORTH_TRANSPOSING = 128  # from which a transposed triangle is copied, to be read along its rows
-LAPACK_CALL_COST = 1000
+LAPACK_CALL_COST = 1000  # instructions
 LAPACK_LARGEST_PARALLEL = 64  # for a larger matrix the library starts threads of its own, which would fight ours
 
 # The runtime (runtime/)

@@ -112,9 +112,8 @@ def strategy(hero: Node, call: LibraryCall) -> Strategy:
     copies = {name: item for name, item in call.operands.items() if name not in call.results}
     if routine.function == "trsm":
         del copies["a"]  # the only large operand that is surely left alone
-    spaces = (
-        {"info": Shape(S32)} | copies | {str(i): x for i, x in enumerate(routine.arguments) if isinstance(x, Shape)}
-    )
+    workspaces = {str(i): x for i, x in enumerate(routine.arguments) if isinstance(x, Shape)}
+    spaces = {"info": Shape(S32)} | copies | workspaces
     offsets, nbytes = {}, 0
     for name, shape in spaces.items():
         offsets[name] = nbytes
