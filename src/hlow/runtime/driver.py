@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hlow import cpu
-from hlow.errors import ArgumentError
 from hlow.ir import Computation, Module
 from hlow.native import host_target
 from hlow.native.abi import Program
@@ -23,6 +21,7 @@ from hlow.passes.simplify import simplify
 from hlow.passes.split_complex import split_complex
 from hlow.passes.trap_nans import trap_nans
 from hlow.plan import Plan
+from hlow.runtime.dumps import Dump
 from hlow.runtime.progress import stage
 from hlow.target import Target
 
@@ -59,12 +58,13 @@ def optimise(entry: Computation, target: Target, options: Options, offload: Offl
         ("contract-products", contract_products),  # after equal values merge, and before fusion repeats any
         ("fuse", lambda x: fuse(x, target)),
     ]
-    _dump(options, "0-normalise", entry, 0)
+    dump = Dump(options.dump)
+    dump.write("0-normalise", entry, 0)
     for number, (name, run) in enumerate(passes, 1):
         start = time.perf_counter()
         with stage(name):
             entry = run(entry)
-        _dump(options, f"{number}-{name}", entry, time.perf_counter() - start)
+        dump.write(f"{number}-{name}", entry, time.perf_counter() - start)
     return entry
 
 
@@ -74,13 +74,3 @@ def plan_for_cpu(entry: Computation, options: Options, donated: frozenset[int]) 
     with stage("emit"):
         plan, program = cpu.generate(fused, target, options, donated)
     return plan, program, target
-
-
-def _dump(options: Options, name: str, entry: Computation, seconds: float) -> None:
-    if options.dump:
-        try:
-            Path(options.dump).mkdir(parents=True, exist_ok=True)
-            text = f"// {name}: {seconds * 1e3:.1f} ms\n{Module(entry.name, entry)}"
-            Path(options.dump, f"{name}.hlo").write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise ArgumentError(f"cannot dump to {options.dump}: {error.strerror}") from None
