@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hlow
+from hlow.cli import rounding
 
 LOOP = """
 more { s = f32[] parameter(0)  n = f32[] constant(9)  go = pred[] compare(s, n), direction=LT }
@@ -150,3 +151,50 @@ def test_integers_and_both_parts_of_a_complex_number_are_compared(command, flaky
     np.save("zero.npy", 0)
     status, out, _ = command("check p.hlo zero.npy --device cpu")
     assert status == 1 and shown in out
+
+
+# The second moment's update cancels, and an FMA keeps bits there that the interpreter rounds away.
+STEP = """
+g = $T[$N] parameter(0)
+v = $T[$N] parameter(1)
+moment = subtract(multiply(g, g), v)
+step = divide(g, sqrt(abs(moment)))
+"""
+
+
+@pytest.mark.parametrize("size", ["50", "<=64"])
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+def test_rounding_that_cancellation_magnifies_is_no_fault(command, dtype, size):
+    Path("step.hlo").write_text(STEP.replace("$T", dtype).replace("$N", size))
+    g = np.random.default_rng(0).uniform(1, 2, 50).astype(f"float{dtype[1:]}")
+    np.savez("step.npz", g=g, v=g * g * (1 + 100 * np.finfo(g.dtype).eps))
+    status, _, err = command("check step.hlo step.npz -d cuda-sim")
+    assert status == 0 and "rounding alone explains" in err
+    assert command("check step.hlo step.npz -d cuda-sim --tolerance 1e-4").status == 1
+
+
+def test_rounding_excuses_only_the_elements_that_it_moves(command, flaky):
+    Path("step.hlo").write_text(
+        STEP.replace("$T", "f32").replace("$N", "3") + 'y = f32[3] custom-call(step), custom_call_target="flaky"'
+    )
+    g = np.float32([1e-9, 3, 1])
+    np.savez("step.npz", g=g, v=g * g * np.float32([1e9, 0.9, 1e3]))
+    status, out, _ = command("check step.hlo step.npz -d cpu")
+    assert status == 1 and "%y = f32[3] custom-call" in out and "1 of 3 elements differ; at [1]" in out
+
+
+def test_a_loop_that_needs_exact_results_to_end_still_ends(command, flaky, monkeypatch):
+    monkeypatch.setattr(rounding, "_MOST_CALLS", 20)
+    Path("loop.hlo").write_text("""
+        unequal {
+          x = f32[40] parameter(0)
+          far = compare(multiply(x, x), add(x, x)), direction=NE
+          any = reduce(far, pred[] constant(false)), dimensions={0},
+              to_apply={ a = pred[] parameter(0)  b = pred[] parameter(1)  c = or(a, b) }
+        }
+        two { x = f32[40] parameter(0)  y = f32[40] broadcast(f32[] constant(2)), dimensions={} }
+        ENTRY main {
+          w = while(f32[40] parameter(0)), condition=unequal, body=two
+          y = f32[40] custom-call(w), custom_call_target="flaky"
+        }""")
+    assert "got 2.01, expected 2.0" in command("check loop.hlo -d cpu").out

@@ -22,7 +22,10 @@ EXAMPLES = """Examples:
 """
 
 Tolerance = Annotated[
-    float | None, typer.Option(metavar="T", min=0, help="The relative error allowed in floats. Default: by type.")
+    float | None,
+    typer.Option(
+        metavar="T", min=0, help="The relative error allowed in floats. Default: by type, or what rounding explains."
+    ),
 ]
 
 

@@ -10,13 +10,15 @@ import numpy as np
 
 import hlow
 from hlow.cli.arrays import Array
-from hlow.cli.output import shape_of, show_verdict, widened
+from hlow.cli.output import shape_of, show_notice, show_verdict, widened
+from hlow.cli.rounding import run_with_errors
 from hlow.host import flatten, unflatten
 from hlow.ir import Computation, DType, Module, Node, Op, TupleShape, build
 
 Runner = Callable[[Sequence[Array]], list[Array]]
 
 _TOLERANCES = {DType.F32: 1e-4, DType.F64: 1e-9}
+_TRIALS = 12  # runs with other roundings, at most
 _MOST_ITERATIONS = 10_000  # searched for the first at which a loop's body differs
 
 
@@ -50,18 +52,34 @@ def further_than(got: Array, wanted: Array, allowed: Any) -> Array:
         return np.asarray(~((x == y) | (np.isnan(x) & np.isnan(y)) | (np.isfinite(x - y) & (abs(x - y) <= allowed))))
 
 
-def difference(got: Array, wanted: Array, tolerance: float | None) -> str | None:
-    if shape_of(got) != shape_of(wanted):
-        return f"got {shape_of(got)}, expected {shape_of(wanted)}"
-    dtype = shape_of(got).dtype.real
-    allowed: Any = 0
-    if dtype.is_float:
-        # A sum that cancels is accurate only relative to its terms, for which the typical element stands in.
-        with np.errstate(all="ignore"):
-            sizes = np.nan_to_num(np.abs(widened(wanted)).astype(np.float64), posinf=0)
-            relative = _TOLERANCES.get(dtype, 2 * float(dtype.finfo.eps)) if tolerance is None else tolerance
-            allowed = relative * np.maximum(sizes, np.median(sizes) if sizes.size else 0)
-    return describe_mismatch(further_than(got, wanted, allowed), got, wanted)
+def _allowance(wanted: Array, tolerance: float | None) -> Any:
+    dtype = shape_of(wanted).dtype.real
+    if not dtype.is_float:
+        return 0
+    # A sum that cancels is accurate only relative to its terms, for which the typical element stands in.
+    with np.errstate(all="ignore"):
+        sizes = np.nan_to_num(np.abs(widened(wanted)).astype(np.float64), posinf=0)
+        relative = _TOLERANCES.get(dtype, 2 * float(dtype.finfo.eps)) if tolerance is None else tolerance
+        return relative * np.maximum(sizes, np.median(sizes) if sizes.size else 0)
+
+
+class _Comparison:
+    """One result from both devices, and the elements of it that are `wrong`."""
+
+    def __init__(self, got: Array, wanted: Array, tolerance: float | None) -> None:
+        self.got, self.wanted, self.allowed = got, wanted, _allowance(wanted, tolerance)
+        self.wrong = further_than(got, wanted, self.allowed)
+
+    def excuse(self, trial: Array) -> None:
+        """Pass what agrees with another rounding of the result, or is off by no more than twice as much as that."""
+        if trial.shape != self.wanted.shape:
+            return
+        spread: Any = 0
+        if shape_of(trial).dtype.real.is_float:
+            with np.errstate(all="ignore"):
+                spread = np.nan_to_num(abs(widened(trial) - widened(self.wanted)), posinf=0).astype(np.float64)
+        is_beyond_spread = further_than(self.got, self.wanted, self.allowed + 2 * spread)
+        self.wrong = np.asarray(self.wrong & is_beyond_spread & further_than(self.got, trial, self.allowed))
 
 
 class Fault(NamedTuple):
@@ -75,14 +93,24 @@ class _Search:
         self.device = device
         self.tolerance = tolerance
         self.compiled: dict[Computation, list[Runner]] = {}  # a loop's body is compared at each iteration
+        self.excused = 0  # elements that only rounding explained, in the latest comparison
 
     def differs(self, computation: Computation, arguments: Sequence[Array]) -> str | None:
         module = Module(computation.name, computation)
         if computation not in self.compiled or computation.effects:  # a random state must start afresh
             devices = self.device, "interpreter"
             self.compiled[computation] = [_compiled(module, each, matmul_precision="highest") for each in devices]
-        pairs = zip(*(run(arguments) for run in self.compiled[computation]))
-        return next(filter(None, (difference(got, wanted, self.tolerance) for got, wanted in pairs)), None)
+        results = []
+        for got, wanted in zip(*(run(arguments) for run in self.compiled[computation])):
+            if shape_of(got) != shape_of(wanted):
+                return f"got {shape_of(got)}, expected {shape_of(wanted)}"
+            results.append(_Comparison(got, wanted, self.tolerance))
+        self.excused = sum(int(each.wrong.sum()) for each in results)
+        for seed in range(_TRIALS if self.tolerance is None else 0):
+            if any(each.wrong.any() for each in results):
+                for each, trial in zip(results, run_with_errors(module, arguments, seed)):
+                    each.excuse(trial)
+        return next(filter(None, (describe_mismatch(each.wrong, each.got, each.wanted) for each in results)), None)
 
     def first_fault(self, computation: Computation, arguments: Sequence[Array]) -> Fault | None:
         """Bisect on how much of the computation runs. Unlike printing every value, that leaves most fusions be."""
@@ -139,8 +167,12 @@ def _at(node: Node) -> str:
 
 
 def check(module: Module, arguments: Sequence[Array], device: str | None, tolerance: float | None) -> bool:
-    fault = _Search(device, tolerance).first_fault(module.entry, arguments)
+    search = _Search(device, tolerance)
+    fault = search.first_fault(module.entry, arguments)
     if fault is None:
+        if search.excused:
+            elements = f"{search.excused} element{'s' * (search.excused > 1)}"
+            show_notice(f"rounding alone explains {elements} beyond the tolerance; --tolerance T allows no such excuse")
         show_verdict(f"ok: every result of {module.name} agrees with the interpreter's")
         return True
     node = fault.node

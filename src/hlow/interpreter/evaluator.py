@@ -17,6 +17,7 @@ from hlow.recipes import casts, collectives, layouts, library_calls, random
 
 Observer = Callable[[Node, Value], None]
 Function = Callable[..., Value]
+Wrapper = Callable[[Node, Function], Function]
 
 # Each takes its operands, then its attributes by name. A computation among them arrives as a `Lanewise`.
 _FUNCTIONS: dict[Op, Function] = {
@@ -91,9 +92,12 @@ def evaluate_node(node: Node, operands: Sequence[Value], host: Host | None = Non
         return _Evaluator(host or Host(), None).function_of(node)(*map(_as_value, operands))
 
 
-def prepare(entry: Computation, host: Host) -> Function:
-    """A computation as a function to call many times. What cannot run is refused now, even in a branch not taken."""
-    evaluator = _Evaluator(host, None)
+def prepare(entry: Computation, host: Host, wrapper: Wrapper | None = None) -> Function:
+    """A computation as a function to call many times. What cannot run is refused now, even in a branch not taken.
+
+    `wrapper` may put another function in the place of each instruction's.
+    """
+    evaluator = _Evaluator(host, None, wrapper)
     for computation in Module(entry.name, entry).computations():
         evaluator.steps_of(computation)
     return np.errstate(all="ignore")(partial(evaluator.run, entry))
@@ -110,8 +114,9 @@ class _Step(NamedTuple):
 
 
 class _Evaluator:
-    def __init__(self, host: Host, observer: Observer | None) -> None:
+    def __init__(self, host: Host, observer: Observer | None, wrapper: Wrapper | None = None) -> None:
         self.host = host
+        self.wrapper = wrapper
         self.observer = observer
         self.unobserved = _Evaluator(host, None) if observer else self
         self.steps: dict[int, tuple[Computation, list[_Step]]] = {}  # holding a computation keeps its id from reuse
@@ -129,6 +134,8 @@ class _Evaluator:
     def steps_of(self, computation: Computation) -> list[_Step]:
         if id(computation) not in self.steps:
             steps = [_Step(n, self.function_of(n), []) for n in computation.nodes if n.op is not Op.PARAMETER]
+            if self.wrapper:
+                steps = [step._replace(function=self.wrapper(step.node, step.function)) for step in steps]
             for operand, last in {x: step for step in steps for x in step.node.operands}.items():
                 if operand is not computation.root:
                     last.last_uses.append(operand)
