@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import hlow
+from hlow.ir import DType
 
 PROGRAM = """
 func.func @main(%x: tensor<2xf32> loc("x"), %w: tensor<2xf32> loc("params['w']"))
@@ -177,3 +178,38 @@ def test_an_integer_input_may_not_change(command, dtype, value):
     np.save("value.npy", [1, value])
     status, _, err = command("run same.hlo value.npy")
     assert status == 1 and "input x must be" in err and f"holds {value}, which {dtype} cannot" in err
+
+
+@pytest.mark.parametrize(
+    ("dtype", "array", "message"),
+    [
+        ("f16", np.ones(2, ml_dtypes.bfloat16), "raw bytes (V2) with no type, as np.save writes bf16"),
+        ("u16", np.ones(2, ml_dtypes.bfloat16), "raw bytes"),
+        ("f8e4m3fn", np.ones(2, ml_dtypes.bfloat16), "raw bytes"),
+        ("bf16", np.ones(2, ml_dtypes.float8_e4m3fn), "raw bytes (V1) with no type;"),
+        ("s8", np.ones(2, ml_dtypes.float8_e4m3fn), "raw bytes"),
+        ("pred", np.ones(2, ml_dtypes.int4), "raw bytes"),
+        ("f8e5m2", np.ones(2, ml_dtypes.float8_e4m3fn), "raw bytes"),
+        ("f8e5m2", np.ones(2, ml_dtypes.float8_e5m2), "NumPy cannot read the f8e5m2 that it writes"),
+        ("s4", np.ones(2, ml_dtypes.float8_e4m3fn), "0x38 is no s4"),
+        ("f32", np.zeros(2, "V4"), "raw bytes (V4)"),
+        ("f64", np.zeros(2, "f4,f4"), "structured array"),
+        ("bf16", np.zeros(2, [("a", "f2")]), "structured array"),
+    ],
+)
+@pytest.mark.parametrize("name", ["value.npy", "value.npz"])
+def test_raw_bytes_are_not_taken_for_another_type(command, dtype, array, message, name):
+    Path("same.hlo").write_text(f"x = {dtype}[2] parameter(0)")
+    (np.save if name.endswith("y") else np.savez)(name, array)
+    status, out, err = command(f"run same.hlo {name}")
+    assert (status, out) == (1, "") and name in err and message in err
+
+
+@pytest.mark.parametrize("dtype", [each for each in DType if each.numpy.kind == "V"])
+def test_raw_bytes_stand_for_a_type_that_numpy_cannot_name(command, dtype):
+    Path("same.hlo").write_text(f"x = {dtype}[] parameter(0)\ny = f32[] convert(x)")
+    value = -2 if dtype.is_signed else 2
+    np.save("value.npy", np.array(value, dtype.numpy))
+    status, out, err = command("run same.hlo value.npy")
+    assert (status, out) == (0, f"out0: f32[]\n{value}.\n")
+    assert (f"taken as {dtype}" in err) == (dtype is not DType.BF16)  # only it has its width to itself

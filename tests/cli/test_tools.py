@@ -112,3 +112,12 @@ def test_a_cache_that_cannot_be_cleared_is_an_error(command, monkeypatch):
     monkeypatch.setattr(store, "clear", refuse)
     status, _, err = command("cache clear")
     assert status == 1 and err.startswith("error: cannot clear") and "Permission denied" in err
+
+
+def test_explain_takes_the_replicas_that_it_asks_for(command):
+    swap = "y = collective-permute(s32[1] parameter(0)), source_target_pairs={{0,1},{1,0}}"
+    Path("swap.hlo").write_text(swap)
+    Path("declared.hlo").write_text(f"HloModule main, replica_count=2\nENTRY main {{ {swap} }}")
+    assert "needs the option replicas" in command("explain swap.hlo").err
+    assert "hlow.transfer" in command("explain swap.hlo --replicas 2").out
+    assert "hlow.transfer" in command("explain declared.hlo").out

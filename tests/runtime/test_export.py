@@ -10,6 +10,10 @@ import numpy as np
 import pytest
 
 import hlow
+from hlow.native.processors import host_features
+from hlow.native.routines import addresses_of
+from hlow.runtime.export import features
+from hlow.runtime.export.ownership import BLANK_CHECKSUM
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("cc"), reason="needs Linux and cc")
 
@@ -91,11 +95,12 @@ def test_the_shared_library_takes_calls_from_several_threads(exported_network):
             np.testing.assert_allclose(out, network(x), rtol=1e-4)
 
 
-def test_a_network_runs_on_aarch64(tmp_path):
+def test_a_network_runs_on_any_aarch64(tmp_path):
     if not all(map(shutil.which, ["aarch64-linux-gnu-gcc", "qemu-aarch64"])):
         pytest.skip("needs aarch64-linux-gnu-gcc and qemu-aarch64")
-    hlow.export(hlow.lower(network, BATCH), tmp_path, triple="aarch64-linux-gnu")
-    run = built(tmp_path, "aarch64-linux-gnu-gcc", ["model.o", "-static", "-lm", "-lpthread"], ["qemu-aarch64"])
+    hlow.export(hlow.lower(network, BATCH), tmp_path, triple="aarch64-linux-gnu", cpu="apple-m2")
+    oldest = ["qemu-aarch64", "-cpu", "cortex-a53"]
+    run = built(tmp_path, "aarch64-linux-gnu-gcc", ["model.o", "-static", "-lm", "-lpthread"], oldest)
     np.testing.assert_allclose(floats(run(BATCH, "2")), network(BATCH).ravel(), rtol=1e-4)
 
 
@@ -173,7 +178,7 @@ def test_a_callback_that_always_runs_is_no_error_report(tmp_path):
 
 
 def test_a_library_that_cannot_be_linked_costs_warnings(tmp_path, monkeypatch):
-    (tmp_path / "libmodel.so").write_text("old")
+    hlow.export(DOUBLE % '"x"', tmp_path)
     failing = shutil.which("false")
     monkeypatch.setattr(shutil, "which", lambda name: failing)
     with pytest.warns(UserWarning, match="earlier export"), pytest.warns(UserWarning, match="could not be linked"):
@@ -182,9 +187,80 @@ def test_a_library_that_cannot_be_linked_costs_warnings(tmp_path, monkeypatch):
     assert [path.name for path in hlow.export(DOUBLE % '"x"', tmp_path / "new")] == ["model.h", "model.o"]
 
 
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
 def test_no_file_is_replaced_unless_all_can_be(tmp_path):
-    (tmp_path / "model.h").write_text("old")
+    hlow.export(DOUBLE % '"x"', tmp_path)
+    (tmp_path / "model.o").unlink()
     (tmp_path / "model.o").mkdir()
+    before = contents(tmp_path)
     with pytest.raises(hlow.ArgumentError, match="it is a folder"):
-        hlow.export(DOUBLE % '"x"', tmp_path)
-    assert (tmp_path / "model.h").read_text() == "old" and len(list(tmp_path.iterdir())) == 2
+        hlow.export(DOUBLE % '"y"', tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_an_export_replaces_an_earlier_one(tmp_path):
+    hlow.export(DOUBLE % '"x"', tmp_path)
+    (tmp_path / "model.h").unlink()
+    for name in "y", "z":
+        hlow.export(DOUBLE % f'"{name}"', tmp_path)
+    assert built(tmp_path)(np.float32([1, 2])).stderr == b"z"
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("model.h", "echo 'int mine;' >> model.h"),
+        ("model.h", "echo '/* for hlow */' > model.h"),
+        ("model.h", "rm model.h && mkfifo model.h"),
+        ("model.o", "cc -c mine.c -o model.o"),
+        ("model.o", "ln -sf mine.c model.o"),
+        ("libmodel.so", "cc -shared -fPIC mine.c model.o -Wl,-z,muldefs -o libmodel.so"),
+    ],
+)
+def test_a_file_that_the_user_wrote_or_changed_stays(tmp_path, name, change):
+    hlow.export(DOUBLE % '"x"', tmp_path)
+    (tmp_path / "mine.c").write_text("int model_run(void) { return 0; }")
+    subprocess.run(change, shell=True, cwd=tmp_path, check=True)
+    before = contents(tmp_path)
+    with pytest.raises(hlow.ArgumentError, match=f"{name}: hlow did not write"):
+        hlow.export(DOUBLE % '"y"', tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_constant_that_looks_like_the_checksum_stays(tmp_path):
+    text = np.frombuffer(BLANK_CHECKSUM.encode(), np.uint8)
+    hlow.export(hlow.lower(lambda x: x + text, text), tmp_path)
+    assert built(tmp_path)(text * 0).stdout == text.tobytes()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64")
+@pytest.mark.parametrize(
+    ("cpu", "runs_on", "not_on"),
+    [
+        ("x86-64", ["Opteron_G1"], []),
+        ("x86-64-v2", ["Nehalem"], ["Opteron_G1", "Penryn"]),
+        ("znver3", ["Haswell"], ["Nehalem", "SandyBridge", "Haswell,-xsave", "Haswell,-fma", "Haswell,level=6"]),
+        ("sapphirerapids", [], ["Nehalem", "Haswell"]),
+    ],
+)
+def test_a_processor_runs_the_code_or_gives_a_status(tmp_path, cpu, runs_on, not_on):
+    hlow.export(hlow.lower(network, BATCH), tmp_path, cpu=cpu)
+    assert "#define MODEL_UNSUPPORTED_PROCESSOR 4" in (tmp_path / "model.h").read_text()
+    for processor in runs_on:
+        done = built(tmp_path, runner=["qemu-x86_64", "-cpu", processor])(BATCH, "2")
+        np.testing.assert_allclose(floats(done), network(BATCH).ravel(), rtol=1e-4)
+    for processor in not_on:
+        assert built(tmp_path, runner=["qemu-x86_64", "-cpu", processor])(BATCH, "2").returncode == 4, processor
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+def test_the_check_agrees_with_llvm_s_on_each_feature():
+    def checker(name):
+        return lambda k: k.word(features.has_features(k, frozenset({name})))
+
+    checks = {name: checker(name) for name in features._FLAGS}
+    found = [bool(ctypes.CFUNCTYPE(ctypes.c_int64)(address)()) for address in addresses_of(*checks.values())]
+    assert found == [host_features()[name] for name in checks]

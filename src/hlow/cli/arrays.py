@@ -14,10 +14,12 @@ from hlow.cli.output import show_notice, widened
 from hlow.errors import ArgumentError
 from hlow.frontends.files import read_bytes
 from hlow.ir import DType
-from hlow.runtime.files import replacing
 
 Array = NDArray[Any]
 
+WIDEN = "convert the array to float64 or int64 before saving it"
+
+_COMMENT = b"Written by hlow run"
 _SAFETENSORS_TYPES = {
     "BOOL": DType.PRED,
     "F8_E4M3": DType.F8E4M3FN,
@@ -38,7 +40,8 @@ def load(path: Path) -> Array | dict[str, Array]:
         if data[8:9] == b"{":
             return _load_safetensors(data)
     except Exception as error:  # each library has errors of its own for a damaged file
-        raise ArgumentError(f"cannot read {path}: {error}") from None
+        hint = f"; NumPy cannot read the f8e5m2 that it writes, so {WIDEN}" * ("'<f1'" in str(error))
+        raise ArgumentError(f"cannot read {path}: {error}{hint}") from None
     raise ArgumentError(f"{path} is not a .npy, .npz or .safetensors file")
 
 
@@ -53,19 +56,19 @@ def _load_safetensors(data: bytes) -> dict[str, Array]:
     return arrays
 
 
-def check_destination(path: Path) -> None:
-    """So that a mistake shows before the program runs."""
+def check_format(path: Path) -> None:
     if path.suffix.lower() not in (".npz", ".safetensors"):
         raise ArgumentError(f"results are saved to a .npz or .safetensors file, not {path}")
-    if not path.parent.is_dir():
-        raise ArgumentError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def save(path: Path, arrays: dict[str, Array]) -> None:
-    """Write the whole file, or leave what was there."""
     write = _write_npz if path.suffix.lower() == ".npz" else _write_safetensors
-    with replacing([path]) as (draft,):
-        write(draft, arrays)
+    write(path, arrays)
+
+
+def is_saved_by_hlow(data: bytes) -> bool:
+    """By a zip file's comment, or a safetensors file's metadata. Saving the arrays anew drops either."""
+    return data.endswith(_COMMENT) or data.startswith(b'{"__metadata__":{"comment":"%s"}' % _COMMENT, 8)
 
 
 def _in_wider_type(name: str, array: Array) -> Array:
@@ -78,6 +81,7 @@ def _in_wider_type(name: str, array: Array) -> Array:
 def _write_npz(path: Path, arrays: dict[str, Array]) -> None:
     # Not np.savez, which would take a result named "file" for its own argument.
     with zipfile.ZipFile(path, "w") as archive:
+        archive.comment = _COMMENT
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, _in_wider_type(name, array), allow_pickle=False)
@@ -92,6 +96,6 @@ def _write_safetensors(path: Path, arrays: dict[str, Array]) -> None:
         for name, x in arrays.items()
     }
     try:
-        path.write_bytes(serialize(held))
+        path.write_bytes(serialize(held, {"comment": _COMMENT.decode()}))
     except SafetensorError as error:
         raise ArgumentError(f"safetensors cannot hold these results, so save them to .npz: {error}") from None

@@ -108,8 +108,8 @@ def _made_up(parameter: _Parameter, seed: list[int]) -> Array:
 
 def _fitted(parameter: _Parameter, given: _Given) -> Array:
     array, wanted = given.array, parameter.shape
-    if array.dtype.kind == "V" and array.dtype.name.startswith("void") and array.itemsize == wanted.dtype.itemsize:
-        array = array.view(wanted.dtype.numpy)  # how np.save writes bf16 and the like
+    if array.dtype.type is np.void:
+        array = _from_raw_bytes(parameter, given)
     try:
         found = shape_of(array)
     except UnsupportedError:
@@ -129,6 +129,23 @@ def _fitted(parameter: _Parameter, given: _Given) -> Array:
         raise ArgumentError(f"{mismatch}, and holds {array[lost].flat[0]}, which {wanted.dtype} cannot")
     show_notice(f"converted {given.source} from {array.dtype.name} to {wanted.dtype} for input {parameter.name}")
     return converted
+
+
+def _from_raw_bytes(parameter: _Parameter, given: _Given) -> Array:
+    """np.save writes a type that NumPy cannot name, such as bf16, as bytes with a width and no type."""
+    array, dtype = given.array, parameter.shape.dtype
+    but = f"input {parameter.name} must be {parameter.shape}, but {given.source}"
+    if array.dtype.names is not None:
+        raise ArgumentError(f"{but} is a structured array, {array.dtype}; save one field of it")
+    candidates = [each for each in DType if each.numpy.kind == "V" and each.itemsize == array.itemsize]
+    if dtype not in candidates:
+        likely = f", as np.save writes {candidates[0]}" if len(candidates) == 1 else ""
+        raise ArgumentError(f"{but} holds raw bytes ({array.dtype.str[1:]}) with no type{likely}; {arrays.WIDEN}")
+    if dtype.bits < 8 and (largest := int(array.view(np.uint8).max(initial=0))) >> dtype.bits:
+        raise ArgumentError(f"{but} holds raw bytes with no type, and {largest:#x} is no {dtype}; {arrays.WIDEN}")
+    if len(candidates) > 1:
+        show_notice(f"{given.source} holds raw bytes and does not say of which type; they are taken as {dtype}")
+    return array.view(dtype.numpy)
 
 
 def _has_room(wanted: Shape, found: Shape) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -11,10 +10,10 @@ import typer
 
 import hlow
 from hlow.cli.inputs import gather_inputs
-from hlow.cli.parameters import Inputs, Program, Seed, parsed
+from hlow.cli.parameters import Inputs, Program, Seed, files_read, parsed
 from hlow.errors import ArgumentError
 from hlow.options import Options
-from hlow.runtime.files import replacing
+from hlow.runtime.files import Outputs
 
 EXPLAIN_EXAMPLES = """Examples:
 
@@ -45,6 +44,9 @@ def explain(
     emit: Annotated[str, typer.Option(metavar="STAGE", help="Print hlo, plan, llvm, asm or ptx instead.")] = "",
     as_json: Json = False,
     html: Html = None,
+    replicas: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Show what each of N copies runs. Default: as it declares.")
+    ] = None,
 ) -> None:
     """Show a program's kernels, copies and memory.
 
@@ -52,14 +54,18 @@ def explain(
     """
     from hlow.runtime.inspection import explanation
     from hlow.runtime.inspection.compilation import target_named
+    from hlow.runtime.replicated import replicas_for
 
     if emit and as_json:
         raise ArgumentError("--emit and --json both say what to print; give one of them")
+    outputs = Outputs(filter(None, [html]), inputs=files_read(file, inputs))
     options, module = Options.resolve(), parsed(file, 0)
     module = gather_inputs(module, inputs, 0)[0] if inputs else module
-    report = explanation.explain(module, target_named(target or ("sm_90" if emit == "ptx" else options.cpu)), options)
+    processor = target_named(target or ("sm_90" if emit == "ptx" else options.cpu))
+    team = replicas_for(module, replicas) if replicas or module.spread.devices > 1 else None
+    report = explanation.explain(module, processor, options, replicas=team)
     text = report.emit(emit).rstrip("\n") if emit else json.dumps(report.data(), indent=1) if as_json else report
-    _save(html, report.html)
+    _save(outputs, [report.html()] if html else [])
     print(text)
 
 
@@ -77,6 +83,7 @@ def profile(
 
     if against not in ("", "xla"):
         raise ArgumentError(f"--against takes only xla, not {against!r}")
+    outputs = Outputs(filter(None, [html, trace]), inputs=files_read(file, inputs))
     seed = 0 if seed is None and not inputs else seed
     module, arguments = gather_inputs(parsed(file, seed), inputs or [], seed)
     program = hlow.compile(module, "cpu")
@@ -88,12 +95,12 @@ def profile(
 
         data["xla_seconds"] = theirs = seconds_on_xla(module, arguments)
         text += f"\n\nXLA: {duration(theirs)} a call, which is {theirs / report.seconds:.2f} times hlow's"
-    _save(html, report.html)
-    _save(trace, lambda: json.dumps(report.trace()))
+    texts = [report.html()] if html else []
+    _save(outputs, [*texts, json.dumps(report.trace())] if trace else texts)
     print(json.dumps(data, indent=1) if as_json else text)
 
 
-def _save(path: Path | None, make_text: Callable[[], str]) -> None:
-    if path:
-        with replacing([path]) as (draft,):
-            draft.write_text(make_text(), encoding="utf-8")
+def _save(outputs: Outputs, texts: list[str]) -> None:
+    with outputs.replacing() as drafts:
+        for draft, text in zip(drafts, texts, strict=True):
+            draft.write_text(text, encoding="utf-8")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +13,7 @@ import typer
 from hlow.errors import ArgumentError
 from hlow.frontends.files import parse_bytes, read_bytes
 from hlow.ir import Module
+from hlow.runtime.files import Input
 from hlow.runtime.progress import stage
 
 Program = Annotated[str, typer.Argument(metavar="FILE", help="An HLO or StableHLO program; - reads standard input.")]
@@ -33,6 +36,14 @@ def read_program(file: str) -> tuple[bytes, str]:
     if sys.stdin is None:
         raise ArgumentError("standard input is closed")
     return sys.stdin.buffer.read(), "<stdin>"
+
+
+def files_read(file: str, inputs: Iterable[Path] | None) -> list[Input]:
+    """What a command must not overwrite. Standard input may be a file, too."""
+    files: list[Input] = [*(inputs or ())]
+    with suppress(AttributeError, OSError, ValueError):  # it is closed, or has no descriptor
+        files.append(sys.stdin.fileno() if file == "-" else file)
+    return files
 
 
 def parsed(file: str, seed: int | None = None) -> Module:

@@ -13,9 +13,11 @@ import hlow
 from hlow.cli import arrays, output
 from hlow.cli.arrays import Array
 from hlow.cli.inputs import gather_inputs
-from hlow.cli.parameters import Device, Inputs, Program, Seed, parsed
+from hlow.cli.parameters import Device, Inputs, Program, Seed, files_read, parsed
+from hlow.errors import ArgumentError
 from hlow.host import Feed, flatten
 from hlow.replicas.launcher import own_rank
+from hlow.runtime.files import Outputs
 
 if TYPE_CHECKING:
     from hlow.replicas.mpi import Rank
@@ -49,49 +51,59 @@ def run(
     replicas: Replicas = None,
 ) -> None:
     """Compile a program, run it, and print its results."""
-    rank = own_rank()
+    rank, paths = own_rank(), inputs or []
     with rank.in_use() if rank else nullcontext():  # if this rank fails, the others are told why
-        if out is not None:
-            arrays.check_destination(_numbered(out, 0))
-        program, results = _results(parsed(file, seed), inputs or [], seed, device, replicas, rank)
-        _show_outfeed(program.outfeed)
-        for number, values in results.items():
-            named = {spec.name: np.asarray(value) for spec, value in zip(program.outputs, values)}
-            if out is not None:
-                arrays.save(_destination(out, number, program.replicas), named)
-            for name, value in named.items():
-                output.show_result(f"replica {number}: {name}" if program.replicas > 1 else name, value)
+        count = replicas or (rank.count if rank else None)
+        _outputs(out, file, paths, count or 1, rank)
+        module = parsed(file, seed)
+        specialised, first = _gathered(module, paths, seed, rank.number if rank else 0)
+        program = hlow.compile(specialised, device=device, replicas=count)
+        program.infeed.close()  # nothing here would ever feed it
+        outputs = _outputs(out, file, paths, program.replicas, rank)  # the program may declare the count
+        if rank or program.replicas == 1:
+            results = [program(*first)]
+        else:
+            differ = any(_NUMBER in str(path) for path in paths)
+            others = [_gathered(module, paths, seed, n)[1] if differ else first for n in range(1, program.replicas)]
+            results = program.run_replicas([first, *others])
+        _deliver(program, results, outputs, rank.number if rank else 0)
 
 
-def _results(
-    module: hlow.Module, inputs: list[Path], seed: int | None, device: str | None, count: int | None, rank: Rank | None
-) -> tuple[hlow.Executable, dict[int, tuple[Array, ...]]]:
-    """Those of each replica that this process has, by its number."""
+def _gathered(module: hlow.Module, paths: list[Path], seed: int | None, number: int) -> tuple[hlow.Module, list[Array]]:
+    return gather_inputs(module, [_numbered(path, number) for path in paths], seed)
 
-    def gathered(number: int) -> tuple[hlow.Module, list[Array]]:
-        return gather_inputs(module, [_numbered(path, number) for path in inputs], seed)
 
-    specialised, first = gathered(rank.number if rank else 0)
-    program = hlow.compile(specialised, device=device, replicas=count or (rank.count if rank else None))
-    program.infeed.close()  # nothing here would ever feed it
-    if rank or program.replicas == 1:
-        return program, {rank.number if rank else 0: program(*first)}
-    differ = any(_NUMBER in str(path) for path in inputs)
-    others = [gathered(number)[1] if differ else first for number in range(1, program.replicas)]
-    return program, dict(enumerate(program.run_replicas([first, *others])))
+def _outputs(out: Path | None, file: str, paths: list[Path], count: int, rank: Rank | None) -> Outputs:
+    """A file for each replica of this process. `y.npz` becomes `y.0.npz`, unless it says where the number goes."""
+    if out is None:
+        return Outputs()
+    arrays.check_format(out)
+    numbers = [rank.number] if rank else range(count)
+    inputs = files_read(file, {_numbered(path, number) for path in paths for number in range(count)})
+    if count == 1 or _NUMBER in str(out):
+        return Outputs([_numbered(out, number) for number in numbers], inputs=inputs)
+    if not out.parent.is_dir():
+        raise ArgumentError(f"cannot write {out}: there is no folder {out.parent}")
+    derived = [out.with_name(f"{out.stem}.{number}{out.suffix}") for number in numbers]
+    return Outputs(derived=dict.fromkeys(derived, arrays.is_saved_by_hlow), inputs=inputs)
+
+
+def _deliver(program: hlow.Executable, results: list[tuple[Array, ...]], outputs: Outputs, first: int) -> None:
+    """Save before printing, which ends early if the reader does. `first` is the number of the first replica."""
+    named = [{spec.name: np.asarray(x) for spec, x in zip(program.outputs, values)} for values in results]
+    with outputs.replacing() as drafts:
+        for draft, values in zip(drafts, named):
+            arrays.save(draft, values)
+    _show_outfeed(program.outfeed)
+    for number, values in enumerate(named, first):
+        for name, value in values.items():
+            output.show_result(f"replica {number}: {name}" if program.replicas > 1 else name, value)
 
 
 def _show_outfeed(feed: Feed) -> None:
     for number in range(len(feed)):
         for array in flatten(feed.get()):
             output.show_result(f"outfeed {number}", array)
-
-
-def _destination(out: Path, number: int, count: int) -> Path:
-    """Each of several replicas has its own file: `y.npz` becomes `y.0.npz`, unless it says where the number goes."""
-    if count > 1 and _NUMBER not in str(out):
-        return out.with_name(f"{out.stem}.{number}{out.suffix}")
-    return _numbered(out, number)
 
 
 def _numbered(path: Path, number: int) -> Path:

@@ -22,7 +22,7 @@ def alone(node: Node) -> Node:
     has_peers = any(map(any, groups)) if is_permute else any(len(group) > 1 for group in groups)
     is_dealt_out = node.op is Op.ALL_TO_ALL and not node.attrs["dimensions"] and len(node.operands) > 1
     if has_peers or is_dealt_out or list(node.type.leaves()) != [x.shape for x in node.operands]:
-        remedy = "run it with hlow.compile(..., replicas=N) or hlow run --replicas N"
+        remedy = "it needs the option replicas, which only hlow.compile, hlow run and hlow explain have"
         raise UnsupportedError(f"this {node.op} spans several devices; {remedy}", node.span)
     results = [build.full(x.shape, 0) if is_permute and not groups else x for x in node.operands]
     return build.tuple_of(results) if isinstance(node.type, TupleShape) else results[0]

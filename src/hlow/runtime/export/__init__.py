@@ -23,9 +23,11 @@ from hlow.plan.thunks import Call, Switch, Thunk, sequences_in
 from hlow.runtime import driver
 from hlow.runtime.api import as_module
 from hlow.runtime.compiling import compiling
+from hlow.runtime.export.features import checkable
 from hlow.runtime.export.header import header_for
+from hlow.runtime.export.ownership import is_exported, with_checksum
 from hlow.runtime.export.standalone import Standalone
-from hlow.runtime.files import replacing
+from hlow.runtime.files import Outputs
 from hlow.runtime.progress import stage
 from hlow.runtime.signature import Signature
 
@@ -47,16 +49,21 @@ def export(
 
     The code is for this machine, unless `triple` or the option `cpu` names another. With `callbacks_fail`, a Python
     callback in a branch is taken to report an error: a run that reaches it returns a failure status. The option
-    `threads` is the most that a run can use.
+    `threads` is the most that a run can use. A file is replaced only if an export wrote it, and it is unchanged.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ArgumentError(f"the name must be a C identifier, not {name!r}")
     if not isinstance(folder, str | os.PathLike) or "\0" in os.fsdecode(folder):
         raise ArgumentError(f"the folder must be a path, not {folder!r}")
-    module, chosen = as_module(program), Options.resolve(**options)
-    target = named_target(chosen.cpu, triple)
+    chosen = Options.resolve(**options)
+    target = checkable(named_target(chosen.cpu, triple))
     if not _TRIPLE.fullmatch(target.triple):
         raise UnsupportedError(f"hlow exports for Linux, such as aarch64-linux-gnu, and not for {target.triple}")
+    linker = _linker_for(target.triple)
+    paths = [Path(folder, each) for each in (f"{name}.h", f"{name}.o", f"lib{name}.so")]
+    inputs = [program] if isinstance(program, os.PathLike) else []
+    outputs = Outputs(derived=dict.fromkeys(paths if linker else paths[:2], is_exported), inputs=inputs)
+    module = as_module(program)
     with compiling():
         fused = driver.optimise(_prepared(module, chosen), target, chosen)
         plan, code = cpu_backend.generate(fused, target, chosen, ())
@@ -65,7 +72,10 @@ def export(
         standalone = Standalone(name, code, target, threads, chosen.flush_subnormals)
         with stage("machine code"):
             image = emit_object(standalone.text(), target)
-    return _write(Path(folder), standalone, header_for(standalone, Signature(module)), image)
+    contents = [header_for(standalone, Signature(module)).encode("ascii"), image]
+    if linker and (library := _shared_library(linker, image, standalone, paths[2].name)):
+        contents.append(library)
+    return _write(outputs, paths, contents)
 
 
 def _prepared(module: Module, options: Options) -> Computation:
@@ -95,25 +105,25 @@ def _check_calls(thunks: list[Thunk], callbacks_fail: bool, *, in_branch: bool) 
             raise UnsupportedError(f"{what} needs Python, so it cannot be exported{hint}", node.span)
 
 
-def _write(folder: Path, standalone: Standalone, header: str, image: bytes) -> list[Path]:
-    files = {folder / f"{standalone.name}.h": header.encode("ascii"), folder / f"{standalone.name}.o": image}
-    library = folder / f"lib{standalone.name}.so"
-    if linked := _shared_library(image, standalone, library.name):
-        files[library] = linked
-    with replacing(list(files)) as drafts:
-        folder.mkdir(parents=True, exist_ok=True)
-        for draft, data in zip(drafts, files.values()):
-            draft.write_bytes(data)
-    if not linked and library.exists():
-        warnings.warn(f"{library} is from an earlier export, and does not match the new header", stacklevel=3)
-    return list(files)
+def _write(outputs: Outputs, paths: list[Path], contents: list[bytes]) -> list[Path]:
+    """There may be no contents for the last path, the library's."""
+    written, library = paths[: len(contents)], paths[-1]
+    with outputs.replacing(written) as drafts:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        for draft, data in zip(drafts, contents):
+            draft.write_bytes(with_checksum(data))
+    if library not in written and library.exists():
+        warnings.warn(f"{library} may be from an earlier export, and so not match the new header", stacklevel=3)
+    return written
 
 
-def _shared_library(image: bytes, standalone: Standalone, name: str) -> bytes | None:
-    architecture = standalone.target.triple.partition("-")[0]
+def _linker_for(triple: str) -> str | None:
+    architecture = triple.partition("-")[0]
     is_native = (platform.machine(), platform.system()) == (architecture, "Linux")
-    if (linker := shutil.which("cc" if is_native else f"{architecture}-linux-gnu-gcc")) is None:
-        return None
+    return shutil.which("cc" if is_native else f"{architecture}-linux-gnu-gcc")
+
+
+def _shared_library(linker: str, image: bytes, standalone: Standalone, name: str) -> bytes | None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.o").write_bytes(image)
         # It is never unloaded, since its threads outlast any call.
@@ -121,5 +131,5 @@ def _shared_library(image: bytes, standalone: Standalone, name: str) -> bytes | 
         done = subprocess.run([linker, "model.o", "-o", name, *flags], cwd=folder, capture_output=True, text=True)
         if done.returncode == 0:
             return Path(folder, name).read_bytes()
-    warnings.warn(f"{name} could not be linked: {done.stderr.strip()}", stacklevel=4)
+    warnings.warn(f"{name} could not be linked: {done.stderr.strip()}", stacklevel=3)
     return None

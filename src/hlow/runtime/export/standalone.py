@@ -15,16 +15,22 @@ from hlow.native.records import CACHE_LINE, Field, Record
 from hlow.native.routines import WORD, Function, Routine, Word
 from hlow.native.threads import POOL, parallel_for
 from hlow.runtime.cache.keys import bytes_of
+from hlow.runtime.export.features import attributes, has_features
+from hlow.runtime.export.ownership import BLANK_CHECKSUM
 from hlow.target import Target
 from hlow.target.alignment import ALIGNMENT, aligned
 
+UNSUPPORTED_PROCESSOR = 4  # a status that only an exported program gives
+
 _CPU_SET_BYTES = 128
 _DECLARED = re.compile(r"^declare [^@]*(@[\w.]+)", re.MULTILINE)
+_DEFINED = re.compile(r"^define [^@]*@([\w.$]+)\(.*?\) nounwind", re.MULTILINE)
 
 
 class _State(Record):
     threads = Field(atomic=True)  # 0 until they are set or counted
     watches_forks = Field(atomic=True)
+    is_supported = Field(atomic=True)  # 0 until the processor has passed the check
     cancel = Field(S32)  # always 0
 
 
@@ -76,10 +82,27 @@ class Standalone:
         # What the program declares must not be declared again.
         unit.globals = dict.fromkeys(_DECLARED.findall(body), "")
         defined: dict[Function, str] = {}
-        self._run(_Portable(unit, f"{self.name}_run", defined))
+        self._run(_Portable(unit, "start", defined))
+        self._check_and_run(_Portable(unit, f"{self.name}_run", defined))
         self._set_threads(_Portable(unit, f"{self.name}_set_threads", defined))
         body = body.replace("define  i32 @run(", "define internal i32 @run(")
-        return "\n".join([head, body, *unit.globals.values(), ""])
+        text = _DEFINED.sub(self._with_attributes, "\n".join([head, body, *unit.globals.values()]))
+        return f'{text}\n!llvm.ident = !{{!0}}\n!0 = !{{!"{BLANK_CHECKSUM}"}}\n'
+
+    def _with_attributes(self, definition: re.Match[str]) -> str:
+        """The functions that the header declares must run on any processor."""
+        is_public = definition[1] in (f"{self.name}_run", f"{self.name}_set_threads")
+        return f"{definition[0]} {attributes(self.target, frozenset() if is_public else self.target.features)}"
+
+    def _check_and_run(self, k: _Portable) -> None:
+        arguments, state = [k.parameter(S64) for _ in range(3)], _STATE.seen_by(k)
+        if self.target.features:
+            with k.when(state.is_supported.eq(0)):  # in a virtual machine, CPUID takes microseconds
+                with k.when(~has_features(k, self.target.features)):
+                    k.ret(k.constant(UNSUPPORTED_PROCESSOR, S32))
+                state.is_supported = 1
+        k.ret(k.call(k.address_named("@start"), *arguments, returns=S32).cast(S32))
+        k.finish(prefix="", returns="i32")
 
     def _run(self, k: _Portable) -> None:
         program, (inputs, outputs, given) = self.program, (k.parameter(S64) for _ in range(3))
@@ -103,7 +126,7 @@ class Standalone:
         status = k.call(k.address_named("@run"), settings.context, inputs, outputs, scratch, returns=S32)
         k.call(set_flushing, before)
         k.ret(status.cast(S32))
-        k.finish(prefix="", returns="i32")
+        k.finish(returns="i32", attributes="noinline")
 
     def _set_threads(self, k: _Portable) -> None:
         _STATE.seen_by(k).threads = k.max(k.parameter(S32), 0)

@@ -20,6 +20,7 @@ from hlow.runtime.inspection.memory import memory_of
 from hlow.runtime.inspection.reasons import unfused_in
 from hlow.runtime.inspection.steps import Step, describe
 from hlow.runtime.inspection.tables import amount, few, printable, ranges, table
+from hlow.runtime.replicated import Replicas
 from hlow.target import Target
 from hlow.target.gpus import Gpu
 
@@ -80,11 +81,20 @@ class Explanation:
             yield from table((">bytes", "value", ">made at", ">last used"), rows)
 
 
-def explain(module: Module, target: Target, options: Options, donated: frozenset[int] = frozenset()) -> Explanation:
+def explain(
+    module: Module,
+    target: Target,
+    options: Options,
+    donated: frozenset[int] = frozenset(),
+    replicas: Replicas | None = None,
+) -> Explanation:
+    """With `replicas`, of the program that each of them runs."""
     if module.specialize:
         raise ArgumentError(f"{module.name} has symbolic sizes, so it needs arguments to settle them")
     with compiling():
         entry, _ = driver.prepare(module, options)
+        if replicas:
+            entry = replicas.lower(entry, "cpu", deterministic=options.deterministic)
         if isinstance(target, Gpu):
             return Explanation(module.name, compilation.for_gpu(entry, target, options, donated), options)
         return Explanation(module.name, compilation.for_cpu(entry, target, options, donated)[0], options)
