@@ -1,6 +1,7 @@
 """No command replaces its input, or a file that the user did not name and hlow did not write."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -60,6 +61,22 @@ def test_standard_input_may_be_a_file(command, monkeypatch):
     with Path("p.hlo").open() as stream:
         monkeypatch.setattr(sys, "stdin", stream)
         assert_refused(command, "explain - --html p.hlo", "the same file as standard input")
+
+
+def test_standard_output_may_be_a_file():
+    Path("log").write_text("kept")
+    with Path("log").open("a") as log:
+        line = [sys.executable, "-m", "hlow", "explain", "p.hlo", "--html", "log"]
+        done = subprocess.run(line, stdout=log, stderr=subprocess.PIPE, text=True)
+    assert "the same file as standard output" in done.stderr and Path("log").read_text() == "kept"
+
+
+def test_a_file_that_could_not_be_read_back_is_not_written(command):
+    Path("m.mlir").write_text("""
+        func.func @main(%x: tensor<2xf32>) -> (tensor<2xf32> {jax.result_info = "__metadata__"}) {
+          return %x : tensor<2xf32>
+        }""")
+    assert_refused(command, "run m.mlir x.npz -o y.safetensors", "keeps the name __metadata__")
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,8 @@ def _write_safetensors(path: Path, arrays: dict[str, Array]) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save as serialize
 
+    if "__metadata__" in arrays:  # it would be written, and the file could not be read
+        raise ArgumentError("safetensors keeps the name __metadata__ for itself, so save these results to .npz")
     held = {
         name: np.asarray(x if DType.of(x.dtype) in _SAFETENSORS_TYPES.values() else _in_wider_type(name, x), order="C")
         for name, x in arrays.items()

@@ -10,7 +10,7 @@ import typer
 
 import hlow
 from hlow.cli.inputs import gather_inputs
-from hlow.cli.parameters import Inputs, Program, Seed, files_read, parsed
+from hlow.cli.parameters import Inputs, Program, Seed, files_in_use, parsed
 from hlow.errors import ArgumentError
 from hlow.options import Options
 from hlow.runtime.files import Outputs
@@ -58,7 +58,7 @@ def explain(
 
     if emit and as_json:
         raise ArgumentError("--emit and --json both say what to print; give one of them")
-    outputs = Outputs(filter(None, [html]), inputs=files_read(file, inputs))
+    outputs = Outputs(filter(None, [html]), inputs=files_in_use(file, inputs))
     options, module = Options.resolve(), parsed(file, 0)
     module = gather_inputs(module, inputs, 0)[0] if inputs else module
     processor = target_named(target or ("sm_90" if emit == "ptx" else options.cpu))
@@ -83,7 +83,7 @@ def profile(
 
     if against not in ("", "xla"):
         raise ArgumentError(f"--against takes only xla, not {against!r}")
-    outputs = Outputs(filter(None, [html, trace]), inputs=files_read(file, inputs))
+    outputs = Outputs(filter(None, [html, trace]), inputs=files_in_use(file, inputs))
     seed = 0 if seed is None and not inputs else seed
     module, arguments = gather_inputs(parsed(file, seed), inputs or [], seed)
     program = hlow.compile(module, "cpu")

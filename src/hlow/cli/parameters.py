@@ -13,7 +13,7 @@ import typer
 from hlow.errors import ArgumentError
 from hlow.frontends.files import parse_bytes, read_bytes
 from hlow.ir import Module
-from hlow.runtime.files import Input
+from hlow.runtime.files import STANDARD_OUTPUT, Input
 from hlow.runtime.progress import stage
 
 Program = Annotated[str, typer.Argument(metavar="FILE", help="An HLO or StableHLO program; - reads standard input.")]
@@ -38,9 +38,9 @@ def read_program(file: str) -> tuple[bytes, str]:
     return sys.stdin.buffer.read(), "<stdin>"
 
 
-def files_read(file: str, inputs: Iterable[Path] | None) -> list[Input]:
-    """What a command must not overwrite. Standard input may be a file, too."""
-    files: list[Input] = [*(inputs or ())]
+def files_in_use(file: str, inputs: Iterable[Path] | None) -> list[Input]:
+    """What a command must not overwrite. Standard input and output may be files, too."""
+    files: list[Input] = [*(inputs or ()), STANDARD_OUTPUT]
     with suppress(AttributeError, OSError, ValueError):  # it is closed, or has no descriptor
         files.append(sys.stdin.fileno() if file == "-" else file)
     return files

@@ -13,7 +13,7 @@ import hlow
 from hlow.cli import arrays, output
 from hlow.cli.arrays import Array
 from hlow.cli.inputs import gather_inputs
-from hlow.cli.parameters import Device, Inputs, Program, Seed, files_read, parsed
+from hlow.cli.parameters import Device, Inputs, Program, Seed, files_in_use, parsed
 from hlow.errors import ArgumentError
 from hlow.host import Feed, flatten
 from hlow.replicas.launcher import own_rank
@@ -79,7 +79,7 @@ def _outputs(out: Path | None, file: str, paths: list[Path], count: int, rank: R
         return Outputs()
     arrays.check_format(out)
     numbers = [rank.number] if rank else range(count)
-    inputs = files_read(file, {_numbered(path, number) for path in paths for number in range(count)})
+    inputs = files_in_use(file, {_numbered(path, number) for path in paths for number in range(count)})
     if count == 1 or _NUMBER in str(out):
         return Outputs([_numbered(out, number) for number in numbers], inputs=inputs)
     if not out.parent.is_dir():

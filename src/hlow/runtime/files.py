@@ -14,6 +14,7 @@ from pathlib import Path
 from hlow.errors import ArgumentError
 
 Input = str | os.PathLike[str] | int  # a path, or the descriptor of an open file
+STANDARD_OUTPUT = 1
 
 
 class Outputs:
@@ -39,8 +40,7 @@ class Outputs:
         return replacing(self.paths if paths is None else paths)
 
     def _check(self) -> None:
-        roles = {_identity(each): f"the input {each}" for each in self._inputs if not isinstance(each, int)}
-        roles |= {_identity(each): "standard input" for each in self._inputs if isinstance(each, int)}
+        roles = {_identity(each): _role(each) for each in self._inputs}
         for path in self.paths:
             try:
                 self._check_one(path, roles)
@@ -61,6 +61,12 @@ class Outputs:
         elif _is_stream(path) or (real.exists() and not (real.is_file() and is_own(real.read_bytes()))):
             remedy = "move it away, or choose another name or folder"
             raise ArgumentError(f"cannot write {path}: hlow did not write the file there, or it has changed; {remedy}")
+
+
+def _role(file: Input) -> str:
+    if isinstance(file, int):
+        return "standard output" if file == STANDARD_OUTPUT else "standard input"
+    return f"the input {file}"
 
 
 def _identity(file: Input) -> object:
