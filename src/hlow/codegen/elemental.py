@@ -93,6 +93,9 @@ class Elemental:
         k, (*guarded, last) = self.k, options
         uniform = all(lanes_of(bound.value) == 1 for option in guarded for bound in option.bounds)
         if guarded and uniform and any(option.operand not in self.sources and option.position for option in options):
+            for option in options:
+                if option.is_fixed:  # no branch can use another's values, nor hoist its own out of a loop
+                    self(option.operand, option.position)
             lanes = max(lanes_of(*option.position) for option in options)
             result = k.variable(k.poison(last.operand.dtype, lanes))
             self._branch(options, result.set)

@@ -41,6 +41,11 @@ class Choice(NamedTuple):
     position: Position
     bounds: tuple[Bound, ...] = ()
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is the same element on every trip of every loop."""
+        return not any(index.terms for index in self.position)
+
 
 def moved(node: Node, at: Position, lookup: Lookup) -> Position:
     """For one of `MOVES`, the position in the first operand that `at` comes from."""

@@ -15,10 +15,17 @@ FREE = (maps.MOVES - {Op.GATHER}) | {Op.IOTA}
 _KERNEL_COST = 160  # of having one more kernel, in time to compile it as much as to run it
 _LEAST_ELEMENTS = 8  # fewer cost as much, since they still take an instruction
 _MOST_SOURCES = 8
+_FEW_COPIES = 4  # of an instruction's code, which are allowed whatever it costs
+_MOST_IN_PIECES = 1000  # the cost of the code that a kernel's pieces all repeat, when they are more than a few
 
 
 def size_of(node: Node) -> int:
     return next(node.type.leaves()).size
+
+
+def allows_pieces(count: int, common_cost: int) -> bool:
+    """Whether a loop may be cut into a piece for each part of a concatenation, each with a copy of the common code."""
+    return count <= _FEW_COPIES or count * common_cost <= _MOST_IN_PIECES
 
 
 class Costs:
@@ -48,6 +55,10 @@ class Costs:
                 sources |= {x} if x.shape.size >= size else set()
         self.per_element[node] = cost
         self.sources[node] = frozenset(sources) if len(sources) <= _MOST_SOURCES else frozenset([node])
+
+    def allows_copies(self, node: Node, count: int) -> bool:
+        """Whether to write a value's code so many times, however seldom each copy runs."""
+        return count <= _FEW_COPIES or count * self.per_element[node] <= _KERNEL_COST
 
     def prefers_repeating(self, node: Node, evaluations: Collection[float], kernels: int) -> bool:
         """Whether to compute a value at each of its uses, which take so many of its elements, rather than store it."""

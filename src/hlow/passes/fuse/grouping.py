@@ -3,13 +3,18 @@
 Instructions are visited last to first, so each knows every position at which it is wanted, and by which kernel. It is
 then either repeated in those kernels or stored. A kernel runs at the place of its latest result; a stored value may
 become one more result of a kernel that runs before all its other users, so no cycle can form.
+
+Repeating is charged twice: for the work that runs, and for the code that is written. A value is written once for each
+position and each arm of a choice that wants it. Those copies are bounded, so code is linear in the program.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import islice
 from typing import NamedTuple
 
@@ -18,7 +23,7 @@ from hlow.index.accesses import Reader, fresh_position
 from hlow.ir import Computation, Dims, Node, Op
 from hlow.passes import dots
 from hlow.passes.fuse import heroes
-from hlow.passes.fuse.costs import FREE, FUSIBLE, Costs, size_of
+from hlow.passes.fuse.costs import FREE, FUSIBLE, Costs, allows_pieces, size_of
 from hlow.target import Target
 
 _MOST_MEMBERS = 1500
@@ -28,6 +33,7 @@ _MOST_RESULTS = 12
 _TINY = 64  # elements; such kernels are merged just to have fewer
 # Along a product's columns these would need gathers, and its emitter does not split its loops for them.
 _NOT_IN_EPILOGUE = maps.CHOICES | maps.REDUCTIONS | {Op.TRANSPOSE, Op.GATHER, Op.REVERSE}
+_TRUNK = object()  # the arm that is outside every choice
 
 
 @dataclass(eq=False)
@@ -46,6 +52,8 @@ class Group:
     has_long_reduction: bool = False
     is_plain: bool = True  # fit to be a product's epilogue
     writes_at: Index | None = None  # the offset that an in-place update writes
+    pieces: int = 1  # the most parts of one concatenation; its loop may be cut at each
+    common_cost: int = 0  # of the members that every piece needs
 
     @property
     def takes_results(self) -> bool:
@@ -55,6 +63,11 @@ class Group:
 class Use(NamedTuple):
     evaluations: float
     depth: int
+    arms: frozenset[object] = frozenset([_TRUNK])  # of the choices that want it, which cannot share its code
+
+
+def _joined(one: Use, other: Use) -> Use:
+    return Use(max(one.evaluations, other.evaluations), max(one.depth, other.depth), one.arms | other.arms)
 
 
 class Grouping(NamedTuple):
@@ -68,6 +81,12 @@ def group(computation: Computation, target: Target) -> Grouping:
 
 def _dims_of(node: Node) -> Dims:
     return next(node.type.leaves()).dims
+
+
+def _as_result(node: Node, host: Group, uses: dict[tuple[Group, Position], Use]) -> tuple[Position, Use]:
+    """Where and how a kernel wants a value that it stores, and may use too."""
+    use = reduce(_joined, (use for (kernel, _), use in uses.items() if kernel is host), Use(0, 0))
+    return maps.reshaped(host.at, host.dims, _dims_of(node)), use._replace(evaluations=size_of(node))
 
 
 def _is_tangled(at: Position) -> bool:
@@ -124,15 +143,16 @@ class _Grouper:
             self.repeat(node, uses)
         elif host := self.host_for(node, uses):
             host.roots.append(node)
-            depth = max((use.depth for (kernel, _), use in uses.items() if kernel is host), default=0)
-            self.include(node, host, maps.reshaped(host.at, host.dims, _dims_of(node)), Use(size_of(node), depth))
+            self.include(node, host, *_as_result(node, host, uses))
         else:
             self.start(node, place)
 
     # Deciding.
 
     def can_repeat(self, node: Node, uses: dict[tuple[Group, Position], Use]) -> bool:
-        if not all(self.fits(node, kernel, at) and use.depth < _MOST_DEPTH for (kernel, at), use in uses.items()):
+        if not all(self.fits(node, kernel, at, use) for (kernel, at), use in uses.items()):
+            return False
+        if node.op not in FREE and not self.allows_copies(node, uses.values()):
             return False
         if not node.op.elementwise and any(_is_tangled(at) for _, at in uses):
             return False
@@ -143,9 +163,14 @@ class _Grouper:
             return len(uses) <= 1 and sum(evaluations) <= size_of(node)
         return node.op in FREE or self.costs.prefers_repeating(node, evaluations, len({kernel for kernel, _ in uses}))
 
-    def fits(self, node: Node, kernel: Group, at: Position) -> bool:
+    def allows_copies(self, node: Node, uses: Iterable[Use]) -> bool:
+        return heroes.is_hero(node) or self.costs.allows_copies(node, sum(len(use.arms) for use in uses))
+
+    def fits(self, node: Node, kernel: Group, at: Position, use: Use) -> bool:
         """Whether the kernel's emitter could compute this element."""
-        if len(kernel.members) > _MOST_MEMBERS:
+        if len(kernel.members) > _MOST_MEMBERS or use.depth >= _MOST_DEPTH:
+            return False
+        if not allows_pieces(*self.pieces_with(node, kernel, at, use)):
             return False
         if len(kernel.operands) + len(node.operands) + len(kernel.roots) > self.target.most_operands:
             return False
@@ -157,6 +182,12 @@ class _Grouper:
             if in_epilogue or not (dots.is_view(node) or node.op is Op.GATHER):
                 return False
         return not self.endangers_update(node, kernel, at)
+
+    def pieces_with(self, node: Node, kernel: Group, at: Position, use: Use) -> tuple[int, int]:
+        """The kernel's `pieces` and `common_cost`, once it computes this element."""
+        parts = len(self.reader.reads(node, at)) if node.op is Op.CONCATENATE else 1
+        is_common = _TRUNK in use.arms and any(index.terms for index in at)
+        return max(kernel.pieces, parts), kernel.common_cost + node.op.row.cost * is_common
 
     def endangers_update(self, node: Node, kernel: Group, at: Position) -> bool:
         """Whether reading an array in this kernel could force a copy of it, because something updates it in place."""
@@ -188,10 +219,10 @@ class _Grouper:
             if kernel is None or not kernel.takes_results or size_of(node) != math.prod(kernel.dims):
                 continue
             in_time = kernel.place < deadline and (first_user is None or kernel.place <= first_user.place)
-            own = [(at, use) for (user, at), use in uses.items() if user is kernel]
-            aligned = all(self.is_aligned(node, kernel, at) and use.depth < _MOST_DEPTH for at, use in own)
-            if in_time and aligned and self.fits(node, kernel, maps.reshaped(kernel.at, kernel.dims, _dims_of(node))):
-                return kernel
+            if in_time and all(self.is_aligned(node, kernel, at) for user, at in uses if user is kernel):
+                at, use = _as_result(node, kernel, uses)
+                if self.fits(node, kernel, at, use) and self.allows_copies(node, [use]):
+                    return kernel
         return None
 
     # Recording.
@@ -211,6 +242,7 @@ class _Grouper:
 
     def include(self, node: Node, kernel: Group, at: Position, use: Use) -> None:
         kernel.members.add(node)
+        kernel.pieces, kernel.common_cost = self.pieces_with(node, kernel, at, use)
         kernel.operands.discard(node)
         kernel.operands.update(x for x in node.operands if x.op is not Op.CONSTANT or x.shape.size != 1)
         kernel.sources.update(self.costs.sources.get(node, ()))
@@ -222,8 +254,13 @@ class _Grouper:
         else:
             kernel.is_plain &= node.op not in _NOT_IN_EPILOGUE
             kernel.has_long_reduction |= heroes.is_long_reduction(node)
-            for x, position, _ in self.reader.reads(node, at):
-                self.add_use(x, kernel, position, Use(_evaluations(node, x, position, use), use.depth + 1))
+            reads = self.reader.reads(node, at)
+            for read in reads:
+                branches = node.op in maps.CHOICES and len(reads) > 1 and not read.is_fixed
+                arms = frozenset([object() for _ in use.arms]) if branches else use.arms
+                self.add_use(
+                    read.operand, kernel, read.position, Use(_evaluations(node, read, use), use.depth + 1, arms)
+                )
 
     def include_hero(self, node: Node, kernel: Group, at: Position) -> None:
         kernel.hero = node
@@ -240,14 +277,14 @@ class _Grouper:
             self.add_use(x, kernel, position, Use(x.shape.size, 1))
 
     def add_use(self, node: Node, kernel: Group, at: Position, use: Use) -> None:
-        if earlier := self.uses[node].get((kernel, at)):
-            use = Use(max(earlier.evaluations, use.evaluations), max(earlier.depth, use.depth))
-        self.uses[node][kernel, at] = use
+        earlier = self.uses[node].get((kernel, at))
+        self.uses[node][kernel, at] = _joined(earlier, use) if earlier else use
 
 
-def _evaluations(node: Node, operand: Node, at: Position, use: Use) -> float:
+def _evaluations(node: Node, read: maps.Choice, use: Use) -> float:
     """How many times an operand's element is computed, if the node's is computed so many times."""
-    if not any(index.terms for index in at):
+    operand = read.operand
+    if read.is_fixed:
         return 1  # it is hoisted out of every loop
     if node.op in maps.REDUCTIONS:
         return use.evaluations * math.prod(maps.reduced_sizes(node))
