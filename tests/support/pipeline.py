@@ -1,9 +1,11 @@
 """Text in, text out: running passes, planning and the CPU on small programs."""
 
 import numpy as np
+from support.leeway import REORDERING_SUMS, differs
 
 import hlow
-from hlow.interpreter import evaluate
+from hlow.host import Host, flatten
+from hlow.interpreter.evaluator import prepare
 from hlow.ir import Module, Op
 from hlow.ir.verifier import verify
 from hlow.native import host_target
@@ -37,6 +39,43 @@ def whole_numbers(shapes, seed=0):
     return [np.asarray(rng.integers(-4, 5, shape.dims)).astype(shape.dtype.numpy) for shape in shapes]
 
 
+def _awkward_values(dtype, ops):
+    """A type's edge cases; but none that a sum may round otherwise, or that a loop could take for ever to reach."""
+    values, is_tame = [0, 1, -1, 2, 5], not ops.isdisjoint(REORDERING_SUMS | {Op.FMA, Op.LOOP})
+    if dtype.real.is_float:
+        info = dtype.real.finfo
+        values += [-0.0, np.nan, -np.nan, np.inf, -np.inf]
+        values += [] if is_tame else [0.1, -7.3, float(info.max), float(info.smallest_subnormal)]
+    elif dtype.is_integer and Op.LOOP not in ops:
+        return np.concatenate([np.array(values).astype(dtype.numpy), np.array([dtype.min, dtype.max], dtype.numpy)])
+    return np.array(values).astype(dtype.real.numpy)
+
+
+def _trials(new, old):
+    """Whole numbers, then edge cases: enough that any two of them meet, even in scalars."""
+    shapes, rng = old.parameter_shapes, np.random.default_rng(0)
+    ops = {node.op for x in (new, old) for each in Module("", x).computations() for node in each.nodes}
+    yield whole_numbers(shapes)
+    choices = [_awkward_values(shape.dtype, ops) for shape in shapes]
+    for trial in range(max(6, 1500 // max([1, *(shape.size for shape in shapes)]))):
+        arguments = []
+        for shape, values in zip(shapes, choices):
+            few = values if trial % 2 else rng.choice(values, 2)  # or every long sum would be NaN
+            parts = rng.choice(few, (*shape.dims, 1 + shape.dtype.is_complex))
+            arguments.append(parts.view(shape.dtype.numpy).reshape(shape.dims))
+        yield arguments
+
+
+@np.errstate(all="ignore")
+def check_same_results(new, old):
+    """On the interpreter they give the same bits, but for a NaN's sign and payload."""
+    run_new, run_old = (prepare(each, Host()) for each in (new, old))
+    for arguments in _trials(new, old):
+        for got, wanted in zip(flatten(run_new(*arguments)), flatten(run_old(*arguments)), strict=True):
+            assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+            assert not differs(got, wanted).any(), f"the results differ: {got!r}, not {wanted!r}, for {arguments}"
+
+
 def check_pass(run_pass, before, after=None):
     """The pass turns `before` into `after` (or leaves it alone), up to names, and keeps its results."""
     old = normalised(before)
@@ -45,8 +84,7 @@ def check_pass(run_pass, before, after=None):
     wanted = normalised(after or before)
     assert new == run_pass(wanted) and len(new.nodes) <= len(wanted.nodes), str(Module("got", new))
     assert [x.op for x in run_pass(wanted).nodes] == [x.op for x in wanted.nodes], str(Module("got", new))
-    arguments = whole_numbers(old.parameter_shapes)
-    np.testing.assert_equal(evaluate(new, arguments), evaluate(old, arguments))
+    check_same_results(new, old)
 
 
 def fused(program):
