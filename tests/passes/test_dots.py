@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
+from support.pipeline import check_same_results
 from support.products import einsum, operands_for, random_convolution, shapes_for
 
+import hlow
 from hlow.interpreter import evaluate
 from hlow.ir import Module, Op, Shape, build
 from hlow.ir.dtypes import F32
-from hlow.options import Options
+from hlow.options import DOT_STRATEGIES, Options
 from hlow.passes.dots import convolutions, fused_operands, lower_dots, pipeline_rows
 from hlow.target import describe_cpu
 
@@ -14,8 +16,8 @@ TARGET = describe_cpu("x86_64-unknown-linux-gnu", "haswell", frozenset({"avx2", 
 
 def dots_after_lowering(shapes, function):
     before = build.trace("main", shapes, function)
-    after, arrays = lower_dots(before, TARGET, Options()), operands_for(before)
-    np.testing.assert_array_equal(evaluate(after, arrays), evaluate(before, arrays))
+    after = lower_dots(before, TARGET, Options())
+    check_same_results(after, before)
     return [node for each in Module("module", after).computations() for node in each.nodes if node.op is Op.DOT]
 
 
@@ -70,3 +72,12 @@ def test_a_dilated_input_is_split_into_phases(monkeypatch):
         np.testing.assert_array_equal(evaluate(after, arrays), evaluate(before, arrays))
         split += sum(node.op is Op.CONVOLUTION for node in after.nodes) > 1
     assert split > 10
+
+
+@pytest.mark.parametrize("spec", ["m,n", "mk,kn"])
+@pytest.mark.parametrize("strategy", DOT_STRATEGIES)
+def test_a_sum_of_negative_zeros_is_zero(spec, strategy):
+    shapes = shapes_for(spec, F32, m=40, k=3, n=40)
+    module = Module("m", build.trace("main", shapes, lambda x, y: einsum(spec, x, y)))
+    x, y = (np.full(shape.dims, value, np.float32) for shape, value in zip(shapes, (-1, 0)))
+    assert not np.signbit(hlow.compile(module, "cpu", dot_strategy=strategy)(x, y)[0]).any()

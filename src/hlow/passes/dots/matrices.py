@@ -50,7 +50,8 @@ def as_loops(dot: Dot) -> Node:
 
 
 def summed_as(terms: Node, axes: Dims, dtype: DType) -> Node:
-    return build.convert(build.reduce(Op.ADD, terms, axes) if axes else terms, dtype)
+    """Even a sum of one term starts from 0, which turns -0 into 0."""
+    return build.convert(build.reduce(Op.ADD, terms, axes) if axes else terms + 0, dtype)
 
 
 def untransposed(factor: Factor) -> Factor:
