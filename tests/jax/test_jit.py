@@ -15,6 +15,7 @@ jnp, lax = jax.numpy, jax.lax
 from jax.experimental import checkify, io_callback, sparse  # noqa: E402
 
 from hlow.jax import internals, modules  # noqa: E402
+from hlow.jax.internals import backends  # noqa: E402
 
 A = np.random.default_rng(0).normal(size=(5, 5)).astype(np.float32)
 X = A[0]
@@ -75,6 +76,18 @@ def test_it_takes_jits_arguments_and_forms():
     assert hlow.jit(jnp.sin).lower(X).compile().memory_analysis().output_size_in_bytes == 20
     with pytest.raises(hlow.ArgumentError, match="threads"):
         hlow.jit(jnp.cos, compiler_options={"threads": -1})(X)
+
+
+def test_a_misspelt_option_is_refused_and_xlas_are_not():
+    assert hlow.jit(abs, compiler_options={"xla_cpu_enable_fast_math": False})(-1) == 1
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"'trap_nan'.*trap_nans"):
+        hlow.jit(abs, compiler_options={"trap_nan": True})(-1)
+
+
+def test_any_byte_but_zero_is_true_as_in_numpy():
+    mask = np.uint8([96, 0, 255]).view(bool)
+    results = hlow.jit(lambda x: (x.astype(np.uint8), x.sum(), x == jnp.ones_like(x)))(mask)
+    assert [x.tolist() for x in results] == [[1, 0, 1], 2, [True, False, True]]
 
 
 def test_it_traces_once_and_not_at_all_when_jit_is_disabled():
@@ -218,9 +231,10 @@ def test_what_cannot_be_compiled_is_named_with_its_source_line():
 
 
 @pytest.mark.parametrize("version", ["0.9.2", "0.4.38", "1.0.0.dev1"])
-def test_another_release_of_jax_is_refused(version):
+def test_another_release_of_jax_is_refused(monkeypatch, version):
+    monkeypatch.setattr(jax, "__version__", version)
     with pytest.raises(hlow.UnsupportedError, match=version):
-        internals.check_version(version)
+        internals.check_support()
 
 
 def test_executables_and_their_callbacks_are_freed():
@@ -256,7 +270,7 @@ def test_lower_uses_no_other_platforms_library():
 def test_a_program_that_comes_straight_from_jaxlib_is_compiled():
     x = hlow.jit(jnp.negative)(X)
     code = jax.export.export(jax.jit(jnp.square))(X).mlir_module_serialized
-    loaded = internals._platforms[x.device.platform]._load_bytecode(code)
+    loaded = backends._platforms[x.device.platform]._load_bytecode(code)
     assert hlow.compile(loaded.lowered.module)(X)[0].tolist() == (X * X).tolist() and loaded.table.settings
 
 

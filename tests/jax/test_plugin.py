@@ -15,6 +15,36 @@ def test_other_programs_pay_nothing_until_they_ask():
     assert run_script(script, JAX_PLATFORMS="cpu").splitlines() == ["cpu True False", "[HlowDevice(cpu)] cpu"]
 
 
+@pytest.mark.parametrize("platforms", ["cpu", "hlow"])
+def test_another_release_is_left_alone_until_it_asks(platforms):
+    script = """
+        import logging, sys, jax, hlow
+
+        logging.basicConfig(stream=sys.stdout)
+        jax.__version__ = "0.5.3"
+        del jax._src.xla_bridge._nonexperimental_plugins, jax._src.compiler.backend_compile_and_load
+        for ask in jax.default_backend, lambda: jax.devices("hlow"), lambda: hlow.jit(abs):
+            try:
+                print(ask())
+            except (RuntimeError, hlow.UnsupportedError) as error:
+                print("this is JAX 0.5.3" in str(error))
+    """
+    first = "cpu" if platforms == "cpu" else "True"
+    assert run_script(script, JAX_PLATFORMS=platforms).splitlines() == [first, "True", "True"]
+
+
+def test_a_rule_registered_for_hlow_comes_first():
+    script = """
+        import jax, hlow
+        from jax.interpreters import mlir
+
+        negate = hlow.jit(jax.lax.neg)
+        mlir.register_lowering(jax.lax.neg_p, lambda context, x: [x], platform="hlow")
+        print(negate(1), jax.lax.neg(1))
+    """
+    assert run_script(script).split() == ["1", "-1"]
+
+
 @pytest.mark.parametrize(("default", "other"), [("hlow", "cpu"), ("cpu", "hlow")])
 def test_the_other_platform_starts_on_the_first_request_with_no_setting_changed(default, other):
     script = f"""

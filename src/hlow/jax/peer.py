@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from hlow.errors import UnsupportedError
 from hlow.host.trees import Array
 from hlow.ir import Module
+from hlow.jax.internals import check_support
 from hlow.runtime.inspection.limits import quickest, timed
 
 
@@ -15,17 +15,18 @@ def seconds_on_xla(module: Module, arguments: Sequence[Array]) -> float:
     """The quickest call on XLA's CPU back end, with the arguments already there."""
     try:
         import jax
-        from jax.extend.backend import get_backend, get_compile_options
-        from jaxlib import xla_client
     except ImportError as error:
         raise UnsupportedError('a race against XLA needs JAX: pip install ".[jax]" in hlow\'s folder') from error
+    check_support()
+    from jax.extend.backend import get_backend, get_compile_options
+
+    from hlow.jax.internals.backends import mlir_of_hlo
+
     if module.entry.effects:
         raise UnsupportedError("a program with side effects cannot be raced, since that takes many calls")
-    xla: Any = xla_client
     try:
         # Without its aliases, since XLA would use up the arguments.
-        proto = xla.hlo.hlo_module_from_text(str(Module(module.name, module.entry))).as_serialized_hlo_module_proto()
-        text, backend = xla._xla.mlir.xla_computation_to_mlir_module(xla.XlaComputation(proto)), get_backend("cpu")
+        text, backend = mlir_of_hlo(str(Module(module.name, module.entry))), get_backend("cpu")
         with jax.enable_x64():
             executable = backend.compile_and_load(text, backend.devices()[:1], get_compile_options(1, 1))
             placed = [jax.device_put(x, backend.devices()[0]) for x in arguments]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from jax.errors import JaxRuntimeError
 from jax.extend.mlir import deserialize_portable_artifact
 from jax.interpreters.mlir import make_ir_context
 
@@ -48,7 +49,7 @@ class Platform:
         Through jaxlib, the program would be rewritten twice over, lose its CHLO ops and its callbacks, and have its
         errors made into jaxlib's.
         """
-        options, number = Options.resolve(**{k: v for k, v in chosen.items() if k in _OPTIONS}), next(self._numbers)
+        options, number = _options_among(chosen), next(self._numbers)
         with naming_source_lines(mlir), compiling():
             loaded = self._ready[number] = self._read(mlir, device_ids, callbacks, options)
             try:
@@ -74,3 +75,11 @@ class Platform:
         located = bool(options.dump) or options.trap_nans
         lowered = Lowered(mlir, callbacks, with_locations=located, partitions=len(device_ids))
         return Loaded(lowered, [self._devices[number] for number in device_ids])
+
+
+def _options_among(chosen: Mapping[str, Any]) -> Options:
+    """XLA's own options mean nothing here. Any other name is a mistake, and gets the error that it gets on XLA."""
+    for name in chosen:
+        if name not in _OPTIONS and not name.startswith("xla_"):
+            raise JaxRuntimeError(f"No such compile option: {name!r}; hlow's are {', '.join(sorted(_OPTIONS))}")
+    return Options.resolve(**{name: value for name, value in chosen.items() if name in _OPTIONS})

@@ -1,4 +1,4 @@
-"""Every use of JAX's private interface. Each JAX process imports this file, so the rest is imported on first use."""
+"""Starting hlow's platforms, and lowering and compiling for them."""
 
 from __future__ import annotations
 
@@ -9,23 +9,18 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import jax
-from jax._src import compiler, config, source_info_util, xla_bridge
+from jax._src import compiler, source_info_util, xla_bridge
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.lax import linalg
 from jaxlib import xla_client
 
-from hlow.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from hlow.jax.platforms import Platform
-
-NAME = "hlow"
-OLDEST, NEWEST = (0, 10), (0, 12)
+from hlow.jax.internals import NAME, wrap
+from hlow.jax.platforms import Platform
+from hlow.runtime.devices import choose_device
 
 # Primitives whose CPU rule works around XLA, or calls a library of its; hlow does better with the general rule.
 _GENERAL_RULES = frozenset(
@@ -38,21 +33,8 @@ _platforms: dict[str, Platform] = {}
 _lock = threading.RLock()
 
 
-def initialize() -> None:
-    """What JAX calls as it starts. Unless hlow is asked for, all that this does is to note its name."""
-    xla_bridge._nonexperimental_plugins.add(NAME)
-    # The first call for a back end is already under way, and this is the next function that it looks up.
-    _wrap(xla_bridge, "canonicalize_platform", _start_on_request)
-    settings: Any = jax.config
-    platforms = (settings.jax_platforms or "").split(",")
-    if NAME in platforms or settings.read("jax_platform_name") == NAME:
-        xla_bridge.register_backend_factory(NAME, _start_default, priority=-1, fail_quietly=False)
-
-
 def jax_device(device: str | None) -> Any:
     """The JAX device for one of hlow's. Its platform is started if need be, whatever `JAX_PLATFORMS` says."""
-    from hlow.runtime.devices import choose_device
-
     device = choose_device(device)
     default = _platforms[NAME].device if NAME in _platforms else choose_device()
     name = NAME if device == default else re.sub(r"\W", "_", f"{NAME}_{device}")
@@ -63,67 +45,12 @@ def jax_device(device: str | None) -> Any:
     return backends[name].devices()[0]
 
 
-def is_jit_disabled() -> bool:
-    return bool(config.disable_jit.value)
+def device_of(platform: str) -> str | None:
+    """The device behind a JAX platform, if it is one of hlow's."""
+    return _platforms[platform].device if platform in _platforms else None
 
 
-def sharding_on(device: Any) -> Any:
-    make = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
-    return make(device)
-
-
-def lower(traced: Any) -> tuple[Any, Sequence[Any]]:
-    """The MLIR module of a traced function, with a parameter for each argument, used or not; and its callbacks."""
-    _install()
-    traced._params = {**traced._params, "keep_unused": True}
-    # XLA must be able to run this module too.
-    portable: Any = ((_PIVOTS, mlir._lowerings[_PIVOTS].rule),)
-    parameters = mlir.LoweringParameters(override_lowering_rules=portable)
-    lowered = traced.lower(lowering_platforms=(NAME,), _private_parameters=parameters)
-    return lowered.compiler_ir(), lowered._lowering.compile_args["host_callbacks"]
-
-
-def check_version(version: str) -> None:
-    if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
-        oldest, newest = (".".join(map(str, each)) for each in (OLDEST, NEWEST))
-        raise UnsupportedError(f"hlow works with JAX {oldest} to {newest}, and this is JAX {version}")
-
-
-def _start_default() -> Any:
-    from hlow.runtime.devices import choose_device
-
-    return _start(NAME, choose_device())
-
-
-def _start(name: str, device: str) -> Any:
-    _install()
-    from hlow.jax.platforms import Platform
-
-    if name not in _platforms:
-        _platforms[name] = Platform(name, device, max(xla_bridge.num_cpu_devices.value, 1))
-        xla_bridge._nonexperimental_plugins.add(name)
-        xla_client.load_pjrt_plugin_with_c_api(name, _platforms[name].table)
-    return xla_bridge.make_pjrt_c_api_client(name)
-
-
-@functools.cache
-def _install() -> None:
-    check_version(jax.__version__)
-    xla_bridge._nonexperimental_plugins.add(NAME)
-    _wrap(mlir, "lower_jaxpr_to_module", _lower_module)
-    _wrap(compiler, "backend_compile_and_load", _compile_and_load)
-    _wrap(_export, "default_export_platform", lambda original: "cpu" if original() == NAME else original())
-    source_info_util.register_exclusion(os.path.dirname(__file__))  # so that an op's source line is the user's
-
-
-def _wrap(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Put `wrapper` in a function's place. It gets the original as its first argument."""
-    original = getattr(module, name)
-    if getattr(original, "func", None) is not wrapper:
-        setattr(module, name, functools.partial(wrapper, original))
-
-
-def _start_on_request(original: Any, platform: str) -> Any:
+def start_if_missing(platform: str) -> None:
     """Start hlow when it is first asked for; and beside it JAX's `cpu`, where callbacks get their arguments."""
     if platform == NAME and NAME not in xla_bridge.backends():
         jax_device(None)
@@ -132,7 +59,46 @@ def _start_on_request(original: Any, platform: str) -> Any:
         with _lock:
             if "cpu" not in backends:
                 backends["cpu"] = xla_bridge._init_backend("cpu")
-    return original(platform)
+
+
+def mlir_of_hlo(text: str) -> Any:
+    """HLO text as XLA converts it, which is the only form that its clients compile."""
+    xla: Any = xla_client
+    proto = xla.hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
+    return xla._xla.mlir.xla_computation_to_mlir_module(xla.XlaComputation(proto))
+
+
+def lower(traced: Any) -> tuple[Any, Sequence[Any]]:
+    """The MLIR module of a traced function, with a parameter for each argument, used or not; and its callbacks."""
+    prepare_jax()
+    traced._params = {**traced._params, "keep_unused": True}
+    # XLA must be able to run this module too.
+    portable: Any = ((_PIVOTS, mlir._lowerings[_PIVOTS].rule),)
+    parameters = mlir.LoweringParameters(override_lowering_rules=portable)
+    lowered = traced.lower(lowering_platforms=(NAME,), _private_parameters=parameters)
+    return lowered.compiler_ir(), lowered._lowering.compile_args["host_callbacks"]
+
+
+def start_default() -> Any:
+    return _start(NAME, choose_device())
+
+
+def _start(name: str, device: str) -> Any:
+    prepare_jax()
+    if name not in _platforms:
+        _platforms[name] = Platform(name, device, max(xla_bridge.num_cpu_devices.value, 1))
+        xla_bridge._nonexperimental_plugins.add(name)
+        xla_client.load_pjrt_plugin_with_c_api(name, _platforms[name].table)
+    return xla_bridge.make_pjrt_c_api_client(name)
+
+
+@functools.cache
+def prepare_jax() -> None:
+    xla_bridge._nonexperimental_plugins.add(NAME)
+    wrap(mlir, "lower_jaxpr_to_module", _lower_module)
+    wrap(compiler, "backend_compile_and_load", _compile_and_load)
+    wrap(_export, "default_export_platform", lambda original: "cpu" if original() == NAME else original())
+    source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)))  # ops name the user's lines
 
 
 def _lower_module(original: Any, *args: Any, **kwargs: Any) -> Any:
