@@ -338,10 +338,12 @@ def test_a_product_in_a_loop_is_a_node_of_its_graph(cuda):
 )
 def test_gradients_of_a_convolution_are_recognised(shapes, window, cuda):
     module = lowered(with_gradients(lambda x, w: conv(x, w, **window)), *shapes)
-    assert sorted(x.kind for x in offloaded(module)[0]) == ["convolution", "filter_gradient", "input_gradient"]
+    is_strided = max(window.get("strides", [1])) > 1  # if not, the input's gradient is a plain convolution
+    kind, op = ("input_gradient", "dgrad") if is_strided else ("convolution", "fprop")
+    assert sorted(x.kind for x in offloaded(module)[0]) == sorted(["convolution", "filter_gradient", kind])
     check(module, "cuda-sim")
     check(module, "cuda")
-    assert not cuda or sorted(x.ops for x in cuda.libraries["cudnn"].graphs) == [["dgrad"], ["fprop"], ["wgrad"]]
+    assert not cuda or sorted(x.ops for x in cuda.libraries["cudnn"].graphs) == [[op], ["fprop"], ["wgrad"]]
 
 
 def random_convolution(random):

@@ -1,14 +1,15 @@
 import numpy as np
 import pytest
 from support.pipeline import check_same_results
-from support.products import einsum, operands_for, random_convolution, shapes_for
+from support.products import einsum, operands_for, random_convolution, shapes_for, with_specials
 
 import hlow
 from hlow.interpreter import evaluate
 from hlow.ir import Module, Op, Shape, build
 from hlow.ir.dtypes import F32
 from hlow.options import DOT_STRATEGIES, Options
-from hlow.passes.dots import convolutions, fused_operands, lower_dots, pipeline_rows
+from hlow.passes.dots import fused_operands, lower_dots, pipeline_rows
+from hlow.passes.dots.products import Convolution
 from hlow.target import describe_cpu
 
 TARGET = describe_cpu("x86_64-unknown-linux-gnu", "haswell", frozenset({"avx2", "fma"}))
@@ -63,15 +64,15 @@ def test_only_operands_read_in_place_join_a_pipeline(spec, rows):
     assert pipeline_rows(einsum(spec, x, y)) == rows
 
 
-def test_a_dilated_input_is_split_into_phases(monkeypatch):
-    monkeypatch.setattr(convolutions, "_WORTH_SPLITTING", 0)
+def test_a_dilated_input_is_split_into_phases():
     split = 0
     for seed in range(200):
         before = build.trace("main", *random_convolution(np.random.default_rng(seed), F32, F32))
-        after, arrays = lower_dots(before, TARGET, Options()), operands_for(before)
+        after, arrays = lower_dots(before, TARGET, Options()), with_specials(operands_for(before), seed)
         np.testing.assert_array_equal(evaluate(after, arrays), evaluate(before, arrays))
-        split += sum(node.op is Op.CONVOLUTION for node in after.nodes) > 1
-    assert split > 10
+        assert not any(Convolution(x).is_dilated for x in after.nodes if x.op is Op.CONVOLUTION)
+        split += Convolution(before.root).is_dilated
+    assert split > 50
 
 
 @pytest.mark.parametrize("spec", ["m,n", "mk,kn"])

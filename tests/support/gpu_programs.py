@@ -376,7 +376,7 @@ CASES = {
     "convolution": Case(
         """x = f32[2,6,9,11] parameter(0); k = f32[10,3,3,2] parameter(1)
         ROOT y = f32[2,10,9,9] convolution(x, k), dim_labels=bf01_oi01->bf01, feature_group_count=2,
-            window={size=3x2 stride=2x1 pad=1_1x0_0 lhs_dilate=2x1 rhs_dilate=1x2 rhs_reversal=0x1}""",
+            window={size=3x2 stride=2x1 pad=5_5x0_0 rhs_dilate=1x2 rhs_reversal=0x1}""",
         {"tiled product"},
     ),
     "depthwise convolution": Case(
@@ -389,7 +389,7 @@ CASES = {
     "depthwise convolution along rows": Case(
         """x = f32[3,4,9,8] parameter(0); k = f32[8,1,3,3] parameter(1)
         ROOT y = f32[3,8,9,16] convolution(x, k), dim_labels=bf01_oi01->bf01, feature_group_count=4,
-            window={size=3x3 pad=1_1x2_1 lhs_dilate=1x2}""",
+            window={size=3x3 pad=1_1x6_4}""",
         {"direct convolution"},
         True,
     ),

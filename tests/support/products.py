@@ -66,3 +66,12 @@ def operands_for(computation, seed=0):
             values = rng.integers(-3, 4, shape.dims) if dtype.is_float else rng.random(shape.dims) < 0.15
         arrays.append(np.asarray(values).astype(dtype.numpy))
     return arrays
+
+
+def with_specials(arrays, seed=0):
+    """In turn the first, the second and both of two operands get an infinity of each sign and a NaN."""
+    rng, arrays = np.random.default_rng(seed), [x.copy() for x in arrays]
+    for x in (arrays[:1], arrays[1:], arrays)[seed % 3]:
+        values = [np.inf, -np.inf, np.nan][: (x.size + 7) // 8]
+        x.flat[rng.integers(max(x.size, 1), size=len(values))] = values
+    return arrays

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from hlow.codegen.convert import convert
 from hlow.codegen.indices import as_index, holds, lane_indices, value_of
 from hlow.codegen.kernel import Variable
+from hlow.codegen.values import Value
 from hlow.cpu import gemm
 from hlow.cpu.gemm.epilogue import store_line
 from hlow.cpu.gemm.spans import Span, blocks, each, even_block, shifted
 from hlow.cpu.strategy import Frame, Job, Phase, Strategy
 from hlow.index import Position, delinearize
+from hlow.index.maps import Bound
 from hlow.index.rounding import ceil_div, power_below
 from hlow.passes.dots.products import Convolution
 
@@ -32,7 +34,7 @@ def strategy(job: Job) -> Strategy:
 
 
 class _Direct:
-    """Vectors run along the result's last axis, and a unit is a span of that. Taps in the padding are skipped.
+    """Vectors run along the result's last axis, and a unit is a span of that.
 
     Sums are made a chunk at a time. The last chunk overlaps the one before, and so does the last vector of each.
     """
@@ -85,17 +87,26 @@ class _Direct:
 
     def _add_term(self, frame: Frame, totals: dict[Position, Variable], taps: Position) -> None:
         k, conv, axes = frame.k, self.conv, self.conv.axes
-        products = []
-        for at in totals:
+        terms = []
+        for at, total in totals.items():
             feature = at[axes.output_feature]
             tap = (*taps[: axes.kernel_output], feature, *taps[axes.kernel_output :])
-            position, bounds = conv.undilated(conv.input_position(at, tap, feature // conv.columns))
-            products.append((position, tap))
+            terms.append((total, tap, conv.input_position(at, tap, feature // conv.columns)))
+
+        def add(total: Variable, tap: Position, x: Value) -> None:
+            weight = convert(frame.element(conv.kernel, tap), self.dtype)
+            total.set(k.multiply_add(convert(x, self.dtype), weight, total.get()))
+
         # Where there is padding the vectors run along features, so one test serves them all.
-        with k.when(holds(k, bounds)):
-            for (position, tap), total in zip(products, totals.values()):
-                x, y = frame.element(conv.input, position), frame.element(conv.kernel, tap)
-                total.set(k.multiply_add(convert(x, self.dtype), convert(y, self.dtype), total.get()))
+        padded = [d for d, w in zip(axes.input_spatial, conv.node.attrs["window"]) if w.low > 0 or w.high > 0]
+        place = terms[0][2]
+        with k.when(holds(k, [Bound(place[d], 0, conv.input.dims[d] - 1) for d in padded])):
+            for total, tap, position in terms:
+                add(total, tap, frame.element(conv.input, position))
+        if padded:
+            with k.otherwise():  # zero times an infinity is NaN
+                for total, tap, _ in terms:
+                    add(total, tap, k.constant(0, self.dtype))
 
 
 def _covering(length: int, lanes: int) -> Iterator[tuple[int, int]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,10 +93,19 @@ def convolution(
     points, inputs, outputs = math.prod(dims[:-1]), kernel.shape[-2], kernel.shape[-1] // groups
     total = np.zeros((groups, points, outputs), x.dtype)
     taps = window_taps(x, np.zeros((), x.dtype), [WindowAxis(), *window, WindowAxis()])
-    for tap, place in zip(taps, np.ndindex(kernel.shape[:-2])):
+    for tap, is_hole, place in zip(taps, _holes(x.shape[1:-1], window), np.ndindex(kernel.shape[:-2])):
         left = tap.reshape(batch_group_count, points, feature_group_count, inputs).swapaxes(1, 2)
-        total += left.reshape(groups, points, inputs) @ kernel[place].reshape(inputs, groups, outputs).swapaxes(0, 1)
+        terms = left.reshape(groups, points, inputs) @ kernel[place].reshape(inputs, groups, outputs).swapaxes(0, 1)
+        terms[:, np.broadcast_to(is_hole, dims[:-1]).ravel()] = 0
+        total += terms
     return narrowed(total.swapaxes(0, 1).reshape(dims), result.dtype).transpose(inverse_permutation(order))
+
+
+def _holes(lengths: Dims, window: Sequence[WindowAxis]) -> Iterator[Array]:
+    """For each tap, the outputs for which it lies between the elements of a dilated input."""
+    dilated = np.ones([n and (n - 1) * w.base_dilation + 1 for n, w in zip(lengths, window)], bool)
+    dilated[tuple(slice(None, None, w.base_dilation) for w in window)] = False
+    return window_taps(dilated, np.zeros((), bool), [w._replace(base_dilation=1) for w in window])
 
 
 def fft(x: Array, *, result: Shape, fft_type: str, fft_length: Dims) -> Array:

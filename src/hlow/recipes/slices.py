@@ -26,6 +26,21 @@ def with_axis(x: Node, axis: int) -> Node:
     return build.reshape(x, (*x.dims[:axis], 1, *x.dims[axis:]))
 
 
+def take_many(x: Node, axis: int, places: Node) -> Node:
+    """The elements at `places` along an axis, whose place the axes of `places` take."""
+    rank = len(places.dims)
+    return make(
+        Op.GATHER,
+        x,
+        places,
+        offset_dims=(*range(axis), *range(axis + rank, len(x.dims) + rank - 1)),
+        collapsed_slice_dims=(axis,),
+        start_index_map=(axis,),
+        index_vector_dim=rank,
+        slice_sizes=(*x.dims[:axis], 1, *x.dims[axis + 1 :]),
+    )
+
+
 def take(x: Node, axis: int, at: Node | int) -> Node:
     """The slice of `x` at one place along an axis, without that axis."""
     axis %= x.shape.rank

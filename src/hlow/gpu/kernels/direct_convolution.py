@@ -9,18 +9,12 @@ from hlow.codegen.convert import convert
 from hlow.codegen.indices import counting, holds, lanes_of
 from hlow.gpu.kernels.loop import over_elements
 from hlow.gpu.strategy import Frame, Job, Strategy
-from hlow.index import Index, Position, delinearize, maps
+from hlow.index import Index, delinearize
 from hlow.passes.dots.products import Convolution
 
 
 def strategy(job: Job, conv: Convolution) -> Strategy:
     return Strategy("direct convolution", [over_elements(job, conv.node.dims, partial(_emit, conv))])
-
-
-def input_element(conv: Convolution, at: Position) -> maps.Choice | None:
-    """What is at a position in the dilated input; it counts as zero unless its bounds hold."""
-    apart = {d: w.base_dilation for d, w in zip(conv.axes.input_spatial, conv.node.attrs["window"])}
-    return maps.undilated(conv.input, [(index, apart.get(d, 1)) for d, index in enumerate(at)])
 
 
 def _emit(conv: Convolution, frame: Frame, offset: Index) -> None:
@@ -30,7 +24,7 @@ def _emit(conv: Convolution, frame: Frame, offset: Index) -> None:
         steps = [loops.enter_context(counting(k, 0, conv.kernel.dims[d])) for d in conv.step_axes]
         tap = (*steps[: axes.kernel_output], feature, *steps[axes.kernel_output :])
         x = k.constant(0, dtype)
-        if choice := input_element(conv, conv.input_position(at, tap, feature // conv.columns)):
+        if choice := conv.input_element(conv.input_position(at, tap, feature // conv.columns)):
             x = k.select(holds(k, choice.bounds), convert(frame.element(conv.input, choice.position), dtype), x)
         total.set(k.multiply_add(x, convert(frame.element(conv.kernel, tap), dtype), total.get()))
     frame.assume(conv.node, convert(total.get(), conv.node.dtype))

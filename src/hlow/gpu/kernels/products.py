@@ -90,7 +90,7 @@ class _Gemm:
         at = (product.right if side else product.left)(batch, line, step)
         if side or not isinstance(product, Convolution):
             return maps.Choice(operand, at)
-        return direct_convolution.input_element(product, at)
+        return product.input_element(at)
 
     def _fill(self, frame: Frame, panel: Buffer, side: int, batch: Index, first_line: Index, first_step: Index) -> None:
         k, lines, depth = frame.k, self.sizes[side], self.product.depth

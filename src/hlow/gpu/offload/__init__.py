@@ -8,12 +8,13 @@ from functools import partial
 
 from hlow.errors import DeviceError
 from hlow.gpu.offload import convolutions, dots
-from hlow.gpu.offload.descriptions import Description, Offer
+from hlow.gpu.offload.descriptions import Description, Kind, Offer
 from hlow.gpu.offload.epilogues import Liberties, extended
-from hlow.gpu.replacing import Replacements, replaced
+from hlow.gpu.replacing import Renewed, Replacements, replaced
 from hlow.ir import Computation, Node, Op
 from hlow.ir.dtypes import C64, F32
 from hlow.options import Options
+from hlow.passes.dots.dilations import with_padding_multiplied
 from hlow.passes.dots.matrices import is_better_as_loops
 from hlow.passes.dots.products import Convolution, Dot, Product
 
@@ -51,7 +52,7 @@ class Offload:
         for node in within.nodes if self.options.dot_strategy in ("auto", "blas") else ():
             is_product = node.op in (Op.DOT, Op.CONVOLUTION) and node.dtype.is_complex == is_complex
             if is_product and (offer := self._accepted(node, within, taken)):
-                found[offer.covered[-1]] = offer.built
+                found[offer.covered[-1]] = partial(_built, offer)
                 taken.update(offer.covered)
         return found
 
@@ -66,9 +67,11 @@ class Offload:
         may_use_tf32 = is_loose and node.operands[0].dtype in (F32, C64)
         liberties = Liberties(may_approximate=may_use_tf32 or (is_loose and excess), may_skip_roundings=excess)
         plain = plain.described(may_use_tf32=may_use_tf32, is_tuned=self.options.autotune)
-        offers = extended(plain, within, taken, liberties)
+        offers = [plain]
         if node.dtype is F32 and node.operands[0].dtype.is_narrow_float:  # which cuDNN has no ready kernel for
-            offers[:0] = extended(plain.widened(), within, taken, liberties)
+            offers.insert(0, plain.widened())
+        if plain.description.kind is not Kind.INPUT_GRADIENT:  # whose result is not yet final
+            offers = [longer for x in offers for longer in extended(x, within, taken, liberties)]
         try:
             return next((x for x in reversed(offers) if self.accepts(x.description)), None)
         except DeviceError as error:
@@ -83,3 +86,11 @@ class Offload:
     def _is_loose(self, node: Node) -> bool:
         asked = [self.options.matmul_precision, *map(str.lower, node.attrs["operand_precision"])]
         return "highest" not in asked and node.attrs.get("algorithm", "") in ("", "dot_tf32_tf32_f32")
+
+
+def _built(offer: Offer, renewed: Renewed) -> Node:
+    result, product = offer.built(renewed), offer.covered[0]
+    if offer.description.kind is not Kind.INPUT_GRADIENT:
+        return result
+    # A gradient is defined by the elements alone, so the library need not multiply the padding.
+    return with_padding_multiplied(Convolution(product.with_operands([*map(renewed, product.operands)])), result)

@@ -24,11 +24,8 @@ def offer(conv: Convolution) -> Offer | None:
         return None
     if not 1 <= len(window) <= 3 or conv.is_thin:
         return None
-    is_spread, is_strided = any(w.base_dilation > 1 for w in window), any(w.stride > 1 for w in window)
-    if not is_strided and not conv.groups_batch and (is_spread or conv.kernel.op is Op.REVERSE):
-        return _input_gradient(conv)
-    if is_spread:
-        return None
+    if conv.is_dilated:
+        return None if conv.groups_batch or any(w.stride > 1 for w in window) else _input_gradient(conv)
     points = math.prod(node.dims[d] for d in conv.axes.output_spatial)
     if conv.groups_batch or (conv.batches == 1 and math.prod(w.size for w in window) > points > 1):
         return _filter_gradient(conv) if node.attrs["feature_group_count"] == 1 else None

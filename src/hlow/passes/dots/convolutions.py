@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
-from hlow.index.rounding import ceil_div
 from hlow.ir import Dims, Node, Op, build, make
 from hlow.ir.attributes import ConvAxes, WindowAxis
 from hlow.ir.shapes import inverse_permutation, other_axes
 from hlow.passes.dots.matrices import summed_as
 from hlow.passes.dots.products import Convolution, minor_axis
+from hlow.recipes.slices import take_many
 
 _SHORT_AXIS = 8  # elements; too few to fill a vector
-_WORTH_SPLITTING = 1 << 23  # multiplications, against the time to compile more kernels
 
 
 def for_kernels(conv: Convolution) -> Node:
-    """The convolution with the axis that vectors run along last, and with no padding unless whole vectors skip it."""
+    """The convolution with the axis that vectors run along last, and with no padding unless whole vectors lie in it."""
     axes, node = conv.axes, conv.node
     if not conv.is_thin:
-        gapped = [i for i, w in enumerate(node.attrs["window"]) if 1 < w.base_dilation <= 4 and w.stride == 1]
-        if gapped and node.shape.size * conv.depth >= _WORTH_SPLITTING:
-            return _by_phases(conv, gapped)
         return _with_last(_widened(_padded(conv)), None, axes.kernel_output, axes.output_feature)
     minor = minor_axis(node.dims)
     has_long_rows = minor in axes.output_spatial and node.dims[minor] >= _SHORT_AXIS
@@ -34,49 +29,12 @@ def for_kernels(conv: Convolution) -> Node:
     return _with_last(_padded(conv), axes.input_spatial[along], None, axes.output_spatial[along])
 
 
-def _by_phases(conv: Convolution, gapped: Sequence[int]) -> Node:
-    """Skip the zeros in a dilated input, which a strided convolution's gradient has.
-
-    Outputs that are a dilation apart meet elements with the same taps, so they are a plain convolution of their own.
-    """
-    if not gapped:
-        return for_kernels(conv)
-    node, axes, (i, *others) = conv.node, conv.axes, gapped
-    window, along = node.attrs["window"], axes.output_spatial[i]
-    w, length = window[i], conv.input.dims[axes.input_spatial[i]]
-    gap, points = w.base_dilation, ceil_div(node.dims[along], w.base_dilation)
-    period = gap // math.gcd(gap, w.window_dilation)  # of the taps that meet elements
-
-    # All phases share one padded input, and each crops it.
-    low = max(0, w.low // gap)
-    high = max(0, points + (gap - 1 + (w.size - 1) * w.window_dilation - w.low) // gap - length)
-    x = build.pad(conv.input, 0, [(low, high) if d == axes.input_spatial[i] else (0, 0) for d in range(len(node.dims))])
-    kernel = make(Op.REVERSE, conv.kernel, dimensions=(axes.kernel_spatial[i],)) if w.reversed else conv.kernel
-    shape = node.shape.with_dims(points if d == along else n for d, n in enumerate(node.dims))
-
-    def phase(first_output: int) -> Node:
-        places = [first_output + tap * w.window_dilation - w.low for tap in range(w.size)]
-        taps = [tap for tap, place in enumerate(places) if place % gap == 0]
-        if not taps:
-            return build.full(shape, 0)
-        start, dilation = low + places[taps[0]] // gap, w.window_dilation * period // gap
-        unused = low + length + high - (start + points + (len(taps) - 1) * dilation)
-        plain = (*window[:i], WindowAxis(len(taps), 1, -start, -unused, 1, dilation), *window[i + 1 :])
-        weights = build.slice_along(kernel, axes.kernel_spatial[i], taps[0], w.size, period)
-        part = make(Op.CONVOLUTION, x, weights, shape=shape, origin=node.origin, **{**node.attrs, "window": plain})
-        return _by_phases(Convolution(part), others)
-
-    woven = build.stack([phase(r) for r in range(gap)], along + 1)
-    woven = build.reshape(woven, [points * gap if d == along else n for d, n in enumerate(node.dims)])
-    return build.slice_along(woven, along, 0, node.dims[along])
-
-
 def _padded(conv: Convolution) -> Convolution:
-    """With the input's padding and dilation made by a pad, which its producers fuse into. Cropping is free."""
+    """With the input's padding made by a pad, which its producers fuse into. Cropping is free."""
     window: Sequence[WindowAxis] = conv.node.attrs["window"]
-    amounts = {d: (max(w.low, 0), max(w.high, 0), w.base_dilation - 1) for d, w in zip(conv.axes.input_spatial, window)}
-    padded = build.pad(conv.input, 0, [amounts.get(d, (0, 0, 0)) for d in range(len(conv.input.dims))])
-    plain = tuple(w._replace(low=min(w.low, 0), high=min(w.high, 0), base_dilation=1) for w in window)
+    amounts = {d: (max(w.low, 0), max(w.high, 0)) for d, w in zip(conv.axes.input_spatial, window)}
+    padded = build.pad(conv.input, 0, [amounts.get(d, (0, 0)) for d in range(len(conv.input.dims))])
+    plain = tuple(w._replace(low=min(w.low, 0), high=min(w.high, 0)) for w in window)
     return Convolution(conv.node.with_operands([padded, conv.kernel]).with_attrs(window=plain))
 
 
@@ -141,13 +99,4 @@ def _patches(x: Node, axis: int, w: WindowAxis, points: int) -> Node:
     """Two axes, [point, tap], in place of one."""
     point, tap = (build.iota((points, w.size), d) for d in (0, 1))
     places = point * w.stride + (w.size - 1 - tap if w.reversed else tap) * w.window_dilation - w.low
-    return make(
-        Op.GATHER,
-        x,
-        places,
-        offset_dims=other_axes(len(x.dims) + 1, [axis, axis + 1]),
-        collapsed_slice_dims=(axis,),
-        start_index_map=(axis,),
-        index_vector_dim=2,
-        slice_sizes=(*x.dims[:axis], 1, *x.dims[axis + 1 :]),
-    )
+    return take_many(x, axis, places)

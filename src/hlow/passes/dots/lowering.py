@@ -8,6 +8,7 @@ from hlow.ir import Computation, Node, Op, build
 from hlow.ir.rewrite import map_callees
 from hlow.options import Options
 from hlow.passes.dots import convolutions, matrices
+from hlow.passes.dots.dilations import by_phases
 from hlow.passes.dots.fusing import has_short_side
 from hlow.passes.dots.products import Convolution, Dot
 from hlow.passes.dots.tiles import choose_tile
@@ -51,7 +52,7 @@ class _Lowering:
                 fixed = [x not in changing and node in changing for x in node.operands]
                 made = self.dot(Dot(_of_one_kind(made)), fixed, old.users[node])
             elif node.op is Op.CONVOLUTION:
-                made = self.convolution(Convolution(_of_one_kind(made)))
+                made = by_phases(Convolution(_of_one_kind(made)), self.convolution)
             elif node.op.callee_attrs:
                 made = self.callees(made)
             made.origin = made.origin or node.origin

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from hlow.index import ZERO, Index, Position, delinearize
-from hlow.index.maps import Bound
+from hlow.index.maps import Choice, undilated
 from hlow.ir import Dims, DType, Node, Op
 from hlow.ir.attributes import ConvAxes
 from hlow.ir.dtypes import F32, F64, S32, S64
@@ -96,7 +96,7 @@ class Dot(Product):
 class Convolution(Product):
     """Groups are batches and output points are rows. Steps follow the kernel's memory, and rows the result's.
 
-    Spatial positions in the input are those after dilation, so they may lie in the padding or between elements.
+    Spatial positions in the input may lie in the padding. A kernel never sees a base dilation: see `dilations`.
     """
 
     def __init__(self, node: Node) -> None:
@@ -116,6 +116,10 @@ class Convolution(Product):
         """Whether too few outputs share their inputs to fill a matrix product's tile, as in a depthwise one."""
         return self.columns < 4 and (self.batches > 1 or self.kernel.dims[self.axes.kernel_input] < 4)
 
+    @property
+    def is_dilated(self) -> bool:
+        return any(w.base_dilation > 1 for w in self.node.attrs["window"])
+
     def input_position(self, output: Position, tap: Position, group: Index) -> Position:
         """What is multiplied by the kernel's element at `tap`, for the result's at `output`."""
         axes = self.axes
@@ -126,18 +130,10 @@ class Convolution(Product):
             at[d] = output[o] * w.stride + (w.size - 1 - tap[t] if w.reversed else tap[t]) * w.window_dilation - w.low
         return tuple(at[d] for d in range(len(at)))
 
-    def undilated(self, at: Position) -> tuple[Position, list[Bound]]:
-        """Where such a position is in the input itself, and when it is there rather than in the padding.
-
-        It may be read only behind a test of the bounds.
-        """
-        position, bounds = list(at), []
-        for d, w in zip(self.axes.input_spatial, self.node.attrs["window"]):
-            if w.low > 0 or w.high > 0 or w.base_dilation > 1:
-                last, gap = self.input.dims[d] - 1, w.base_dilation
-                position[d] = at[d] // gap
-                bounds += [Bound(at[d], 0, last * gap), Bound(at[d] % gap, 0, 0)]
-        return tuple(position), bounds
+    def input_element(self, at: Position) -> Choice | None:
+        """What is at such a position: an element of the input if its bounds hold, and otherwise a zero of padding."""
+        assert not self.is_dilated
+        return undilated(self.input, [(index, 1) for index in at])
 
     def left(self, batch: Index, row: Index, step: Index) -> Position:
         return self.input_position(self.result(batch, row, ZERO), self.right(batch, ZERO, step), batch)

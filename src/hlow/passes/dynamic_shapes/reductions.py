@@ -11,6 +11,8 @@ from hlow.errors import UnsupportedError
 from hlow.ir import Computation, DType, Node, Op, build, make
 from hlow.ir.attributes import WindowAxis
 from hlow.ir.shapes import other_axes
+from hlow.passes.dots.dilations import with_padding_multiplied
+from hlow.passes.dots.products import Convolution
 from hlow.passes.dynamic_shapes.padded import Faults, Padded, Sizes, is_real, masked, rebuilt, refuse_dynamic
 from hlow.passes.reducers import sole_op
 
@@ -131,7 +133,10 @@ def convolution(node: Node, faults: Faults, x: Padded, kernel: Padded) -> Padded
     for along, axis, out in zip(window, axes.input_spatial, axes.output_spatial):
         if axis in x.sizes:
             sizes[out] = _positions(along, x.sizes[axis])
-    return Padded(rebuilt(node, [image, weights]), sizes)
+    result = rebuilt(node, [image, weights])
+    if x.sizes and result.shape.size and weights.shape.size and (conv := Convolution(result)).is_dilated:
+        result = with_padding_multiplied(conv, result, x.sizes)  # or holes would run on past the real size
+    return Padded(result, sizes)
 
 
 def batched(node: Node, faults: Faults, *operands: Padded) -> Padded:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hlow.ir import Node, Op, Shape, build
+from hlow.ir import Node, Op, Shape, build, make
 from hlow.ir.rewrite import Rules
 
 rules = Rules()
@@ -33,7 +33,18 @@ def reduce_nothing(node: Node) -> Node | None:
 
 @rules.on(Op.DOT, Op.CONVOLUTION)
 def multiply_nothing(node: Node) -> Node | None:
-    return None if all(x.shape.size for x in node.operands) else build.full(node.shape, 0)
+    x, y = node.operands
+    if x.shape.size and y.shape.size:
+        return None
+    if node.op is Op.DOT or not y.shape.size or not node.shape.size:
+        return build.full(node.shape, 0)
+    # Every window lies in the padding, whose zeros are still multiplied.
+    dims, window = list(x.dims), []
+    for d, w in zip(node.attrs["dim_labels"].input_spatial, node.attrs["window"]):
+        dims[d] = w.low + w.high + (dims[d] and (dims[d] - 1) * w.base_dilation + 1)
+        window.append(w._replace(low=0, high=0, base_dilation=1))
+    zeros = build.full(y.shape.with_dims(dims), 0)
+    return make(Op.CONVOLUTION, zeros, y, shape=node.shape, **{**node.attrs, "window": tuple(window)})
 
 
 @rules.on(Op.CONCATENATE)
