@@ -87,6 +87,8 @@ def looping(x):
 def selecting(x):
     return (
         lax.top_k(x.T, x.shape[0] - 1),
+        lax.approx_max_k(jnp.concatenate([x, -x]), x.shape[0], reduction_dimension=0),
+        lax.approx_min_k(x.T, x.shape[0]),
         jnp.cumsum(x, axis=0),
         jax.random.uniform(jax.random.key(1), x.shape, x.dtype),
     )

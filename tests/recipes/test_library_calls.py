@@ -8,6 +8,7 @@ import jax.scipy.linalg as jsl
 import numpy as np
 import pytest
 from jax import lax
+from support.calls import ffi, program
 from support.matrices import assert_close, check_against_xla, dominant, normal, positive_definite
 
 import hlow
@@ -125,17 +126,6 @@ def test_a_matrix_that_is_not_finite_gives_nan_and_spares_its_neighbours(device,
     assert capfd.readouterr() == ("", "")
 
 
-def program(result, target, operands, attributes=""):
-    lines = [f"  p{i} = {shape} parameter({i})" for i, shape in enumerate(operands)]
-    names = ", ".join(f"p{i}" for i in range(len(operands)))
-    call = f'  ROOT y = {result} custom-call({names}), custom_call_target="{target}"{attributes}'
-    return "\n".join(["HloModule m", "ENTRY main {", *lines, call, "}"])
-
-
-def ffi(attributes):
-    return f", api_version=API_VERSION_TYPED_FFI, backend_config={{{attributes}}}"
-
-
 def test_columns_may_be_fixed_before_pivoting():
     text = program("(f64[5,4], s32[4], f64[4])", "lapack_dgeqp3_ffi", ["f64[5,4]", "s32[4]"])
     a, fixed = normal(np.float64, 5, 4) * [1, 2, 0.1, 9], np.array([0, 0, 1, 0], np.int32)
@@ -145,7 +135,16 @@ def test_columns_may_be_fixed_before_pivoting():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("target", ["Sharding", "SPMDFullToShardShape", "xla.sdy.FuncResultSharding"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "Sharding",
+        "SPMDFullToShardShape",
+        "xla.sdy.FuncResultSharding",
+        "AssumeGatherIndicesInBound",
+        "GatherScatterIndicesBitpacked",
+    ],
+)
 def test_marks_do_nothing(target, device):
     x = normal(np.float32, 3)
     np.testing.assert_array_equal(hlow.compile(program("f32[3]", target, ["f32[3]"]), device=device)(x)[0], x)

@@ -113,6 +113,7 @@ _CUSTOM_CALL = {
     "window": WINDOW,
     "dim_labels": Attr(Kind.DIM_LABELS, None),
     "feature_group_count": Attr(Kind.INT, 1),
+    "batch_group_count": Attr(Kind.INT, 1),
 } | _PRECISION
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hlow.errors import UnsupportedError
 from hlow.ir import Dims, Node, Op, Shape, build, make
+from hlow.ir.dtypes import PRED, U8
 from hlow.ir.shapes import inverse_permutation
 
 
@@ -13,14 +14,17 @@ def major_to_minor(shape: Shape) -> Dims:
 
 def bitcast(node: Node, operand: Node) -> Node:
     """A bitcast, on `operand` in place of its own: put the elements in memory order, then read them in the new one."""
-    narrow, wide = sorted((operand.dtype.bits, node.dtype.bits))
+    # A pred is a byte in memory, and any but 0 is true.
+    old, new = (U8 if x is PRED and operand.dtype is not node.dtype else x for x in (operand.dtype, node.dtype))
+    narrow, wide = sorted((old.bits, new.bits))
     if narrow < 8 and narrow != wide:  # such an element fills only part of its byte
         raise UnsupportedError(f"a bitcast between {operand.dtype} and {node.dtype} is not supported", node.span)
-    stored = build.transpose(operand, major_to_minor(node.operands[0].shape))
-    order = major_to_minor(node.shape)
-    return build.transpose(
-        build.reshape(_as_elements(stored, node.shape), [node.dims[d] for d in order]), inverse_permutation(order)
+    stored = build.transpose(build.convert(operand, old), major_to_minor(node.operands[0].shape))
+    elements, order = (
+        build.convert(_as_elements(stored, node.shape.with_dtype(new)), node.dtype),
+        major_to_minor(node.shape),
     )
+    return build.transpose(build.reshape(elements, [node.dims[d] for d in order]), inverse_permutation(order))
 
 
 def _as_elements(x: Node, shape: Shape) -> Node:

@@ -175,7 +175,7 @@ class _Parser(ValueParser):
             attrs, metadata = self._attributes(op)
             if opcode.endswith("-start"):
                 shape = spellings.result_of_start(opcode, shape)
-            operands = spellings.respelled(opcode, op, operands, attrs)
+            operands = spellings.respelled(opcode, op, shape, operands, attrs)
             node = make(op, *operands, shape=shape, origin=Origin(name, span, *metadata), **attrs)
         except ShapeError as error:
             if error.span not in (None, span):

@@ -6,8 +6,9 @@ from typing import Any
 
 from hlow.errors import ShapeError
 from hlow.frontends.hlo.values import as_dictionary
-from hlow.ir import AnyShape, Node, Op, Shape, TupleShape, build
+from hlow.ir import AnyShape, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.attributes import API_VERSIONS, Attr, Kind
+from hlow.ir.dtypes import PRED, U8
 from hlow.ir.ops import BY_TEXT
 
 # Hints to XLA's own passes and back ends. None changes what is computed.
@@ -19,7 +20,7 @@ _HINTS = """
 """
 _IGNORED = frozenset(_HINTS.split())
 # What XLA's back ends attach to a call of their libraries.
-_LIBRARY_HINTS = frozenset(["batch_group_count", "literal", "padding_type"])
+_LIBRARY_HINTS = frozenset(["literal", "padding_type"])
 
 # Attributes that `respelled` turns into those of the table.
 OTHER_ATTRS = {
@@ -69,7 +70,7 @@ def result_of_start(opcode: str, shape: AnyShape | None) -> AnyShape | None:
     return shape.elements[opcode != "copy-start"]
 
 
-def respelled(opcode: str, op: Op, operands: list[Node], attrs: dict[str, Any]) -> list[Node]:
+def respelled(opcode: str, op: Op, shape: AnyShape | None, operands: list[Node], attrs: dict[str, Any]) -> list[Node]:
     """Bring `attrs` to the table's form, in place, and give the operands."""
     if op in OTHER_ATTRS:
         for name in attrs.keys() & _RENAMED.keys():
@@ -77,12 +78,7 @@ def respelled(opcode: str, op: Op, operands: list[Node], attrs: dict[str, Any]) 
     if "operand_precision" in attrs:
         attrs["operand_precision"] = tuple(map(str.lower, attrs["operand_precision"]))
     if op is Op.COMPARE:
-        if opcode in _COMPARISONS:
-            attrs["direction"] = _COMPARISONS[opcode]
-        if "order" in attrs:
-            attrs["type"] = _type_for_order(attrs.pop("order"), operands)
-        if attrs.get("type") in ("FLOAT", "SIGNED", "UNSIGNED"):
-            del attrs["type"]
+        _respell_comparison(opcode, operands, attrs)
     elif op is Op.CONDITIONAL and "true_computation" in attrs and "false_computation" in attrs:
         attrs["branch_computations"] = attrs.pop("true_computation"), attrs.pop("false_computation")
     elif op is Op.CALL and "calls" in attrs:
@@ -92,11 +88,34 @@ def respelled(opcode: str, op: Op, operands: list[Node], attrs: dict[str, Any]) 
             attrs["called_computations"] = (attrs.pop("to_apply"),)
         if attrs.get("api_version") == API_VERSIONS[-1] and (config := as_dictionary(attrs.get("backend_config", ""))):
             attrs["backend_config"] = config
+    elif op is Op.BITCAST_CONVERT and len(operands) == 1 and isinstance(shape, Shape):
+        return [_with_pred_as_byte(operands[0], shape)]
     elif op is Op.BROADCAST:
         attrs.setdefault("dimensions", ())
     elif op in (Op.DYNAMIC_SLICE, Op.DYNAMIC_UPDATE_SLICE) and len(operands) == 2 + (op is Op.DYNAMIC_UPDATE_SLICE):
         return operands[:-1] + _scalar_starts(operands[0], operands[-1])
     return operands
+
+
+def _respell_comparison(opcode: str, operands: list[Node], attrs: dict[str, Any]) -> None:
+    if opcode in _COMPARISONS:
+        attrs["direction"] = _COMPARISONS[opcode]
+    if "order" in attrs:
+        attrs["type"] = _type_for_order(attrs.pop("order"), operands)
+    if attrs.get("type") in ("FLOAT", "SIGNED", "UNSIGNED"):
+        del attrs["type"]
+
+
+def _with_pred_as_byte(x: Node, result: Shape) -> Node:
+    """The operand for a bitcast whose shapes count a pred as 8 bits, as XLA may. In StableHLO it is one."""
+    if not isinstance(x.type, Shape) or (x.dtype is PRED) == (result.dtype is PRED):
+        return x
+    old, new = (U8 if dtype is PRED else dtype for dtype in (x.dtype, result.dtype))
+    try:
+        as_bytes = make(Op.BITCAST_CONVERT, build.convert(x, old), shape=result.with_dtype(new))
+    except ShapeError:
+        return x
+    return build.convert(as_bytes, result.dtype)
 
 
 def _type_for_order(order: str, operands: list[Node]) -> str:

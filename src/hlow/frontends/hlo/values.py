@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from hlow.errors import ParseError, Source, Span, UnsupportedError
@@ -187,7 +189,13 @@ class ValueParser(Scanner):
 
 
 def as_dictionary(text: str) -> Config | None:
-    """A backend config that is an MLIR dictionary, as one."""
+    """A backend config that is an MLIR dictionary, as one. A dump may hold it in a string in JSON."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(text):
+            case {"custom_call_backend_config": {"attributes": str(inner)}} | {
+                "customCallBackendConfig": {"attributes": str(inner)}
+            }:
+                text = inner
     try:
         return AttributeParser(Source("backend_config", text)).config() if text.startswith("{") else None
     except ParseError:

@@ -50,7 +50,7 @@ _RAW_CONV_FIELDS = [
     )
     for part in (f"{first}_dimension", f"{second}_dimension", "spatial_dimensions")
 ]
-_CONFIGS = ("backend_config", "mhlo.backend_config")
+_CONFIGS = ("backend_config", "mhlo.backend_config", "mhlo.attributes")
 
 
 def unescaped(text: str) -> str:

@@ -20,6 +20,10 @@ def _custom_call(site: Site) -> Node | Sequence[Node]:
         return CUSTOM_CALLS[target](site)
     operands, results = _with_result_sizes(site)
     config = site.get("mhlo.backend_config", Config, None) or site.get("backend_config", (str, Config), "")
+    if target == "mhlo.topk":
+        config = site.get("mhlo.attributes", Config, config)
+    elif target == "stablehlo.dynamic_approx_top_k":  # its last operand is k, which the results' sizes now hold
+        target, operands = "ApproxTopK", operands[:-1]
     version = 4 if isinstance(config, Config) else site.get("api_version", int, 1)
     if not 0 <= version < len(API_VERSIONS):
         raise ShapeError(f"there is no API version {version}", attr="api_version")

@@ -8,7 +8,7 @@ from typing import Any
 
 from hlow.ir import Computation, Node, Op
 from hlow.passes.simplify.constants import splat_value
-from hlow.recipes.library_calls.settings import GELU_CUBIC
+from hlow.recipes.library_calls.epilogues import GELU_CUBIC
 
 _X = "x"
 _INNER = (Op.MULTIPLY, math.sqrt(2 / math.pi), (Op.ADD, _X, (Op.MULTIPLY, GELU_CUBIC, _X, _X, _X)))

@@ -9,7 +9,7 @@ import numpy as np
 
 from hlow.gpu.driver import HostArray
 from hlow.gpu.offload.descriptions import Description, Kind, View
-from hlow.recipes.library_calls.settings import GELU_CUBIC
+from hlow.recipes.library_calls.epilogues import GELU_CUBIC
 
 _DROPPED_BITS = 13  # of an f32's significand, in TF32
 

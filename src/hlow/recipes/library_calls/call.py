@@ -5,16 +5,15 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
 
 from hlow.errors import ShapeError
 from hlow.ir import AnyShape, DType, Node, Shape, TupleShape, build
-from hlow.ir.attributes import Config
+from hlow.ir.cached import cached
+from hlow.recipes.library_calls.settings import Settings
 
 # One for each result of a call. None stands for a result that is only the library's scratch memory.
 Results = Sequence[Node | None]
 Recipe = Callable[..., Results]  # takes a Call, then its operands
-T = TypeVar("T")
 
 _RECIPES: dict[str, Recipe] = {}
 
@@ -36,10 +35,11 @@ def recipe_for(target: str) -> Recipe | None:
 @handles(
     "Sharding|SPMDFullToShardShape|SPMDShardToFullShape|LayoutConstraint|annotate_device_placement",
     "MoveToHost|MoveToDevice|PinToDevice|Pin|Unpin|dce_sink",
+    "Assume(Gather|Scatter)IndicesInBound|GatherScatterIndicesBitpacked",
     r"xla\.sdy\..+",
 )
 def mark(call: Call, *operands: Node) -> Results:
-    """A note on sharding, layout, placement or use, which does nothing on one device. Alone, it may take tuples."""
+    """A note on sharding, layout, placement, indices or use, which changes no value. Alone, it may take tuples."""
     return operands if call.results else []
 
 
@@ -54,9 +54,11 @@ class Call:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.target: str = node.attrs["custom_call_target"]
-        self.config: str | Config = node.attrs["backend_config"]
-        self.attrs = self.config.as_dict() if isinstance(self.config, Config) else {}
         self.results: Sequence[AnyShape] = node.type.elements if isinstance(node.type, TupleShape) else [node.type]
+
+    @cached
+    def settings(self) -> Settings:
+        return Settings.of(self.node.attrs["backend_config"])
 
     def expand(self, recipe: Recipe) -> Node:
         operands = self.node.operands
@@ -69,6 +71,8 @@ class Call:
                 if not isinstance(x.type, Shape) or x.dtype is DType.TOKEN:
                     raise ShapeError(f"operands must be arrays, not {x.type}")
         found = recipe(self, *operands)
+        if recipe not in (mark, _allocate):  # which compute nothing
+            self.settings.refuse_the_rest()
         if len(found) == 1 and found[0] is not None and found[0].type == self.node.type:
             return found[0]
         values = [build.full(self.result(i), 0) if x is None else x for i, x in enumerate(found)]
@@ -83,19 +87,3 @@ class Call:
         if not isinstance(shape, Shape) or shape.dtype is DType.TOKEN or shape.rank < least_rank:
             raise ShapeError(f"the result cannot be {self.node.type}")
         return shape
-
-    def attribute(self, name: str, kind: type[T]) -> T:
-        value: Any = self.attrs.get(name)
-        if not isinstance(value, kind):
-            raise ShapeError(f"the attribute {name} must be given, of type {kind.__name__}")
-        return value
-
-    def letter(self, name: str, choices: str) -> str:
-        """An attribute that holds the code of one of LAPACK's option letters."""
-        code = self.attribute(name, int)
-        if code not in map(ord, choices):
-            raise ShapeError(f"the attribute {name} must be the code of one of {', '.join(choices)}, not {code}")
-        return chr(code)
-
-    def flag(self, name: str) -> bool:
-        return bool(self.attribute(name, int))

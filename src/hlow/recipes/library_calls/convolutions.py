@@ -5,31 +5,34 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hlow.errors import ShapeError
+from hlow.errors import ShapeError, UnsupportedError
 from hlow.ir import Node, Op, Shape, build, make
 from hlow.ir.attributes import ConvAxes, WindowAxis
 from hlow.ir.dtypes import F32
 from hlow.recipes.library_calls.call import Call, Results, handles
-from hlow.recipes.library_calls.settings import Settings, activated, scaled, with_workspace
+from hlow.recipes.library_calls.epilogues import activated, scaled, with_workspace
+
+_ACTIVATIONS = "kNone kSigmoid kRelu kRelu6 kReluX kTanh kBandPass kElu kLeakyRelu kGeluExact"
 
 
 @handles(r"__cudnn\$conv(Forward|BiasActivationForward|BackwardInput|BackwardFilter)")
 def _convolution(call: Call, x: Node, y: Node, bias: Node | None = None, side_input: Node | None = None) -> Results:
-    settings, result = Settings.of(call, "cudnn_conv_backend_config"), call.result(0)
+    settings, result = call.settings.unwrapped("cudnn_conv_backend_config"), call.result(0)
+    settings.ignore("algorithm", "tensor_ops_enabled", "leakyrelu_alpha")
     wide = F32 if result.dtype.is_integer else result.dtype.accumulator
     conv = _Convolution(call.node.attrs, result.with_dtype(wide), x, y)
     gradients = {"Input": conv.input_gradient, "Filter": conv.kernel_gradient}
     total = gradients.get(call.target.rpartition("Backward")[2], conv.forward)(x, y)
-    total = scaled(total, settings.get("conv_result_scale", float, 1), wide)
+    total = scaled(total, settings.number("conv_result_scale", 1), wide)
     if side_input is not None:
-        total += scaled(side_input, settings.get("side_input_scale", float), wide)
+        total += scaled(side_input, settings.number("side_input_scale"), wide)
     if bias is not None:
         total += build.broadcast(build.convert(bias, wide), result.dims, [conv.axes.output_feature])
-    activation = settings.get("activation_mode", str, "kNone").removeprefix("k").lower()
+    activation = settings.enum("activation_mode", _ACTIVATIONS.split()).removeprefix("k").lower()
     if activation == "leakyrelu":
-        total = build.select(total > 0, total, total * settings.get("leakyrelu_alpha", float))
+        total = build.select(total > 0, total, total * settings.number("leakyrelu_alpha"))
     else:
-        total = activated({"0": "none", "2": "relu"}.get(activation, activation), total)
+        total = activated(activation, total)
     total = make(Op.ROUND_NEAREST_EVEN, total) if result.dtype.is_integer else total
     return with_workspace(call, build.convert(total, result.dtype))
 
@@ -41,6 +44,8 @@ class _Convolution:
         self.window: Sequence[WindowAxis] = attrs["window"]
         self.axes: ConvAxes = attrs["dim_labels"]
         self.groups, self.precision, self.result = attrs["feature_group_count"], attrs["operand_precision"], result
+        if attrs["batch_group_count"] != 1:
+            raise UnsupportedError("a batch_group_count is not supported")
         ranks = {result.rank - 2, len(self.window), *[x.shape.rank - 2 for x in operands]}
         if attrs["dim_labels"] is None or ranks != {len(self.axes.input_spatial)}:
             raise ShapeError("dim_labels and window must cover each axis once")

@@ -20,7 +20,9 @@ def _solver(names: str) -> str:
 
 
 def _is_lower(call: Call) -> bool:
-    return call.letter("uplo", "LU") == "L" if call.target.startswith("lapack") else call.flag("lower")
+    return (
+        call.settings.letter("uplo", "LU") == "L" if call.target.startswith("lapack") else call.settings.flag("lower")
+    )
 
 
 def _matrix_sizes(a: Node) -> tuple[int, int]:
@@ -46,10 +48,10 @@ def _triangular_solve(call: Call, a: Node, b: Node, alpha: Node | None = None) -
         Op.TRIANGULAR_SOLVE,
         a,
         b if alpha is None else b * alpha,
-        left_side=call.letter("side", "LR") == "L",
+        left_side=call.settings.letter("side", "LR") == "L",
         lower=_is_lower(call),
-        unit_diagonal=call.letter("diag", "UN") == "U",
-        transpose_a={"N": "NO_TRANSPOSE", "T": "TRANSPOSE", "C": "ADJOINT"}[call.letter("trans_x", "NTC")],
+        unit_diagonal=call.settings.letter("diag", "UN") == "U",
+        transpose_a={"N": "NO_TRANSPOSE", "T": "TRANSPOSE", "C": "ADJOINT"}[call.settings.letter("trans_x", "NTC")],
     )
     return [solution]
 
@@ -87,6 +89,7 @@ def _qr(call: Call, a: Node) -> Results:
 
 @handles(_lapack("geqp3"), f"{_GPU}hybrid_geqp3")
 def _pivoted_qr(call: Call, a: Node, pivots: Node) -> Results:
+    call.settings.ignore("magma")
     return routines.call("pivoted_qr", a, pivots)
 
 
@@ -103,16 +106,16 @@ def _householder_product(call: Call, a: Node, taus: Node) -> Results:
 
 @handles(_lapack("ormqr|unmqr"), _solver("ormqr"))
 def _householder_multiply(call: Call, a: Node, taus: Node, c: Node) -> Results:
-    left, order = call.flag("left"), _matrix_sizes(a)[0]
+    left, order = call.settings.flag("left"), _matrix_sizes(a)[0]
     if not taus.dims or not taus.dims[-1] <= order == _matrix_sizes(c)[not left]:
         raise ShapeError(f"the reflections of {a.shape} and {taus.shape} cannot multiply {c.shape}")
     a = build.slice_along(a, -1, 0, taus.dims[-1])
-    return routines.call("householder_multiply", a, taus, c, left=left, adjoint=call.flag("transpose"))
+    return routines.call("householder_multiply", a, taus, c, left=left, adjoint=call.settings.flag("transpose"))
 
 
 @handles(_lapack("gehrd"))
 def _hessenberg(call: Call, a: Node) -> Results:
-    low, high, n = call.attribute("low", int), call.attribute("high", int), _matrix_sizes(a)[0]
+    low, high, n = call.settings.integer("low"), call.settings.integer("high"), _matrix_sizes(a)[0]
     if n and not 1 <= low <= high <= n:
         raise ShapeError(f"low and high must be in order, from 1 to {n}, not {low} and {high}")
     reduced, taus, info = routines.call("hessenberg", a, p=low, q=high)
@@ -137,14 +140,16 @@ def _eigh_of_triangle(a: Node, *, lower: bool, vectors: bool = True) -> list[Nod
 
 @handles(_lapack("syevd|heevd"), _solver("syevd"))
 def _eigh(call: Call, a: Node) -> Results:
-    vectors = "mode" not in call.attrs or call.letter("mode", "NV") == "V"
+    call.settings.ignore("algorithm")
+    vectors = call.settings.letter("mode", "NV", default="V") == "V"
     return _eigh_of_triangle(a, lower=_is_lower(call), vectors=vectors)
 
 
 @handles("Eigh")
 def _eigh_without_info(call: Call, a: Node) -> Results:
-    lower = call.config.split(",")[0] if isinstance(call.config, str) else ""
-    if lower not in ("0", "1"):
+    """Sorted eigenvalues at full accuracy meet whatever order and tolerance are asked."""
+    lower, *others = call.settings.text().split(",")
+    if lower not in ("0", "1") or len(others) > 3:
         raise ShapeError("backend_config must be `lower,sort,iterations,tolerance`")
     v, w, info = _eigh_of_triangle(build.convert(a, a.dtype.accumulator), lower=lower == "1")
     v, w = (linalg.where_items(info.eq(0), x, linalg.nan_like(x)) for x in (v, w))
@@ -160,22 +165,27 @@ def _singular_values(a: Node, *, vectors: bool, full: bool, qr_iteration: bool =
 
 @handles(_lapack("gesdd|gesvd"))
 def _svd(call: Call, a: Node) -> Results:
-    mode = call.letter("mode", "ASN")
+    mode = call.settings.letter("mode", "ASN")
     return _singular_values(a, vectors=mode != "N", full=mode == "A", qr_iteration="gesvd" in call.target)
 
 
 @handles(_solver("gesvd|gesdd|gesvdj|gesvdp"))
 def _gpu_svd(call: Call, a: Node) -> Results:
-    scratch, s, u, vt, info = _singular_values(a, vectors=call.flag("compute_uv"), full=call.flag("full_matrices"))
+    scratch, s, u, vt, info = _singular_values(
+        a, vectors=call.settings.flag("compute_uv"), full=call.settings.flag("full_matrices")
+    )
     if vt is not None and call.target.endswith(("gesvdj_ffi", "gesvdp_ffi")):
         vt = linalg.conjugate(transposed(vt))
-    return [scratch, s, vt, u, info] if call.attrs.get("transposed") else [scratch, s, u, vt, info]
+    return [scratch, s, vt, u, info] if call.settings.flag("transposed", False) else [scratch, s, u, vt, info]
 
 
 @handles(_lapack("geev"), f"{_GPU}hybrid_eig_(real|comp)")
 def _eig(call: Call, a: Node) -> Results:
+    call.settings.ignore("magma")
     sides = {
-        side: call.letter(f"compute_{side}", "NV") == "V" if call.target.startswith("lapack") else call.flag(side)
+        side: call.settings.letter(f"compute_{side}", "NV") == "V"
+        if call.target.startswith("lapack")
+        else call.settings.flag(side)
         for side in ("left", "right")
     }
     if a.dtype.is_complex:
@@ -187,14 +197,16 @@ def _eig(call: Call, a: Node) -> Results:
 @handles(_solver("geev"))
 def _packed_eig(call: Call, a: Node) -> Results:
     name = "complex_eig" if a.dtype.is_complex else "real_eig"
-    *values, left, right, info = linalg.on_finite(name, a, left=call.flag("left"), right=call.flag("right"))
+    *values, left, right, info = linalg.on_finite(
+        name, a, left=call.settings.flag("left"), right=call.settings.flag("right")
+    )
     return [None, values[0] if a.dtype.is_complex else make(Op.COMPLEX, *values), left, right, info]
 
 
 @handles(_lapack("gees"))
 def _schur(call: Call, a: Node) -> Results:
-    if call.letter("sort", "NS") == "S":
+    if call.settings.letter("sort", "NS") == "S":
         raise UnsupportedError("the eigenvalues of a Schur form cannot be sorted")
     name = "complex_schur" if a.dtype.is_complex else "real_schur"
-    *results, info = linalg.on_finite(name, a, vectors=call.letter("mode", "NV") == "V")
+    *results, info = linalg.on_finite(name, a, vectors=call.settings.letter("mode", "NV") == "V")
     return [*results, build.full(info.shape, 0), info]

@@ -8,21 +8,34 @@ from hlow.errors import ShapeError
 from hlow.ir import Node, Op, build, make
 from hlow.recipes import linalg
 from hlow.recipes.library_calls.call import Call, Results, handles
-from hlow.recipes.library_calls.settings import Settings, activated, scaled, with_workspace
+from hlow.recipes.library_calls.epilogues import activated, scaled, with_workspace
+from hlow.recipes.library_calls.settings import Settings
 from hlow.recipes.routines import transposed
+
+# XLA's enums, in the order of their numbers.
+_EPILOGUES = "DEFAULT BIAS RELU BIAS_RELU GELU GELU_AUX BIAS_GELU BIAS_GELU_AUX SILU BIAS_SILU"
+_TRANSPOSES = "TRANSPOSE_INVALID NO_TRANSPOSE TRANSPOSE ADJOINT"
+_PRECISIONS = "DEFAULT HIGH HIGHEST"
+_ALGORITHMS = """
+    ALG_UNSET ALG_DOT_ANY_F8_ANY_F8_F32 ALG_DOT_ANY_F8_ANY_F8_F32_FAST_ACCUM ALG_DOT_F16_F16_F16 ALG_DOT_F16_F16_F32
+    ALG_DOT_BF16_BF16_BF16 ALG_DOT_BF16_BF16_F32 ALG_DOT_BF16_BF16_F32_X3 ALG_DOT_BF16_BF16_F32_X6 ALG_DOT_TF32_TF32_F32
+    ALG_DOT_TF32_TF32_F32_X3 ALG_DOT_F32_F32_F32 ALG_DOT_F64_F64_F64 ALG_DOT_BF16_BF16_F32_X9
+"""
 
 
 @handles(r"__cublas\$(gemm|lt\$matmul)")
 def _gemm(call: Call, a: Node, b: Node, *addends: Node) -> Results:
     """alpha A B + beta C, then a bias along the result's minor axis, then an activation."""
-    settings, result = Settings.of(call, "gemm_backend_config"), call.result(0, 1)
-    numbers, wide = settings.get("dot_dimension_numbers", Settings, {}), result.dtype.accumulator
+    settings, result = call.settings.unwrapped("gemm_backend_config"), call.result(0, 1)
+    settings.ignore("selected_algorithm", "autotune_workspace_size", "grad_x", "grad_y")
+    settings.ignore("batch_size", "lhs_stride", "rhs_stride")  # the shapes say the same
+    numbers, wide = settings.section("dot_dimension_numbers"), result.dtype.accumulator
     sides = [f"{side}_{role}" for side in ("lhs", "rhs") for role in ("batch", "contracting")]
     axes: dict[str, Any] = {f"{side}_dims": numbers.axes(f"{side}_dimensions") for side in sides}
-    axes["operand_precision"] = _precision(settings.get("precision_config", Settings, {}))
-    alpha = complex(settings.get("alpha_real", float), settings.get("alpha_imag", float))
-    beta = settings.get("beta", float)
-    steps = settings.get("epilogue", str, "DEFAULT").lower().split("_")
+    axes["operand_precision"] = _precision(settings.section("precision_config"))
+    alpha = complex(settings.number("alpha_real"), settings.number("alpha_imag"))
+    beta = settings.number("beta")
+    steps = settings.enum("epilogue", _EPILOGUES.split()).lower().split("_")
     if len(addends) != bool(beta) + ("bias" in steps):
         raise ShapeError(f"beta and the epilogue do not fit {len(addends) + 2} operands")
     total = scaled(make(Op.DOT, a, b, shape=result.with_dtype(wide), **axes), alpha, wide)
@@ -38,21 +51,22 @@ def _gemm(call: Call, a: Node, b: Node, *addends: Node) -> Results:
 
 @handles(r"__cublas\$triangularSolve")
 def _triangular_solve(call: Call, a: Node, b: Node) -> Results:
-    settings = Settings.of(call, "triangular_solve_options")
-    flags: dict[str, Any] = {name: settings.get(name, bool) for name in ("left_side", "lower", "unit_diagonal")}
-    transpose = settings.get("transpose_a", str, "NO_TRANSPOSE")
+    settings = call.settings.unwrapped("triangular_solve_options")
+    flags: dict[str, Any] = {name: settings.flag(name, False) for name in ("left_side", "lower", "unit_diagonal")}
+    transpose = settings.enum("transpose_a", _TRANSPOSES.split()).replace("TRANSPOSE_INVALID", "NO_TRANSPOSE")
     return with_workspace(call, make(Op.TRIANGULAR_SOLVE, a, b, transpose_a=transpose, **flags))
 
 
 @handles(r"__cusolver\$cholesky")
 def _cholesky(call: Call, a: Node) -> Results:
-    factor, info = linalg.cholesky_with_info(a, lower=Settings.of(call, "cholesky_options").get("lower", bool))
+    lower = call.settings.unwrapped("cholesky_options").flag("lower", False)
+    factor, info = linalg.cholesky_with_info(a, lower=lower)
     return [factor, None, info]
 
 
 @handles("(cu|hip)solver_syrk_ffi")
 def _symmetric_product(call: Call, a: Node, c: Node, alpha: Node, beta: Node) -> Results:
-    a = transposed(a) if call.flag("transpose") else a
+    a = transposed(a) if call.settings.flag("transpose") else a
     batch, last = range(a.shape.rank - 2), (a.shape.rank - 1,)
     axes: dict[str, Any] = {f"{side}_batch_dims": batch for side in ("lhs", "rhs")}
     axes |= {"lhs_contracting_dims": last, "rhs_contracting_dims": last, "operand_precision": ("highest",) * 2}
@@ -60,5 +74,6 @@ def _symmetric_product(call: Call, a: Node, c: Node, alpha: Node, beta: Node) ->
 
 
 def _precision(config: Settings) -> tuple[str, ...]:
-    is_loose = config.get("algorithm", str, "ALG_UNSET") in ("ALG_UNSET", "ALG_DOT_TF32_TF32_F32")
-    return () if is_loose and "HIGHEST" not in config.get("operand_precision", str, "") else ("highest", "highest")
+    is_loose = config.enum("algorithm", _ALGORITHMS.split()) in ("ALG_UNSET", "ALG_DOT_TF32_TF32_F32")
+    is_highest = "HIGHEST" in config.enums("operand_precision", _PRECISIONS.split())
+    return () if is_loose and not is_highest else ("highest", "highest")

@@ -1,76 +1,145 @@
-"""What XLA:GPU's calls to cuBLAS and cuDNN share: settings in JSON, and the steps of an epilogue."""
+"""A library call's `backend_config`. A setting that is neither read nor declared harmless is refused."""
 
 from __future__ import annotations
 
 import json
-import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from hlow.errors import ShapeError, UnsupportedError
-from hlow.ir import Dims, DType, Node, Op, build, make
-from hlow.recipes.library_calls.call import Call, Results
+from hlow.ir import Dims
+from hlow.ir.attributes import REQUIRED, Config
 
 T = TypeVar("T")
-GELU_CUBIC = 0.044715  # in the tanh form, which is cuBLASLt's
+
+# What XLA's back ends may attach to any instruction, to say where and when it runs.
+_SCHEDULING = """
+    operation_queue_id wait_on_operation_queues force_earliest_schedule reification_cost device_type
+    outer_dimension_partitions compute_type flag_configs scoped_memory_configs used_scoped_memory_configs
+"""
+_ZEROS: tuple[Any, ...] = (None, 0, "0", "", [])
 
 
 class Settings:
-    """A protocol buffer's JSON, in which a field that is zero may be missing."""
+    """Named values: a protocol buffer's JSON, or the attributes of XLA's foreign function interface.
 
-    def __init__(self, fields: Any) -> None:
+    Protobuf spells a name in snake_case or camelCase, an enum by name or number, and a number perhaps as a string.
+    There a field that is zero is the same as one that is missing.
+    """
+
+    def __init__(self, fields: Any, *, is_protobuf: bool = True, text: str = "") -> None:
         if not isinstance(fields, dict):
             raise ShapeError("backend_config must be a JSON object")
-        self.fields = fields
+        self._fields, self._is_protobuf, self._text = fields, is_protobuf, text
+        self._spellings = {_snake_case(name) if is_protobuf else name: name for name in fields}
+        if len(self._spellings) < len(fields):
+            twice = next(name for name in fields if name not in self._spellings.values())
+            raise ShapeError(f"{twice} in backend_config is given twice")
+        self._understood: set[str] = set()
+        self._sections: list[Settings] = []
 
     @staticmethod
-    def of(call: Call, section: str) -> Settings:
+    def of(config: str | Config) -> Settings:
+        if isinstance(config, Config):
+            return Settings(config.as_dict(), is_protobuf=False)
+        if not config.lstrip().startswith(("{", "[")):
+            return Settings({}, text=config.strip())
         try:
-            whole = Settings(json.loads(call.config or "{}") if isinstance(call.config, str) else None)
+            settings = Settings(json.loads(config))
         except (ValueError, RecursionError):
             raise ShapeError("backend_config is not JSON") from None
-        return Settings(whole.fields.get(section, whole.fields))
+        settings.ignore(*_SCHEDULING.split())
+        return settings
 
-    def get(self, name: str, read: Callable[[Any], T], default: Any = 0) -> T:
-        try:
-            return read(self.fields.get(name, default))
-        except (TypeError, ValueError, OverflowError):
-            raise ShapeError(f"{name} in backend_config cannot be {self.fields[name]!r}") from None
+    def ignore(self, *names: str) -> None:
+        """Declare that these cannot change what the result must be."""
+        self._understood.update(names)
+
+    def refuse_the_rest(self) -> None:
+        if self._text:
+            raise UnsupportedError(f"the backend_config {self._text!r} is not understood")
+        for name, written in self._spellings.items():
+            value = self._fields[written]
+            if name not in self._understood and not (self._is_protobuf and _is_zero(value)):
+                raise UnsupportedError(f"the setting {written} = {value!r} in backend_config is not supported")
+        for section in self._sections:
+            section.refuse_the_rest()
+
+    def text(self) -> str:
+        """The whole config, if it has a format of the target's own."""
+        text, self._text = self._text, ""
+        return text
+
+    def section(self, name: str) -> Settings:
+        self._sections.append(section := self._read(name, Settings, Settings({})))
+        return section
+
+    def unwrapped(self, name: str) -> Settings:
+        """The section that holds one library's settings. Older dumps have them at the top."""
+        return self.section(name) if name in self._spellings else self
+
+    def flag(self, name: str, default: bool = REQUIRED) -> bool:
+        return self._read(name, lambda value: _FLAGS[value], default)
+
+    def integer(self, name: str, default: int = REQUIRED) -> int:
+        return self._read(name, _integer, default)
+
+    def number(self, name: str, default: float = 0) -> float:
+        return self._read(name, float, float(default))
 
     def axes(self, name: str) -> Dims:
-        return self.get(name, lambda axes: tuple(map(int, axes)), ())
+        return self._read(name, lambda values: _each(values, _integer), ())
+
+    def enum(self, name: str, members: Sequence[str]) -> str:
+        """The name of a member. They are listed in the order of their numbers, from 0."""
+        return self._read(name, lambda value: _member(value, members), members[0])
+
+    def enums(self, name: str, members: Sequence[str]) -> tuple[str, ...]:
+        return self._read(name, lambda values: _each(values, lambda value: _member(value, members)), ())
+
+    def letter(self, name: str, choices: str, default: str = "") -> str:
+        """One of LAPACK's option letters, which is given by its code."""
+        code = self.integer(name, ord(default) if default else REQUIRED)
+        if code not in map(ord, choices):
+            raise ShapeError(f"the attribute {name} must be the code of one of {', '.join(choices)}, not {code}")
+        return chr(code)
+
+    def _read(self, name: str, read: Callable[[Any], T], default: T) -> T:
+        self._understood.add(name)
+        written = self._spellings.get(name, name)
+        if (value := self._fields.get(written)) is None:
+            if default is REQUIRED:
+                raise ShapeError(f"the attribute {name} must be given")
+            return default
+        try:
+            return read(value)
+        except (TypeError, ValueError, OverflowError, LookupError):
+            raise ShapeError(f"{written} in backend_config cannot be {value!r}") from None
 
 
-def _gelu(x: Node) -> Node:
-    return x * 0.5 * (make(Op.TANH, (x + x * x * x * GELU_CUBIC) * math.sqrt(2 / math.pi)) + 1)
+_FLAGS: Mapping[Any, bool] = {False: False, True: True, "false": False, "true": True}
 
 
-_ACTIVATIONS: Mapping[str, Callable[[Node], Node]] = {
-    "none": lambda x: x,
-    "relu": lambda x: x.apply(Op.MAXIMUM, 0),
-    "relu6": lambda x: x.apply(Op.MAXIMUM, 0).apply(Op.MINIMUM, 6),
-    "elu": lambda x: build.select(x > 0, x, make(Op.EXPONENTIAL_MINUS_ONE, x)),
-    "gelu": _gelu,
-    "sigmoid": lambda x: make(Op.LOGISTIC, x),
-    "silu": lambda x: x * make(Op.LOGISTIC, x),
-    "tanh": lambda x: make(Op.TANH, x),
-}
+def _snake_case(name: str) -> str:
+    return re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", name)
 
 
-def activated(name: str, x: Node) -> Node:
-    if name not in _ACTIVATIONS:
-        raise UnsupportedError(f"the activation {name} is not supported")
-    return _ACTIVATIONS[name](x)
+def _is_zero(value: Any) -> bool:
+    return all(each in _ZEROS for each in value.values()) if isinstance(value, dict) else value in _ZEROS
 
 
-def scaled(x: Node, factor: complex, dtype: DType) -> Node:
-    x = build.convert(x, dtype)
-    if factor.imag and not dtype.is_complex:
-        raise ShapeError(f"{x.shape} cannot be scaled by {factor}")
-    if dtype.is_integer and not (factor.real.is_integer() and dtype.min <= factor.real <= dtype.max):
-        raise ShapeError(f"{x.shape} cannot be scaled by {factor.real}")
-    return x if factor == 1 else x * (factor if dtype.is_complex else factor.real)
+def _integer(value: Any) -> int:
+    if isinstance(value, float) and not value.is_integer():
+        raise ValueError(value)
+    return int(value)
 
 
-def with_workspace(call: Call, *results: Node) -> Results:
-    return [*results, None] if len(call.results) > len(results) else results
+def _member(value: Any, members: Sequence[str]) -> str:
+    return str(value) if value in members else dict(enumerate(members))[_integer(value)]
+
+
+def _each(values: Any, read: Callable[[Any], T]) -> tuple[T, ...]:
+    if not isinstance(values, list):
+        raise TypeError(values)
+    return tuple(map(read, values))

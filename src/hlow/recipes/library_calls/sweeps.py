@@ -31,6 +31,7 @@ def _times(row: Node, factor: Node) -> Node:
 def _permutation(call: Call, pivots: Node) -> Results:
     if pivots.dtype is not S32 or not pivots.dims:
         raise ShapeError(f"expected vectors of s32, not {pivots.shape}")
+    call.settings.ignore("permutation_size")  # the result's shape says the same
     size, unmoved = call.result(0, 1).dims[-1], build.iota(pivots.dims, pivots.shape.rank - 1)
     return [permutation_of(build.select((pivots >= 0) & (pivots < size) & (unmoved < size), pivots, unmoved), size)]
 
