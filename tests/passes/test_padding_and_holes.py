@@ -127,6 +127,16 @@ def test_what_fills_a_tile_of_a_dot_is_never_seen(spec, sizes):
     check_every_way(Module("m", entry))
 
 
+@pytest.mark.parametrize("device", ["interpreter", "cpu"])
+def test_complex_infinities(device):
+    text = """x = c64[1,2,2] parameter(0)  w = c64[1,2,4] parameter(1)
+        y = c64[1,4,4] convolution(x, w), window={size=1 pad=1_0 lhs_dilate=2}, dim_labels=b0f_0io->b0f"""
+    (y,) = hlow.compile(text, device)(
+        np.full((1, 2, 2), 1 + 2j, np.complex64), np.full((1, 2, 4), np.inf, np.complex64)
+    )
+    np.testing.assert_array_equal([y.real[0, :, 0], y.imag[0, :, 0]], [[np.nan, np.inf, 0, np.inf]] * 2)
+
+
 @pytest.mark.parametrize("reducer", ["add", "max"])
 @pytest.mark.parametrize(
     "window", ["size=3 pad=2_2 lhs_dilate=2", "size=4 stride=3 pad=5_1 rhs_dilate=2", "size=40 pad=39_0"]

@@ -20,6 +20,14 @@ def _factor(x: Array, result: DType) -> Array:
     return widened(x if dtype_of(x).kind == result.kind else convert(x, result))
 
 
+def _matmul(x: Array, y: Array) -> Array:
+    """Complex numbers go by parts, since BLAS scales a product by 1 + 0i, which turns an infinity to NaN."""
+    if not np.iscomplexobj(x):
+        return np.asarray(x @ y)
+    parts = x.real @ y.real - x.imag @ y.imag, x.real @ y.imag + x.imag @ y.real
+    return np.stack(parts, -1).view(x.dtype)[..., 0]
+
+
 def _grouped(x: Array, *groups: Dims) -> Array:
     """One axis for each group of axes."""
     order = [d for group in groups for d in group]
@@ -41,7 +49,7 @@ def dot(
     columns = other_axes(y.ndim, rhs_batch_dims, rhs_contracting_dims)
     left = _grouped(_factor(x, result.dtype), lhs_batch_dims, rows, lhs_contracting_dims)
     right = _grouped(_factor(y, result.dtype), rhs_batch_dims, rhs_contracting_dims, columns)
-    return narrowed(left @ right, result.dtype).reshape(result.dims)
+    return narrowed(_matmul(left, right), result.dtype).reshape(result.dims)
 
 
 def ragged_dot(
@@ -95,7 +103,8 @@ def convolution(
     taps = window_taps(x, np.zeros((), x.dtype), [WindowAxis(), *window, WindowAxis()])
     for tap, is_hole, place in zip(taps, _holes(x.shape[1:-1], window), np.ndindex(kernel.shape[:-2])):
         left = tap.reshape(batch_group_count, points, feature_group_count, inputs).swapaxes(1, 2)
-        terms = left.reshape(groups, points, inputs) @ kernel[place].reshape(inputs, groups, outputs).swapaxes(0, 1)
+        right = kernel[place].reshape(inputs, groups, outputs).swapaxes(0, 1)
+        terms = _matmul(left.reshape(groups, points, inputs), right)
         terms[:, np.broadcast_to(is_hole, dims[:-1]).ravel()] = 0
         total += terms
     return narrowed(total.swapaxes(0, 1).reshape(dims), result.dtype).transpose(inverse_permutation(order))
