@@ -3,7 +3,7 @@
     python benchmarks/soak.py [--calls 1000000] [--compiles 10000] [--match REGEX]
 
 Each trial has a process of its own. Its first fifth is a warm-up, in which caches of bounded size fill. Over the rest,
-resident memory may grow by no more than an allocator's jitter. Linux only.
+resident memory may grow by no more than an allocator's jitter, and what llvmlite leaks. Linux only.
 """
 
 import argparse
@@ -21,6 +21,7 @@ import numpy as np
 import hlow
 
 ALLOWED = 1 << 20  # bytes
+LEAKED_BY_LLVMLITE = 2 << 10  # bytes for each compile: a pass builder's table, with malloc's overhead
 X = np.ones(4096, np.float32)  # large enough for its results to be recycled
 
 
@@ -88,8 +89,9 @@ def main():
             if re.search(args.match, trial.__name__):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     grown = process.submit(growth, trial, rounds).result()
-                has_failed |= grown > ALLOWED
-                verdict = "FAIL" if grown > ALLOWED else "pass"
+                allowed = ALLOWED + LEAKED_BY_LLVMLITE * (rounds - rounds // 5) * ("compiles" in trial.__name__)
+                has_failed |= grown > allowed
+                verdict = "FAIL" if grown > allowed else "pass"
                 print(f"{verdict}  {trial.__name__:32}{rounds:10,} rounds {grown / 1024:+10,.0f} kB", flush=True)
     return int(has_failed)
 
