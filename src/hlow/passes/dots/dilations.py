@@ -75,14 +75,13 @@ class _Axis:
 
     def __init__(self, conv: Convolution, i: int) -> None:
         self.conv, self.i = conv, i
-        self.w = w = conv.node.attrs["window"][i]
+        w: WindowAxis = conv.node.attrs["window"][i]
+        self.w = w
         self.length = conv.node.dims[conv.axes.output_spatial[i]]
-        period, common = (
-            w.base_dilation // math.gcd(w.base_dilation, w.stride),
-            math.gcd(w.base_dilation, w.window_dilation),
-        )
+        period = w.base_dilation // math.gcd(w.base_dilation, w.stride)
+        common = math.gcd(w.base_dilation, w.window_dilation)
         self.stride, self.dilation = w.stride * period // w.base_dilation, w.window_dilation // common
-        self.tap_step = w.base_dilation // common
+        self.tap_step = w.base_dilation // common  # between the taps that meet elements
         # Phases that start alike share the input. Otherwise each is a group with a copy, as suits a depthwise one.
         self.is_depthwise = conv.is_thin and conv.batches > 1
         self.shares_input = w.stride == w.window_dilation == 1 and not self.is_depthwise
@@ -103,6 +102,7 @@ class _Axis:
     def _phase(self, output: int) -> _Phase:
         w = self.w
         corner, common = output * w.stride - w.low, w.base_dilation // self.tap_step
+        # The least tap for which corner + tap * window_dilation is a multiple of the base dilation.
         first = -corner // common * pow(self.dilation, -1, self.tap_step) % self.tap_step
         taps = range(0) if corner % common else range(first, w.size, self.tap_step)
         return _Phase(taps, (corner + first * w.window_dilation) // w.base_dilation)
