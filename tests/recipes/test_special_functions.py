@@ -92,6 +92,19 @@ def test_accuracy_of_two_arguments(name, first, low, high, dtype):
         assert ulps(run(name, np.full_like(x, first), x), exact) <= 6
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", [9, 13, 14, 22, 23, 30, 35, 60, 171, 200, 1000])
+def test_polygamma_is_right_where_its_factors_are_out_of_range(n, dtype):
+    x = np.array([-200.5, -30.5, -7.25, -0.75, 0.125, 3, 10, 25, 100, 370, 1e3, 1e4, 1e9], dtype)
+    # At a negative half, an odd power's terms cancel but for those beyond.
+    mirrored = [1 - v if v < 0 and v % 1 == 0.5 and n % 2 == 0 else v for v in x.tolist()]
+    with mp.workdps(40), np.errstate(over="ignore"):
+        exact = np.array([float(mp.polygamma(n, v).real) for v in mirrored]).astype(dtype)
+    info = np.finfo(dtype)
+    got = run("polygamma", np.full_like(x, n), x)
+    np.testing.assert_allclose(got, exact, rtol=n * math.log(n) * info.eps, atol=info.tiny)
+
+
 EDGES = {
     "asin": [(0, 0), (-0.0, -0.0), (1.5, nan), (-inf, nan)],
     "acos": [(1, 0), (-1.5, nan), (inf, nan)],

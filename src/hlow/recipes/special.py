@@ -29,6 +29,7 @@ from hlow.recipes.floats import (
 
 # How many terms of zeta are summed, and how many Euler-Maclaurin corrections stand in for the rest.
 _ZETA_TERMS = {F32: (5, 6), F64: (9, 12)}
+_MOST_EXACT_FACTORIAL = {F32: 13, F64: 22}
 
 
 @widened
@@ -110,7 +111,8 @@ def _is_odd(n: Node) -> Node:
     return (0.5 * n).ne(floor(0.5 * n))
 
 
-def _zeta_of_positive(s: Node, q: Node) -> Node:
+def _zeta_of_positive(s: Node, q: Node, unit: Node) -> Node:
+    """The sum of ((q + k) / unit)^-s, by the Euler-Maclaurin formula."""
     summed, corrections = _ZETA_TERMS[s.dtype]
     a, lost = two_sum(q, q.filled(summed))
     series = s.filled(coefficients.BERNOULLI[corrections - 1])
@@ -118,27 +120,46 @@ def _zeta_of_positive(s: Node, q: Node) -> Node:
     for k in range(corrections - 1, 0, -1):
         series = coefficients.BERNOULLI[k - 1] + series * ((s + (2 * k - 1)) * (s + 2 * k) * inverse_square)
     # Not a^-s, which underflows before the result does.
-    power = a.apply(Op.POWER, 1 - s)
-    correction = select(power.eq(0) | is_inf(a), 0, power * ((0.5 - lost + series * s / a) / a))
-    middle = sum(((q + k).apply(Op.POWER, -s) for k in range(summed - 1, 0, -1)), correction)
+    power = (a / unit).apply(Op.POWER, 1 - s)
+    correction = select(power.eq(0) | is_inf(a), 0, power * ((0.5 - lost + series * s / a) / a * unit))
+    middle = sum((((q + k) / unit).apply(Op.POWER, -s) for k in range(summed - 1, 0, -1)), correction)
     # The first term is the largest for small q, and the integral for large q.
-    first, integral = q.apply(Op.POWER, -s), power / (s - 1)
-    return (middle + first.apply(Op.MINIMUM, integral)) + first.apply(Op.MAXIMUM, integral)
+    first, integral = (q / unit).apply(Op.POWER, -s), power / (s - 1) * unit
+    total = (middle + first.apply(Op.MINIMUM, integral)) + first.apply(Op.MAXIMUM, integral)
+    return select(is_inf(first), first, total)
 
 
 @widened
 def zeta(s: Node, q: Node) -> Node:
     """Hurwitz's zeta: the sum of (q + k)^-s over k = 0, 1, ..."""
-    negative, odd = q <= 0, _is_odd(s)
-    right = _zeta_of_positive(s, select(negative, q - floor(q), q))
-    # The terms with q + k below zero, mirrored, are a difference of two such sums.
-    left = _zeta_of_positive(s, q.apply(Op.CEIL) - q) - _zeta_of_positive(s, 1 - q)
-    whole = cases(_is_pole(q), select(odd, math.nan, s.filled(math.inf)), odd, right - left, right + left)
+    return _scaled_zeta(s, q, s.filled(1))
+
+
+def _scaled_zeta(s: Node, q: Node, unit: Node) -> Node:
+    """Hurwitz's zeta times unit^s."""
+    negative, odd, fraction = q <= 0, _is_odd(s), q - floor(q)
+    right = _zeta_of_positive(s, select(negative, fraction, q), unit)
+    # The terms with q + k below zero, mirrored, are a difference of two such sums. Any of the three may overflow.
+    left, beyond = _zeta_of_positive(s, q.apply(Op.CEIL) - q, unit), _zeta_of_positive(s, 1 - q, unit)
+    overflow = select(odd & (fraction > 0.5), -math.inf, s.filled(math.inf))
+    whole = cases(
+        *(_is_pole(q), select(odd, math.nan, s.filled(math.inf))),
+        *(odd & fraction.eq(0.5), beyond),  # the rest cancels
+        *(is_inf(right) | is_inf(left), overflow),
+        *(odd, (right - left) + beyond),
+        right + (left - beyond),
+    )
     undefined = (s < 1) | (negative & s.ne(floor(s)))
     return cases(s.eq(1), math.inf, undefined, math.nan, negative, whole, right)
 
 
 @widened
 def polygamma(n: Node, x: Node) -> Node:
-    magnitude = nearest_integer(exp(lgamma(n + 1))) * zeta(n + 1, x)
+    """n! zeta(n + 1, x), but for its sign. Either factor may be out of range alone, so n! goes inside the sum."""
+    s, log_factorial = n + 1, lgamma(n + 1)
+    root = exp(log_factorial / s)  # of n!
+    # While n! is exact, a power of two near that root does as well, and dividing by it rounds nothing.
+    is_small, power_of_two = n <= _MOST_EXACT_FACTORIAL[n.dtype], cases(root < 2, 1, root < 4, 2, n.filled(4))
+    rest = select(is_small, nearest_integer(exp(log_factorial)) / power_of_two.apply(Op.POWER, s), 1)
+    magnitude = rest * _scaled_zeta(s, x, select(is_small, power_of_two, root))
     return cases((n < 0) | n.ne(floor(n)) | is_inf(n), math.nan, n.eq(0), digamma(x), _is_odd(n), magnitude, -magnitude)
