@@ -1,4 +1,5 @@
 import gc
+import inspect
 import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -72,6 +73,7 @@ def test_it_takes_jits_arguments_and_forms():
 
     assert Model().head(x=X, n=2).tolist() == X[:2].tolist()
     assert Model.head.__doc__ == "The first few."
+    assert str(inspect.signature(Model.head)) == "(self, x, n)"
     assert hlow.jit(jnp.sin).eval_shape(X).shape == (5,)
     assert hlow.jit(jnp.sin).lower(X).compile().memory_analysis().output_size_in_bytes == 20
     with pytest.raises(hlow.ArgumentError, match="threads"):

@@ -30,7 +30,7 @@ def on_hlow(x):
 
 
 def sharding_on(platform):
-    return jax.sharding.SingleDeviceSharding(jax.devices(platform)[0])
+    return jax.device_put(0, jax.devices(platform)[0]).sharding
 
 
 anywhere = pytest.mark.parametrize("put", [np.asarray, jnp.asarray, on_cpu, on_hlow])
@@ -58,6 +58,7 @@ USES = {
     "checkify": lambda f, x: checkify.checkify(f, errors=checkify.nan_checks)(x)[1],
     "ahead of time": lambda f, x: f.lower(x).compile()(x),
     "from a shape": lambda f, x: f.trace(jax.ShapeDtypeStruct(x.shape, x.dtype)).lower().compile()(x),
+    "disabled vmap": lambda f, x: jax.disable_jit()(lambda: jax.vmap(f)(x))(),
     "disabled": lambda f, x: jax.disable_jit()(lambda: f(x))(),
 }
 
@@ -166,7 +167,8 @@ def test_shardings_say_where_arrays_are_and_not_who_computes(platform, put):
 
 
 def test_a_constraint_or_inlining_does_not_take_a_call_away():
-    assert hlow.jit(lambda x: lax.with_sharding_constraint(halve(x), sharding_on("cpu")))(TINY).tolist() == HALF
+    there = sharding_on("cpu")
+    assert hlow.jit(lambda x: lax.with_sharding_constraint(halve(x), there))(TINY).tolist() == HALF
     assert jax.jit(lambda x: hlow.jit(halve, inline=True)(x))(TINY).tolist() == HALF
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, core, dtypes, mesh, tree_util, util
+from jax._src import config, core, mesh, tree_util, util
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import pxla
-from jax._src.lib import _jax, xla_client
+from jaxlib import _jax, xla_client
 
 from hlow.jax.internals import placing
 from hlow.jax.internals.backends import jax_device
@@ -26,7 +26,7 @@ def jit(function: Callable[..., Any], device: str, arguments: dict[str, Any]) ->
     info, calls = marked._jit_info, _Calls(marked, device)
     jitted = _jax.pjit(
         util.fun_name(function),
-        calls.without_jit,
+        functools.update_wrapper(functools.partial(calls.without_jit), function, updated=()),  # for its signature
         calls.on_cache_miss,
         info.static_argnums,
         info.static_argnames,
@@ -49,7 +49,7 @@ class _Calls:
     def __init__(self, marked: Any, device: str) -> None:
         self._marked, self._device, info = marked, device, marked._jit_info
         self._static = {*info.static_argnums, *info.static_argnames}
-        self._donates = bool(info.donate_argnums or info.donate_argnames)
+        self._donated = {*info.donate_argnums, *info.donate_argnames}
         given = [each for each in info.in_shardings_leaves if isinstance(each, jax.sharding.Sharding)]
         self._matches_shardings = any(each.num_devices > 1 or each.memory_kind != "device" for each in given)
 
@@ -58,67 +58,77 @@ class _Calls:
 
         It is told nothing of a call with arrays on other devices: it would copy them slowly, and never donate them.
         """
-        copies, args, kwargs = self._brought_over(args, kwargs, _copy if self._donates else _view_or_copy)
-        if not copies:
+        if not core.trace_state_clean() or not (brought := self._brought_over(args, kwargs, _view_or_copy)):
             return self._marked._cache_miss(*args, **kwargs)
+        args, kwargs, donations = brought
         results = self._marked(*args, **kwargs)
-        for array, copy in copies if self._donates else ():
+        for array, copy in donations:
             if copy.is_deleted():
                 array.delete()
         return results, None, False
 
     def without_jit(self, /, *args: Any, **kwargs: Any) -> Any:
         """Under `jax.disable_jit`, each op runs on hlow."""
-        _, args, kwargs = self._brought_over(args, kwargs, _copy)
+        args, kwargs, _ = self._brought_over(args, kwargs, _copy) or (args, kwargs, None)
         with jax.default_device(_place_of(self._device)[0]):
             return self._marked._fun(*args, **kwargs)
 
-    def _brought_over(self, args: Any, kwargs: Any, bring: Any) -> tuple[list[tuple[Any, Any]], Any, Any]:
-        """Each array on another device with its copy, and the arguments with those copies in them."""
-        if self._matches_shardings or not core.trace_state_clean() or not mesh.get_concrete_mesh().empty:
-            return [], args, kwargs  # JAX must see the arrays themselves
-        leaves, tree = tree_util.default_registry.flatten(
-            self._dynamic(args, kwargs) if self._static else (args, kwargs)
-        )
-        (device, sharding), copies = _place_of(self._device), []
-        for i, x in enumerate(leaves):
-            if _is_copied(x) and (present := x.sharding.device_set) != {device}:
-                if len(present) > 1 and placing.maps_shards(self._marked.trace(*args, **kwargs).jaxpr):
-                    return [], args, kwargs
-                leaves[i] = bring(x, device, sharding)
-                copies.append((x, leaves[i]))
-        if not copies:
-            return [], args, kwargs
-        new_args, new_kwargs = tree.unflatten(leaves)
-        if self._static:
-            new_args = [new_args.get(i, x) for i, x in enumerate(args)]
-        return copies, new_args, {**kwargs, **new_kwargs}
+    def _brought_over(self, args: Any, kwargs: Any, bring: Any) -> tuple[Any, Any, list[tuple[Any, Any]]] | None:
+        """The arguments with their arrays on hlow, and each donated array with its copy; or None to leave them be."""
+        if self._matches_shardings or not mesh.get_concrete_mesh().empty:
+            return None  # JAX must see how the arrays themselves are sharded
+        device, sharding = _place_of(self._device)
+        numbered, named, donations = [*args], {**kwargs}, []
+        has_moved = may_gather = False
+        for key, value in (*enumerate(args), *kwargs.items()):
+            if key in self._static or (type(key) is int and key - len(args) in self._static):
+                continue
+            leaves, tree = ([value], None) if type(value) is ArrayImpl else tree_util.default_registry.flatten(value)
+            for i, x in enumerate(leaves):
+                if (present := _devices_of(x)) is None or present == (device,):
+                    continue
+                if len(present) > 1 and not may_gather:
+                    if placing.maps_shards(self._marked.trace(*args, **kwargs).jaxpr):
+                        return None
+                    may_gather = True
+                leaves[i], has_moved = (_copy if key in self._donated else bring)(x, device, sharding), True
+                if key in self._donated:
+                    donations.append((x, leaves[i]))
+            if has_moved:
+                holder: Any = numbered if type(key) is int else named
+                holder[key] = leaves[0] if tree is None else tree.unflatten(leaves)
+        return (numbered, named, donations) if has_moved else None
 
-    def _dynamic(self, args: Any, kwargs: Any) -> tuple[dict[int, Any], dict[str, Any]]:
-        numbered = {i: x for i, x in enumerate(args) if self._static.isdisjoint((i, i - len(args)))}
-        return numbered, {name: x for name, x in kwargs.items() if name not in self._static}
 
-
-def _is_copied(x: Any) -> bool:
-    """A key's copy would hide that the key has been used."""
-    return type(x) is ArrayImpl or (hasattr(x, "_base_array") and not config.debug_key_reuse.value)
+def _devices_of(x: Any) -> Any:
+    """Where an array is, which is nowhere yet for a tracer; or None if it is not to be copied."""
+    if type(x) is ArrayImpl:
+        return x._sharding._device_assignment
+    if isinstance(x, core.Tracer):
+        return () if isinstance(x, jax.Array) else None
+    is_key = hasattr(x, "_base_array") and not config.debug_key_reuse.value  # a copy would hide that it has been used
+    return _devices_of(x._base_array) if is_key else None
 
 
 def _view_or_copy(x: Any, device: Any, sharding: Any) -> Any:
     """jaxlib takes in a NumPy array quickest, so use one if it has the very same type in JAX."""
-    if type(x) is ArrayImpl and not (aval := x.aval).weak_type and dtypes.canonicalize_dtype(aval.dtype) == aval.dtype:
+    aval = x.aval
+    if type(x) is ArrayImpl and not aval.weak_type and (aval.dtype.itemsize <= 4 or config.enable_x64.value):
         return np.asarray(x)
     return _copy(x, device, sharding)
 
 
 def _copy(x: Any, device: Any, sharding: Any) -> Any:
+    if isinstance(x, core.Tracer):
+        return jax.device_put(x, device)
     if type(x) is not ArrayImpl:  # random keys
         return type(x)(x._impl, _copy(x._base_array, device, sharding))
     aval = x.aval if x.aval.sharding.mesh.empty else core.ShapedArray(x.shape, x.dtype, x.weak_type)
     return xla_client.batched_device_put(aval, sharding, [np.asarray(x)], [device], True, enable_x64=True)
 
 
-@util.cache(trace_context_in_key=False)  # which is cleared with JAX's back ends
+@util.cache(trace_context_in_key=False)  # type: ignore[untyped-decorator]
 def _place_of(device: str) -> tuple[Any, Any]:
+    """JAX's device and a sharding on it, remembered for as long as JAX keeps its back ends."""
     there = jax_device(device)
     return there, placing.sharding_on(there)

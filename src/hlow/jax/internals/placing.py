@@ -15,8 +15,9 @@ import jax
 import numpy as np
 from jax._src import core, dispatch, pjit, stages, util
 from jax._src.interpreters import partial_eval, pxla
+from jax._src.named_sharding import UNSPECIFIED
 from jax._src.shard_map import shard_map_p
-from jax._src.sharding_impls import UNSPECIFIED, GSPMDSharding
+from jax._src.sharding_impls import GSPMDSharding
 from jax.sharding import Mesh, NamedSharding
 
 from hlow.errors import UnsupportedError
