@@ -1,14 +1,16 @@
 import numpy as np
 import pytest
-from support.products import einsum, operands_for, random_convolution, shapes_for
+from support.pipeline import check_same_results
+from support.products import einsum, operands_for, random_convolution, shapes_for, with_specials
 
+import hlow
 from hlow.analysis.dot_fusion import fused_operands, pipeline_rows
+from hlow.analysis.matmuls import Convolution
 from hlow.interpreter import evaluate
 from hlow.ir import Module, Op, Shape, build
 from hlow.ir.dtypes import F32
 from hlow.llvm.target import describe_cpu
-from hlow.options import Options
-from hlow.passes.dots import convolutions
+from hlow.options import DOT_STRATEGIES, Options
 from hlow.passes.dots.lowering import lower_dots
 
 TARGET = describe_cpu("x86_64-unknown-linux-gnu", "haswell", frozenset({"avx2", "fma"}))
@@ -16,8 +18,8 @@ TARGET = describe_cpu("x86_64-unknown-linux-gnu", "haswell", frozenset({"avx2", 
 
 def dots_after_lowering(shapes, function):
     before = build.trace("main", shapes, function)
-    after, arrays = lower_dots(before, TARGET, Options()), operands_for(before)
-    np.testing.assert_array_equal(evaluate(after, arrays), evaluate(before, arrays))
+    after = lower_dots(before, TARGET, Options())
+    check_same_results(after, before)
     return [node for each in Module("module", after).computations() for node in each.nodes if node.op is Op.DOT]
 
 
@@ -63,12 +65,21 @@ def test_only_operands_read_in_place_join_a_pipeline(spec, rows):
     assert pipeline_rows(einsum(spec, x, y)) == rows
 
 
-def test_a_dilated_input_is_split_into_phases(monkeypatch):
-    monkeypatch.setattr(convolutions, "_WORTH_SPLITTING", 0)
+def test_a_dilated_input_is_split_into_phases():
     split = 0
     for seed in range(200):
         before = build.trace("main", *random_convolution(np.random.default_rng(seed), F32, F32))
-        after, arrays = lower_dots(before, TARGET, Options()), operands_for(before)
+        after, arrays = lower_dots(before, TARGET, Options()), with_specials(operands_for(before), seed)
         np.testing.assert_array_equal(evaluate(after, arrays), evaluate(before, arrays))
-        split += sum(node.op is Op.CONVOLUTION for node in after.nodes) > 1
-    assert split > 10
+        assert not any(Convolution(x).is_dilated for x in after.nodes if x.op is Op.CONVOLUTION)
+        split += Convolution(before.root).is_dilated
+    assert split > 50
+
+
+@pytest.mark.parametrize("spec", ["m,n", "mk,kn"])
+@pytest.mark.parametrize("strategy", DOT_STRATEGIES)
+def test_a_sum_of_negative_zeros_is_zero(spec, strategy):
+    shapes = shapes_for(spec, F32, m=40, k=3, n=40)
+    module = Module("m", build.trace("main", shapes, lambda x, y: einsum(spec, x, y)))
+    x, y = (np.full(shape.dims, value, np.float32) for shape, value in zip(shapes, (-1, 0)))
+    assert not np.signbit(hlow.compile(module, "cpu", dot_strategy=strategy)(x, y)[0]).any()

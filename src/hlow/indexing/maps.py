@@ -41,6 +41,11 @@ class Choice(NamedTuple):
     at: MultiIndex
     bounds: tuple[Bound, ...] = ()
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is the same element on every trip of every loop."""
+        return not any(index.terms for index in self.at)
+
 
 def moved(node: Node, at: MultiIndex, lookup: Lookup) -> MultiIndex:
     """For one of `MOVES`, the index in the first operand that `at` comes from."""

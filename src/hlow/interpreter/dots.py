@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,14 @@ from hlow.ir.shapes import inverse_permutation, other_axes
 
 def _factor(x: Array, result: DType) -> Array:
     return widened(x if dtype_of(x).kind == result.kind else convert(x, result))
+
+
+def _matmul(x: Array, y: Array) -> Array:
+    """Complex numbers go by parts, since BLAS scales a product by 1 + 0i, which turns an infinity to NaN."""
+    if not np.iscomplexobj(x):
+        return np.asarray(x @ y)
+    parts = x.real @ y.real - x.imag @ y.imag, x.real @ y.imag + x.imag @ y.real
+    return np.stack(parts, -1).view(x.dtype)[..., 0]
 
 
 def _grouped(x: Array, *groups: Dims) -> Array:
@@ -41,7 +49,7 @@ def dot(
     columns = other_axes(y.ndim, rhs_batch_dims, rhs_contracting_dims)
     left = _grouped(_factor(x, result.dtype), lhs_batch_dims, rows, lhs_contracting_dims)
     right = _grouped(_factor(y, result.dtype), rhs_batch_dims, rhs_contracting_dims, columns)
-    return narrowed(left @ right, result.dtype).reshape(result.dims)
+    return narrowed(_matmul(left, right), result.dtype).reshape(result.dims)
 
 
 def ragged_dot(
@@ -93,10 +101,20 @@ def convolution(
     points, inputs, outputs = math.prod(dims[:-1]), kernel.shape[-2], kernel.shape[-1] // groups
     total = np.zeros((groups, points, outputs), x.dtype)
     taps = window_taps(x, np.zeros((), x.dtype), [WindowAxis(), *window, WindowAxis()])
-    for tap, place in zip(taps, np.ndindex(kernel.shape[:-2])):
+    for tap, is_hole, place in zip(taps, _holes(x.shape[1:-1], window), np.ndindex(kernel.shape[:-2])):
         left = tap.reshape(batch_group_count, points, feature_group_count, inputs).swapaxes(1, 2)
-        total += left.reshape(groups, points, inputs) @ kernel[place].reshape(inputs, groups, outputs).swapaxes(0, 1)
+        right = kernel[place].reshape(inputs, groups, outputs).swapaxes(0, 1)
+        terms = _matmul(left.reshape(groups, points, inputs), right)
+        terms[:, np.broadcast_to(is_hole, dims[:-1]).ravel()] = 0
+        total += terms
     return narrowed(total.swapaxes(0, 1).reshape(dims), result.dtype).transpose(inverse_permutation(order))
+
+
+def _holes(lengths: Dims, window: Sequence[WindowAxis]) -> Iterator[Array]:
+    """For each tap, the outputs for which it lies between the elements of a dilated input."""
+    dilated = np.ones([n and (n - 1) * w.base_dilation + 1 for n, w in zip(lengths, window)], bool)
+    dilated[tuple(slice(None, None, w.base_dilation) for w in window)] = False
+    return window_taps(dilated, np.zeros((), bool), [w._replace(base_dilation=1) for w in window])
 
 
 def fft(x: Array, *, result: Shape, fft_type: str, fft_length: Dims) -> Array:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from hlow.errors import ArgumentError
-from hlow.ir import Computation, Module
+from hlow.ir import Computation
 from hlow.ir.verifier import verify
 from hlow.options import Options
+from hlow.passes.dumps import Dump
 from hlow.system.progress import stage
 
 
@@ -26,7 +25,7 @@ class PassRunner:
     always_verifies = False  # otherwise only under `dump`, since verifying takes about as long as a pass
 
     def __init__(self, options: Options) -> None:
-        self._options = options
+        self._dump, self._verifies = Dump(options.dump), bool(options.dump) or self.always_verifies
         self._done = 0
         self._last_results: dict[str, Computation] = {}
 
@@ -38,18 +37,8 @@ class PassRunner:
                     entry = each.run(entry)
             if each.is_idempotent:
                 self._last_results[each.name] = entry
-            self._dump(each.name, entry, time.perf_counter() - start)
-            if self._options.dump or self.always_verifies:
+            self._dump.write(f"{self._done}-{each.name}", entry, time.perf_counter() - start)
+            if self._verifies:
                 verify(entry)
             self._done += 1
         return entry
-
-    def _dump(self, name: str, entry: Computation, seconds: float) -> None:
-        options, name = self._options, f"{self._done}-{name}"
-        if options.dump:
-            try:
-                Path(options.dump).mkdir(parents=True, exist_ok=True)
-                text = f"// {name}: {seconds * 1e3:.1f} ms\n{Module(entry.name, entry)}"
-                Path(options.dump, f"{name}.hlo").write_text(text, encoding="utf-8")
-            except OSError as error:
-                raise ArgumentError(f"cannot dump to {options.dump}: {error.strerror}") from None

@@ -12,6 +12,7 @@ from hlow.ir.rewrite import map_callees
 from hlow.llvm.target import Target
 from hlow.options import Options
 from hlow.passes.dots import convolutions, matrices
+from hlow.passes.dots.dilations import by_phases
 
 _FEW_ROWS = 64
 _FEW_TAPS = 256  # that one GPU thread sums; a longer sum is better as a reduction
@@ -51,7 +52,7 @@ class _Lowering:
                 fixed = [x not in changing and node in changing for x in node.operands]
                 made = self.dot(Dot(_of_one_kind(made)), fixed, old.users[node])
             elif node.op is Op.CONVOLUTION:
-                made = self.convolution(Convolution(_of_one_kind(made)))
+                made = by_phases(Convolution(_of_one_kind(made)), self.convolution)
             elif node.op.callee_attrs:
                 made = self.callees(made)
             made.origin = made.origin or node.origin

@@ -17,6 +17,7 @@ from hlow.ir import Module
 from hlow.llvm.machine_code import emit_assembly
 from hlow.llvm.processors import host_target, named_target
 from hlow.options import Options
+from hlow.runtime.collectives.replicas import Replicas
 from hlow.runtime.host import Host
 from hlow.system.compiling import compiling
 from hlow.tools.inspection import page
@@ -103,16 +104,17 @@ def explain(build: Build, generate: Callable[[Compilation], Code]) -> Explanatio
         return Explanation(interface.name, generate(build.compilation), build.options)
 
 
-def explain_for(target: str, module: Module, options: Options) -> Explanation:
-    """For a processor that this machine need not have."""
+def explain_for(target: str, module: Module, options: Options, replicas: Replicas | None = None) -> Explanation:
+    """For a processor that this machine need not have. With `replicas`, of the program that each of them runs."""
+    build = Build(Input.of(module), options, Host("cuda" if target in GPUS else "cpu"), replicas=replicas)
     if gpu := GPUS.get(target):
         from hlow.backends.gpu import pipeline
 
         # With no device to ask, NVIDIA's libraries are taken to accept every GEMM and convolution.
         libraries = pipeline.VendorLibraries(accepts=lambda _: gpu.triple.startswith("nvptx"))
-        return explain(Build(Input.of(module), options, Host("cuda")), lambda x: pipeline.generate(x, gpu, libraries))
+        return explain(build, lambda x: pipeline.generate(x, gpu, libraries))
     cpu = named_target(target, others=GPUS)
-    return explain(Build(Input.of(module), options, Host("cpu")), lambda x: cpu_pipeline.generate(x, cpu))
+    return explain(build, lambda x: cpu_pipeline.generate(x, cpu))
 
 
 def origin_of(step: Step) -> str:

@@ -10,17 +10,11 @@ from hlow.backends.gpu.emitters.loop import over_elements
 from hlow.backends.gpu.emitters.strategy import Frame, Job, Strategy
 from hlow.codegen.convert import convert
 from hlow.codegen.indices import counting, holds, lanes_of
-from hlow.indexing import Index, MultiIndex, delinearize, maps
+from hlow.indexing import Index, delinearize
 
 
 def strategy(job: Job, conv: Convolution) -> Strategy:
     return Strategy("direct convolution", [over_elements(job, conv.node.dims, partial(_emit, conv))])
-
-
-def input_element(conv: Convolution, at: MultiIndex) -> maps.Choice | None:
-    """What is at an index of the dilated input; it counts as zero unless its bounds hold."""
-    apart = {d: w.base_dilation for d, w in zip(conv.axes.input_spatial, conv.node.attrs["window"])}
-    return maps.undilated(conv.input, [(index, apart.get(d, 1)) for d, index in enumerate(at)])
 
 
 def _emit(conv: Convolution, frame: Frame, offset: Index) -> None:
@@ -30,7 +24,7 @@ def _emit(conv: Convolution, frame: Frame, offset: Index) -> None:
         reduced = [loops.enter_context(counting(k, 0, conv.kernel.dims[d])) for d in conv.step_axes]
         tap = (*reduced[: axes.kernel_output], feature, *reduced[axes.kernel_output :])
         x = k.constant(0, dtype)
-        if choice := input_element(conv, conv.input_index(at, tap, feature // conv.columns)):
+        if choice := conv.input_element(conv.input_index(at, tap, feature // conv.columns)):
             x = k.select(holds(k, choice.bounds), convert(frame.element(conv.input, choice.at), dtype), x)
         total.set(k.multiply_add(x, convert(frame.element(conv.kernel, tap), dtype), total.get()))
     frame.assume(conv.node, convert(total.get(), conv.node.dtype))

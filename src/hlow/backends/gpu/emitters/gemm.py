@@ -88,7 +88,7 @@ class _Gemm:
         at = (matmul.right if side else matmul.left)(batch, line, k_index)
         if side or not isinstance(matmul, Convolution):
             return maps.Choice(operand, at)
-        return direct_convolution.input_element(matmul, at)
+        return matmul.input_element(at)
 
     def _fill_panel(self, frame: Frame, panel: Buffer, side: int, batch: Index, top: Index, first_k: Index) -> None:
         k, lines, depth = frame.k, self.sizes[side], self.matmul.depth

@@ -9,7 +9,7 @@ import numpy as np
 
 from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind, View
 from hlow.backends.gpu.runtime.driver import HostArray
-from hlow.decompositions.custom_calls.settings import GELU_CUBIC
+from hlow.decompositions.custom_calls.epilogues import GELU_CUBIC
 
 _DROPPED_BITS = 13  # of an f32's significand, in TF32
 

@@ -6,7 +6,7 @@ import math
 from itertools import permutations
 from typing import Any
 
-from hlow.decompositions.custom_calls.settings import GELU_CUBIC
+from hlow.decompositions.custom_calls.epilogues import GELU_CUBIC
 from hlow.ir import Computation, Node, Op
 from hlow.passes.simplify.constants import splat_value
 

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from hlow.analysis.matmuls import Convolution, Dot, MatMul
-from hlow.backends.gpu.descriptions import ProblemDescription
+from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind
 from hlow.backends.gpu.passes.offload import convolutions, dots
 from hlow.backends.gpu.passes.offload.epilogues import Relaxations, extended
 from hlow.backends.gpu.passes.offload.offers import Offer
-from hlow.backends.gpu.passes.replacing import Replacements, replaced
+from hlow.backends.gpu.passes.replacing import Renewed, Replacements, replaced
 from hlow.backends.gpu.tuning import LIBRARY_MIN_MULTIPLICATIONS
 from hlow.errors import DeviceError
 from hlow.ir import Computation, Node, Op
 from hlow.ir.dtypes import C64, F32
 from hlow.options import Options
+from hlow.passes.dots.dilations import with_padding_multiplied
 from hlow.passes.dots.matrices import is_better_as_loops
 
 
@@ -51,7 +52,7 @@ class Offload:
         for node in within.nodes if self.options.dot_strategy in ("auto", "blas") else ():
             is_matmul = node.op in (Op.DOT, Op.CONVOLUTION) and node.dtype.is_complex == is_complex
             if is_matmul and (offer := self._accepted(node, within, taken)):
-                found[offer.covered[-1]] = offer.built
+                found[offer.covered[-1]] = partial(_built, offer)
                 taken.update(offer.covered)
         return found
 
@@ -67,9 +68,11 @@ class Offload:
         may_approximate = may_use_tf32 or (allows_low_precision and excess)
         relaxations = Relaxations(may_approximate, may_skip_roundings=excess)
         plain = plain.described(may_use_tf32=may_use_tf32, is_tuned=self.options.autotune)
-        offers = extended(plain, within, taken, relaxations)
+        offers = [plain]
         if node.dtype is F32 and node.operands[0].dtype.is_narrow_float:  # which cuDNN has no ready kernel for
-            offers[:0] = extended(plain.widened(), within, taken, relaxations)
+            offers.insert(0, plain.widened())
+        if plain.description.kind is not ProblemKind.INPUT_GRADIENT:  # whose result is not yet final
+            offers = [longer for x in offers for longer in extended(x, within, taken, relaxations)]
         try:
             return next((x for x in reversed(offers) if self.accepts(x.description)), None)
         except DeviceError as error:
@@ -84,3 +87,11 @@ class Offload:
     def _allows_low_precision(self, node: Node) -> bool:
         asked = [self.options.matmul_precision, *map(str.lower, node.attrs["operand_precision"])]
         return "highest" not in asked and node.attrs.get("algorithm", "") in ("", "dot_tf32_tf32_f32")
+
+
+def _built(offer: Offer, renewed: Renewed) -> Node:
+    result, matmul = offer.built(renewed), offer.covered[0]
+    if offer.description.kind is not ProblemKind.INPUT_GRADIENT:
+        return result
+    # A gradient is defined by the elements alone, so the library need not multiply the padding.
+    return with_padding_multiplied(Convolution(matmul.with_operands([*map(renewed, matmul.operands)])), result)
