@@ -1,4 +1,4 @@
-"""Fit the polynomials of the special functions, and write them to src/hlow/recipes/coefficients.py.
+"""Fit the polynomials of the special functions, and write them to src/hlow/decompositions/coefficients.py.
 
     python tools/fit_special_functions.py
 
@@ -16,7 +16,7 @@ from typing import NamedTuple
 import mpmath as mp
 import numpy as np
 
-OUTPUT = Path(__file__).parent.parent / "src/hlow/recipes/coefficients.py"
+OUTPUT = Path(__file__).parent.parent / "src/hlow/decompositions/coefficients.py"
 NODES = 96
 TYPES = {"F32": np.float32, "F64": np.float64}
 mp.mp.dps = 120

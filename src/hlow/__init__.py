@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from hlow.options import Options
     from hlow.runtime.custom_calls.registry import register_custom_call
     from hlow.runtime.devices import device_put, devices
-    from hlow.tools.export import export
+    from hlow.tools.export.aot import export
 
 __version__ = "0.1.0"
 __all__ = [
@@ -58,7 +58,7 @@ _HOMES = {
     "compile": "api",
     "device_put": "runtime.devices",
     "devices": "runtime.devices",
-    "export": "tools.export",
+    "export": "tools.export.aot",
     "jit": "jax.api",
     "load": "frontends",
     "lower": "jax.api",

@@ -22,7 +22,7 @@ from hlow.passes.dynamic_shapes import DynamicSignature, has_dynamic_shapes
 from hlow.runtime.cache import interfaces, keys
 from hlow.runtime.devices import backend_of
 from hlow.runtime.host import Host
-from hlow.runtime.signature import Signature
+from hlow.runtime.signature import ProgramSignature
 
 if TYPE_CHECKING:
     from hlow.backends.compilation import Compilation
@@ -56,7 +56,7 @@ def read(program: Program, *, uses_cache: bool = False) -> Input:
     if not uses_cache:
         return Input.of(parse())
     digest = keys.text_digest(text)
-    if interface := interfaces.recall(digest):
+    if interface := interfaces.lookup(digest):
         return Input(interface, functools.cache(parse), digest)
     module = parse()
     if module.specialize or module.partitioning != Partitioning() or has_dynamic_shapes(module):
@@ -110,7 +110,7 @@ class Build:
             compiled = backend_of(self.host.device).compile(self.compilation)
         if self.input.text_digest or (dynamic := self.compilation.dynamic) is None:
             return compiled
-        names = [spec.name for spec in Signature(self.input.interface).inputs]
+        names = [spec.name for spec in ProgramSignature(self.input.interface).inputs]
         return Compiled(functools.partial(_run_padded, compiled.run, dynamic, names))
 
     def cpu_image(self) -> Image:
@@ -122,7 +122,7 @@ class Build:
         if digest is None:
             return BACKEND.image(self.compilation)
         key = images.key_for(digest, self.options, self.donated)
-        if cache_hit := images.recall(key, lambda: self.compilation.normal_form):
+        if cache_hit := images.lookup(key, lambda: self.compilation.normal_form):
             return cache_hit
         image = BACKEND.image(self.compilation)
         images.save(key, image, self.compilation.normal_form)

@@ -40,6 +40,11 @@ class Span(NamedTuple):
         return f"{self.source.path}:{self.line}:{self.start - line_start + 1}: error: {message}\n{excerpt}\n{caret}"
 
 
+def counted(count: int, noun: str) -> str:
+    """For a message: "1 operand", "2 operands"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 class HlowError(Exception):
     """The base of every error that hlow raises on purpose."""
 

@@ -119,5 +119,5 @@ def test_explain_takes_the_replicas_that_it_asks_for(command):
     Path("swap.hlo").write_text(swap)
     Path("declared.hlo").write_text(f"HloModule main, replica_count=2\nENTRY main {{ {swap} }}")
     assert "needs the option replicas" in command("explain swap.hlo").err
-    assert "hlow.transfer" in command("explain swap.hlo --replicas 2").out
-    assert "hlow.transfer" in command("explain declared.hlo").out
+    assert "hlow.collective" in command("explain swap.hlo --replicas 2").out
+    assert "hlow.collective" in command("explain declared.hlo").out

@@ -129,7 +129,7 @@ def test_a_damaged_entry_is_replaced(compiles, damage):
 
 
 def test_entries_are_private_and_bound_to_their_names(compiles):
-    store.write(KEY, store.Entry({"a": 1}, [b"bc", b""]))
+    store.write(KEY, store.CacheEntry({"a": 1}, [b"bc", b""]))
     (path,) = store.files()
     assert store.read(KEY) == ({"a": 1}, [b"bc", b""])
     assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
@@ -150,11 +150,11 @@ def test_a_full_disk_costs_a_warning(compiles, monkeypatch):
 
 def test_the_least_recently_used_entries_go_and_other_files_stay(compiles, monkeypatch):
     monkeypatch.setenv("HLOW_CACHE_MB", "1")
-    store.write(KEY, store.Entry(0, []))
+    store.write(KEY, store.CacheEntry(0, []))
     (store.folder() / "notes.hlow").write_text("mine")
     for i in range(1, 30):
         assert store.read(KEY)
-        store.write(f"{i:064x}", store.Entry(i, [bytes(100_000)]))
+        store.write(f"{i:064x}", store.CacheEntry(i, [bytes(100_000)]))
         os.utime(store.folder() / f"{i:064x}.hlow", (i, i))
         assert sum(status.st_size for status in store.files().values()) <= 1 << 20
     assert store.read(f"{29:064x}") and not store.read(f"{1:064x}")
@@ -162,19 +162,19 @@ def test_the_least_recently_used_entries_go_and_other_files_stay(compiles, monke
 
 
 def test_a_writer_killed_midway_leaves_the_old_entry(compiles):
-    store.write(KEY, store.Entry("old", []))
+    store.write(KEY, store.CacheEntry("old", []))
     script = f"""
 import resource, signal
 from hlow.runtime.cache import store
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
-store.write({KEY!r}, store.Entry("new", [bytes(1_000_000)]))
+store.write({KEY!r}, store.CacheEntry("new", [bytes(1_000_000)]))
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGXFSZ
     assert 500_000 in [status.st_size for status in store.files().values()]
     assert store.read(KEY).header == "old"
-    store.write(KEY, store.Entry("newer", []))
+    store.write(KEY, store.CacheEntry("newer", []))
     assert store.read(KEY).header == "newer"
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import hlow
 from hlow.errors import ArgumentError, ExecutionError, ShapeError, UnsupportedError
-from hlow.runtime.custom_calls.status import Status
+from hlow.runtime.custom_calls.status import CustomCallStatus
 
 POINTER = ctypes.c_void_p
 DOC = (Path(__file__).parents[2] / "docs" / "custom-calls.md").read_text()
@@ -172,9 +172,9 @@ def test_an_aliased_output_of_another_type_starts_as_its_operands_bytes(device):
 def test_c_can_fill_the_status_itself(device):
     @ctypes.CFUNCTYPE(None, POINTER, POINTER, POINTER, ctypes.c_size_t, POINTER)
     def target(out, operands, opaque, length, address):
-        status = Status.from_address(address)
+        status = CustomCallStatus.from_address(address)
         status.short_text, status.length, status.failed = ctypes.string_at(opaque, length), length, True
-        status.text = address + Status.short_text.offset
+        status.text = address + CustomCallStatus.short_text.offset
 
     hlow.register_custom_call("f", target)
     text = simple(', api_version=API_VERSION_STATUS_RETURNING_UNIFIED, backend_config="no luck"')

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import hlow
 from hlow.frontends.hlo.spellings import OPS
-from hlow.frontends.stablehlo.handlers import HANDLERS
+from hlow.frontends.stablehlo.legalisation import HANDLERS
 from hlow.ir import DType, Op
 from hlow.ir.dtypes import BY_TEXT
 

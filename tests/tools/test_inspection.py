@@ -12,8 +12,8 @@ import pytest
 from jax import lax
 
 import hlow
-from hlow.tools.inspection import explanation, profiling
-from hlow.tools.inspection.limits import Limits
+from hlow.tools.inspection import explain, profile
+from hlow.tools.inspection.roofline import Roofline
 
 LAYERS = """HloModule layers
 add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }
@@ -33,8 +33,8 @@ HOSTILE = "</script><script>document.body.remove()</script><img src=x>\x1b[2J{{d
 
 @pytest.fixture(autouse=True)
 def _known_limits(monkeypatch):
-    for module in explanation, profiling:
-        monkeypatch.setattr(module, "measure_limits", lambda _: Limits(1e10, 1e11))
+    for module in explain, profile:
+        monkeypatch.setattr(module, "measure_roofline", lambda _: Roofline(1e10, 1e11))
 
 
 def test_kernels_copies_and_reasons_are_listed():

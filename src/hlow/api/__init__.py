@@ -12,7 +12,7 @@ from hlow.ir import Module
 from hlow.options import Options
 from hlow.runtime.cache import keys
 from hlow.runtime.devices import choose_device
-from hlow.runtime.signature import Signature
+from hlow.runtime.signature import ProgramSignature
 from hlow.system.compiling import compiling
 from hlow.system.launcher import launched_ranks
 
@@ -43,6 +43,6 @@ def compile(
 
         copies = replicas_for(given.module(), replicas)
         if copies and copies.are_threads:  # several may be given one array, so none may overwrite it
-            Signature(given.interface).numbers_of(donated)  # a wrong name is still an error
+            ProgramSignature(given.interface).numbers_of(donated)  # a wrong name is still an error
             donated = ()
         return Executable(given, device, donated, chosen, copies)

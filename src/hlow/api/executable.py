@@ -16,13 +16,13 @@ from hlow.options import Options
 from hlow.runtime.devices import backend_of, choose_device
 from hlow.runtime.feeds import Feed
 from hlow.runtime.host import Host
-from hlow.runtime.signature import ArraySpec, Signature
+from hlow.runtime.signature import ArraySpec, ProgramSignature
 from hlow.runtime.variants import Variants, shapes_of
 
 if TYPE_CHECKING:
     from hlow.runtime.collectives.replicas import Replicas
-    from hlow.tools.inspection.explanation import Explanation
-    from hlow.tools.inspection.profiling import Profile
+    from hlow.tools.inspection.explain import Explanation
+    from hlow.tools.inspection.profile import Profile
 
 
 class Executable:
@@ -42,7 +42,7 @@ class Executable:
         options: Options,
         replicas: Replicas | None = None,
     ) -> None:
-        donated = Signature(program.interface).numbers_of(donate)
+        donated = ProgramSignature(program.interface).numbers_of(donate)
         self._build = Build(program, options, Host(choose_device(device)), donated, replicas)
         self._variants = variants = Variants(program.interface, device, functools.partial(_load, self._build))
         shortcut = None if variants.is_symbolic else variants.variant(variants.device, ()).shortcut
@@ -61,14 +61,14 @@ class Executable:
 
     def explain(self, /, *positional: Any, **named: Any) -> Explanation:
         """Its kernels, copies and memory. Only a program with symbolic sizes needs arguments."""
-        from hlow.tools.inspection.explanation import explain
+        from hlow.tools.inspection.explain import explain
 
         arguments = self._conformed(positional, named) if positional or named else None
         return explain(self._inspected(arguments), backend_of(self.device).generate)
 
     def profile(self, /, *positional: Any, **named: Any) -> Profile:
         """Call it some times on these arguments, and time each kernel."""
-        from hlow.tools.inspection.profiling import profile
+        from hlow.tools.inspection.profile import profile
 
         if self.device != "cpu":
             raise UnsupportedError(f"a program can be profiled only on the device cpu, not on {self.device}")

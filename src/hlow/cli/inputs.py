@@ -17,7 +17,7 @@ from hlow.errors import ArgumentError, UnsupportedError
 from hlow.frontends.literals import random_array
 from hlow.ir import DType, Module, Shape
 from hlow.ir.shapes import UNKNOWN
-from hlow.runtime.signature import Signature
+from hlow.runtime.signature import ProgramSignature
 
 _NUMPY_DEFAULTS = (DType.F64, DType.S64, DType.C128)
 
@@ -58,7 +58,7 @@ def gather_inputs(module: Module, paths: Sequence[Path], seed: int | None) -> tu
 
 def _parameters(module: Module) -> list[_Parameter]:
     nodes = [node for node in module.entry.parameters for _ in node.type.leaves()]
-    signature, parameters = Signature(module), []
+    signature, parameters = ProgramSignature(module), []
     for i, (node, shape, spec) in enumerate(zip(nodes, signature.shapes, signature.inputs)):
         written = node.origin.name if node.origin else ""
         names = (spec.name, written, re.sub(r"\.[0-9]+$", "", written), f"arg{i}", f"in{i}", f"arr_{i}")

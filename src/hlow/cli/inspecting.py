@@ -53,7 +53,7 @@ def explain(
     Inputs are needed only to settle symbolic sizes.
     """
     from hlow.runtime.collectives.replicas import replicas_for
-    from hlow.tools.inspection.explanation import explain_for
+    from hlow.tools.inspection.explain import explain_for
 
     if emit and as_json:
         raise ArgumentError("--emit and --json both say what to print; give one of them")
@@ -77,7 +77,7 @@ def profile(
     html: Html = None,
 ) -> None:
     """Time each kernel of a program on the CPU."""
-    from hlow.tools.inspection.tables import duration
+    from hlow.tools.inspection.formatting import duration
 
     if against not in ("", "xla"):
         raise ArgumentError(f"--against takes only xla, not {against!r}")

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from hlow.errors import HlowError
 from hlow.ir import DType, Shape
-from hlow.tools.inspection.tables import printable
+from hlow.tools.inspection.formatting import printable
 
 
 @contextmanager

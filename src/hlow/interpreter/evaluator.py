@@ -72,7 +72,7 @@ _RECIPES: dict[Op, Callable[[Node], Node | None]] = {
     Op.STOCHASTIC_CONVERT: casts.stochastic_convert,
     Op.RNG: random.rng,
     Op.RNG_BIT_GENERATOR: random.rng_bit_generator,
-    Op.CUSTOM_CALL: custom_calls.as_ordinary,
+    Op.CUSTOM_CALL: custom_calls.decompose,
     **dict.fromkeys(collectives.COLLECTIVES, collectives.alone),
 }
 

@@ -8,7 +8,7 @@ from hlow.errors import UnsupportedError
 from hlow.ir import Module
 from hlow.ir.trees import Array
 from hlow.jax.internals import check_support
-from hlow.tools.inspection.limits import quickest, timed
+from hlow.tools.inspection.roofline import quickest, timed
 
 
 def seconds_on_xla(module: Module, arguments: Sequence[Array]) -> float:

@@ -1,10 +1,10 @@
 """C structs, declared once, and read and written alike by Python and by runtime functions.
 
-class Pair(Struct):
+class Tally(Struct):
     count = Field()
     kind = Field(S32)
 
-Pair(address).count += 1   # done now if `address` is a number, and emitted if it is a `Value`
+Tally(address).count += 1   # done now if `address` is a number, and emitted if it is a `Value`
 """
 
 from __future__ import annotations

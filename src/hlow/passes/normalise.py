@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any
 
 from hlow.decompositions import layouts
-from hlow.decompositions.custom_calls import as_ordinary
+from hlow.decompositions.custom_calls import decompose
 from hlow.errors import UnsupportedError
 from hlow.ir import AnyShape, Computation, DType, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.host_calls import request_for
@@ -150,7 +150,7 @@ class _Normaliser:
     def external(self, node: Node, operands: list[Tree]) -> Tree:
         if node.op is Op.CUSTOM_CALL:
             parameters = [build.parameter(i, x.type) for i, x in enumerate(node.operands)]
-            if (ordinary := as_ordinary(node.with_operands(parameters))) is not None:
+            if (ordinary := decompose(node.with_operands(parameters))) is not None:
                 expansion = Computation("library_call", parameters, ordinary)
                 for each in expansion.nodes:
                     each.origin = each.origin or node.origin

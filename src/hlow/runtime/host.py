@@ -16,7 +16,7 @@ from hlow.ir.host_calls import INITIAL_RNG_STATE, HostServices, opaque_of
 from hlow.ir.trees import Array, store, unflatten
 from hlow.passes.trap_nans import TRAP_TARGET
 from hlow.runtime.custom_calls.c_calls import call_c, call_c_on_stream
-from hlow.runtime.custom_calls.registry import Target, find_target, register_custom_call
+from hlow.runtime.custom_calls.registry import CustomCallTarget, find_target, register_custom_call
 from hlow.runtime.feeds import Feed
 
 
@@ -73,7 +73,7 @@ class Host(HostServices):
         return np.array(divmod(old, 1 << 64)[::-1], np.uint64)
 
 
-def _call_on_views(target: Target, node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+def _call_on_views(target: CustomCallTarget, node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
     try:
         target.function(inputs, outputs, **_keywords(node))
     except ExecutionError as error:
@@ -90,7 +90,7 @@ def _failure(node: Node, error: Exception) -> ExecutionError:
     return ExecutionError(f"{_name(node)} raised {type(error).__name__}: {error}", node.span)
 
 
-def _call_python(target: Target, node: Node, inputs: Sequence[Array], outputs: list[Array]) -> None:
+def _call_python(target: CustomCallTarget, node: Node, inputs: Sequence[Array], outputs: list[Array]) -> None:
     # Copies, since the function may keep or change them, and the program reuses its memory.
     arrays = [np.array(x, order="C") for x in inputs]
     try:

@@ -32,7 +32,7 @@ class ArraySpec:
         return f"{self.name}: {Shape(DType.of(self.dtype), self.shape, dynamic=self.dynamic)}"
 
 
-class Signature:
+class ProgramSignature:
     def __init__(self, module: Module) -> None:
         self.shapes = [leaf for shape in module.entry.parameter_shapes for leaf in shape.leaves()]
         self.inputs = _specs(self.shapes, module.input_names, "arg")

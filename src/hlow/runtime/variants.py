@@ -10,7 +10,7 @@ from hlow.backends.backend import Compiled
 from hlow.errors import DeviceError
 from hlow.ir import DType, Module, Shape
 from hlow.runtime.devices import backend_of, choose_device, device_holding
-from hlow.runtime.signature import Signature
+from hlow.runtime.signature import ProgramSignature
 from hlow.system.compiling import compiling
 
 _MOST_VARIANTS = 256  # of a program with symbolic sizes; the oldest then goes
@@ -19,7 +19,7 @@ _MOST_VARIANTS = 256  # of a program with symbolic sizes; the oldest then goes
 class Variants:
     def __init__(self, interface: Module, device: str | None, load: Callable[[str, Sequence[Shape]], Compiled]) -> None:
         """`load` gives the variant for a device and for the arguments' shapes."""
-        self.signature, self.is_symbolic = Signature(interface), interface.specialize is not None
+        self.signature, self.is_symbolic = ProgramSignature(interface), interface.specialize is not None
         self.device, self._follows_arguments = choose_device(device), device is None
         self._load, self._backend = load, backend_of(self.device)
         self._compiled: dict[tuple[str, tuple[Shape, ...]], Compiled] = {}

@@ -11,7 +11,7 @@ from hlow.errors import HlowError
 from hlow.ir import Node
 
 
-def as_ordinary(node: Node) -> Node | None:
+def decompose(node: Node) -> Node | None:
     """A CUSTOM_CALL as ordinary ops of the same type, or None if its target is not a known library's."""
     target = node.attrs["custom_call_target"]
     if (recipe := recipe_for(target)) is None:

@@ -11,7 +11,7 @@ from hlow.frontends.mlir.locations import Locations
 from hlow.frontends.mlir.tree import Tree
 from hlow.frontends.names import leaf_names
 from hlow.frontends.stablehlo.calls import expansion
-from hlow.frontends.stablehlo.handlers import HANDLERS
+from hlow.frontends.stablehlo.legalisation import HANDLERS
 from hlow.frontends.stablehlo.scope import Program, Scope, check_results
 from hlow.frontends.stablehlo.shards import Shards
 from hlow.ir import AnyShape, Computation, Module, Node, Op, Partitioning, Shape, build

@@ -42,10 +42,10 @@ def save(key: str, image: Image, entry: Computation) -> None:
         "inputs": shapes_as_json(image.inputs),
         "outputs": shapes_as_json(image.outputs),
     }
-    store.write(key, store.Entry(header, [*image.objects, *map(keys.bytes_of, program.constants)]))
+    store.write(key, store.CacheEntry(header, [*image.objects, *map(keys.bytes_of, program.constants)]))
 
 
-def recall(key: str, entry: Callable[[], Computation]) -> Image | None:
+def lookup(key: str, entry: Callable[[], Computation]) -> Image | None:
     if (found := store.read(key)) is None:
         return None
     header, parts = found

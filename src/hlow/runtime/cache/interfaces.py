@@ -13,10 +13,10 @@ def save(digest: str, module: Module) -> None:
     entry = module.entry
     inputs, outputs = TupleShape(entry.parameter_shapes).leaves(), entry.result_shape.leaves()
     header = [module.name, module.input_names, module.output_names, shapes_as_json(inputs), shapes_as_json(outputs)]
-    store.write(keys.key_of("interface", digest), store.Entry(header, []))
+    store.write(keys.key_of("interface", digest), store.CacheEntry(header, []))
 
 
-def recall(digest: str) -> Module | None:
+def lookup(digest: str) -> Module | None:
     """A module with the program's names and shapes, and no instructions."""
     if (found := store.read(keys.key_of("interface", digest))) is None:
         return None

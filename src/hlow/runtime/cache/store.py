@@ -30,7 +30,7 @@ _SWEEPS_PER_FILL = 64
 Bytes = bytes | memoryview
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     header: Any
     parts: Sequence[Bytes]
 
@@ -55,7 +55,7 @@ def largest_entry() -> int:
     return limit() // 8
 
 
-def read(key: str) -> Entry | None:
+def read(key: str) -> CacheEntry | None:
     """An entry, unless it is missing or damaged, or someone else could have written it."""
     path = _path_of(key)
     try:
@@ -72,10 +72,10 @@ def read(key: str) -> Entry | None:
         os.utime(path)  # so that it is evicted last
     start = data.index(b"\n", _CHECKSUM) + 1
     header, sizes = json.loads(data[_CHECKSUM:start])
-    return Entry(header, [memoryview(data)[a:b] for a, b in pairwise(accumulate(sizes, initial=start))])
+    return CacheEntry(header, [memoryview(data)[a:b] for a, b in pairwise(accumulate(sizes, initial=start))])
 
 
-def write(key: str, entry: Entry) -> None:
+def write(key: str, entry: CacheEntry) -> None:
     """Keep an entry if that can be done, and warn if not."""
     pieces = [json.dumps([entry.header, list(map(len, entry.parts))]).encode() + b"\n", *entry.parts]
     nbytes, home = max(sum(map(len, pieces)), _BLOCK), folder()

@@ -13,7 +13,7 @@ from hlow.ir import AnyShape, DType, Node, Shape, TupleShape
 from hlow.ir.host_calls import aliased_leaves, declared_operands, opaque_of
 from hlow.ir.shapes import inverse_permutation
 from hlow.ir.trees import Array
-from hlow.runtime.custom_calls.status import Status
+from hlow.runtime.custom_calls.status import CustomCallStatus
 
 _ALIGNMENT = 64  # XLA's buffers have it, so C code may count on it
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
@@ -39,12 +39,12 @@ def call_c_on_stream(address: int, node: Node, stream: int, addresses: Sequence[
     """XLA's convention on a GPU. A function that takes no status is passed one all the same, which C allows."""
     shapes = TupleShape((*[x.type for x in node.operands], node.type))
     buffers = np.fromiter(_with_tokens(shapes, iter(addresses)), np.uint64)
-    opaque, status = opaque_of(node), Status()
+    opaque, status = opaque_of(node), CustomCallStatus()
     _StreamCall(address)(stream, buffers.ctypes.data, opaque, len(opaque), ctypes.addressof(status))
     _raise_failure(node, status)
 
 
-def _raise_failure(node: Node, status: Status) -> None:
+def _raise_failure(node: Node, status: CustomCallStatus) -> None:
     if (failure := status.take_failure()) is not None:
         raise ExecutionError(f'the custom call "{node.attrs["custom_call_target"]}" failed: {failure}', node.span)
 
@@ -58,8 +58,8 @@ def _with_tokens(shape: AnyShape, addresses: Iterator[int]) -> Iterator[int]:
         yield 0 if shape.dtype is DType.TOKEN else next(addresses)
 
 
-def _invoke(address: int, convention: str, pointers: list[Any], opaque: bytes) -> Status:
-    status = Status()
+def _invoke(address: int, convention: str, pointers: list[Any], opaque: bytes) -> CustomCallStatus:
+    status = CustomCallStatus()
     extras: dict[str, list[Any]] = {
         "original": [],
         "status": [ctypes.pointer(status)],

@@ -23,13 +23,13 @@ _BY_API_VERSION = {
 }
 
 
-class Target(NamedTuple):
+class CustomCallTarget(NamedTuple):
     function: Any  # held for a C function too, whose code may live only as long as this object
     convention: str | None
     address: int | None
 
 
-_TARGETS: dict[tuple[str, str | None], Target] = {}
+_TARGETS: dict[tuple[str, str | None], CustomCallTarget] = {}
 
 
 def register_custom_call(name: str, target: Any, *, device: str | None = None, convention: str | None = None) -> None:
@@ -67,10 +67,10 @@ def register_custom_call(name: str, target: Any, *, device: str | None = None, c
         raise ArgumentError(f"a {language} function's convention is one of {', '.join(allowed)}, not {convention!r}")
     if convention == "stream" and key[1] not in ("cuda", "cuda-sim"):
         raise ArgumentError(f'the convention "stream" needs the device "cuda" or "cuda-sim", not {device!r}')
-    _TARGETS[key] = Target(target, convention or (None if address else "python"), address)
+    _TARGETS[key] = CustomCallTarget(target, convention or (None if address else "python"), address)
 
 
-def find_target(node: Node, device: str) -> Target:
+def find_target(node: Node, device: str) -> CustomCallTarget:
     """The target of a custom call, with its convention settled."""
     name, version = node.attrs["custom_call_target"], node.attrs["api_version"]
     # The interpreter is there to check the other devices, so it borrows the CPU's target if it must.

@@ -12,7 +12,7 @@ from functools import cache
 _POINTER = ctypes.c_void_p
 
 
-class Status(ctypes.Structure):
+class CustomCallStatus(ctypes.Structure):
     """Laid out as XLA's own, libstdc++'s `optional<string>`, so that a library may bring XLA's setters with it."""
 
     text: int | None
@@ -29,7 +29,7 @@ class Status(ctypes.Structure):
         if not self.failed:
             return None
         message = ctypes.string_at(self.text, self.length) if self.text else b""
-        if self.text != ctypes.addressof(self) + Status.short_text.offset:
+        if self.text != ctypes.addressof(self) + CustomCallStatus.short_text.offset:
             _libc().free(_POINTER(self.text))
         self.text, self.failed = None, False
         return message.decode(errors="replace")
@@ -44,14 +44,16 @@ def _libc() -> ctypes.CDLL:
 
 def set_failure(address: int, text: int | None, length: int) -> None:
     _set_success(address)
-    status = Status.from_address(address)
+    status = CustomCallStatus.from_address(address)
     status.text = _libc().strndup(_POINTER(text), ctypes.c_size_t(length)) if text else None
     status.length, status.failed = len(ctypes.string_at(status.text)) if status.text else 0, True
-    struct.pack_into("N", status, Status.short_text.offset, status.length)  # where a long string keeps its capacity
+    struct.pack_into(
+        "N", status, CustomCallStatus.short_text.offset, status.length
+    )  # where a long string keeps its capacity
 
 
 def _set_success(address: int) -> None:
-    Status.from_address(address).take_failure()
+    CustomCallStatus.from_address(address).take_failure()
 
 
 _SETTERS = {

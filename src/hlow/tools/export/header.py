@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from hlow.backends.cpu.runtime.abi import RunStatus
 from hlow.ir import DType
-from hlow.runtime.signature import ArraySpec, Signature
+from hlow.runtime.signature import ArraySpec, ProgramSignature
 from hlow.tools.export.ownership import BLANK_CHECKSUM
 from hlow.tools.export.standalone import UNSUPPORTED_PROCESSOR, Standalone
 
@@ -62,7 +62,7 @@ typedef struct {{
 """
 
 
-def header_for(standalone: Standalone, signature: Signature) -> str:
+def header_for(standalone: Standalone, signature: ProgramSignature) -> str:
     name = standalone.name
     return _TEMPLATE.format(
         name=name,

@@ -12,8 +12,8 @@ from hlow.analysis import heroes
 from hlow.buffers.thunks import Launch, Plan, Slice, Space, Thunk, sequences_in, walk
 from hlow.indexing import maps
 from hlow.ir import Computation, Node, Op
+from hlow.tools.inspection.cost_analysis import instructions_in, name_of
 from hlow.tools.inspection.steps import Leaf, leaves_of, read_by, written_by
-from hlow.tools.inspection.work import instructions_in, name_of
 
 
 class Unfused(NamedTuple):

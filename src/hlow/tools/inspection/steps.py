@@ -29,7 +29,7 @@ from hlow.buffers.thunks import (
 )
 from hlow.errors import Source, Span
 from hlow.ir import Node, Op
-from hlow.tools.inspection import work
+from hlow.tools.inspection import cost_analysis
 
 _PLUMBING = (Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.BROADCAST, Op.RESHAPE)
 _WIDEST_EXCERPT = 200
@@ -38,7 +38,7 @@ Leaf = Launch | Call | Copy | Fill
 
 
 @dataclass
-class Step:
+class PlanStep:
     number: int
     kind: str  # kernel, copy, fill or call
     emitter: str
@@ -69,12 +69,12 @@ def read_by(thunk: Thunk) -> list[Slice]:
     return [] if isinstance(thunk, Fill) else slices_of(thunk)[:1]
 
 
-def describe(plan: Plan, emitted: Mapping[Thunk, Emitted]) -> list[Step]:
-    steps, writers, shapes = list[Step](), dict[Slice, int](), _shapes_of(plan)
+def describe(plan: Plan, emitted: Mapping[Thunk, Emitted]) -> list[PlanStep]:
+    steps, writers, shapes = list[PlanStep](), dict[Slice, int](), _shapes_of(plan)
     for number, (thunk, within) in enumerate(_placed(plan.thunks, [], count(1))):
-        nbytes = work.bytes_of(thunk) if isinstance(thunk, Launch) else sum(x.nbytes for x in slices_of(thunk))
+        nbytes = cost_analysis.bytes_of(thunk) if isinstance(thunk, Launch) else sum(x.nbytes for x in slices_of(thunk))
         kind = "kernel" if isinstance(thunk, Launch) else type(thunk).__name__.lower()
-        step = Step(number, kind, emitter_of(thunk, emitted), within, nbytes)
+        step = PlanStep(number, kind, emitter_of(thunk, emitted), within, nbytes)
         step.after = sorted({writers[each] for each in read_by(thunk) if each in writers})
         if isinstance(thunk, Launch | Call):
             _add_instructions(step, thunk)
@@ -89,17 +89,17 @@ def describe(plan: Plan, emitted: Mapping[Thunk, Emitted]) -> list[Step]:
 
 def instructions_of(thunk: Leaf) -> list[Node]:
     if isinstance(thunk, Launch):
-        nodes = work.instructions_in(thunk.node.attrs["calls"])
+        nodes = cost_analysis.instructions_in(thunk.node.attrs["calls"])
         return [x for x in nodes if x.op not in _PLUMBING] or list(thunk.node.attrs["calls"].results)
     return [thunk.node] if isinstance(thunk, Call) else []
 
 
-def _add_instructions(step: Step, thunk: Launch | Call) -> None:
+def _add_instructions(step: PlanStep, thunk: Launch | Call) -> None:
     nodes = instructions_of(thunk)
     origins = [x.origin for x in nodes if x.origin]
-    step.ops = list(dict.fromkeys(map(work.name_of, sorted(nodes, key=_weight, reverse=True))))
+    step.ops = list(dict.fromkeys(map(cost_analysis.name_of, sorted(nodes, key=_weight, reverse=True))))
     step.inputs, step.outputs = [str(x.type) for x in thunk.node.operands], list(map(str, thunk.node.type.leaves()))
-    step.flops = work.flops_of(thunk.node.attrs["calls"]) if isinstance(thunk, Launch) else 0
+    step.flops = cost_analysis.flops_of(thunk.node.attrs["calls"]) if isinstance(thunk, Launch) else 0
     step.lines = sorted({line_of(x.span) for x in origins if x.span})
     step.sources = [
         f"{file}:{line}" for file, line in sorted({(x.source_file, x.source_line) for x in origins}) if file
@@ -108,7 +108,7 @@ def _add_instructions(step: Step, thunk: Launch | Call) -> None:
 
 def _weight(node: Node) -> tuple[bool, float]:
     """The ops that say most about a kernel are named first."""
-    return is_hero(node), work.flops_at(node) * max(node.op.row.cost, 1)
+    return is_hero(node), cost_analysis.flops_at(node) * max(node.op.row.cost, 1)
 
 
 def emitter_of(thunk: Leaf, emitted: Mapping[Thunk, Emitted]) -> str:

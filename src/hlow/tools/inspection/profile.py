@@ -22,11 +22,11 @@ from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.processors import host_target
 from hlow.llvm.values import Value
-from hlow.tools.inspection import page
-from hlow.tools.inspection.explanation import Explanation, origin_of
-from hlow.tools.inspection.limits import measure_limits, quickest, timed
+from hlow.tools.inspection import html_report
+from hlow.tools.inspection.explain import Explanation, origin_of
+from hlow.tools.inspection.formatting import duration, few, printable, table
+from hlow.tools.inspection.roofline import measure_roofline, quickest, timed
 from hlow.tools.inspection.steps import leaves_of
-from hlow.tools.inspection.tables import duration, few, printable, table
 
 _MOST_EVENTS = 100_000  # in a trace; the totals count every one
 
@@ -48,7 +48,7 @@ class Profile:
 
     def __init__(self, explanation: Explanation, seconds: float, totals: Array, events: Array) -> None:
         self.explanation, self.seconds, self._events = explanation, seconds, events
-        self.limits = measure_limits(explanation.options)
+        self.limits = measure_roofline(explanation.options)
         self.timings = []
         for step, (runs, nanoseconds) in zip(explanation.steps, totals.tolist()):
             rate = runs * 1e9 / nanoseconds if nanoseconds > 0 else 0
@@ -60,7 +60,7 @@ class Profile:
         return data | {"steps": steps, "seconds": self.seconds, "limits": self.limits._asdict()}
 
     def html(self) -> str:
-        return page.render(self.data(), self.explanation.code)
+        return html_report.render(self.data(), self.explanation.code)
 
     def trace(self) -> dict[str, Any]:
         """One call, in the JSON form that Perfetto opens."""

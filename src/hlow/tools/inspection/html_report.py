@@ -27,7 +27,7 @@ def render(data: dict[str, Any], code: Code) -> str:
     ]
     functions = {found[1]: found[0] for found in _FUNCTION.finditer(code.text)}
     text = json.dumps(data | {"details": details, "functions": functions}).replace("<", "\\u003c")
-    return resources.files(__package__).joinpath("page.html").read_text("utf-8").replace("{{data}}", text)
+    return resources.files(__package__).joinpath("html_report.html").read_text("utf-8").replace("{{data}}", text)
 
 
 def _source_of(thunk: Leaf) -> str:

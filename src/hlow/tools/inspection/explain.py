@@ -20,13 +20,13 @@ from hlow.options import Options
 from hlow.runtime.collectives.replicas import Replicas
 from hlow.runtime.host import Host
 from hlow.system.compiling import compiling
-from hlow.tools.inspection import page
-from hlow.tools.inspection.limits import measure_limits
-from hlow.tools.inspection.listing import plan_text
-from hlow.tools.inspection.memory import memory_of
+from hlow.tools.inspection import html_report
+from hlow.tools.inspection.formatting import amount, few, printable, ranges, table
+from hlow.tools.inspection.memory_usage import memory_of
+from hlow.tools.inspection.plan_printer import plan_text
 from hlow.tools.inspection.reasons import unfused_in
-from hlow.tools.inspection.steps import Step, describe
-from hlow.tools.inspection.tables import amount, few, printable, ranges, table
+from hlow.tools.inspection.roofline import measure_roofline
+from hlow.tools.inspection.steps import PlanStep, describe
 
 _STAGES = ("hlo", "plan", "llvm", "asm", "ptx")
 _MOST_LIVE = 12  # in the text; the data has all
@@ -67,8 +67,8 @@ class Explanation:
     def html(self) -> str:
         """A page that needs no other file."""
         is_here = self.code.target == host_target(self.options.cpu)
-        limits = {"limits": measure_limits(self.options)._asdict()} if is_here else {}
-        return page.render(self.data() | limits, self.code)
+        limits = {"limits": measure_roofline(self.options)._asdict()} if is_here else {}
+        return html_report.render(self.data() | limits, self.code)
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
@@ -117,13 +117,13 @@ def explain_for(target: str, module: Module, options: Options, replicas: Replica
     return explain(build, lambda x: cpu_pipeline.generate(x, cpu))
 
 
-def origin_of(step: Step) -> str:
+def origin_of(step: PlanStep) -> str:
     if step.sources:
         return few([os.path.basename(source) for source in step.sources], 2)
     return f"line{'s' * (len(step.lines) > 1)} {few(ranges(step.lines), 3)}" if step.lines else ""
 
 
-def _row(step: Step) -> tuple[object, ...]:
+def _row(step: PlanStep) -> tuple[object, ...]:
     arrays = few(step.inputs, 2), few(step.outputs, 2)
     work = amount(step.bytes, "B"), amount(step.flops)
     return step.number, step.emitter, few(step.ops, 3), *arrays, *work, ", ".join(step.within), origin_of(step)

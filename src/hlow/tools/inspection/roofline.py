@@ -20,17 +20,17 @@ _MOST_RUNS = 50
 _ENOUGH_SECONDS = 0.25
 
 
-class Limits(NamedTuple):
+class Roofline(NamedTuple):
     bytes_per_second: float  # to and from main memory
     flops_per_second: float  # in f32
 
 
-def measure_limits(options: Options) -> Limits:
+def measure_roofline(options: Options) -> Roofline:
     return _measured(Options(threads=options.threads, cpu=options.cpu, cache=options.cache))
 
 
 @functools.cache
-def _measured(options: Options) -> Limits:
+def _measured(options: Options) -> Roofline:
     def seconds(shape: Shape, function: Callable[[Node], Node]) -> float:
         entry = build.trace("limit", [shape], lambda x: [function(x)])
         run = Build(Input.of(Module("limit", entry)), options, Host("cpu")).load().run
@@ -41,7 +41,7 @@ def _measured(options: Options) -> Limits:
         return make(Op.DOT, x, x, shape=x.shape, lhs_contracting_dims=(1,), rhs_contracting_dims=(0,))
 
     bandwidth = 2 * _STREAMED.nbytes / seconds(_STREAMED, lambda x: x + 1)
-    return Limits(bandwidth, max(2 * shape.dims[0] ** 3 / seconds(shape, square) for shape in _SQUARES))
+    return Roofline(bandwidth, max(2 * shape.dims[0] ** 3 / seconds(shape, square) for shape in _SQUARES))
 
 
 def quickest(call: Callable[[], float]) -> float:
