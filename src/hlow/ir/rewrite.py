@@ -1,14 +1,20 @@
-"""The driver that applies rules to a graph until none fires, merging common subexpressions as it goes."""
+"""Changing a graph: `rewrite` applies rules to a fixed point, with CSE, and `rebuild` visits each node once.
+
+Neither needs a pass for dead code elimination (DCE), since a `Computation` holds only what its root and effects need.
+In XLA: HloCSE and HloDCE.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from hlow.ir.graph import Computation, Node
+from hlow.ir.graph import Computation, Node, post_order
 from hlow.ir.ops import Op
 
 Rule = Callable[[Node], Node | None]
+
+CONTROL_FLOW = frozenset({Op.LOOP, Op.SWITCH, Op.SCAN, Op.MAP})  # expanders turn the last two into loops
 
 
 class Rules:
@@ -43,6 +49,45 @@ def map_callees(node: Node, transform: Callable[[Computation], Computation]) -> 
         elif (callee := transform(old)) is not old:
             changed[name] = callee
     return node.with_attrs(**changed) if changed else node
+
+
+class Rebuilder(dict[Node, Node]):
+    """What each node of a computation has become. For a pass that `rebuild` does not suit, which fills it in itself."""
+
+    def __init__(self, old: Computation) -> None:
+        self.old = old
+
+    def on_new_operands(self, node: Node) -> Node:
+        """The node itself if none has changed. An element of a tuple instruction is taken straight from it."""
+        operands = tuple([self[x] for x in node.operands])
+        if node.op is Op.GET_TUPLE_ELEMENT and operands[0].op is Op.TUPLE:
+            index: int = node.attrs["index"]
+            return operands[0].operands[index]
+        return node if operands == node.operands else node.with_operands(operands)
+
+    def finish(self, keep: Iterable[Node] | None = None) -> Computation:
+        """The old computation itself if nothing has changed. `keep` is for a pass that adds or moves side effects."""
+        old = self.old
+        effects = [self[x] for x in old.effects] if keep is None else [x for x in post_order(keep) if x.has_effects]
+        if self[old.root] is old.root and effects == old.effects:
+            return old
+        return Computation(old.name, old.parameters, self[old.root], effects)
+
+
+def rebuild(computation: Computation, change: Callable[[Node, Node], Node], into: Collection[Op] = ()) -> Computation:
+    """Replace each node by `change(old, node)`, where `node` is `old` on its new operands; also in callees of `into`.
+
+    Unlike a rule, `change` may ask about the users of `old`, and may return a graph that holds `node`.
+    """
+    new = Rebuilder(computation)
+    for old in computation.nodes:
+        node = new.on_new_operands(old)
+        if old.op in into:
+            node = map_callees(node, lambda callee: rebuild(callee, change, into))
+        changed = new[old] = change(old, node)
+        if changed is not node:
+            changed.origin = changed.origin or old.origin
+    return new.finish()
 
 
 def rewrite(computation: Computation, rules: Rules, *, nested: bool = True) -> Computation:
@@ -91,8 +136,8 @@ class _Rewriter:
             node = old if operands == old.operands else old.with_operands(operands)
             if node.op.callee_attrs and self.nested:
                 node = map_callees(node, self.computation)
-            key = _key_of(node)
-            if (final := unique.get(key)) is not None:
+            key = _cse_key(node)
+            if (final := unique.get(key)) is not None:  # common subexpression elimination (CSE)
                 settled[old] = final
             elif (new := self.first_replacement(node)) is not None:
                 replaced[old] = key, new
@@ -111,7 +156,7 @@ class _Rewriter:
         return None
 
 
-def _key_of(node: Node) -> Any:
+def _cse_key(node: Node) -> Any:
     """Equal for nodes that make the same value. A type is slow to hash, so it is left out where the rest settles it."""
     if node.has_effects:
         return node

@@ -8,7 +8,7 @@ a barrier takes must be stored, so one that can save no memory is dropped.
 from __future__ import annotations
 
 from hlow.ir import Computation, Node, Op, build
-from hlow.ir.rewrite import Rules
+from hlow.ir.rewrite import Rules, rebuild
 
 _LEAST_SAVED = 1 << 14  # bytes, in one of the values that follow a barrier
 
@@ -31,24 +31,19 @@ def drop_idle_barriers(computation: Computation) -> Computation:
     """
     users, largest = computation.users, _largest_ahead(computation)
     after_one: set[Node] = set()  # the kept barriers, and all that follows them
-    new: dict[Node, Node] = {}
-    for node in computation.nodes:
-        operands = [new[x] for x in node.operands]
-        if not after_one.isdisjoint(node.operands):
-            after_one.add(node)
-        if node.op is Op.OPT_BARRIER:
-            arrays = [x for x in node.operands[0].operands if not _is_generated(x)]
-            is_read_twice = any(y not in (node.operands[0], computation.root) for x in arrays for y in users[x])
-            if largest[node] < _LEAST_SAVED or not (is_read_twice or node in after_one):
-                new[node] = operands[0]
-                continue
-            after_one.add(node)
-        if node.op is Op.GET_TUPLE_ELEMENT:
-            new[node] = build.element(operands[0], node.attrs["index"])
-        else:
-            new[node] = node.with_operands(operands) if operands else node
-    effects = [new[x] for x in computation.effects]
-    return Computation(computation.name, computation.parameters, new[computation.root], effects)
+
+    def drop_if_idle(old: Node, node: Node) -> Node:
+        if not after_one.isdisjoint(old.operands):
+            after_one.add(old)
+        if old.op is Op.OPT_BARRIER:
+            arrays = [x for x in old.operands[0].operands if not _is_generated(x)]
+            is_read_twice = any(y not in (old.operands[0], computation.root) for x in arrays for y in users[x])
+            if largest[old] < _LEAST_SAVED or not (is_read_twice or old in after_one):
+                return node.operands[0]
+            after_one.add(old)
+        return node
+
+    return rebuild(computation, drop_if_idle)
 
 
 def _largest_ahead(computation: Computation) -> dict[Node, int]:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from hlow.indexing.maps import REDUCTIONS
 from hlow.ir import Computation, DType, Node, Op, make
-from hlow.ir.rewrite import map_callees
+from hlow.ir.rewrite import CONTROL_FLOW, map_callees, rebuild
 
 _SUMS = frozenset({Op.ADD, Op.SUBTRACT})
-_CONTROL_FLOW = frozenset({Op.LOOP, Op.SWITCH})
 
 
 def contract_to_fma(computation: Computation) -> Computation:
@@ -20,25 +19,19 @@ def contract_to_fma(computation: Computation) -> Computation:
         s = f32[8] fma(x, y, z)
     """
     products = {x for x in computation.nodes if x.op is Op.MULTIPLY and x.dtype in (DType.F32, DType.F64)}
-    if not products and not any(x.op in _CONTROL_FLOW for x in computation.nodes):
+    if not products and not any(x.op in CONTROL_FLOW for x in computation.nodes):
         return computation
     shared = {x for x in products if len(computation.users[x]) > 1}
     joining = products - shared
-    new: dict[Node, Node] = {}
-    for old in computation.nodes:
-        operands = tuple([new[x] for x in old.operands])
-        if old.op in REDUCTIONS:
-            operands = tuple([_hidden(new[x]) if x in shared else new[x] for x in old.operands])
-        node = old if operands == old.operands else old.with_operands(operands)
+
+    def contract(old: Node, node: Node) -> Node:
         if old.op in _SUMS and not joining.isdisjoint(old.operands):
-            node = _contracted(node, is_product_first=old.operands[0] in joining)
-        elif old.op in _CONTROL_FLOW:
-            node = map_callees(node, contract_to_fma)
-        new[old] = node
-    if all(new[x] is x for x in (computation.root, *computation.effects)):
-        return computation
-    effects = [new[x] for x in computation.effects]
-    return Computation(computation.name, computation.parameters, new[computation.root], effects)
+            return _contracted(node, is_product_first=old.operands[0] in joining)
+        if old.op in REDUCTIONS and not shared.isdisjoint(old.operands):
+            return node.with_operands(_hidden(y) if x in shared else y for x, y in zip(old.operands, node.operands))
+        return map_callees(node, contract_to_fma) if old.op in CONTROL_FLOW else node
+
+    return rebuild(computation, contract)
 
 
 def _contracted(total: Node, *, is_product_first: bool) -> Node:

@@ -20,6 +20,7 @@ from hlow.indexing import maps
 from hlow.ir import Computation, DType, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.attributes import Config
 from hlow.ir.host_calls import request_for
+from hlow.ir.rewrite import Rebuilder
 
 TRAP_TARGET = "hlow.trap_nans"  # the host reports it
 _COUNTER = Shape(DType.S64)
@@ -35,7 +36,8 @@ def trap_nans(entry: Computation) -> Computation:
 def _checked(old: Computation, depth: int, *, is_body: bool = False) -> Computation:
     """With `depth` counters ahead of its parameters, the innermost loop's last. A body returns them too."""
     counters = [build.parameter(i, _COUNTER) for i in range(depth)]
-    new = {x: build.parameter(depth + i, x.type, x.origin) for i, x in enumerate(old.parameters)}
+    new = Rebuilder(old)
+    new.update({x: build.parameter(depth + i, x.type, x.origin) for i, x in enumerate(old.parameters)})
     parameters, effects = [*counters, *new.values()], []
     for node in old.nodes:
         if node.op is Op.PARAMETER:
@@ -51,11 +53,10 @@ def _checked(old: Computation, depth: int, *, is_body: bool = False) -> Computat
                 Op.SWITCH, operands[0], *counters, *operands[1:], branch_computations=branches, origin=node.origin
             )
             effects.append(new[node])
-        elif node.op is Op.GET_TUPLE_ELEMENT:
-            new[node] = build.element(operands[0], node.attrs["index"])
         else:
-            new[node] = node.with_operands(operands)
-            effects += [new[node], *_checks(new[node], counters)]
+            new[node] = new.on_new_operands(node)
+            if node.op not in _MAKE_NONE:
+                effects += [new[node], *_checks(new[node], counters)]
     root = build.tuple_of([*counters[:-1], counters[-1] + 1, *new[old.root].operands]) if is_body else new[old.root]
     return Computation(old.name, parameters, root, effects)
 
@@ -68,7 +69,7 @@ def _loop(node: Node, state: Sequence[Node], counters: Sequence[Node]) -> Node:
 
 def _checks(node: Node, counters: Sequence[Node]) -> list[Node]:
     """An elementwise op is judged element by element; any other is excused by a NaN anywhere in its operands."""
-    if node.op in _MAKE_NONE or not (made := _nans(build.elements(node))):
+    if not (made := _nans(build.elements(node))):
         return []
     given = _nans(node.operands)
     if not node.op.elementwise or any(x.dims != made[0].dims for x in given):

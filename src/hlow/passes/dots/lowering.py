@@ -8,7 +8,7 @@ from hlow.analysis.dot_fusion import has_short_side
 from hlow.analysis.matmuls import Convolution, Dot
 from hlow.backends.cpu.emitters.gemm.tiles import choose_tile
 from hlow.ir import Computation, Node, Op, build
-from hlow.ir.rewrite import map_callees
+from hlow.ir.rewrite import map_callees, rebuild
 from hlow.llvm.target import Target
 from hlow.options import Options
 from hlow.passes.dots import convolutions, matrices
@@ -39,27 +39,21 @@ class _Lowering:
     target: Target
     options: Options
 
-    def computation(self, old: Computation, varying: int) -> Computation:
+    def computation(self, within: Computation, varying: int) -> Computation:
         """Parameters past the first `varying` are the same from one run to the next."""
-        new: dict[Node, Node] = {}
-        changing = set(old.parameters[:varying])
-        for node in old.nodes:
-            if node.has_effects or not changing.isdisjoint(node.operands):
-                changing.add(node)
-            operands = tuple([new[x] for x in node.operands])
-            made = node if operands == node.operands else node.with_operands(operands)
-            if node.op is Op.DOT:
-                fixed = [x not in changing and node in changing for x in node.operands]
-                made = self.dot(Dot(_of_one_kind(made)), fixed, old.users[node])
-            elif node.op is Op.CONVOLUTION:
-                made = by_phases(Convolution(_of_one_kind(made)), self.convolution)
-            elif node.op.callee_attrs:
-                made = self.callees(made)
-            made.origin = made.origin or node.origin
-            new[node] = made
-        if all(new[x] is x for x in (old.root, *old.effects)):
-            return old
-        return Computation(old.name, old.parameters, new[old.root], [new[x] for x in old.effects])
+        changing = set(within.parameters[:varying])
+
+        def lower(old: Node, node: Node) -> Node:
+            if old.has_effects or not changing.isdisjoint(old.operands):
+                changing.add(old)
+            if old.op is Op.DOT:
+                fixed = [x not in changing and old in changing for x in old.operands]
+                return self.dot(Dot(_of_one_kind(node)), fixed, within.users[old])
+            if old.op is Op.CONVOLUTION:
+                return by_phases(Convolution(_of_one_kind(node)), self.convolution)
+            return self.callees(node) if old.op.callee_attrs else node
+
+        return rebuild(within, lower)
 
     def callees(self, node: Node) -> Node:
         state = len(node.attrs["body"].results) if node.op is Op.LOOP else None

@@ -19,7 +19,7 @@ from hlow.errors import ShapeError, UnsupportedError
 from hlow.ir import Computation, Dims, DType, Node, Op, Partitioning, TupleShape, build, make
 from hlow.ir.attributes import Alias
 from hlow.ir.dtypes import F32, S32
-from hlow.ir.rewrite import map_callees
+from hlow.ir.rewrite import Rebuilder, map_callees
 from hlow.ir.slices import window_at
 from hlow.passes.sharding import primitives
 from hlow.passes.sharding.collective_scheduling import combine_all_reduces, overlap_collectives
@@ -43,16 +43,15 @@ class CollectiveLowering:
     def computation(self, old: Computation) -> Computation:
         """A normalised computation, with its collectives as side effects: every device then does them in one order."""
         old = combine_all_reduces(old, self.partitioning)
-        new: dict[Node, Node] = {x: x for x in old.parameters}
-        for node in old.nodes[len(old.parameters) :]:
-            new[node] = self._lowered(node.with_operands(new[x] for x in node.operands))
-        return overlap_collectives(Computation(old.name, old.parameters, new[old.root], new.values()))
+        new = Rebuilder(old)
+        for node in old.nodes:
+            moved = new.on_new_operands(node)
+            new[node] = moved if node.op is Op.GET_TUPLE_ELEMENT else self._lowered(moved)
+        return overlap_collectives(new.finish(new.values()))
 
     def _lowered(self, node: Node) -> Node:
         if node.op in (Op.LOOP, Op.SWITCH):
             return map_callees(node, self.computation)
-        if node.op is Op.GET_TUPLE_ELEMENT and node.operands[0].op is Op.TUPLE:
-            return build.element(node.operands[0], node.attrs["index"])
         _refuse_in_callees(node)
         if node.op is Op.REPLICA_ID:
             return primitives.device_number(node) / self.partitioning.partitions

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from itertools import accumulate
 
 from hlow.ir import Computation, Node, Op, Partitioning, build, make
+from hlow.ir.rewrite import Rebuilder
 from hlow.passes.sharding import primitives
 from hlow.passes.sharding.replica_groups import device_groups
 
@@ -17,35 +18,32 @@ _LONG_OPS = (Op.DOT, Op.RAGGED_DOT, Op.CONVOLUTION, Op.FFT, Op.SORT, Op.LIBRARY_
 _LONG_COST = 1 << 20
 
 
-class _Postponing:
+class _Postponing(Rebuilder):
     """Rebuilds a computation in order, but for some nodes, and those that need them, which wait until `catch_up`."""
 
     def __init__(self, old: Computation) -> None:
-        self.old = old
-        self.new: dict[Node, Node] = {x: x for x in old.parameters}
+        super().__init__(old)
+        self.update({x: x for x in old.parameters})
         self.order: list[Node] = []
         self.waiting: list[Node] = []
 
     def is_ready(self, node: Node) -> bool:
-        return all(x in self.new for x in node.operands)
+        return all(x in self for x in node.operands)
 
     def keep(self, node: Node) -> None:
         if self.is_ready(node):
-            self.place(node, node.with_operands(self.new[x] for x in node.operands))
+            self.place(node, self.on_new_operands(node))
         else:
             self.waiting.append(node)
 
     def place(self, old: Node, new: Node) -> None:
-        self.new[old] = new
+        self[old] = new
         self.order.append(new)
 
     def catch_up(self) -> None:
         waiting, self.waiting = self.waiting, []
         for node in waiting:
             self.keep(node)
-
-    def result(self) -> Computation:
-        return Computation(self.old.name, self.old.parameters, self.new[self.old.root], self.order)
 
 
 def combine_all_reduces(old: Computation, partitioning: Partitioning) -> Computation:
@@ -63,7 +61,7 @@ def combine_all_reduces(old: Computation, partitioning: Partitioning) -> Computa
 
     def send_batches() -> None:
         for batch in batches.values():
-            results = iter(_all_reduced_together(batch[0], [graph.new[x] for node in batch for x in node.operands]))
+            results = iter(_all_reduced_together(batch[0], [graph[x] for node in batch for x in node.operands]))
             for node in batch:
                 graph.place(node, build.tuple_unless_one([next(results) for _ in node.operands]))
         batches.clear()
@@ -77,7 +75,7 @@ def combine_all_reduces(old: Computation, partitioning: Partitioning) -> Computa
         else:
             graph.keep(node)
     send_batches()
-    return graph.result()
+    return graph.finish(graph.order)
 
 
 def _is_small(x: Node) -> bool:
@@ -125,13 +123,13 @@ def overlap_collectives(old: Computation) -> Computation:
         if node.has_effects and not graph.is_ready(node):
             finish_started()
         if node in chosen:
-            operands = [graph.new[x] for x in node.operands]
+            operands = [graph[x] for x in node.operands]
             graph.order.append(primitives.call(primitives.START, operands, [], node, chosen[node].text))
             started.append(node)
         else:
             graph.keep(node)
     finish_started()
-    return graph.result()
+    return graph.finish(graph.order)
 
 
 def _worth_overlapping(computation: Computation) -> dict[Node, primitives.Collective]:

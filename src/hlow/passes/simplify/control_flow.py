@@ -9,33 +9,30 @@ from collections.abc import Sequence
 
 from hlow.ir import Computation, DType, Node, Op, build, make
 from hlow.ir.graph import post_order
-from hlow.ir.rewrite import map_callees
+from hlow.ir.rewrite import Rebuilder, map_callees
 from hlow.passes.simplify.constants import splat_value
 from hlow.passes.simplify.licm import hoistable
 
-_CONTROL_FLOW = frozenset({Op.LOOP, Op.SWITCH})
+_SIMPLIFIED = frozenset({Op.LOOP, Op.SWITCH})
 _MOST_UNROLLED_TRIPS = 8
 _MOST_UNROLLED_NODES = 800
 
 
 def simplify_control_flow(computation: Computation) -> Computation:
     """The computation itself, if nothing changed."""
-    if _CONTROL_FLOW.isdisjoint([node.op for node in computation.nodes]):
+    if _SIMPLIFIED.isdisjoint([node.op for node in computation.nodes]):
         return computation
-    new: dict[Node, Node] = {}
+    new = Rebuilder(computation)
     effects: list[Node] = []
     for old in computation.nodes:
-        operands = tuple([new[x] for x in old.operands])
-        node = old if operands == old.operands else old.with_operands(operands)
-        if node.op in _CONTROL_FLOW:
+        node = new.on_new_operands(old)
+        if old.op in _SIMPLIFIED:
             simplified = _simplify_loop if node.op is Op.LOOP else _simplify_switch
             node = simplified(map_callees(node, simplify_control_flow), _used_results(old, computation), effects)
-        elif node.has_effects:
+        elif old.has_effects:
             effects.append(node)
         new[old] = node
-    if all(new[node] is node for node in (computation.root, *computation.effects)):
-        return computation
-    return Computation(computation.name, computation.parameters, new[computation.root], effects)
+    return new.finish(effects)
 
 
 def _used_results(node: Node, computation: Computation) -> set[int]:

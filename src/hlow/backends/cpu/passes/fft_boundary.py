@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hlow.ir import Computation, Node, Op, TupleShape, build
 from hlow.ir.library_calls import SHORT_FFT
+from hlow.ir.rewrite import rebuild
 
 
 def transform_pairs(entry: Computation) -> Computation:
@@ -17,17 +18,19 @@ def transform_pairs(entry: Computation) -> Computation:
     """
     if not any(map(_is_transform, entry.nodes)):
         return entry
-    new: dict[Node, Node] = {}
-    for old in entry.nodes:
-        operands = [new[x] for x in old.operands]
-        if _is_transform(old) and (argument := _split_argument(old)):
-            operands = [argument, operands[-1]]
+    transforms: dict[Node, Node] = {}
+
+    def interleave(old: Node, node: Node) -> Node:
+        if _is_transform(old):
+            argument = _split_argument(old)
+            transforms[old] = node.with_operands([argument, node.operands[-1]]) if argument else node
+            return transforms[old]
         if source := _joined_transform(old, entry):
-            call = Node(Op.LIBRARY_CALL, new[source].operands, source.attrs, TupleShape((old.type,)), source.origin)
-            new[old] = build.element(call, 0)
-        else:
-            new[old] = old.with_operands(operands) if operands else old
-    return Computation(entry.name, entry.parameters, new[entry.root], [new[x] for x in entry.effects])
+            call = transforms[source]
+            return build.element(Node(call.op, call.operands, call.attrs, TupleShape((old.type,)), call.origin), 0)
+        return node
+
+    return rebuild(entry, interleave)
 
 
 def _is_transform(node: Node) -> bool:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlow.backends.gpu.passes.replacing import each_replaced
 from hlow.backends.gpu.runtime.custom_calls import is_ptx
 from hlow.ir import Computation, Node, Op, Shape, TupleShape, build
 from hlow.ir.host_calls import HostServices, declared_operands
+from hlow.ir.rewrite import CONTROL_FLOW, rebuild
 from hlow.ir.shapes import inverse_permutation
 
 
@@ -20,7 +20,7 @@ def in_declared_layouts(entry: Computation, host: HostServices) -> Computation:
         request = call.attrs["request"]
         return is_ptx(request.root) or host.takes_device_memory(request)
 
-    return each_replaced(entry, sees_device_memory, _laid_out)
+    return rebuild(entry, lambda old, node: _laid_out(node) if sees_device_memory(old) else node, into=CONTROL_FLOW)
 
 
 def _laid_out(call: Node) -> Node:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
-from hlow.backends.gpu.passes.replacing import each_replaced
 from hlow.decompositions.linalg import conjugate
 from hlow.ir import Computation, Node, Op, build, make
 from hlow.ir.library_calls import as_pairs, from_pairs
+from hlow.ir.rewrite import CONTROL_FLOW, rebuild
 
 
 def suited_to_libraries(entry: Computation) -> Computation:
     """Make the operand of each inverse real transform symmetric, and restore what a batched Cholesky spoils."""
-    return each_replaced(entry, _needs_guard, _guarded)
+    return rebuild(entry, lambda old, node: _guarded(node) if _needs_guard(old) else node, into=CONTROL_FLOW)
 
 
 def _needs_guard(node: Node) -> bool:

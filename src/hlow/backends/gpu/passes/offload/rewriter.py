@@ -11,11 +11,11 @@ from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind
 from hlow.backends.gpu.passes.offload import convolutions, dots
 from hlow.backends.gpu.passes.offload.epilogues import Relaxations, extended
 from hlow.backends.gpu.passes.offload.offers import Offer
-from hlow.backends.gpu.passes.replacing import Renewed, Replacements, replaced
 from hlow.backends.gpu.tuning import LIBRARY_MIN_MULTIPLICATIONS
 from hlow.errors import DeviceError
 from hlow.ir import Computation, Node, Op
 from hlow.ir.dtypes import C64, F32
+from hlow.ir.rewrite import CONTROL_FLOW, Rebuilder, map_callees
 from hlow.options import Options
 from hlow.passes.dots.dilations import with_padding_multiplied
 from hlow.passes.dots.matrices import is_better_as_loops
@@ -41,18 +41,29 @@ class Offload:
 
     def rewrite_complex(self, computation: Computation) -> Computation:
         """Runs before complex numbers are split into parts."""
-        return replaced(computation, partial(self._replacements, is_complex=True))
+        return self._rewrite(computation, is_complex=True)
 
     def rewrite_real(self, computation: Computation) -> Computation:
         """Runs once transposes and constants have settled."""
-        return replaced(computation, partial(self._replacements, is_complex=False))
+        return self._rewrite(computation, is_complex=False)
 
-    def _replacements(self, within: Computation, *, is_complex: bool) -> Replacements:
+    def _rewrite(self, within: Computation, *, is_complex: bool) -> Computation:
+        offers, new = self._offers(within, is_complex), Rebuilder(within)
+        for old in within.nodes:
+            node = _built(offers[old], new) if old in offers else new.on_new_operands(old)
+            node.origin = node.origin or old.origin
+            if old.op in CONTROL_FLOW:
+                node = map_callees(node, partial(self._rewrite, is_complex=is_complex))
+            new[old] = node
+        return new.finish()
+
+    def _offers(self, within: Computation, is_complex: bool) -> dict[Node, Offer]:
+        """The accepted offers, each under the last instruction that it covers."""
         found, taken = {}, set[Node]()
         for node in within.nodes if self.options.dot_strategy in ("auto", "blas") else ():
             is_matmul = node.op in (Op.DOT, Op.CONVOLUTION) and node.dtype.is_complex == is_complex
             if is_matmul and (offer := self._accepted(node, within, taken)):
-                found[offer.covered[-1]] = partial(_built, offer)
+                found[offer.covered[-1]] = offer
                 taken.update(offer.covered)
         return found
 
@@ -89,9 +100,9 @@ class Offload:
         return "highest" not in asked and node.attrs.get("algorithm", "") in ("", "dot_tf32_tf32_f32")
 
 
-def _built(offer: Offer, renewed: Renewed) -> Node:
-    result, matmul = offer.built(renewed), offer.covered[0]
+def _built(offer: Offer, new: Rebuilder) -> Node:
+    result, matmul = offer.built(new.__getitem__), offer.covered[0]
     if offer.description.kind is not ProblemKind.INPUT_GRADIENT:
         return result
     # A gradient is defined by the elements alone, so the library need not multiply the padding.
-    return with_padding_multiplied(Convolution(matmul.with_operands([*map(renewed, matmul.operands)])), result)
+    return with_padding_multiplied(Convolution(new.on_new_operands(matmul)), result)
