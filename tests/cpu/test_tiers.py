@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -83,3 +84,12 @@ def test_a_function_that_would_take_much_stack_is_optimised(count, is_cold):
     )
     text = driver.plan_for_cpu(normalised(f"x0 = f32[64] parameter(0) {powers} {rest}"), Options(), frozenset())[1].text
     assert (COLD in max(text.split("\ndefine"), key=len)) == is_cold
+
+
+@pytest.mark.parametrize("count", [5, 7])
+@pytest.mark.parametrize("step", [lambda x: x.astype(np.float32), lambda x: lax.div(x, np.int64(7))])
+def test_cold_code_takes_each_lane_of_an_odd_load_twice(step, count):
+    x = np.arange(2 * count).reshape(2, count) * 5
+    with jax.enable_x64():
+        module = hlow.lower(lambda x: lax.pad(y := step(x), np.zeros((), y.dtype), [(0, 0, 0), (1, 0, 1)]), x)
+    check_on_cpu(module, [x])

@@ -72,7 +72,11 @@ class Buffer:
             # An odd number of lanes is loaded in many small pieces; here the last register overlaps its neighbour.
             ((first, count),) = runs
             runs = [(first + min(i, count - register), register) for i in range(0, count, register)]
-        loaded = shuffles.join([self._load_run(uniform + start, count) for start, count in runs])
+        parts = [self._load_run(uniform + start, count) for start, count in runs]
+        if len(set(offsets.tolist())) < len(offsets):
+            # At level 0, LLVM 22 aborts if an op that it does lane by lane takes one lane of an odd load twice.
+            parts = [x.frozen() if x.lanes & (x.lanes - 1) else x for x in parts]
+        loaded = shuffles.join(parts)
         covered = [place for start, count in runs for place in range(start, start + count)]
         lane_at = {place: lane for lane, place in enumerate(covered)}
         return shuffles.shuffle(loaded, None, [lane_at[place] for place in offsets.tolist()])

@@ -144,6 +144,10 @@ class Value:
             return Value(self.scope, dtype, lanes, self.name)
         return self.kernel.pure(dtype, lanes, f"bitcast {self} to {type_text(dtype, lanes)}", self)
 
+    def frozen(self) -> Value:
+        """The same value, with how it was made hidden from LLVM."""
+        return self.kernel.pure(self.dtype, self.lanes, f"freeze {self}", self)
+
     def spread(self, lanes: int) -> Value:
         """A scalar in every one of `lanes`; a vector as it is."""
         if self.lanes == lanes:
