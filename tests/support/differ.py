@@ -59,13 +59,26 @@ class Case(NamedTuple):
     options: dict
 
 
+def _traceable_function(choices):
+    """JAX itself fails to differentiate one function in some thousands."""
+    for is_last in (False, True):
+        function, arguments = random_function(choices)
+        jitted = jax.jit(function, keep_unused=True)
+        try:
+            jitted.trace(*arguments)
+            break
+        except TypeError:
+            if is_last:
+                raise
+    return jitted, arguments
+
+
 def case_of(seed):
     choices = random.Random(seed)
     device = "cuda-sim" if choices.random() < _SIMULATED else "cpu"
     options = {name: choices.choice(values) for name, (share, values) in OPTIONS.items() if choices.random() < share}
-    function, arguments = random_function(choices)
     with jax.enable_x64():
-        jitted = jax.jit(function, keep_unused=True)
+        jitted, arguments = _traceable_function(choices)
         program = Program(hlow.lower(jitted, *arguments), arguments)
         return Case(jitted.trace(*arguments).jaxpr, program, device, options)
 
@@ -86,11 +99,15 @@ def compiled(module, device, **options):
 def failure_of(program, device, options, timed=False):
     """What kind of failure this is, and its details; or None."""
     module, arguments = program
-    entry, _ = driver.prepare(module, Options(**options))
+    entry, _ = driver.prepare(module)
     donated = [i for i, x in enumerate(arguments) if x.size % 3 == 1]  # by a rule that shrinking leaves alone
     start = time.process_time()
     run, lines = compiled(module, device, donate=donated, **options)
-    seconds, size, given = time.process_time() - start, size_of(entry), [x.copy() for x in arguments]
+    seconds, size, given = (
+        time.process_time() - start,
+        size_of(driver.prepare(module, Options(**options))[0]),
+        [x.copy() for x in arguments],
+    )
 
     got = leeway.results_or_trap(run, *given)
     if any(x.tobytes() != arguments[i].tobytes() for i, x in enumerate(given) if i not in donated):

@@ -14,7 +14,9 @@ from hlow.host import Host, flatten
 from hlow.index import maps
 from hlow.interpreter import evaluator
 from hlow.ir import DType, Op, Shape
+from hlow.passes.dots.products import Product
 from hlow.passes.reducers import monoid_ops
+from hlow.passes.trap_nans import trap_nans
 
 _MOST_RUNS = 40
 _MARGIN = 3  # times the most that an element moved, since no sample has every error at its worst
@@ -157,7 +159,8 @@ class _Erring(evaluator._Evaluator):
         is_wild = ~(size < float(info.max) / 2)
         if node.dtype.is_complex:
             is_wild |= ~np.isfinite(result)
-        error = _ULPS * float(inner.eps) * size + float(info.eps) * abs(_wide(result)) + self.underflow(info)
+        error = _ULPS * float(inner.eps) * size + float(info.eps) * abs(_wide(result))
+        error += self.underflow(info) * (Product.of(node).depth if node.op in _PRODUCTS else 1)
         if node.op is Op.SCATTER:  # it rounds after each update, in any order
             error += float(info.eps) * size
         is_exact = _are_whole(terms) & (size <= 1 / float(info.eps))
@@ -169,6 +172,9 @@ class _Erring(evaluator._Evaluator):
         parts, largest = _parts(x), float(dtype.finfo.max)
         error, is_wild = (np.asarray(y)[..., None] if x.dtype.kind == "c" else y for y in (error, is_wild))
         changed = _wide(parts) + np.where(self.coins(parts.shape), error, -error)
+        if self.number % 4 == 3:  # towards a round number, which a test of equality may be looking for
+            step = np.exp2(np.ceil(np.log2(error)))
+            changed = np.where(self.rng.random(parts.shape) < 0.8, np.round(_wide(parts) / step) * step, changed)
         changed = np.where(np.isfinite(_wide(parts)) & (error > 0), changed, _wide(parts))
         if np.any(is_wild):
             wild = self.rng.choice([np.nan, np.inf, -np.inf, largest, -largest, 0, 1], parts.shape)
@@ -191,6 +197,7 @@ def results_or_trap(run, *arguments):
 def excess(got, wanted, entry, arguments, flushes=False, tf32=False):
     """How `got` differs from `wanted` by more than the numerics allow, or None. `entry` is the program, normalised."""
     if got is None or wanted is None:
+        entry = trap_nans(entry)
         runs = (results_or_trap(_Erring(entry, i, flushes, tf32).run, entry, *arguments) for i in range(_MOST_RUNS))
         is_possible = got is wanted or any((run is None) == (got is None) for run in runs)
         return None if is_possible else f"only the {'device' if got is None else 'interpreter'} trapped a NaN"
@@ -202,7 +209,7 @@ def excess(got, wanted, entry, arguments, flushes=False, tf32=False):
             return None
         # Moves are measured within the normalised program, so that a fault in normalising excuses nothing.
         centre = centre or results_or_trap(evaluator._Evaluator(Host(), None).run, entry, *arguments)
-        for i, sample in enumerate(results_or_trap(_Erring(entry, number, flushes, tf32).run, entry, *arguments) or ()):
+        for i, sample in enumerate(results_or_trap(_Erring(entry, number, flushes, tf32).run, entry, *arguments)):
             is_near = _distance(got[i], wanted[i]) <= _MARGIN * _distance(sample, centre[i])
             wrong[i] = wrong[i] & ~(differs(sample, centre[i]) & is_near)
     for i, mask in enumerate(wrong):
