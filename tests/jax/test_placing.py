@@ -221,6 +221,13 @@ def test_clearing_its_cache_traces_it_again():
     assert len(traces) == 2
 
 
+def test_an_escaped_tracer_gets_jaxs_error():
+    escaped = []
+    hlow.jit(escaped.append)(X)
+    with pytest.raises(jax.errors.UnexpectedTracerError):
+        hlow.jit(halve)(*escaped)
+
+
 def test_it_can_be_exported():
     assert jax.export.export(hlow.jit(halve))(X).call(X).tolist() == [0.5, 1]
 

@@ -104,8 +104,8 @@ def _devices_of(x: Any) -> Any:
     """Where an array is, which is nowhere yet for a tracer; or None if it is not to be copied."""
     if type(x) is ArrayImpl:
         return x._sharding._device_assignment
-    if isinstance(x, core.Tracer):
-        return () if isinstance(x, jax.Array) else None
+    if isinstance(x, core.Tracer):  # with `jit` enabled, one that gets here has escaped, and JAX will say so
+        return () if config.disable_jit.value and isinstance(x, jax.Array) else None
     is_key = hasattr(x, "_base_array") and not config.debug_key_reuse.value  # a copy would hide that it has been used
     return _devices_of(x._base_array) if is_key else None
 
