@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hlow.analysis.dynamic_shapes import has_dynamic_shapes
 from hlow.backends.backend import Compiled, Runner
 from hlow.errors import ArgumentError
 from hlow.ir import Module, Partitioning, Shape
 from hlow.ir.cached import cached
 from hlow.options import Options
-from hlow.passes.dynamic_shapes import DynamicSignature, has_dynamic_shapes
+from hlow.passes.dynamic_shapes.signature import DynamicSignature
 from hlow.runtime.cache import interfaces, keys
 from hlow.runtime.devices import backend_of
 from hlow.runtime.host import Host

@@ -71,8 +71,8 @@ def test_hlow_s_own_ops_print_and_parse():
     x = build.parameter(0, Shape(DType.F32))
     (y,) = build.loop([x], lambda y, x: y < 9, lambda y, x: [make(Op.FMA, y, x, x)], [x])
     assert parse(str(returning(y, x))).entry == returning(y, x).entry
-    module = returning(make(Op.LIBRARY_CALL, y, shape=y.type, name="lu", options=("a", "b"), sizes=(2,)), x)
-    with pytest.raises(UnsupportedError, match=r"(?s)routine is not supported.* name=lu, options=\{a,b\}, sizes=\{2\}"):
+    module = returning(make(Op.LIBRARY_CALL, y, shape=y.type, name="lu", options=("a", "b"), n=2), x)
+    with pytest.raises(UnsupportedError, match=r"(?s)routine is not supported.* name=lu, options=\{a,b\}, n=2"):
         parse(str(module))
 
 

@@ -6,12 +6,12 @@ from support.products import einsum, operands_for, random_convolution, shapes_fo
 import hlow
 from hlow.analysis.dot_fusion import fused_operands, pipeline_rows
 from hlow.analysis.matmuls import Convolution
+from hlow.backends.cpu.passes.dots import lower_dots
 from hlow.interpreter import evaluate
 from hlow.ir import Module, Op, Shape, build
 from hlow.ir.dtypes import F32
 from hlow.llvm.target import describe_cpu
 from hlow.options import DOT_STRATEGIES, Options
-from hlow.passes.dots.lowering import lower_dots
 
 TARGET = describe_cpu("x86_64-unknown-linux-gnu", "haswell", frozenset({"avx2", "fma"}))
 
@@ -27,16 +27,16 @@ def dots_after_lowering(shapes, function):
     ("spec", "size", "dots"),
     [("mk,k", 40, 0), ("k,kn", 40, 0), ("m,n", 40, 0), ("bmk,bkn", 6, 0), ("bmk,bkn", 12, 1), ("mk,kn", 40, 1)],
 )
-def test_only_thin_and_tiny_products_become_loops(spec, size, dots):
+def test_only_thin_and_tiny_dots_become_reductions(spec, size, dots):
     shapes = shapes_for(spec, F32, b=9, m=size, k=size, n=size)
     assert len(dots_after_lowering(shapes, lambda x, y: einsum(spec, x, y))) == dots
 
 
 def test_transposes_of_operands_fold():
-    def product(x, y):
+    def matmul(x, y):
         return einsum("mk,kn", build.transpose(x, [1, 0]), build.transpose(y, [1, 0]))
 
-    (dot,) = dots_after_lowering(shapes_for("km,nk", F32, m=11, k=13, n=17), product)
+    (dot,) = dots_after_lowering(shapes_for("km,nk", F32, m=11, k=13, n=17), matmul)
     assert [x.op for x in dot.operands] == [Op.PARAMETER] * 2
 
 

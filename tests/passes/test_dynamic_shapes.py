@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import hlow
+from hlow.analysis.dynamic_shapes import has_dynamic_shapes
 from hlow.errors import ArgumentError, ExecutionError, ShapeError, UnsupportedError
 from hlow.interpreter import evaluate
 from hlow.ir import Module, Op, Shape, TupleShape, build, make
 from hlow.ir.attributes import ConvAxes, WindowAxis
 from hlow.ir.dtypes import C64, F32, S32, U8
-from hlow.passes.dynamic_shapes import has_dynamic_shapes, remove_dynamic_shapes
+from hlow.passes.dynamic_shapes.padder import remove_dynamic_shapes
 
 BOUNDS = (4, 6)
 DYNAMIC = Shape(F32, BOUNDS, dynamic=(0, 1))

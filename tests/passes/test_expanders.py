@@ -123,7 +123,7 @@ BATCHED = {"lhs_batch_dims": (0,), "rhs_batch_dims": (0,)}
 
 
 @pytest.mark.parametrize(
-    ("left", "right", "sizes", "result", "summed", "ragged", "more"),
+    ("left", "right", "sizes", "result", "contracting", "ragged", "more"),
     [
         ((11, 5), (3, 5, 7), [4, 0, 5], (11, 7), (1, 1), 0, {"rhs_group_dims": (0,)}),
         ((5, 150), (5, 4, 2), [70, 3, 40, 99], (150, 2), (0, 0), 1, {"rhs_group_dims": (1,)}),
@@ -135,8 +135,12 @@ BATCHED = {"lhs_batch_dims": (0,), "rhs_batch_dims": (0,)}
         ((0, 5), (2, 5, 3), [0, 0], (0, 3), (1, 1), 0, {"rhs_group_dims": (0,)}),
     ],
 )
-def test_ragged_dot(left, right, sizes, result, summed, ragged, more):
-    axes = {"lhs_contracting_dims": summed[:1], "rhs_contracting_dims": summed[1:], "lhs_ragged_dims": (ragged,)} | more
+def test_ragged_dot(left, right, sizes, result, contracting, ragged, more):
+    axes = {
+        "lhs_contracting_dims": contracting[:1],
+        "rhs_contracting_dims": contracting[1:],
+        "lhs_ragged_dims": (ragged,),
+    } | more
     x, y = np.round(normal(*left)), np.round(normal(*right))
     y.flat[0] = np.nan  # which only its own group may see
     check_lowering(lambda *xs: make(Op.RAGGED_DOT, *xs, shape=Shape(F32, result), **axes), x, y, np.int64(sizes))

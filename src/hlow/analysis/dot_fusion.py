@@ -37,7 +37,7 @@ def pipeline_rows(node: Node) -> int:
     if node.op is not Op.DOT:
         return 0
     dot = Dot(node)
-    in_place = dot.lhs.is_summed_last and minor_axis(dot.rhs.node.dims) in dot.rhs.free
+    in_place = dot.lhs.is_contracting_last and minor_axis(dot.rhs.node.dims) in dot.rhs.free
     return dot.batches * dot.rows if in_place and has_short_side(dot) else 0
 
 

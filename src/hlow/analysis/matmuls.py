@@ -1,6 +1,6 @@
 """Dots and convolutions, both seen as batched matmuls: [batch, M, K] by [batch, K, N].
 
-`rows` is M, `columns` is N and `depth` is K. A *step* is an index along K, the contracting (summed) axes.
+`rows` is M, `columns` is N and `depth` is K, which stands for all the contracting dimensions.
 """
 
 from __future__ import annotations
@@ -15,6 +15,9 @@ from hlow.ir.attributes import ConvAxes
 from hlow.ir.dtypes import F32, F64, S32, S64
 from hlow.ir.shapes import other_axes
 
+_TINY_DOT = 1000  # multiplications; under this, setting up tiles costs more than they save
+LONG_CONTRACTION = 64  # elements of K; enough to repay adding up a vector's lanes, or transposing the result
+
 
 def accumulator_of(node: Node) -> DType:
     """The type that a matmul is summed in. Integers wrap, so their signs do not matter; pred counts its trues."""
@@ -24,7 +27,7 @@ def accumulator_of(node: Node) -> DType:
 
 
 class MatMul:
-    """`result[batch, row, column]` is the sum over `step` of `left[batch, row, step] * right[batch, column, step]`.
+    """`result[batch, row, column]` is the sum over `k` of `left[batch, row, k] * right[batch, column, k]`.
 
     Each of the four indices is flat, and stands for any number of the instruction's axes.
     """
@@ -44,57 +47,79 @@ class MatMul:
     def of(node: Node) -> MatMul:
         return Dot(node) if node.op is Op.DOT else Convolution(node)
 
-    def left(self, batch: Index, row: Index, step: Index) -> MultiIndex:
+    def left(self, batch: Index, row: Index, k: Index) -> MultiIndex:
         raise NotImplementedError
 
-    def right(self, batch: Index, column: Index, step: Index) -> MultiIndex:
+    def right(self, batch: Index, column: Index, k: Index) -> MultiIndex:
         raise NotImplementedError
 
     def result(self, batch: Index, row: Index, column: Index) -> MultiIndex:
         raise NotImplementedError
 
 
-class Factor:
-    """An operand of a dot, and the part that each of its axes plays."""
+class DotOperand:
+    """An operand of a dot, and which of its dimensions are batch, contracting and free."""
 
-    def __init__(self, node: Node, batch: Sequence[int], summed: Sequence[int]) -> None:
-        self.node, self.batch, self.summed = node, tuple(batch), tuple(summed)
-        self.free = other_axes(len(node.dims), batch, summed)
+    def __init__(self, node: Node, batch: Sequence[int], contracting: Sequence[int]) -> None:
+        self.node, self.batch, self.contracting = node, tuple(batch), tuple(contracting)
+        self.free = other_axes(len(node.dims), batch, contracting)
 
     def sizes(self, axes: Dims) -> Dims:
         return tuple(self.node.dims[d] for d in axes)
 
     @property
-    def is_summed_last(self) -> bool:
+    def is_contracting_last(self) -> bool:
         """Whether neighbours in memory are terms of the same sum."""
-        return minor_axis(self.node.dims) in self.summed
+        return minor_axis(self.node.dims) in self.contracting
 
-    def index(self, batch: Index, line: Index, step: Index) -> MultiIndex:
-        return _placed(self.node.dims, (self.batch, batch), (self.free, line), (self.summed, step))
+    def index(self, batch: Index, line: Index, k: Index) -> MultiIndex:
+        return _delinearized(self.node.dims, (self.batch, batch), (self.free, line), (self.contracting, k))
 
 
 class Dot(MatMul):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self.lhs, self.rhs = lhs, rhs = [
-            Factor(x, node.attrs[f"{side}_batch_dims"], node.attrs[f"{side}_contracting_dims"])
+            DotOperand(x, node.attrs[f"{side}_batch_dims"], node.attrs[f"{side}_contracting_dims"])
             for x, side in zip(node.operands, ("lhs", "rhs"))
         ]
         self.groups = lhs.sizes(lhs.batch), lhs.sizes(lhs.free), rhs.sizes(rhs.free)
         self.batches, self.rows, self.columns = map(math.prod, self.groups)
-        self.depth, self.row_stride = math.prod(lhs.sizes(lhs.summed)), self.columns
+        self.depth = math.prod(lhs.sizes(lhs.contracting))
+        self.row_stride = self.columns
         # Packed, it is [..., panel, K, column within the panel].
-        if rhs.summed and len(rhs.free) > 1 and rhs.free[-2] < min(rhs.summed) <= max(rhs.summed) < rhs.free[-1]:
+        if (
+            rhs.contracting
+            and len(rhs.free) > 1
+            and rhs.free[-2] < min(rhs.contracting) <= max(rhs.contracting) < rhs.free[-1]
+        ):
             self.panel_width = rhs.node.dims[-1]
 
-    def left(self, batch: Index, row: Index, step: Index) -> MultiIndex:
-        return self.lhs.index(batch, row, step)
+    def left(self, batch: Index, row: Index, k: Index) -> MultiIndex:
+        return self.lhs.index(batch, row, k)
 
-    def right(self, batch: Index, column: Index, step: Index) -> MultiIndex:
-        return self.rhs.index(batch, column, step)
+    def right(self, batch: Index, column: Index, k: Index) -> MultiIndex:
+        return self.rhs.index(batch, column, k)
 
     def result(self, batch: Index, row: Index, column: Index) -> MultiIndex:
         return tuple(x for flat, sizes in zip((batch, row, column), self.groups) for x in delinearize(flat, sizes))
+
+
+def is_better_as_reduction(dot: Dot) -> bool:
+    """Whether a GEMM's tiles would be mostly empty, or an element is used too few times for them to pay."""
+    if 1 in (dot.rows, dot.columns) or dot.depth < 4:
+        return True
+    if dot.columns < 4 and (dot.depth < LONG_CONTRACTION or not dot.lhs.is_contracting_last):
+        return True
+    return dot.rows * dot.columns * dot.depth < _TINY_DOT * (2 if dot.rhs.is_contracting_last else 1)
+
+
+def is_wanted_transposed(dot: Dot, users: Sequence[Node]) -> bool:
+    """Whether the result's only user is a transpose that makes rows the neighbours in memory."""
+    if len(users) != 1 or users[0].op is not Op.TRANSPOSE:
+        return False
+    minor = users[0].attrs["dimensions"][minor_axis(users[0].dims)]
+    return dot.rows >= 4 and 0 <= minor - len(dot.lhs.batch) < len(dot.lhs.free)
 
 
 class Convolution(MatMul):
@@ -102,7 +127,7 @@ class Convolution(MatMul):
 
     Groups are batches and output points are rows. K follows the kernel's memory, and rows the result's.
 
-    Spatial positions in the input may lie in the padding. A kernel never sees a base dilation: see `dilations`.
+    Spatial indices into the input may lie in the padding. A kernel never sees a base dilation: see `dilations`.
     """
 
     def __init__(self, node: Node) -> None:
@@ -112,10 +137,11 @@ class Convolution(MatMul):
         self.groups_batch = node.attrs["batch_group_count"] > 1
         self.batches = node.attrs["feature_group_count"] * node.attrs["batch_group_count"]
         self.point_axes = other_axes(len(node.dims), [self.axes.output_feature])
-        self.step_axes = other_axes(len(node.dims), [self.axes.kernel_output])
+        self.contracting_axes = other_axes(len(node.dims), [self.axes.kernel_output])
         features = node.dims[self.axes.output_feature]
         self.rows, self.columns = node.shape.size // features, features // self.batches
-        self.depth, self.row_stride = self.kernel.shape.size // features, features
+        self.depth = self.kernel.shape.size // features
+        self.row_stride = features
 
     @property
     def is_thin(self) -> bool:
@@ -137,20 +163,20 @@ class Convolution(MatMul):
         return tuple(at[d] for d in range(len(at)))
 
     def input_element(self, at: MultiIndex) -> Choice | None:
-        """What is at such a position: an element of the input if its bounds hold, and otherwise a zero of padding."""
+        """What is at such an index: an element of the input if its bounds hold, and otherwise a zero of padding."""
         assert not self.is_dilated
         return undilated(self.input, [(index, 1) for index in at])
 
-    def left(self, batch: Index, row: Index, step: Index) -> MultiIndex:
-        return self.input_index(self.result(batch, row, ZERO), self.right(batch, ZERO, step), batch)
+    def left(self, batch: Index, row: Index, k: Index) -> MultiIndex:
+        return self.input_index(self.result(batch, row, ZERO), self.right(batch, ZERO, k), batch)
 
-    def right(self, batch: Index, column: Index, step: Index) -> MultiIndex:
+    def right(self, batch: Index, column: Index, k: Index) -> MultiIndex:
         feature = batch * self.columns + column
-        return _placed(self.kernel.dims, (self.step_axes, step), ((self.axes.kernel_output,), feature))
+        return _delinearized(self.kernel.dims, (self.contracting_axes, k), ((self.axes.kernel_output,), feature))
 
     def result(self, batch: Index, row: Index, column: Index) -> MultiIndex:
         feature = batch * self.columns + column
-        return _placed(self.node.dims, (self.point_axes, row), ((self.axes.output_feature,), feature))
+        return _delinearized(self.node.dims, (self.point_axes, row), ((self.axes.output_feature,), feature))
 
 
 def minor_axis(dims: Dims) -> int:
@@ -158,7 +184,7 @@ def minor_axis(dims: Dims) -> int:
     return max((d for d, size in enumerate(dims) if size > 1), default=-1)
 
 
-def _placed(dims: Dims, *groups: tuple[Dims, Index]) -> MultiIndex:
+def _delinearized(dims: Dims, *groups: tuple[Dims, Index]) -> MultiIndex:
     """An index, from a flat index for each group of axes."""
     at: dict[int, Index] = {}
     for axes, flat in groups:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from hlow.analysis.dynamic_shapes import has_dynamic_shapes
 from hlow.ir import Computation, Module, Shape
 from hlow.ir.cached import cached
 from hlow.ir.host_calls import HostServices
 from hlow.options import Options
-from hlow.passes.dynamic_shapes import DynamicSignature, has_dynamic_shapes, remove_dynamic_shapes
+from hlow.passes.dynamic_shapes.padder import remove_dynamic_shapes
+from hlow.passes.dynamic_shapes.signature import DynamicSignature
 from hlow.passes.normalise import normalise
 from hlow.passes.runner import Pass, PassRunner
 from hlow.passes.trap_nans import trap_nans

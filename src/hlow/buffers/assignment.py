@@ -17,11 +17,11 @@ import numpy as np
 
 from hlow.analysis.aliasing import InPlace
 from hlow.analysis.arrays import Value, results_of, stored_value
+from hlow.analysis.splats import splat_value
 from hlow.buffers.scheduling import schedule
 from hlow.buffers.stacking import stacked_state
 from hlow.buffers.thunks import Call, Copy, Fill, For, Launch, Plan, Slice, Space, Switch, Thunk, While, sequences_in
 from hlow.ir import Computation, Node, Op
-from hlow.passes.simplify.constants import splat_value
 
 _WORTH_ALTERNATING = 4096  # bytes
 _WORTH_OVERWRITING = 1 << 20  # bytes; to save less scratch, the proof is not worth its time

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from hlow.analysis.dynamic_shapes import has_dynamic_shapes
 from hlow.backends.compilation import Compilation
 from hlow.cli.arrays import Array
 from hlow.interpreter import prepare
@@ -20,7 +21,6 @@ from hlow.interpreter.evaluator import Function
 from hlow.ir import DType, Module, Node, Op, TupleShape
 from hlow.ir.trees import flatten, unflatten
 from hlow.options import Options
-from hlow.passes.dynamic_shapes import has_dynamic_shapes
 from hlow.runtime.host import Host
 
 _RESULT_ULPS = 4  # a function's 3, and the interpreter's own

@@ -25,6 +25,8 @@ def emit_elementwise(k: Kernel, node: Node, operands: Sequence[Value]) -> Value:
             return convert(operands[0], node.dtype)
         case Op.BITCAST_CONVERT:
             return bitcast_convert(operands[0], node.dtype)
+        case Op.ARITHMETIC_FENCE:
+            return operands[0]
         case Op.COMPARE:
             x, y = operands
             return compare(x, y, node.attrs["direction"], total_order=node.attrs["type"] == "TOTALORDER")

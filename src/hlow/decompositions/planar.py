@@ -43,3 +43,11 @@ class Planar(Generic[Part]):
 
     def over_i(self) -> Self:
         return type(self)(self.imag, -self.real)
+
+
+def untangled(z: Planar[Part], mirror: Planar[Part], root: Planar[Part]) -> Planar[Part]:
+    """Twice element j of a real transform, from elements j and -j of the transform of its neighbours paired up.
+
+    With the root reflected in the imaginary axis, the same step leads back.
+    """
+    return z + mirror.conjugate() + ((z - mirror.conjugate()) * root).over_i()

@@ -1,4 +1,4 @@
-"""Sizes rounded to whole tiles and to powers of two."""
+"""Sizes rounded to whole tiles and to powers of two, and split into factors."""
 
 
 def ceil_div(n: int, divisor: int) -> int:
@@ -17,3 +17,14 @@ def power_above(n: int) -> int:
 def power_below(n: int) -> int:
     """The greatest power of two that is at most `n`; 1 for 0."""
     return 1 << max(n.bit_length() - 1, 0)
+
+
+def prime_factors(n: int) -> list[int]:
+    factors, p = [], 2
+    while n > 1:
+        p = p if p * p <= n else n
+        while n % p == 0:
+            factors.append(p)
+            n //= p
+        p += 1
+    return factors

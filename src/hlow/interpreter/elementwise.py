@@ -25,6 +25,8 @@ def function_of(node: Node) -> Function:
             return partial(casts.convert, dtype=node.dtype)
         case Op.BITCAST_CONVERT:
             return partial(casts.bitcast_convert, result=node.shape)
+        case Op.ARITHMETIC_FENCE:
+            return lambda x: x
         case op if op in _UNTYPED:
             return partial(_UNTYPED[op], **node.attrs)
     return _arithmetic(node.op, node.operands[0].dtype, node.dtype)

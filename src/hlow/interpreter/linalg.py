@@ -57,17 +57,18 @@ def _as_pairs(x: Array) -> Array:
 
 
 def _fft(node: Node, x: Array) -> list[Array]:
-    (kind,), sizes = node.attrs["options"], node.attrs["sizes"]
+    kind, sizes = node.attrs["fft_type"], node.attrs["fft_length"]
     x = widened(x if kind == "RFFT" else _from_pairs(x))
     unscaled = "forward" if kind.startswith("I") else "backward"
     return [_as_pairs(getattr(np.fft, f"{kind.lower()}n")(x, sizes, range(1, x.ndim), unscaled))]
 
 
 def _short_fft(node: Node, *operands: Array) -> list[Array]:
-    (kind,), (outer, n, inner), results = node.attrs["options"], node.attrs["sizes"], list(node.type.leaves())
+    kind, (n,) = node.attrs["fft_type"], node.attrs["fft_length"]
+    results = list(node.type.leaves())
     x = np.stack(operands[:-1], -1)
     x = x if kind == "RFFT" or np.iscomplexobj(x) else _from_pairs(x.reshape(-1, 2))
-    y = getattr(np.fft, kind.lower())(widened(x).reshape(outer, -1, inner), n, 1)
+    y = getattr(np.fft, kind.lower())(widened(x).reshape(node.attrs["batch"], -1, node.attrs["stride"]), n, 1)
     return [y.real, y.imag] if len(results) == 2 else [y if results[0].dtype.is_complex else _as_pairs(y)]
 
 

@@ -30,6 +30,7 @@ class Kind(Enum):
     CONFIG = auto()  # a STRING, or a Config: {uplo = 76 : ui8}
     COMPUTATION = auto()  # Computation: %name
     COMPUTATIONS = auto()  # tuple[Computation, ...]: {%a, %b}
+    OPAQUE = auto()  # a hashable object that a back end made, written as its str in quotes and never read back
     INLINE = auto()  # written between the op's parentheses: a parameter's number, a constant's ndarray
 
 

@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 from hlow.errors import ShapeError, UnsupportedError
 from hlow.ir import Dims, DType, Node, Op, Shape, TupleShape, build, make
-from hlow.ir.dtypes import BY_TEXT, C64, C128, F32, F64, S32
+from hlow.ir.dtypes import C64, C128, F32, F64, S32
 from hlow.ir.slices import take
 
 
-class Signature(NamedTuple):
+class _Arrays(NamedTuple):
     """Each array is `name:type:sizes`. A result that shares an operand's name takes its place, as in LAPACK.
 
-    The type is T (the routine's), R (its real type) or I (s32). Each size is a letter; k is min(m, n) if no operand
+    The type is T (the call's), R (its real type) or I (s32). Each size is a letter; k is min(m, n) if no operand
     has it.
     """
 
@@ -31,33 +31,32 @@ class Signature(NamedTuple):
 
 SIGNATURES = {
     # Reads and writes only the lower triangle.
-    "cholesky": Signature("a:T:nn", "a:T:nn info:I:"),
+    "cholesky": _Arrays("a:T:nn", "a:T:nn info:I:"),
     # Options: left, lower, unit, and transpose or adjoint.
-    "triangular_solve": Signature("a:T:kk b:T:mn", "b:T:mn"),
-    "lu": Signature("a:T:mn", "a:T:mn pivots:I:k info:I:"),
-    "qr": Signature("a:T:mn", "a:T:mn taus:T:k"),
-    "pivoted_qr": Signature("a:T:mn pivots:I:n", "a:T:mn pivots:I:n taus:T:k"),
-    "householder_product": Signature("a:T:mn taus:T:k", "a:T:mn"),
+    "triangular_solve": _Arrays("a:T:kk b:T:mn", "b:T:mn"),
+    "lu": _Arrays("a:T:mn", "a:T:mn pivots:I:k info:I:"),
+    "qr": _Arrays("a:T:mn", "a:T:mn taus:T:k"),
+    "pivoted_qr": _Arrays("a:T:mn pivots:I:n", "a:T:mn pivots:I:n taus:T:k"),
+    "householder_product": _Arrays("a:T:mn taus:T:k", "a:T:mn"),
     # Options: left, adjoint.
-    "householder_multiply": Signature("a:T:pk taus:T:k c:T:mn", "c:T:mn"),
+    "householder_multiply": _Arrays("a:T:pk taus:T:k c:T:mn", "c:T:mn"),
     # Options: lower, vectors.
-    "eigh": Signature("a:T:nn", "a:T:nn w:R:n info:I:"),
+    "eigh": _Arrays("a:T:nn", "a:T:nn w:R:n info:I:"),
     # Options: vectors, full, qr_iteration. Without vectors, p and q are 1.
-    "svd": Signature("a:T:mn", "s:R:k u:T:mp vt:T:qn info:I:"),
+    "svd": _Arrays("a:T:mn", "s:R:k u:T:mp vt:T:qn info:I:"),
     # Options: left, right. A real matrix's conjugate pair of vectors is held as two columns, of their parts.
-    "real_eig": Signature("a:T:nn", "wr:T:n wi:T:n vl:T:nn vr:T:nn info:I:"),
-    "complex_eig": Signature("a:T:nn", "w:T:n vl:T:nn vr:T:nn info:I:"),
+    "real_eig": _Arrays("a:T:nn", "wr:T:n wi:T:n vl:T:nn vr:T:nn info:I:"),
+    "complex_eig": _Arrays("a:T:nn", "w:T:n vl:T:nn vr:T:nn info:I:"),
     # Options: vectors.
-    "real_schur": Signature("a:T:nn", "a:T:nn vs:T:nn wr:T:n wi:T:n info:I:"),
-    "complex_schur": Signature("a:T:nn", "a:T:nn vs:T:nn w:T:n info:I:"),
+    "real_schur": _Arrays("a:T:nn", "a:T:nn vs:T:nn wr:T:n wi:T:n info:I:"),
+    "complex_schur": _Arrays("a:T:nn", "a:T:nn vs:T:nn w:T:n info:I:"),
     # Reduces rows and columns p to q, counting from 1. Here and in the next, the last of taus and of e is 0.
-    "hessenberg": Signature("a:T:nn", "a:T:nn taus:T:n info:I:"),
+    "hessenberg": _Arrays("a:T:nn", "a:T:nn taus:T:n info:I:"),
     # Options: lower.
-    "tridiagonalize": Signature("a:T:nn", "a:T:nn d:R:n e:R:n taus:T:n info:I:"),
+    "tridiagonalize": _Arrays("a:T:nn", "a:T:nn d:R:n e:R:n taus:T:n info:I:"),
     # The first of dl and the last of du are not read.
-    "tridiagonal_solve": Signature("dl:T:m d:T:m du:T:m b:T:mn", "b:T:mn info:I:"),
+    "tridiagonal_solve": _Arrays("dl:T:m d:T:m du:T:m b:T:mn", "b:T:mn info:I:"),
 }
-_SIZES = "mnkpq"
 SHORT_FFT = "short_fft"  # see `backends.cpu.passes.fft`
 
 
@@ -73,8 +72,9 @@ class LibraryCall:
 
     @staticmethod
     def of(node: Node) -> LibraryCall:
-        (dtype, *options), (batch, *sizes) = node.attrs["options"], node.attrs["sizes"]
-        return LibraryCall(node.attrs["name"], BY_TEXT[dtype], frozenset(options), batch, dict(zip(_SIZES, sizes)))
+        attrs = node.attrs
+        sizes = {letter: attrs[letter] for letter in "mnkpq"}
+        return LibraryCall(attrs["name"], attrs["element_type"], frozenset(attrs["options"]), attrs["batch"], sizes)
 
     @property
     def operands(self) -> dict[str, Shape]:
@@ -92,23 +92,26 @@ class LibraryCall:
 
 
 def call(name: str, *operands: Node, p: int = 1, q: int = 1, **options: bool) -> list[Node]:
-    """The results of a routine on ordinary arrays, with any batch axes. The operands' shapes are checked."""
+    """The results of a library call on ordinary arrays, with any batch axes. The operands' shapes are checked."""
     batch, sizes = _sizes_of(name, operands)
     sizes = {"m": sizes["n"], "k": min(sizes.get("m", sizes["n"]), sizes["n"]), "p": p, "q": q} | sizes
     chosen = sorted(option for option, is_on in options.items() if is_on)
-    routine = LibraryCall(name, operands[0].dtype, frozenset(chosen), math.prod(batch), sizes)
-    _check(routine, batch, operands)
-    wanted = {key: shape.with_dims(batch + shape.dims) for key, shape in routine.results.items()}
+    settings = LibraryCall(name, operands[0].dtype, frozenset(chosen), math.prod(batch), sizes)
+    _check(settings, batch, operands)
+    wanted = {key: shape.with_dims(batch + shape.dims) for key, shape in settings.results.items()}
     if not all(x.shape.size for x in operands):
-        given = dict(zip(routine.operands, operands))
+        given = dict(zip(settings.operands, operands))
         return [given[key] if key in given else build.full(shape, 0) for key, shape in wanted.items()]
     node = make(
         Op.LIBRARY_CALL,
         *[_stored(x, len(batch)) for x in operands],
-        shape=TupleShape(tuple(_stored_shape(shape, routine.batch) for shape in routine.results.values())),
+        shape=TupleShape(tuple(_stored_shape(shape, settings.batch) for shape in settings.results.values())),
+        origin=None,
         name=name,
-        options=(routine.dtype.text, *chosen),
-        sizes=(routine.batch, *[sizes[letter] for letter in _SIZES]),
+        batch=settings.batch,
+        element_type=settings.dtype,
+        options=chosen,
+        **sizes,
     )
     return [_restored(x, shape, len(batch)) for x, shape in zip(build.elements(node), wanted.values())]
 
@@ -123,18 +126,19 @@ def _sizes_of(name: str, operands: Sequence[Node]) -> tuple[Dims, dict[str, int]
     return operands[0].dims[: -len(patterns[0])], sizes
 
 
-def _check(routine: LibraryCall, batch: Dims, operands: Sequence[Node]) -> None:
-    if routine.dtype not in (F32, F64, C64, C128):
+def _check(settings: LibraryCall, batch: Dims, operands: Sequence[Node]) -> None:
+    if settings.dtype not in (F32, F64, C64, C128):
         raise ShapeError(f"expected f32, f64, c64 or c128 elements, not {operands[0].shape}")
-    for x, item in zip(operands, routine.operands.values()):
+    for x, item in zip(operands, settings.operands.values()):
         if x.shape != (wanted := item.with_dims(batch + item.dims)):
             raise ShapeError(f"expected an operand {wanted}, not {x.shape}")
-    if any(item.size > S32.max for item in (*routine.operands.values(), *routine.results.values())):
+    if any(item.size > S32.max for item in (*settings.operands.values(), *settings.results.values())):
         raise UnsupportedError(f"a matrix to factor or solve may have at most {S32.max} elements")
 
 
 def _stored_shape(item: Shape, batch: int) -> Shape:
-    return Shape(item.dtype.real, (batch, *item.dims[::-1], *[2] * item.dtype.is_complex))
+    pair = (2,) if item.dtype.is_complex else ()
+    return Shape(item.dtype.real, (batch, *item.dims[::-1], *pair))
 
 
 def _stored(x: Node, batch_rank: int) -> Node:

@@ -1,4 +1,4 @@
-"""The op table. The parsers, the printer, the verifier and the passes all read these rows."""
+"""The op table. In XLA: HloOpcode. The parsers, the printer, the verifier and the passes read its rows."""
 
 from __future__ import annotations
 
@@ -115,6 +115,20 @@ _CUSTOM_CALL = {
     "feature_group_count": Attr(Kind.INT, 1),
     "batch_group_count": Attr(Kind.INT, 1),
 } | _PRECISION
+_LIBRARY_CALL = {
+    "name": Attr(Kind.WORD),
+    "batch": Attr(Kind.INT, 1),
+    # Of a factorisation or a solver: see `library_calls.SIGNATURES`.
+    "element_type": Attr(Kind.OPAQUE, None),
+    "options": Attr(Kind.WORDS, ()),
+    **dict.fromkeys("mnkpq", Attr(Kind.INT, 1)),
+    # Of an FFT.
+    "fft_type": Attr(Kind.WORD, ""),
+    "fft_length": NO_INTS,
+    "stride": Attr(Kind.INT, 1),
+    # Of a GEMM or a convolution that a GPU's library does.
+    "description": Attr(Kind.OPAQUE, None),
+}
 
 
 class Op(Enum):
@@ -139,6 +153,8 @@ class Op(Enum):
     ROUND_NEAREST_AFZ = _each("round-nearest-afz", 1, "f", 4)
     ROUND_NEAREST_EVEN = _each("round-nearest-even", 1, "f")
     FMA = _function("fma", 3, "f", 1)  # only XLA's newest releases read it
+    # The identity, across which no FMA is contracted. In LLVM: llvm.arithmetic.fence.
+    ARITHMETIC_FENCE = OpDef("arithmetic-fence", 1, elementwise.same_shape("f"), elementwise=True, own=True)
     ABS = OpDef("abs", 1, elementwise.real_valued("sufc"), elementwise=True, cost=1)
 
     # Bits.
@@ -241,7 +257,7 @@ class Op(Enum):
     BATCH_NORM_TRAINING = OpDef("batch-norm-training", 3, reductions.batch_norm_training, _BATCH_NORM)
     BATCH_NORM_GRAD = OpDef("batch-norm-grad", 5, reductions.batch_norm_grad, _BATCH_NORM)
 
-    # Products, transforms and solvers.
+    # Matmuls, transforms and solvers.
     DOT = OpDef("dot", 2, linalg.dot, _DOT | {"algorithm": Attr(Kind.WORD, "")}, declared=True)
     RAGGED_DOT = OpDef(
         "ragged-dot", 3, linalg.ragged_dot, _DOT | {"lhs_ragged_dims": INTS, "rhs_group_dims": NO_INTS}, declared=True
@@ -250,15 +266,8 @@ class Op(Enum):
     FFT = OpDef("fft", 1, linalg.fft, {"fft_type": _word("FFT", "IFFT", "RFFT", "IRFFT"), "fft_length": INTS})
     CHOLESKY = OpDef("cholesky", 1, linalg.cholesky, {"lower": FLAG})
     TRIANGULAR_SOLVE = OpDef("triangular-solve", 2, linalg.triangular_solve, _SOLVE)
-    # Work that a device does with a routine of its own or a library's, such as LU. The result is a flat tuple.
-    LIBRARY_CALL = OpDef(
-        "routine",
-        VARIADIC,
-        control.declared,
-        {"name": Attr(Kind.WORD), "options": Attr(Kind.WORDS, ()), "sizes": NO_INTS},
-        declared=True,
-        own=True,
-    )
+    # Work that a library does, or a kernel that stands in for one, such as LU. The result is a flat tuple.
+    LIBRARY_CALL = OpDef("routine", VARIADIC, control.declared, _LIBRARY_CALL, declared=True, own=True)
 
     # Random numbers.
     RNG = OpDef("rng", 2, control.rng, {"distribution": _word("rng_uniform", "rng_normal")}, declared=True, effect=True)
@@ -276,7 +285,7 @@ class Op(Enum):
     GET_TUPLE_ELEMENT = OpDef("get-tuple-element", 1, control.tuple_element, {"index": INT}, tuples=True)
     OPT_BARRIER = OpDef("opt-barrier", 1, control.unchanged, tuples=True)
     CALL = OpDef("call", VARIADIC, control.call, _REDUCER, tuples=True)
-    # `rows` is hlow's own: see `passes.fuse`.
+    # `rows` is hlow's own: see `passes.fusion`.
     FUSION = OpDef(
         "fusion",
         VARIADIC,

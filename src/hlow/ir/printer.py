@@ -213,6 +213,7 @@ _WRITERS: dict[Kind, Callable[[Any], str]] = {
     Kind.BOOL: lambda value: "true" if value else "false",
     Kind.WORD: str,
     Kind.STRING: _quoted,
+    Kind.OPAQUE: lambda value: _quoted(str(value)),
     Kind.INTS: _braced,
     Kind.WORDS: _braced,
     Kind.GROUPS: lambda groups: _braced(map(_braced, groups)),

@@ -27,8 +27,9 @@ def contract_to_fma(computation: Computation) -> Computation:
     def contract(old: Node, node: Node) -> Node:
         if old.op in _SUMS and not joining.isdisjoint(old.operands):
             return _contracted(node, is_product_first=old.operands[0] in joining)
-        if old.op in REDUCTIONS and not shared.isdisjoint(old.operands):
-            return node.with_operands(_hidden(y) if x in shared else y for x, y in zip(old.operands, node.operands))
+        if old.op in REDUCTIONS and not shared.isdisjoint(old.operands):  # its emitter contracts any multiply it reads
+            pairs = zip(old.operands, node.operands)
+            return node.with_operands(make(Op.ARITHMETIC_FENCE, new) if x in shared else new for x, new in pairs)
         return map_callees(node, contract_to_fma) if old.op in CONTROL_FLOW else node
 
     return rebuild(computation, contract)
@@ -42,8 +43,3 @@ def _contracted(total: Node, *, is_product_first: bool) -> Node:
         x, y = right.operands
         operands = (-x if subtracts else x, y, left)
     return Node(Op.FMA, operands, {}, total.type, total.origin)
-
-
-def _hidden(product: Node) -> Node:
-    """A reduction joins any product that it reads, so a shared one goes behind an op that does nothing."""
-    return make(Op.BITCAST_CONVERT, product, shape=product.shape)

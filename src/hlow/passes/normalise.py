@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from hlow.analysis.dynamic_shapes import is_size_op
 from hlow.decompositions import layouts
 from hlow.decompositions.custom_calls import decompose
 from hlow.errors import UnsupportedError
@@ -27,7 +28,6 @@ from hlow.passes.barriers import barrier, drop_idle_barriers
 # A value, taken apart: a node for an array, a list for a tuple, and None for a token.
 Tree = Any
 
-_FOR_DYNAMIC_SHAPES = ("PadToStatic", "SliceToDynamic")
 _BECOME_LOOPS = (Op.MAP, Op.SCAN)
 # These take arrays and make one, so they stay as they are.
 _PLAIN = {op for op in Op if not (op.row.tuples or op.row.effect or op.callee_attrs)} - {
@@ -107,7 +107,7 @@ class _Normaliser:
                 which = build.convert(~operands[0], DType.S32) if operands[0].dtype is DType.PRED else operands[0]
                 return self.switch(node, which, list(zip(node.callees, operands[1:])))
             case Op.CUSTOM_CALL | Op.INFEED | Op.OUTFEED:
-                if node.attrs.get("custom_call_target") not in _FOR_DYNAMIC_SHAPES:
+                if not is_size_op(node):
                     return self.external(node, operands)
         shape = _row_major(node.type) if isinstance(node.type, Shape) else _flat_tuple(node.type)
         new = Node(node.op, tuple(operands), node.attrs, shape, node.origin)

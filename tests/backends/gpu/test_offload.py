@@ -16,7 +16,7 @@ from support.pipeline import compilation_of
 
 import hlow
 from hlow.backends.gpu import backend, pipeline
-from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind, View, description_of
+from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind, View
 from hlow.backends.gpu.emitters.program import library_call_of
 from hlow.backends.gpu.targets import SM_80
 from hlow.ir import Op
@@ -32,7 +32,7 @@ def offloaded(module, **options):
     compilation = compilation_of(module, **{"dot_strategy": "blas", "matmul_precision": "highest"} | options)
     fused = compilation.run(pipeline.passes(compilation, SM_80, pipeline.VendorLibraries(accepts=lambda _: True)))
     calls = [library_call_of(x) for x in fused.nodes if x.op is Op.FUSION]
-    return [description_of(x) for x in calls if x], calls.count(None)
+    return [x.attrs["description"] for x in calls if x], calls.count(None)
 
 
 def check(module, device, magnitude=2, **options):

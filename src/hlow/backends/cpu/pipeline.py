@@ -9,6 +9,7 @@ from hlow.backends.compilation import Compilation
 from hlow.backends.cpu.emitters.kernels import KernelEmitter
 from hlow.backends.cpu.emitters.program import Probe, emit_program
 from hlow.backends.cpu.emitters.thunks import overwritten_by
+from hlow.backends.cpu.passes.dots import lower_dots
 from hlow.backends.cpu.passes.expanders import cpu_expanders
 from hlow.backends.cpu.passes.fft_boundary import transform_pairs
 from hlow.backends.cpu.runtime.abi import CpuProgram
@@ -17,7 +18,6 @@ from hlow.buffers.thunks import Launch, Plan, Thunk, walk
 from hlow.ir import Computation
 from hlow.llvm.builder import Unit
 from hlow.llvm.target import Target
-from hlow.passes.dots.lowering import lower_dots
 from hlow.passes.expanders import expand
 from hlow.passes.expanders.split_complex import split_complex
 from hlow.passes.fma_contraction import contract_to_fma
@@ -38,7 +38,7 @@ def passes(compilation: Compilation, target: Target) -> list[Pass]:
         Pass("split-complex", split_complex),
         # Algebraic simplification, constant folding, CSE, DCE and LICM.
         Pass("simplify", simplify, is_idempotent=True),
-        # Once transposes and constants have settled.
+        # Dot strength reduction and packing, once transposes and constants have settled.
         Pass("lower-dots", lambda x: lower_dots(x, target, options)),
         # Hoists and folds the packing of dots' operands.
         Pass("simplify", simplify, is_idempotent=True),

@@ -84,7 +84,12 @@ GEMM_PACKING_COST = 6  # of a vector, in multiply-adds
 GEMM_COPY_COST = 3  # of a vector, leaving out the wait for memory
 GEMM_CALL_COST = 40  # of calling the microkernel
 
-# Direct convolution (emitters/convolution.py)
+# GEMM: operands that are swapped, or packed ahead (passes/dots.py)
+SWAP_MOST_ROWS = 16  # of a wide dot that swaps its operands, so as not to transpose the right one
+PREPACK_MOST_PADDED_ROWS = 64  # of a dot whose last micro-panel is padded: cropping keeps the epilogue from fusing
+
+# Direct convolution (emitters/convolution.py, passes/convolution_layouts.py)
+CONVOLUTION_SHORT_AXIS = 8  # elements; fewer do not fill a vector
 CONVOLUTION_ACCUMULATORS = 12  # vectors. Hardware: with their operands they fit in 16 registers
 CONVOLUTION_LONGEST_SPAN = 2048  # results in a unit of work
 CONVOLUTION_LONG_SUM = 256  # terms; a longer sum is made in blocks, which bounds its error

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from hlow.ir import Dims, DType, Node, Shape
+from hlow.ir import Dims, DType, Shape
 from hlow.ir.shapes import strides_of
 
 
@@ -97,7 +97,3 @@ class ProblemDescription:
             text += " + bias"
         text = f"{self.activation}({text})" if self.activation else text
         return text if self.result.dtype is self.lhs.dtype else f"{text} as {self.result.dtype}"
-
-
-def description_of(call: Node) -> ProblemDescription | None:
-    return next((x for x in call.attrs["options"] if isinstance(x, ProblemDescription)), None)

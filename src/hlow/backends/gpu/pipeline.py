@@ -10,13 +10,13 @@ from hlow.backends.gpu.descriptions import ProblemDescription
 from hlow.backends.gpu.dialects.thread import Thread
 from hlow.backends.gpu.emitters.program import GpuCode
 from hlow.backends.gpu.passes.custom_call_layouts import in_declared_layouts
+from hlow.backends.gpu.passes.dots import lower_dots
 from hlow.backends.gpu.passes.expanders import GPU_EXPANDERS
 from hlow.backends.gpu.passes.fusion_merging import merge_fusions
 from hlow.backends.gpu.passes.library_calls import suited_to_libraries
 from hlow.backends.gpu.passes.offload.rewriter import Offload
 from hlow.backends.gpu.targets import Gpu
 from hlow.ir import Node
-from hlow.passes.dots.lowering import lower_dots
 from hlow.passes.expanders import expand
 from hlow.passes.expanders.split_complex import split_complex
 from hlow.passes.fma_contraction import contract_to_fma
@@ -50,8 +50,8 @@ def passes(compilation: Compilation, target: Gpu, libraries: VendorLibraries) ->
         Pass("simplify", simplify, is_idempotent=True),
         # The GEMM rewriter and epilogue fusion, once transposes and constants have settled.
         Pass("offload", offload.rewrite_real),
-        # What no library took.
-        Pass("lower-dots", lambda x: lower_dots(x, target, options)),
+        # Dot strength reduction, of what no library took.
+        Pass("lower-dots", lambda x: lower_dots(x, options)),
         Pass("simplify", simplify, is_idempotent=True),
         # After CSE has merged equal values, and before fusion repeats any.
         Pass("fma-contraction", contract_to_fma),

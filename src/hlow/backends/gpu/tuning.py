@@ -44,6 +44,7 @@ class Tuning:
 
 # Passes.
 LIBRARY_MIN_MULTIPLICATIONS = 1 << 20  # a smaller dot or convolution gains more by fusing with its neighbours
+DIRECT_CONVOLUTION_MAX_TAPS = 256  # that one thread sums; a longer sum is better as a reduction
 UNROLLED_SOLVER_SIZE = 8  # rows or columns, up to which a solver is expanded into plain ops
 MERGED_FUSIONS = 8  # to a horizontal or multi-output fusion, at most; also the operands of each in a horizontal one
 

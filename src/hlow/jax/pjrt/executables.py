@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from hlow.analysis.dynamic_shapes import has_dynamic_shapes
 from hlow.api.executable import Executable, replica_on
 from hlow.backends.backend import Runner
 from hlow.backends.cpu.runtime.allocator import LARGEST
@@ -22,7 +23,6 @@ from hlow.jax.pjrt.storage import Storage, drop, from_python, hold, make_storage
 from hlow.llvm.runtime_functions import address_in, c_string
 from hlow.llvm.structs import Words, words_at
 from hlow.options import Options
-from hlow.passes.dynamic_shapes import has_dynamic_shapes
 from hlow.runtime.collectives.replicas import Replicas
 from hlow.runtime.collectives.threads import run_together
 from hlow.runtime.devices import backend_of

@@ -1,1 +1,1 @@
-"""Dots and convolutions: which become loops, how the rest are laid out, and what may fuse with them."""
+"""Rewrites of dots and convolutions that suit any target. Each back end's `lower_dots` chooses among them."""

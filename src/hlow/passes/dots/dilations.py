@@ -40,10 +40,10 @@ def with_padding_multiplied(conv: Convolution, result: Node, lengths: Mapping[in
     is_wild = build.reduce(Op.OR, build.transpose(~is_finite(build.convert(conv.kernel, conv.accumulator)), order), [0])
     taps = range(len(axes.kernel_spatial))
     for i, w in enumerate(conv.node.attrs["window"]):
-        summed, along = axes.input_spatial[i], axes.output_spatial[i]
-        reach = abs(w.low) + abs(w.high) + conv.input.dims[summed] * w.base_dilation + w.stride + w.window_dilation
+        spatial, along = axes.input_spatial[i], axes.output_spatial[i]
+        reach = abs(w.low) + abs(w.high) + conv.input.dims[spatial] * w.base_dilation + w.stride + w.window_dilation
         index = S32 if reach <= S32.max else S64
-        length = build.convert(lengths[summed], index) if summed in lengths else conv.input.dims[summed]
+        length = build.convert(lengths[spatial], index) if spatial in lengths else conv.input.dims[spatial]
         tap = build.iota(is_wild.dims, i, index)
         offsets = (w.size - 1 - tap if w.reversed else tap) * w.window_dilation
         corners = build.iota(result.dims, along, index) * w.stride - w.low
@@ -112,15 +112,15 @@ class _Axis:
 
     def woven(self, lower: Callable[[Convolution], Node]) -> Node:
         conv, node = self.conv, self.conv.node
-        summed, along = conv.axes.input_spatial[self.i], conv.axes.output_spatial[self.i]
+        spatial, along = conv.axes.input_spatial[self.i], conv.axes.output_spatial[self.i]
         alike = self._alike(self.phases)
 
         # All share one padded input, and each crops it. A depthwise kernel pads as it reads.
         low = max([0] + [-x.start for x in self.phases if x.taps])
-        high = max([0] + [x.start + self._extent(x) - conv.input.dims[summed] for x in self.phases if x.taps])
+        high = max([0] + [x.start + self._extent(x) - conv.input.dims[spatial] for x in self.phases if x.taps])
         if self.is_depthwise and len(alike) == len(self.phases):
             low = high = 0
-        padded = build.pad(conv.input, 0, [(low, high) if d == summed else (0, 0) for d in range(len(node.dims))])
+        padded = build.pad(conv.input, 0, [(low, high) if d == spatial else (0, 0) for d in range(len(node.dims))])
         parts = [self._part(padded, low, [self.phases[n] for n in numbers], lower) for numbers in alike]
 
         order = [number for numbers in alike for number in numbers]
@@ -133,15 +133,15 @@ class _Axis:
     def _part(self, x: Node, low: int, phases: Sequence[_Phase], lower: Callable[[Convolution], Node]) -> Node:
         """The outputs of phases that are alike, with the axes [point, phase] in place of the dilated one."""
         conv, node, axes, count = self.conv, self.conv.node, self.conv.axes, len(phases)
-        summed, along, tapped = axes.input_spatial[self.i], axes.output_spatial[self.i], axes.kernel_spatial[self.i]
+        spatial, along, tapped = axes.input_spatial[self.i], axes.output_spatial[self.i], axes.kernel_spatial[self.i]
         if not phases[0].taps:
             return build.full(node.shape.with_dims(_with(node.dims, along, self.points, count)), 0)
         attrs, extent, start = dict(node.attrs), self._extent(phases[0]), low + phases[0].start
         groups = conv.batches if self.shares_input else 1  # which must stay the outermost part of the features
         if not self.shares_input and count > 1:
             starts = build.broadcast(build.constant([low + each.start for each in phases], S64), (count, extent), [0])
-            copies = take_many(x, summed, starts + build.iota(starts.dims, 1, S64))
-            x, start = _folded(copies, summed, axes.input_batch if conv.groups_batch else axes.input_feature, 1), 0
+            copies = take_many(x, spatial, starts + build.iota(starts.dims, 1, S64))
+            x, start = _folded(copies, spatial, axes.input_batch if conv.groups_batch else axes.input_feature, 1), 0
             attrs["batch_group_count" if conv.groups_batch else "feature_group_count"] *= count
 
         firsts = build.constant([each.taps.start for each in phases], S64)
@@ -150,7 +150,7 @@ class _Axis:
         kernel = take_many(conv.kernel, tapped, self.w.size - 1 - taps if self.w.reversed else taps)
         kernel = _folded(kernel, tapped, axes.kernel_output, groups)
 
-        plain = WindowAxis(taps.dims[1], self.stride, -start, start + extent - x.dims[summed], 1, self.dilation)
+        plain = WindowAxis(taps.dims[1], self.stride, -start, start + extent - x.dims[spatial], 1, self.dilation)
         attrs["window"] = (*attrs["window"][: self.i], plain, *attrs["window"][self.i + 1 :])
         dims = _with(_with(node.dims, along, self.points), axes.output_feature, kernel.dims[axes.kernel_output])
         made = make(Op.CONVOLUTION, x, kernel, shape=node.shape.with_dims(dims), origin=node.origin, **attrs)

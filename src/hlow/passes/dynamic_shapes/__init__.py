@@ -12,8 +12,3 @@ After:
 The real elements start at index 0 on each axis. Padding may hold anything, so an op that would mix it into a real
 element masks it first. A size is always within its bound: one that is not is clamped, and reported as a fault.
 """
-
-from hlow.passes.dynamic_shapes.lowering import has_dynamic_shapes, remove_dynamic_shapes
-from hlow.passes.dynamic_shapes.signature import DynamicSignature
-
-__all__ = ["DynamicSignature", "has_dynamic_shapes", "remove_dynamic_shapes"]

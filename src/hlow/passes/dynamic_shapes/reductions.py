@@ -107,15 +107,15 @@ def dot(node: Node, faults: Faults, x: Padded, y: Padded) -> Padded:
     sides = [(x, node.attrs["lhs_batch_dims"], node.attrs["lhs_contracting_dims"])]
     sides += [(y, node.attrs["rhs_batch_dims"], node.attrs["rhs_contracting_dims"])]
     sizes = faults.agreed(node, *[each.renumbered(zip(batch, range(len(batch)))) for each, batch, _ in sides])
-    lengths = faults.agreed(node, *[each.renumbered(zip(summed, range(len(summed)))) for each, _, summed in sides])
-    factors, first_free = [], len(node.attrs["lhs_batch_dims"])
-    for each, batch, summed in sides:
+    lengths = faults.agreed(node, *[each.renumbered(zip(axes, range(len(axes)))) for each, _, axes in sides])
+    operands, first_free = [], len(node.attrs["lhs_batch_dims"])
+    for each, batch, contracting in sides:
         # Both sides are masked, since zero times an infinity in the other's padding is NaN.
-        factors.append(masked(each.array, {summed[i]: size for i, size in lengths.items()}, 0))
-        free = other_axes(each.array.shape.rank, batch, summed)
+        operands.append(masked(each.array, {contracting[i]: size for i, size in lengths.items()}, 0))
+        free = other_axes(each.array.shape.rank, batch, contracting)
         sizes |= each.renumbered(zip(free, range(first_free, node.shape.rank)))
         first_free += len(free)
-    return Padded(rebuilt(node, factors), sizes)
+    return Padded(rebuilt(node, operands), sizes)
 
 
 def convolution(node: Node, faults: Faults, x: Padded, kernel: Padded) -> Padded:
@@ -124,10 +124,10 @@ def convolution(node: Node, faults: Faults, x: Padded, kernel: Padded) -> Padded
         refuse_dynamic(node, x, [axes.input_feature] + [axes.input_batch] * (node.attrs["batch_group_count"] > 1))
         refuse_dynamic(node, kernel, [axes.kernel_input, axes.kernel_output])
     refuse_dynamic(node, kernel, axes.kernel_spatial)
-    summed = axes.input_feature, axes.kernel_input
-    features = faults.agreed(node, x.only(summed[:1]), kernel.renumbered([summed[::-1]]))
+    contracting = axes.input_feature, axes.kernel_input
+    features = faults.agreed(node, x.only(contracting[:1]), kernel.renumbered([contracting[::-1]]))
     image = masked(x.array, x.only(axes.input_spatial) | features, 0)
-    weights = masked(kernel.array, Padded(image, features).renumbered([summed]), 0)
+    weights = masked(kernel.array, Padded(image, features).renumbered([contracting]), 0)
     sizes = x.renumbered([(axes.input_batch, axes.output_batch)])
     sizes |= kernel.renumbered([(axes.kernel_output, axes.output_feature)])
     for along, axis, out in zip(window, axes.input_spatial, axes.output_spatial):

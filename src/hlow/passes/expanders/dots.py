@@ -48,16 +48,16 @@ def _over_tiles(node: Node, total: Node, step: Callable[..., Node]) -> Node:
     index = S32 if 2 * length <= S32.max else S64  # a start and a size are added before they are clamped
     sizes = build.convert(sizes, index).apply(Op.MAXIMUM, 0).apply(Op.MINIMUM, length)
 
-    def one_tile(at: Node, total: Node, stop: Node, group: Node, begin: Node, end: Node, *factors: Node) -> list[Node]:
+    def one_tile(at: Node, total: Node, stop: Node, group: Node, begin: Node, end: Node, *operands: Node) -> list[Node]:
         start, dims = at.apply(Op.MINIMUM, length - tile), (*begin.dims, tile)
         place = build.iota(dims, last, index) + start
         begin, end = (build.broadcast(bound, dims, range(last)) for bound in (begin.apply(Op.MAXIMUM, at), end))
-        return [at + tile, step(total, *factors, group, start, (place >= begin) & (place < end))]
+        return [at + tile, step(total, *operands, group, start, (place >= begin) & (place < end))]
 
-    def one_group(group: Node, begin: Node, total: Node, sizes: Node, *factors: Node) -> list[Node]:
+    def one_group(group: Node, begin: Node, total: Node, sizes: Node, *operands: Node) -> list[Node]:
         end = (begin + take(sizes, last, group)).apply(Op.MINIMUM, length)
         first, stop = build.reduce(Op.MINIMUM, begin, range(last)), build.reduce(Op.MAXIMUM, end, range(last))
-        invariants = [stop, group, begin, end, *factors]
+        invariants = [stop, group, begin, end, *operands]
         _, total = build.loop([first, total], lambda at, _, stop, *rest: at < stop, one_tile, invariants)
         return [group + 1, end, total]
 
@@ -89,9 +89,9 @@ def _ragged_sums(node: Node, position: int) -> Node:
     dtype = node.dtype.accumulator
 
     def step(total: Node, x: Node, y: Node, group: Node, start: Node, member: Node) -> Node:
-        def masked(factor: Node, side: str) -> Node:
+        def masked(operand: Node, side: str) -> Node:
             axes = (node.attrs[f"{side}_batch_dims"] + node.attrs[f"{side}_contracting_dims"])[: position + 1]
-            return _where_member(member, axes, window_at(factor, axes[-1], start, member.dims[-1]), 0)
+            return _where_member(member, axes, window_at(operand, axes[-1], start, member.dims[-1]), 0)
 
         old = window_at(total, 0, group)
         product = _plain_dot(node, masked(x, "lhs"), masked(y, "rhs"), old.dims[1:], dtype)
@@ -102,9 +102,9 @@ def _ragged_sums(node: Node, position: int) -> Node:
 
 def ragged_dot(node: Node) -> Node:
     x, y, _ = node.operands
-    (ragged,), batch, summed = (node.attrs[f"lhs_{role}_dims"] for role in ("ragged", "batch", "contracting"))
+    (ragged,), batch, contracting = (node.attrs[f"lhs_{role}_dims"] for role in ("ragged", "batch", "contracting"))
     if ragged in batch:
         return _plain_dot(node, x, y, node.dims, node.dtype)
-    if ragged in summed:
-        return _ragged_sums(node, (batch + summed).index(ragged))
-    return _ragged_rows(node, (batch + other_axes(len(x.dims), batch, summed)).index(ragged))
+    if ragged in contracting:
+        return _ragged_sums(node, (batch + contracting).index(ragged))
+    return _ragged_rows(node, (batch + other_axes(len(x.dims), batch, contracting)).index(ragged))

@@ -5,16 +5,16 @@ from __future__ import annotations
 from hlow.ir import Computation
 from hlow.ir.rewrite import Rules, rewrite
 from hlow.passes import barriers
-from hlow.passes.simplify import arithmetic, constants, empty, idioms, movement, top_k
+from hlow.passes.simplify import arithmetic, constant_folding, idioms, movement, top_k, zero_sized
 from hlow.passes.simplify.control_flow import simplify_control_flow
 
 _MOST_ROUNDS = 8  # each can lift work out of one more level of loops
-_FIRST = Rules(empty.rules, constants.rules)
+_FIRST = Rules(zero_sized.rules, constant_folding.rules)
 _LAST = Rules(movement.rules, arithmetic.rules, idioms.rules, top_k.rules, barriers.rules)
 
 
 def simplify(computation: Computation) -> Computation:
-    rules = Rules(_FIRST, constants.folding(), _LAST)
+    rules = Rules(_FIRST, constant_folding.folding(), _LAST)
     computation = rewrite(computation, rules)
     for _ in range(_MOST_ROUNDS):
         changed = simplify_control_flow(computation)

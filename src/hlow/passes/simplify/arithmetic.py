@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from functools import cache
 
+from hlow.analysis.splats import splat_value
 from hlow.ir import DType, Node, Op, build
 from hlow.ir.rewrite import Rules
-from hlow.passes.simplify.constants import splat_value
 
 rules = Rules()
 _identity_of = cache(build.identity_of)

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hlow.analysis.splats import splat_value
 from hlow.ir import Computation, DType, Node, Op, build, make
 from hlow.ir.graph import post_order
 from hlow.ir.rewrite import Rebuilder, map_callees
-from hlow.passes.simplify.constants import splat_value
 from hlow.passes.simplify.licm import hoistable
 
 _SIMPLIFIED = frozenset({Op.LOOP, Op.SWITCH})

@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import cache, reduce
 
 from hlow.analysis.reducers import monoid_ops
+from hlow.analysis.splats import splat_value
 from hlow.ir import Computation, DType, Node, Op, Shape, build, make
 from hlow.ir.attributes import WindowAxis
 from hlow.ir.rewrite import Rules
 from hlow.ir.shapes import other_axes
-from hlow.passes.simplify.constants import splat_value
 
 rules = Rules()
 

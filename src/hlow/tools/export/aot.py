@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hlow import driver
+from hlow.analysis.dynamic_shapes import has_dynamic_shapes
 from hlow.backends.compilation import Compilation
 from hlow.backends.cpu import pipeline
 from hlow.backends.cpu.runtime.thread_pool import MOST_THREADS
@@ -23,7 +24,6 @@ from hlow.ir.host_calls import HostServices
 from hlow.llvm.machine_code import emit_object
 from hlow.llvm.processors import named_target
 from hlow.options import Options
-from hlow.passes.dynamic_shapes import has_dynamic_shapes
 from hlow.runtime.signature import ProgramSignature
 from hlow.system.compiling import compiling
 from hlow.system.files import Outputs

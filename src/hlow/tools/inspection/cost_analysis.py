@@ -10,7 +10,7 @@ from hlow.indexing import maps
 from hlow.ir import Computation, Node, Op
 
 _READ_PART = (Op.SLICE, Op.DYNAMIC_SLICE, Op.GATHER)
-_NO_ARITHMETIC = (Op.CONVERT, Op.BITCAST_CONVERT, Op.SELECT)
+_NO_ARITHMETIC = (Op.ARITHMETIC_FENCE, Op.CONVERT, Op.BITCAST_CONVERT, Op.SELECT)
 
 
 def instructions_in(fusion: Computation) -> list[Node]:

@@ -67,10 +67,10 @@ class _Direct:
     def _add_taps(self, frame: Frame, totals: dict[MultiIndex, Variable], taps: MultiIndex, terms: int) -> None:
         """Loop over the kernel's summed axes that `taps` does not yet have, which make so many terms."""
         k, conv = frame.k, self.conv
-        if len(taps) == len(conv.step_axes):
+        if len(taps) == len(conv.contracting_axes):
             self._add_term(frame, totals, taps)
             return
-        size = conv.kernel.dims[conv.step_axes[len(taps)]]
+        size = conv.kernel.dims[conv.contracting_axes[len(taps)]]
         if terms <= tuning.CONVOLUTION_LONG_SUM or size == 1:
             with each(k, size) as i:
                 self._add_taps(frame, totals, (*taps, i), terms // size)

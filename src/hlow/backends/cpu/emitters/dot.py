@@ -35,7 +35,7 @@ class _BlasMatrix(NamedTuple):
     """An operand as BLAS takes it."""
 
     operand: Operand
-    is_summed_last: bool
+    is_contracting_last: bool
     stride: int
     copy: int | None  # its offset in the thread's memory, if BLAS cannot read it where it is
 
@@ -68,7 +68,7 @@ class _Blas:
                 box.store(value)
             return boxes
 
-        transposes = right.is_summed_last, not left.is_summed_last
+        transposes = right.is_contracting_last, not left.is_contracting_last
         flags = boxed(*[k.constant(ord("T" if flip else "N"), U8) for flip in transposes])
         sizes = dot.columns, dot.rows, dot.depth, right.stride, left.stride
         columns, rows, depth, right_stride, left_stride = boxed(*[k.constant(n, S32) for n in sizes])

@@ -1,8 +1,8 @@
 """The FFT expander: the four-step algorithm, Bluestein's, and real transforms. In XLA: FftThunk, which calls DUCC.
 
 A CPU's kernel does many short transforms side by side, and every other transform is built from it here. The library
-call "short_fft" takes an array and a table of twiddle factors, and transforms the middle axis of its sizes,
-[outer, length, inner]. A complex array is planar (two arrays) or interleaved. Its option is the kind of transform.
+call "short_fft" takes an array and a table of twiddle factors, and transforms the middle axis of
+[batch, fft_length, stride]. A complex array is planar (two arrays) or interleaved.
 """
 
 from __future__ import annotations
@@ -13,32 +13,14 @@ from typing import Any
 import numpy as np
 
 from hlow.backends.cpu import tuning
-from hlow.decompositions.planar import Part, Planar
+from hlow.decompositions.planar import Planar, untangled
 from hlow.errors import UnsupportedError
+from hlow.indexing.rounding import prime_factors
 from hlow.ir import Dims, DType, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.library_calls import SHORT_FFT
 from hlow.llvm.target import Target
 
 _LONGEST = 1 << 28  # the tables are made while compiling, and take several times the memory of one line
-
-
-def untangled(z: Planar[Part], mirror: Planar[Part], root: Planar[Part]) -> Planar[Part]:
-    """Twice element j of a real transform, from elements j and -j of the transform of its neighbours paired up.
-
-    With the root reflected in the imaginary axis, the same step leads back.
-    """
-    return z + mirror.conjugate() + ((z - mirror.conjugate()) * root).over_i()
-
-
-def prime_factors(n: int) -> list[int]:
-    factors, p = [], 2
-    while n > 1:
-        p = p if p * p <= n else n
-        while n % p == 0:
-            factors.append(p)
-            n //= p
-        p += 1
-    return factors
 
 
 def expand_fft(target: Target, node: Node) -> Node:
@@ -113,10 +95,8 @@ class _Transforms:
     def kernel(self, kind: str, n: int, dims: Dims, *parts: Node) -> list[Node]:
         table = build.constant(_roots(np.arange(n), n).view(np.float64), self.dtype)
         shape = TupleShape((Shape(self.dtype, dims),) * (1 if kind == "IRFFT" else 2))
-        sizes = dims[0], n, dims[2]
-        return build.elements(
-            make(Op.LIBRARY_CALL, *parts, table, shape=shape, name=SHORT_FFT, options=(kind,), sizes=sizes)
-        )
+        attrs: dict[str, Any] = {"fft_type": kind, "fft_length": (n,), "batch": dims[0], "stride": dims[2]}
+        return build.elements(make(Op.LIBRARY_CALL, *parts, table, shape=shape, name=SHORT_FFT, **attrs))
 
     def table(self, values: np.ndarray[Any, Any], dims: Dims) -> Planar[Node]:
         """Constants along the axes that follow the first."""

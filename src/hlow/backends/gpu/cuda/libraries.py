@@ -14,7 +14,7 @@ from hlow.backends.gpu.cuda import api, autotuning, cublas_lt, cudnn
 from hlow.backends.gpu.cuda.cufft import FftPlan
 from hlow.backends.gpu.cuda.cusolver import Factorisation
 from hlow.backends.gpu.cuda.device import CudaDevice
-from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind, description_of
+from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind
 from hlow.backends.gpu.runtime.commands import Work
 from hlow.backends.gpu.runtime.driver import LibraryKernel
 from hlow.backends.gpu.tuning import AUTOTUNE_ALGORITHMS, KEPT_FFT_PLANS
@@ -50,7 +50,7 @@ class Libraries:
 
     def kernel_for(self, node: Node) -> LibraryKernel | None:
         name = node.attrs["name"]
-        if description := description_of(node):
+        if description := node.attrs["description"]:
             chosen = self.algorithm_for(description)
         else:
             with self._lock, _reported(name, node.span):
@@ -67,7 +67,7 @@ class Libraries:
             if name == "fft":
                 self.handle("cufft")
                 operand = Shape(node.operands[0].dtype, node.operands[0].dims)
-                transform = self._transform(*node.attrs["options"], node.attrs["sizes"], operand)
+                transform = self._transform(node.attrs["fft_type"], node.attrs["fft_length"], operand)
                 return _aligned(LibraryKernel(transform, transform.workspace_bytes))
             if hasattr(Factorisation, name):
                 factorisation = Factorisation(self.device, self.handle, LibraryCall.of(node))

@@ -21,7 +21,7 @@ def _emit(conv: Convolution, frame: Frame, offset: Index) -> None:
     k, dtype, axes, at = frame.k, conv.accumulator, conv.axes, delinearize(offset, conv.node.dims)
     feature, total = at[axes.output_feature], k.variable(k.constant(0, dtype, lanes_of(offset)))
     with ExitStack() as loops:
-        reduced = [loops.enter_context(counting(k, 0, conv.kernel.dims[d])) for d in conv.step_axes]
+        reduced = [loops.enter_context(counting(k, 0, conv.kernel.dims[d])) for d in conv.contracting_axes]
         tap = (*reduced[: axes.kernel_output], feature, *reduced[axes.kernel_output :])
         x = k.constant(0, dtype)
         if choice := conv.input_element(conv.input_index(at, tap, feature // conv.columns)):

@@ -23,7 +23,7 @@ def fft(node: Node) -> Node:
     operand = as_pairs(build.reshape(x, (batch, *x.dims[-len(lengths) :])))
     pair = (2,) if node.dtype.is_complex else ()
     shape = Shape(x.dtype.real, (batch, *node.dims[-len(lengths) :], *pair))
-    call = make(Op.LIBRARY_CALL, operand, shape=TupleShape((shape,)), name="fft", options=(kind,), sizes=lengths)
+    call = make(Op.LIBRARY_CALL, operand, shape=TupleShape((shape,)), name="fft", batch=batch, **node.attrs)
     result = build.element(call, 0)
     result = result * (1 / math.prod(lengths)) if kind.startswith("I") else result
     return build.reshape(from_pairs(result) if node.dtype.is_complex else result, node.dims)

@@ -53,7 +53,7 @@ def as_program(call: Node) -> Computation:
     """A library call as a program that the CPU's back end can compile."""
 
     def transform(x: Node) -> list[Node]:
-        (kind,), lengths = call.attrs["options"], call.attrs["sizes"]
+        kind, lengths = call.attrs["fft_type"], call.attrs["fft_length"]
         y = as_pairs(make(Op.FFT, x if kind == "RFFT" else from_pairs(x), fft_type=kind, fft_length=lengths))
         return [y * math.prod(lengths) if kind.startswith("I") else y]  # the call's inverse is not scaled
 

@@ -12,7 +12,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from hlow.backends.gpu.descriptions import ProblemDescription, description_of
+from hlow.backends.gpu.descriptions import ProblemDescription
 from hlow.backends.gpu.dialects.thread import ALIGNMENT, PARAMETER_BYTES
 from hlow.backends.gpu.emitters.signature import KernelSignature
 from hlow.backends.gpu.runtime import dlpack
@@ -103,7 +103,7 @@ class Simulator(Driver):
 
     def library_kernel(self, node: Node) -> LibraryKernel:
         """For NVIDIA's libraries, NumPy computes GEMMs and convolutions, and the interpreter the rest."""
-        if description := description_of(node):
+        if description := node.attrs["description"]:
             return LibraryKernel(functools.partial(matmuls.compute, description))
         return LibraryKernel(library_call_on_host(self, node, lambda *inputs: flatten(evaluate_node(node, inputs))))
 

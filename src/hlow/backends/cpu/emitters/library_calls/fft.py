@@ -15,11 +15,10 @@ from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.library_calls import lanes
 from hlow.backends.cpu.emitters.library_calls.lanes import Int, Vectors
 from hlow.backends.cpu.emitters.strategy import Frame, Phase, Strategy
-from hlow.backends.cpu.passes.fft import prime_factors, untangled
 from hlow.buffers.alignment import ALIGNMENT, aligned
 from hlow.codegen.arrays import Buffer
-from hlow.decompositions.planar import Planar
-from hlow.indexing.rounding import ceil_div
+from hlow.decompositions.planar import Planar, untangled
+from hlow.indexing.rounding import ceil_div, prime_factors
 from hlow.ir import DType, Node, Shape
 from hlow.ir.dtypes import S64
 from hlow.llvm.builder import Kernel
@@ -75,7 +74,8 @@ def strategy(hero: Node, target: Target) -> Strategy:
 class _Transform:
     def __init__(self, hero: Node, target: Target) -> None:
         self.hero, self.dtype = hero, hero.operands[0].dtype
-        (self.kind,), (self.outer, self.length, self.inner) = hero.attrs["options"], hero.attrs["sizes"]
+        self.kind, (self.length,) = hero.attrs["fft_type"], hero.attrs["fft_length"]
+        self.outer, self.inner = hero.attrs["batch"], hero.attrs["stride"]
         self.n = self.length // 2 if self.kind.endswith("RFFT") else self.length  # real numbers are taken in pairs
         if self.inner == 1:
             self.width = lanes.lanes_for(self.outer, self.dtype, target)

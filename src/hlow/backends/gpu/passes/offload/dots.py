@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 
-from hlow.analysis.matmuls import Dot, Factor
+from hlow.analysis.matmuls import Dot, DotOperand, is_wanted_transposed
 from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind, View
 from hlow.backends.gpu.passes.offload.offers import Offer, Relayout
 from hlow.ir import Dims, Node, Op, build
 from hlow.ir.dtypes import BF16, C64, C128, F16, F32, F64, S8, S32
 from hlow.ir.shapes import inverse_permutation, strides_of
-from hlow.passes.dots import matrices
 
 _RESULT_TYPES = {F16: (F16, F32), BF16: (BF16, F32), F32: (F32,), F64: (F64,), C64: (C64,), C128: (C128,), S8: (S32,)}
 
@@ -26,7 +25,7 @@ def offer(dot: Dot, users: Sequence[Node]) -> Offer | None:
         return None  # memory bounds it, so it is better as a reduction that fuses
     lhs, rhs, batch = dot.lhs, dot.rhs, len(dot.lhs.batch)
     order = tuple(range(len(node.dims)))
-    if len(users) == 1 and users[0].op is Op.TRANSPOSE and matrices.makes_rows_last(users[0], dot):
+    if is_wanted_transposed(dot, users):
         order = order[:batch] + order[batch + len(lhs.free) :] + order[batch : batch + len(lhs.free)]
         lhs, rhs = rhs, lhs
     (left, a), (right, b) = _matrix(lhs), _matrix(rhs)
@@ -37,10 +36,10 @@ def offer(dot: Dot, users: Sequence[Node]) -> Offer | None:
     return Offer(description, (node,), (a, b), stored, (Relayout(inverse_permutation(order), node.dims),))
 
 
-def _matrix(factor: Factor) -> tuple[View, tuple[Node, Callable[[Node], Node]]]:
+def _matrix(operand: DotOperand) -> tuple[View, tuple[Node, Callable[[Node], Node]]]:
     """An operand as [batch, free, contracted]: read through its transpose, or where it lies, or else from a copy."""
-    node, groups = factor.node, (factor.batch, factor.free, factor.summed)
-    batches, free_size, depth = dims = tuple(math.prod(factor.sizes(axes)) for axes in groups)
+    node, groups = operand.node, (operand.batch, operand.free, operand.contracting)
+    batches, free_size, depth = dims = tuple(math.prod(operand.sizes(axes)) for axes in groups)
     candidates = [(node, strides_of(node.dims))]
     if node.op is Op.TRANSPOSE:
         source = node.operands[0]
@@ -50,7 +49,7 @@ def _matrix(factor: Factor) -> tuple[View, tuple[Node, Callable[[Node], Node]]]:
         is_contiguous = contracted == 1 or (free == 1 and node.dtype is not S8)  # cuBLAS sums bytes only along memory
         if is_contiguous and free and contracted and (batch or batches == 1):
             return View(node.dtype, dims, (batch or free_size * depth, free, contracted)), (x, lambda x: x)
-    copy = partial(build.transpose, permutation=factor.batch + factor.free + factor.summed)
+    copy = partial(build.transpose, permutation=operand.batch + operand.free + operand.contracting)
     return View(node.dtype, dims, strides_of(dims)), (node, copy)
 
 

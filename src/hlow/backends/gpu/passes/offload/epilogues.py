@@ -10,12 +10,12 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
+from hlow.analysis.splats import splat_value
 from hlow.backends.gpu.passes.offload.gelu import gelu_of
 from hlow.backends.gpu.passes.offload.offers import Offer, Relayout
 from hlow.ir import Computation, Node, Op
 from hlow.ir.dtypes import F32, F64
 from hlow.ir.shapes import strides_of
-from hlow.passes.simplify.constants import splat_value
 
 
 class Relaxations(NamedTuple):

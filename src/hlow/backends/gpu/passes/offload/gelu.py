@@ -6,9 +6,9 @@ import math
 from itertools import permutations
 from typing import Any
 
+from hlow.analysis.splats import splat_value
 from hlow.decompositions.custom_calls.epilogues import GELU_CUBIC
 from hlow.ir import Computation, Node, Op
-from hlow.passes.simplify.constants import splat_value
 
 _X = "x"
 _INNER = (Op.MULTIPLY, math.sqrt(2 / math.pi), (Op.ADD, _X, (Op.MULTIPLY, GELU_CUBIC, _X, _X, _X)))

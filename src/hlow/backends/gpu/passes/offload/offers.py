@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -54,15 +54,15 @@ class Offer:
             x = move.undo(x, dims)
         return x
 
-    def built(self, renewed: Callable[[Node], Node]) -> Node:
+    def built(self, new: Mapping[Node, Node]) -> Node:
         described = self.description
         call = make(
             Op.LIBRARY_CALL,
-            *[lay_out(renewed(x)) for x, lay_out in self.operands],
+            *[lay_out(new[x]) for x, lay_out in self.operands],
             shape=TupleShape((Shape(described.result.dtype, self.stored),)),
             origin=self.covered[0].origin,
             name=described.kind.value,
-            options=(described,),
+            description=described,
         )
         result = build.element(call, 0)
         for move in self.moves:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from hlow.analysis.matmuls import Convolution, Dot, MatMul
+from hlow.analysis.matmuls import Convolution, Dot, MatMul, is_better_as_reduction
 from hlow.backends.gpu.descriptions import ProblemDescription, ProblemKind
 from hlow.backends.gpu.passes.offload import convolutions, dots
 from hlow.backends.gpu.passes.offload.epilogues import Relaxations, extended
@@ -18,7 +18,6 @@ from hlow.ir.dtypes import C64, F32
 from hlow.ir.rewrite import CONTROL_FLOW, Rebuilder, map_callees
 from hlow.options import Options
 from hlow.passes.dots.dilations import with_padding_multiplied
-from hlow.passes.dots.matrices import is_better_as_loops
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Offload:
         b = f32[64,96] broadcast(bias), dimensions={1}
         y = f32[64,96] add(d, b)
     After:
-        r = (f32[64,96]) routine(x, w, bias), name=matmul, options={f32[1,64,512]/(32768,512,1) x ... + bias}
+        r = (f32[64,96]) routine(x, w, bias), name=matmul, description="f32[1,64,512]/(32768,512,1) x ... + bias"
         y = f32[64,96] get-tuple-element(r), index=0
 
     What the library refuses is offered again with a shorter epilogue, and at last left to a generated kernel.
@@ -92,7 +91,7 @@ class Offload:
 
     def _is_large(self, matmul: MatMul) -> bool:
         work = matmul.node.shape.size * matmul.depth
-        is_tiny = isinstance(matmul, Dot) and is_better_as_loops(matmul)  # however many there are in the batch
+        is_tiny = isinstance(matmul, Dot) and is_better_as_reduction(matmul)  # however many there are in the batch
         return self.options.dot_strategy == "blas" or (work >= LIBRARY_MIN_MULTIPLICATIONS and not is_tiny)
 
     def _allows_low_precision(self, node: Node) -> bool:
@@ -101,7 +100,7 @@ class Offload:
 
 
 def _built(offer: Offer, new: Rebuilder) -> Node:
-    result, matmul = offer.built(new.__getitem__), offer.covered[0]
+    result, matmul = offer.built(new), offer.covered[0]
     if offer.description.kind is not ProblemKind.INPUT_GRADIENT:
         return result
     # A gradient is defined by the elements alone, so the library need not multiply the padding.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from hlow.errors import ShapeError, UnsupportedError
-from hlow.ir import Computation, Dims, Module, Node, Op, Shape, TupleShape, build, make
+from hlow.ir import Computation, Dims, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.dtypes import S32
 from hlow.passes.dynamic_shapes import movement, reductions, reshapes
 from hlow.passes.dynamic_shapes.padded import Faults, Padded, rebuilt, refuse_dynamic, s32, static
@@ -55,23 +55,18 @@ def _size_rule(node: Node) -> Rule | None:
     return _SIZE_RULES.get(node.attrs["custom_call_target"] if node.op is Op.CUSTOM_CALL else node.op)
 
 
-def has_dynamic_shapes(module: Module) -> bool:
-    if any(leaf.dynamic for shape in module.entry.parameter_shapes for leaf in shape.leaves()):
-        return True
-    return any(_size_rule(node) for computation in module.computations() for node in computation.nodes)
-
-
 def remove_dynamic_shapes(entry: Computation) -> tuple[Computation, DynamicSignature]:
     """The static form of a normalised entry, and how to call it."""
-    inputs, lowering = [x.shape for x in entry.parameters], _Lowering()
+    inputs = [x.shape for x in entry.parameters]
+    padder = _Padder()
     shapes = [static(x) for x in inputs] + [Shape(S32) for x in inputs for _ in x.dynamic]
     origins = [x.origin for x in entry.parameters] + [None] * len(shapes)
     parameters = [build.parameter(i, shape, origins[i]) for i, shape in enumerate(shapes)]
-    body = lowering.lower(entry, _unpacked(parameters, [x.dynamic for x in inputs]))
+    body = padder.lower(entry, _unpacked(parameters, [x.dynamic for x in inputs]))
     axes = _axes_of(body.results)
     outputs = [Shape(x.array.dtype, x.array.dims, dynamic=dynamic) for x, dynamic in zip(body.results, axes)]
     root = build.tuple_of([*_packed(body.results, axes), body.fault or s32(0)])
-    signature = DynamicSignature(tuple(inputs), tuple(outputs), tuple(lowering.messages))
+    signature = DynamicSignature(tuple(inputs), tuple(outputs), tuple(padder.messages))
     return Computation(entry.name, parameters, root, body.effects), signature
 
 
@@ -104,7 +99,7 @@ class _Lowered(NamedTuple):
     effects: list[Node]
 
 
-class _Lowering:
+class _Padder:
     def __init__(self) -> None:
         self.messages: dict[str, int] = {}  # the code of each fault
         self.loop_axes: dict[Node, list[Dims]] = {}  # found so far, so that an inner loop does not start afresh

@@ -23,13 +23,6 @@ _MOVES = (maps.MOVES | maps.CHOICES) - {Op.BROADCAST}
 _FOLDED = [op for op in Op if (op.elementwise and op.row.exact) or op in _MOVES]
 
 
-def splat_value(node: Node) -> Any:
-    """The number in every element, as a NumPy scalar, or None if there is no such constant."""
-    if node.op is Op.BROADCAST:
-        node = node.operands[0]
-    return node.attrs["value"][()] if node.op is Op.CONSTANT and not node.dims else None
-
-
 @rules.on(Op.CONSTANT)
 def broadcast_splat(node: Node) -> Node | None:
     value = node.attrs["value"]
