@@ -17,7 +17,7 @@ from hlow.interpreter import evaluate
 from hlow.ir import Op, build
 from hlow.ir.rewrite import Rules, rewrite
 from hlow.options import Options
-from hlow.passes.fusion import grouping
+from hlow.passes.fusion import instruction_fusion
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -109,5 +109,5 @@ def test_code_is_in_proportion_to_the_program(function, dims, device):
 
 
 def test_code_out_of_proportion_is_found(monkeypatch):
-    monkeypatch.setattr(grouping, "allows_pieces", lambda *_: True)
+    monkeypatch.setattr(instruction_fusion, "allows_pieces", lambda *_: True)
     assert differ.failure_of(program_of(long_work_on_many_parts, (30, 50)), "cpu", {})[0] == "code"

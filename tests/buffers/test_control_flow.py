@@ -9,17 +9,20 @@ import jax
 import numpy as np
 import pytest
 from jax import lax
-from support.pipeline import fused, whole_numbers
+from support.pipeline import compilation_of, whole_numbers
 
 import hlow
-from hlow.buffers import make_plan
+from hlow.backends.cpu import pipeline
 from hlow.buffers.checker import OverlapError, check_plan
+from hlow.buffers.planning import make_plan
 from hlow.buffers.thunks import Call, Copy, Fill, For, Launch, Plan, Slice, Space, Switch, While
 from hlow.interpreter import evaluate, evaluate_node
 from hlow.ir import Computation, Op, Shape, TupleShape, build, make
 from hlow.ir.dtypes import PRED, S32
+from hlow.ir.host_calls import request_for
 from hlow.ir.trees import flatten
-from hlow.runtime.host import Host, request_for
+from hlow.llvm.processors import host_target
+from hlow.runtime.host import Host
 
 SHAPES = [Shape(S32), Shape(S32, [4, 4]), Shape(S32, [4, 260])]  # the last is large enough to alternate, and to stack
 POISON = 0x5A
@@ -159,10 +162,13 @@ def test_a_plan_of_nested_control_flow_gives_the_results_and_the_effects(seed, r
     choices = random.Random(seed)
     nest = Nest(choices, SHAPES, 0)
     entry, arguments = nest.returning(build.tuple_of(nest.some())), whole_numbers(SHAPES, seed)
-    wanted = evaluate(entry, arguments), reported.copy()
+    wanted = evaluate(entry, arguments, Host()), reported.copy()
     reported.clear()
 
-    plan = make_plan(fused(entry), lambda _: choices.choice([0, 64]), donated=choices.sample(range(3), seed % 3))
+    compilation = compilation_of(entry)
+    compilation.normal_form = entry  # it is flat already, and front ends make no such loops
+    fused = compilation.run(pipeline.passes(compilation, host_target()))
+    plan = make_plan(fused, lambda _: choices.choice([0, 64]), donated=choices.sample(range(3), seed % 3))
     np.testing.assert_equal((tuple(Machine(plan, arguments).results), reported), wanted)
 
 

@@ -1,10 +1,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from support.pipeline import check_on_cpu, fused, fusions, plan_of
 
 import hlow
 from hlow.ir import Op
+from hlow.ir.fusions import FusionKind
 
 
 def lowered(f, *dims):
@@ -18,7 +20,7 @@ def count(op, computation):
     )
 
 
-def test_a_chain_with_several_results_is_one_kernel():
+def test_a_chain_with_several_results_is_one_multi_output_fusion():
     def update(p, g, m):
         m = 0.9 * m + g
         return p - jnp.tanh(m), m
@@ -27,7 +29,30 @@ def test_a_chain_with_several_results_is_one_kernel():
     assert len(kernel.attrs["calls"].results) == 2
 
 
-def test_costly_work_is_not_repeated_under_a_broadcast():
+@pytest.mark.parametrize(
+    ("f", "kind"),
+    [
+        (jnp.sin, "kLoop"),
+        (lambda x: -x.sum(0), "kInput"),
+        (lambda x: jnp.tanh(x @ x), "kOutput"),
+        (jnp.sort, "kCustom"),
+    ],
+)
+def test_a_fusion_has_the_kind_of_its_hero(f, kind):
+    assert fusions(fused(lowered(f, (96, 96))))[-1].attrs["kind"] == kind
+
+
+def test_fusions_that_differ_only_in_their_reasons_are_equal():
+    def f(x, y):
+        return jnp.sin(jnp.sort(x)), jnp.sin(y)
+
+    bodies = [kernel.attrs["calls"] for kernel in fusions(fused(lowered(f, (96, 96), (96, 96))))]
+    one, other = (x for x in bodies if count(Op.SINE, x))
+    assert one.parameters[0].origin.why_not_fused != other.parameters[0].origin.why_not_fused
+    assert one == other
+
+
+def test_costly_work_is_not_duplicated_under_a_broadcast():
     kernels = fusions(fused(lowered(lambda x, b: x + jnp.exp(b), (300, 70), (70,))))
     assert [count(Op.EXPONENTIAL, kernel.attrs["calls"]) for kernel in kernels] == [1, 0]
 
@@ -35,14 +60,14 @@ def test_costly_work_is_not_repeated_under_a_broadcast():
 def test_softmax_is_one_pass_with_one_exponential():
     module = lowered(jax.nn.softmax, (512, 300))
     (kernel,) = fusions(program := fused(module))
-    assert kernel.attrs["rows"] == 512
+    assert (kernel.attrs["kind"], kernel.attrs["rows"]) == (FusionKind.ROW_PIPELINE, 512)
     assert count(Op.EXPONENTIAL, program) == 1
     assert plan_of(module).scratch_bytes == 0
 
 
 def test_a_sum_down_columns_is_no_stage_of_a_row_pipeline():
     module = lowered(lambda x: x - x.sum(0), (512, 300))
-    assert not any(kernel.attrs["rows"] for kernel in fusions(fused(module)))
+    assert not any(kernel.attrs["kind"].is_merged for kernel in fusions(fused(module)))
     check_on_cpu(module)
 
 

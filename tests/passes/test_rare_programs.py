@@ -7,7 +7,7 @@ from support.pipeline import check_on_cpu, fused, module_of, normalised
 
 import hlow
 from hlow.analysis import arrays
-from hlow.buffers import make_plan
+from hlow.buffers.planning import make_plan
 from hlow.ir import Op
 
 

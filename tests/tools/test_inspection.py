@@ -86,8 +86,8 @@ def test_a_step_with_no_result_is_explained_and_profiled():
     assert run.outfeed.get().tolist() == [1, 2]
 
 
-def reasons_in(f, *shapes):
-    run = hlow.compile(hlow.lower(f, *(np.ones(shape, np.float32) for shape in shapes)), "cpu")
+def reasons_in(f, *shapes, device="cpu"):
+    run = hlow.compile(hlow.lower(f, *(np.ones(shape, np.float32) for shape in shapes)), device)
     return [each.reason for each in run.explain().unfused]
 
 
@@ -106,11 +106,27 @@ def test_each_stored_value_has_its_reason():
 
 def test_a_value_that_is_read_again_or_kept_has_its_reason():
     assert set(reasons_in(lambda x: lax.complex(x @ x, x.T @ x), (99, 99))) == {
-        "a dot's result is read through a reshape, not once for each element"
+        "a dot's result is read through a concatenate, not once for each element"
     }
-    assert "it must be in memory anyway, as a result or for control flow or a call" in reasons_in(
+    assert "it must be in memory anyway: as a result, or for control flow, a call or another kernel" in reasons_in(
         lambda x: (y := x @ x, jnp.flip(y) + 1), (99, 99)
     )
+
+
+def test_a_reason_names_the_limit_that_was_met():
+    assert set(reasons_in(lambda *xs: sum(xs), *[99] * 150)) == {"one kernel would have too many operands"}
+    assert reasons_in(lambda x, b: x + jnp.exp(b), (300, 70), 70) == [
+        "its elements are read many times, and storing it costs less than computing it each time"
+    ]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
+def test_a_reason_survives_the_merging_of_fusions(device):
+    def f(x):
+        y = jnp.sort(x)
+        return y - y.max(1, keepdims=True)
+
+    assert reasons_in(f, (512, 300), device=device) == ["nothing fuses after the sort"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What a fusion reads, and where: the facts that fusing, planning and choosing loops all depend on."""
+"""What a fusion reads, and where: its indexing maps, composed from the results back to the parameters."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ def fresh_index(dims: Iterable[int]) -> MultiIndex:
     return tuple([Var(0, size - 1).index for size in dims])
 
 
-class Step(Var):
-    """The counter of a loop inside one element: a reduction's or a contraction's."""
+class ReductionVar(Var):
+    """The counter of a loop inside one element: along a reduced or contracted axis."""
 
     __slots__ = ()
 
 
-def fresh_steps(sizes: Iterable[int]) -> MultiIndex:
-    return tuple([Step(0, size - 1).index for size in sizes])
+def fresh_reduction_index(sizes: Iterable[int]) -> MultiIndex:
+    return tuple([ReductionVar(0, size - 1).index for size in sizes])
 
 
 def repeats(indices: Iterable[Index]) -> int:
     """How many times the inner loops that these indices depend on go round."""
-    steps = {var for index in indices for var in index.variables if isinstance(var, Step)}
-    return math.prod(var.high + 1 for var in steps)
+    counters = {var for index in indices for var in index.variables if isinstance(var, ReductionVar)}
+    return math.prod(var.high + 1 for var in counters)
 
 
 class Reader:
@@ -47,8 +47,8 @@ class Reader:
             self.looked_up[node, at, limit] = Var(0, limit, [var for index in at for var in index.variables]).index
         return self.looked_up[node, at, limit]
 
-    def reads(self, node: Node, at: MultiIndex, steps: MultiIndex | None = None) -> list[maps.Choice]:
-        """Each element that the one at `at` may need. `steps` are the counters of a reduction's loops."""
+    def reads(self, node: Node, at: MultiIndex, counters: MultiIndex | None = None) -> list[maps.Choice]:
+        """Each element that the one at `at` may need. `counters` are those of a reduction's loops."""
         self.lookups = []
         if node.op.elementwise or node.op is Op.GET_TUPLE_ELEMENT:
             return [maps.Choice(x, at) for x in node.operands]
@@ -58,13 +58,15 @@ class Reader:
             found = maps.choices(node, at, self.lookup)
         elif node.op in maps.REDUCTIONS:
             count = len(node.operands) // 2
-            first = maps.reduced(node, at, fresh_steps(maps.reduced_sizes(node)) if steps is None else steps)
+            if counters is None:
+                counters = fresh_reduction_index(maps.reduced_sizes(node))
+            first = maps.reduced(node, at, counters)
             found = [first._replace(operand=x) for x in node.operands[:count]] if first else []
             found += [maps.Choice(x, ()) for x in node.operands[count:]]
         elif node.op is Op.DOT:
             found = _dot_reads(node, at)
         else:
-            found = [maps.Choice(x, fresh_steps(x.dims)) for x in node.operands]
+            found = [maps.Choice(x, fresh_reduction_index(x.dims)) for x in node.operands]
         return found + self.lookups
 
     def updated(self, node: Node, at: MultiIndex) -> tuple[MultiIndex, list[maps.Choice]]:
@@ -77,12 +79,12 @@ class Reader:
 
 def _dot_reads(node: Node, at: MultiIndex) -> list[maps.Choice]:
     attrs, batch = node.attrs, len(node.attrs["lhs_batch_dims"])
-    steps = fresh_steps(node.operands[0].dims[d] for d in attrs["lhs_contracting_dims"])
+    counters = fresh_reduction_index(node.operands[0].dims[d] for d in attrs["lhs_contracting_dims"])
     free, found = iter(at[batch:]), []
     for x, side in zip(node.operands, ("lhs", "rhs")):
         named = attrs[f"{side}_batch_dims"] + attrs[f"{side}_contracting_dims"]
-        position = dict(zip(named, at[:batch] + steps)) | {d: next(free) for d in other_axes(len(x.dims), named)}
-        found.append(maps.Choice(x, tuple([position[d] for d in range(len(x.dims))])))
+        index = dict(zip(named, at[:batch] + counters)) | {d: next(free) for d in other_axes(len(x.dims), named)}
+        found.append(maps.Choice(x, tuple([index[d] for d in range(len(x.dims))])))
     return found
 
 
@@ -109,29 +111,29 @@ def trace(
     fusion: Computation,
     wanted: Iterable[maps.Choice],
     reader: Reader | None = None,
-    steps: Callable[[Node], MultiIndex | None] = lambda _: None,
+    counters: Callable[[Node], MultiIndex | None] = lambda _: None,
 ) -> Accesses:
-    """Follow some elements back to the fusion's parameters. `steps` may give the counters of a reduction."""
+    """Follow some elements back to the fusion's parameters. `counters` may give those of a reduction's loops."""
     reader, found = reader or Reader(), Accesses()
-    positions: dict[Node, dict[MultiIndex, None]] = {node: {} for node in fusion.nodes}
+    wanted_at: dict[Node, dict[MultiIndex, None]] = {node: {} for node in fusion.nodes}
     for choice in wanted:
-        positions[choice.operand][choice.at] = None
+        wanted_at[choice.operand][choice.at] = None
     for node in reversed(fusion.nodes):
-        for at in positions[node]:
+        for at in wanted_at[node]:
             if node.op is Op.PARAMETER:
                 found.loads.append(Access(node, linearize(at, node.dims)))
                 continue
             if node.op is Op.IOTA:
                 found.iotas.append(at[node.attrs["iota_dimension"]])
-            cost, inner_steps = node.op.row.cost, 1
+            cost, trips = node.op.row.cost, 1
             if node.op in maps.REDUCTIONS:
                 cost = sum(x.op.row.cost for x in node.attrs["to_apply"].nodes)
-                inner_steps = math.prod(maps.reduced_sizes(node))
+                trips = math.prod(maps.reduced_sizes(node))
             if cost:
                 found.size += cost
-                found.work += cost * inner_steps * repeats(at)
-            for operand, position, bounds in reader.reads(node, at, steps(node)):
-                positions[operand][position] = None
+                found.work += cost * trips * repeats(at)
+            for operand, index, bounds in reader.reads(node, at, counters(node)):
+                wanted_at[operand][index] = None
                 found.bounds += bounds
     return found
 

@@ -1,20 +1,24 @@
-"""Which results of a step can lie in the memory of which operands."""
+"""Aliasing: which results of an instruction can lie in the memory of which operands.
+
+In XLA: HloDataflowAnalysis::CanShareOperandBufferWithUser.
+"""
 
 from __future__ import annotations
 
 from hlow.analysis.accesses import Reader, fresh_index, reads_only_at, results_at, trace
-from hlow.analysis.arrays import Value, results_of, stored_value
+from hlow.analysis.arrays import HloValue, results_of, stored_value
 from hlow.analysis.heroes import hero_of, updated_operands
 from hlow.indexing import linearize
 from hlow.ir import Computation, Node, Op
+from hlow.ir.fusions import FusionKind
 
 
-class InPlace:
+class AliasAnalysis:
     """Remembers its answers, since none is cheap."""
 
     def __init__(self) -> None:
         self._updates: dict[Node, dict[int, int]] = {}
-        self._firsts: dict[Value, Value] = {}
+        self._originals: dict[HloValue, HloValue] = {}
         self._safe_pairs: dict[Computation, set[tuple[int, int]]] = {}
 
     def updates(self, step: Node) -> dict[int, int]:
@@ -23,19 +27,19 @@ class InPlace:
             self._updates[step] = self._passed_through(step) if step.op is Op.SWITCH else _updates_of(step)
         return self._updates[step]
 
-    def first(self, value: Value) -> Value:
+    def original(self, value: HloValue) -> HloValue:
         """The value that this one comes from by updates in place."""
         chain = []
-        while value not in self._firsts and (operand := self.updates(value.node).get(value.number)) is not None:
+        while value not in self._originals and (operand := self.updates(value.node).get(value.number)) is not None:
             chain.append(value)
             value = stored_value(value.node.operands[operand])
-        first = self._firsts.get(value, value)
-        self._firsts.update(dict.fromkeys(chain, first))
-        return first
+        original = self._originals.get(value, value)
+        self._originals.update(dict.fromkeys(chain, original))
+        return original
 
     def may_overwrite(self, kernel: Node, operand: int, result: int) -> bool:
         """Whether a fusion reads an operand only at the element of a result that it is about to write."""
-        if kernel.attrs["rows"]:
+        if kernel.attrs["kind"].is_merged:
             return False
         fusion = kernel.attrs["calls"]
         if (pairs := self._safe_pairs.get(fusion)) is None:
@@ -48,17 +52,17 @@ class InPlace:
         taken: set[int] = set()
         for branch in switch.callees:
             for i, result in enumerate(branch.results):
-                first = self.first(stored_value(result)).node
-                if first.op is Op.PARAMETER and i not in updates and first.attrs["number"] not in taken:
-                    taken.add(first.attrs["number"])
-                    updates[i] = 1 + first.attrs["number"]  # the choice comes first
+                original = self.original(stored_value(result)).node
+                if original.op is Op.PARAMETER and i not in updates and original.attrs["number"] not in taken:
+                    taken.add(original.attrs["number"])
+                    updates[i] = 1 + original.attrs["number"]  # the branch index comes first
         return updates
 
 
 def _updates_of(step: Node) -> dict[int, int]:
     if step.op is Op.LOOP:
         return {result.number: result.number for result in results_of(step)}
-    if step.op is Op.FUSION and not step.attrs["rows"] and (hero := hero_of(step.attrs["calls"])):
+    if step.op is Op.FUSION and step.attrs["kind"] is FusionKind.CUSTOM and (hero := hero_of(step.attrs["calls"])):
         return {i: x.attrs["number"] for i, x in enumerate(updated_operands(hero))}
     return {}
 
@@ -71,8 +75,8 @@ def _safe_pairs_of(fusion: Computation) -> set[tuple[int, int]]:
         at = fresh_index(dims)
         wanted, written = results_at(fusion, at, dims), linearize(at, dims)
     elif hero.op is Op.DYNAMIC_UPDATE_SLICE:
-        position, wanted = reader.updated(hero, fresh_index(hero.operands[1].dims))
-        written = linearize(position, hero.dims)
+        index, wanted = reader.updated(hero, fresh_index(hero.operands[1].dims))
+        written = linearize(index, hero.dims)
     elif hero.op is Op.SCATTER:
         return {(x.attrs["number"], i) for i, x in enumerate(updated_operands(hero)) if len(fusion.users[x]) == 1}
     else:

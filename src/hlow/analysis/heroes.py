@@ -1,4 +1,7 @@
-"""Heroes: the instructions that need an emitter of their own, and what each lets fuse with it."""
+"""Heroes: the instructions that need an emitter of their own, and what each lets fuse with it.
+
+A fusion has at most one hero. In XLA: FindNonTrivialHero.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ MATMULS = frozenset({Op.DOT, Op.CONVOLUTION})  # these may also have an epilogue
 _HEROES = MATMULS | {Op.SCATTER, Op.SORT, Op.TOPK, Op.CUMULATIVE, Op.SELECT_AND_SCATTER, Op.LIBRARY_CALL}
 _TINY_ARRAY = 16  # elements
 
-# A reduction of no more steps than this is cheap enough to sit anywhere in a kernel, like an elementwise op.
+# A reduction of no more elements than this is cheap enough to sit anywhere in a kernel, like an elementwise op.
 SHORT_REDUCTION = 32
 
 
@@ -48,8 +51,9 @@ def updated_operands(hero: Node) -> Sequence[Node]:
     return hero.operands[:1] if hero.op is Op.DYNAMIC_UPDATE_SLICE else ()
 
 
-def fused_operands(hero: Node) -> Sequence[int]:
-    """Which operands the hero's emitter can compute as it reads them."""
+def unfused_operands(hero: Node) -> list[int]:
+    """Which operands the hero's emitter wants in memory. It can compute the others as it reads them."""
     if hero.op in MATMULS:
-        return dot_fusion.fused_operands(hero)
-    return () if hero.op is Op.LIBRARY_CALL else range(len(updated_operands(hero)), len(hero.operands))
+        fused = dot_fusion.fused_operands(hero)
+        return [i for i in range(len(hero.operands)) if i not in fused]
+    return list(range(len(hero.operands if hero.op is Op.LIBRARY_CALL else updated_operands(hero))))

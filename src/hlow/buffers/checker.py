@@ -1,4 +1,4 @@
-"""A proof that no two live values overlap: run the plan on names in place of numbers.
+"""The plan checker, a proof that no two live values overlap: run the plan on names in place of numbers.
 
 It shares no reasoning with buffer assignment. A write destroys whatever overlaps it, and each read must find the
 value that its instruction asks for.
@@ -10,8 +10,8 @@ from bisect import bisect_left
 from collections import defaultdict
 from typing import NamedTuple
 
-from hlow.analysis.aliasing import InPlace
-from hlow.analysis.arrays import Value, stored_value
+from hlow.analysis.aliasing import AliasAnalysis
+from hlow.analysis.arrays import HloValue, stored_value
 from hlow.buffers.thunks import Call, Copy, Fill, For, Launch, Plan, Slice, Space, Switch, Thunk, While
 from hlow.ir import Node, Op
 
@@ -27,14 +27,14 @@ def check_plan(plan: Plan) -> None:
 class _Contents(NamedTuple):
     """What a slice holds. It has a name only while the run of the sequence that made it lasts."""
 
-    value: Value | None
+    value: HloValue | None
     run: int
 
 
 _NAMELESS = _Contents(None, -1)
 
 
-class _Memory:
+class _SymbolicMemory:
     """The slices that are intact, and a journal by which a branch's writes can be undone."""
 
     def __init__(self, scratch_bytes: int) -> None:
@@ -92,7 +92,7 @@ def _takes_scratch(each: Slice) -> bool:
 
 class _Checker:
     def __init__(self, plan: Plan) -> None:
-        self.memory, self.in_place = _Memory(plan.scratch_bytes), InPlace()
+        self.memory, self.aliasing = _SymbolicMemory(plan.scratch_bytes), AliasAnalysis()
         self.runs = 0  # of sequences, so far
 
     def run(self, thunks: list[Thunk], *, repeats: bool) -> None:
@@ -147,16 +147,20 @@ class _Checker:
             wanted, contents = stored_value(operand), memory.read(each)
             found = contents.value if contents.run == run else None
             # The result of a loop, a branch or a fill has no name, and may be a copy of any value.
-            expected = wanted if wanted.node in made else None if wanted.node.op is Op.PARAMETER else found
+            expected = found
+            if wanted.node in made:
+                expected = wanted
+            elif wanted.node.op is Op.PARAMETER:
+                expected = None
             if each.nbytes and found != expected:
                 raise OverlapError(f"{node} reads {each} for {wanted}, but finds {found}")
-        for i in self.in_place.updates(node):
+        for i in self.aliasing.updates(node):
             memory.read(thunk.outputs[i])
         workspace = [thunk.workspace] if isinstance(thunk, Launch) and thunk.workspace.nbytes else []
         for each in workspace:
             memory.write(each, _NAMELESS)
         for i, each in enumerate(thunk.outputs):
-            memory.write(each, _Contents(Value(node, i), run))
+            memory.write(each, _Contents(HloValue(node, i), run))
         for each in (*workspace, *thunk.inputs, *thunk.outputs):  # none landed on another, except as its very self
             memory.read(each)
         made.add(node)

@@ -1,4 +1,7 @@
-"""The order of a computation's steps: for low peak memory, and so that updates in place need no copy."""
+"""The memory scheduler: an order of steps for low peak memory, in which updates in place need no copy.
+
+It is a list scheduler. In XLA: ListMemoryScheduler.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,12 @@ import heapq
 from collections import defaultdict
 from itertools import pairwise
 
-from hlow.analysis.aliasing import InPlace
-from hlow.analysis.arrays import Value, steps_of, stored_value, value_of
+from hlow.analysis.aliasing import AliasAnalysis
+from hlow.analysis.arrays import HloValue, steps_of, stored_value, value_of
 from hlow.ir import Computation, Node, Op
 
 
-def schedule(computation: Computation, replaces: dict[Value, Value], in_place: InPlace) -> list[Node]:
+def schedule(computation: Computation, replaces: dict[HloValue, HloValue], aliasing: AliasAnalysis) -> list[Node]:
     """Depth first, except that a step that frees memory goes early, and one that overwrites a value goes late.
 
     `replaces` maps a result to the parameter whose memory it should end up in, as a loop's state does. Barriers have
@@ -19,20 +22,20 @@ def schedule(computation: Computation, replaces: dict[Value, Value], in_place: I
     """
     steps = steps_of(computation)
     if len(steps) > 1:
-        steps = _Scheduler(computation, steps, replaces, in_place).run()
+        steps = _Scheduler(computation, steps, replaces, aliasing).run()
     return [step for step in steps if step.op is not Op.OPT_BARRIER]
 
 
 class _Scheduler:
     def __init__(
-        self, computation: Computation, steps: list[Node], replaces: dict[Value, Value], in_place: InPlace
+        self, computation: Computation, steps: list[Node], replaces: dict[HloValue, HloValue], aliasing: AliasAnalysis
     ) -> None:
         self.steps, self.place = steps, {step: i for i, step in enumerate(steps)}
         self.kept = set(map(stored_value, computation.results))
         self.followers: dict[Node, list[Node]] = {step: [] for step in steps}
         self.awaited = dict.fromkeys(steps, 0)  # how many of the steps that it follows have yet to run
-        self.reads: dict[Node, dict[Value, None]] = {}
-        self.readers: dict[Value, set[Node]] = defaultdict(set)  # those that have yet to run
+        self.reads: dict[Node, dict[HloValue, None]] = {}
+        self.readers: dict[HloValue, set[Node]] = defaultdict(set)  # those that have yet to run
         self.growth: dict[Node, int] = {}  # of the memory in use, in bytes, if the step ran now
         self.released: set[Node] = set()  # the steps that follow a barrier
         for step in steps:
@@ -40,8 +43,8 @@ class _Scheduler:
         for earlier, later in pairwise(computation.effects):
             self.require(earlier, later)
 
-        self.destroyers = _destroyers(steps, replaces, in_place)
-        self.endangered: dict[Node, set[Value]] = {}  # what a step would destroy while others have yet to read it
+        self.destroyers = _destroyers(steps, replaces, aliasing)
+        self.endangered: dict[Node, set[HloValue]] = {}  # what a step would destroy while others have yet to read it
         for value, destroyers in self.destroyers.items():
             for step in destroyers:
                 self.endangered.setdefault(step, set()).add(value)
@@ -65,7 +68,7 @@ class _Scheduler:
         self.followers[earlier].append(later)
         self.awaited[later] += 1
 
-    def note_readers(self, value: Value) -> list[Node]:
+    def note_readers(self, value: HloValue) -> list[Node]:
         """Take account of how few readers a value has left, and return the steps that this matters to."""
         left, destroyers = self.readers[value], self.destroyers.get(value, ())
         if len(left) > 1:
@@ -79,7 +82,7 @@ class _Scheduler:
         return [*left, *destroyers]
 
     def priority(self, step: Node) -> tuple[bool, bool, bool, int]:
-        """What one barrier releases is finished ahead of the next, so that what is recomputed is soon freed."""
+        """What one barrier releases is finished ahead of the next, so that what is rematerialised is soon freed."""
         may_wait = step.op is Op.HOST_CALL and not step.operands and step.has_effects  # for a feed or a collective
         is_deferred = may_wait or bool(self.endangered.get(step))
         return is_deferred, self.growth[step] > 0, step not in self.released, self.place[step]
@@ -104,13 +107,15 @@ class _Scheduler:
         return list(order)
 
 
-def _destroyers(steps: list[Node], replaces: dict[Value, Value], in_place: InPlace) -> dict[Value, list[Node]]:
+def _destroyers(
+    steps: list[Node], replaces: dict[HloValue, HloValue], aliasing: AliasAnalysis
+) -> dict[HloValue, list[Node]]:
     """The steps that would like to write over each value."""
-    destroyers: dict[Value, list[Node]] = defaultdict(list)
+    destroyers: dict[HloValue, list[Node]] = defaultdict(list)
     for step in steps:
-        for i in in_place.updates(step).values():
+        for i in aliasing.updates(step).values():
             destroyers[stored_value(step.operands[i])].append(step)
     for result, parameter in replaces.items():
-        if (first := in_place.first(result).node).op not in (Op.PARAMETER, Op.CONSTANT):
-            destroyers[parameter].append(first)
+        if (maker := aliasing.original(result).node).op not in (Op.PARAMETER, Op.CONSTANT):
+            destroyers[parameter].append(maker)
     return destroyers

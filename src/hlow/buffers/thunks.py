@@ -1,4 +1,8 @@
-"""A plan: where every array lives, and the steps that fill them. Each back end runs it in its own way."""
+"""A plan: where every array lives, and the thunks that fill them. Each back end runs it in its own way.
+
+In XLA a Slice is a BufferAllocation::Slice. The thunks are KernelThunk, CustomCallThunk, CopyThunk,
+Memset32BitValueThunk, WhileThunk and ConditionalThunk.
+"""
 
 from __future__ import annotations
 

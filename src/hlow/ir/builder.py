@@ -12,8 +12,9 @@ from hlow.errors import ArgumentError, ShapeError
 from hlow.ir import attributes, build, dtypes
 from hlow.ir.attributes import Kind
 from hlow.ir.dtypes import DType
-from hlow.ir.graph import Computation, Module, Node, Origin, infer_shape, make
+from hlow.ir.graph import Computation, Node, Origin, infer_shape, make
 from hlow.ir.limits import MAX_NESTING, check_rank, check_size, too_deep
+from hlow.ir.module import Module
 from hlow.ir.ops import Op
 from hlow.ir.shapes import AnyShape, Shape, TupleShape, other_axes
 from hlow.ir.verifier import verify

@@ -1,4 +1,4 @@
-"""Instructions, computations and modules.
+"""Instructions and computations. In XLA: HloInstruction and HloComputation.
 
 A node never changes once made, and is well-typed by construction: `make` runs its op's shape rule.
 A pass builds new nodes and leaves the old graph as it was.
@@ -7,16 +7,14 @@ A pass builds new nodes and leaves the old graph as it was.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hlow.errors import ShapeError, Span
-from hlow.ir.attributes import REQUIRED, Alias
+from hlow.ir.attributes import REQUIRED
 from hlow.ir.cached import cached
 from hlow.ir.dtypes import DType
 from hlow.ir.ops import Op
 from hlow.ir.shapes import AnyShape, Dims, Shape
-from hlow.ir.sharding import ONE_DEVICE, Partitioning
 
 _LARGEST_COMPARED_LITERAL = 1 << 16  # bytes; larger constants are equal only to themselves
 
@@ -29,6 +27,7 @@ class Origin(NamedTuple):
     op_name: str = ""
     source_file: str = ""
     source_line: int = 0
+    why_not_fused: str = ""  # on a fusion's parameter: why what makes that operand stayed out of the fusion
 
 
 class Node:
@@ -106,7 +105,7 @@ class Node:
 
     def apply(self, op: Op, *others: Any, **attrs: Any) -> Node:
         """An elementwise op on this node and others, with numbers and scalars broadcast."""
-        widest = next((x for x in others if isinstance(x, Node) and x.dims), self) if not self.dims else self
+        widest = self if self.dims else next((x for x in others if isinstance(x, Node) and x.dims), self)
         return make(op, widest.filled(self), *map(widest.filled, others), **attrs)
 
     def _operator(op: Op, *, reflected: bool = False, **attrs: Any) -> Callable[[Node, Any], Node]:  # type: ignore[misc]
@@ -178,16 +177,20 @@ def _completed(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
 def _inferred(op: Op, operands: Sequence[Node], attrs: Mapping[str, Any], shape: AnyShape | None) -> AnyShape:
     row, types = op.row, [x.type for x in operands]
     if row.arity is not None and row.arity != len(types):
-        raise ShapeError(f"expected {row.arity} operand{'s' * (row.arity != 1)}, not {len(types)}")
+        raise ShapeError(f"expected {_operands(row.arity)}, not {len(types)}")
     if not row.tuples:
         for each in types:
             if not isinstance(each, Shape) or each.dtype is DType.TOKEN:
                 raise ShapeError(f"operands must be arrays, not {each}")
     if len(types) < row.least_operands:
-        raise ShapeError(f"expected at least {row.least_operands} operand{'s' * (row.least_operands != 1)}")
+        raise ShapeError(f"expected at least {_operands(row.least_operands)}")
     if row.declared and shape is None:
         raise ShapeError("the result's shape must be given")
     return row.rule(*types, result=shape, **attrs) if row.declared else row.rule(*types, **attrs)
+
+
+def _operands(count: int) -> str:
+    return "1 operand" if count == 1 else f"{count} operands"
 
 
 def post_order(roots: Iterable[Node]) -> list[Node]:
@@ -254,7 +257,7 @@ class Computation:
     @cached
     def extent(self) -> tuple[int, int]:
         """How deeply calls nest, and how many instructions there would be with all of them inlined."""
-        extents = [callee.extent for callee in _callees(self)]
+        extents = [callee.extent for callee in self._callees()]
         return 1 + max((depth for depth, _ in extents), default=0), len(self.nodes) + sum(n for _, n in extents)
 
     @cached
@@ -277,47 +280,20 @@ class Computation:
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Computation) and self._structure == other._structure)
 
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Module:
-    """A whole program. `str(module)` is HLO text.
-
-    `input_names` and `output_names` have one entry for each array of the entry's parameters and result, or none
-    at all; an array with no name has "". A program with symbolic sizes has `specialize`, which takes the shapes
-    of its arguments and gives the program for them; its own `entry` is only a signature.
-    """
-
-    name: str
-    entry: Computation
-    input_names: tuple[str, ...] = ()
-    output_names: tuple[str, ...] = ()
-    aliases: tuple[Alias, ...] = ()
-    specialize: Callable[[Sequence[Shape]], Module] | None = None
-    partitioning: Partitioning = ONE_DEVICE
-
-    def __str__(self) -> str:
-        from hlow.ir.printer import print_module  # the printer imports this file
-
-        return print_module(self)
-
-    def __repr__(self) -> str:
-        return f"<hlow.Module {self.name}>"
-
-    def computations(self) -> list[Computation]:
-        """Every computation, each after those that it calls."""
+    def call_graph(self) -> list[Computation]:
+        """This computation and all that it calls, each after its own callees."""
         order: list[Computation] = []
-        seen = {id(self.entry)}
-        stack = [(self.entry, _callees(self.entry))]
+        seen = {id(self)}
+        stack = [(self, self._callees())]
         while stack:
             for callee in stack[-1][1]:
                 if id(callee) not in seen:
                     seen.add(id(callee))
-                    stack.append((callee, _callees(callee)))
+                    stack.append((callee, callee._callees()))
                     break
             else:
                 order.append(stack.pop()[0])
         return order
 
-
-def _callees(computation: Computation) -> Iterator[Computation]:
-    return (callee for node in computation.nodes if node.op.callee_attrs for callee in node.callees)
+    def _callees(self) -> Iterator[Computation]:
+        return (callee for node in self.nodes if node.op.callee_attrs for callee in node.callees)

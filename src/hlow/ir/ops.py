@@ -285,7 +285,7 @@ class Op(Enum):
     GET_TUPLE_ELEMENT = OpDef("get-tuple-element", 1, control.tuple_element, {"index": INT}, tuples=True)
     OPT_BARRIER = OpDef("opt-barrier", 1, control.unchanged, tuples=True)
     CALL = OpDef("call", VARIADIC, control.call, _REDUCER, tuples=True)
-    # `rows` is hlow's own: see `passes.fusion`.
+    # hlow's own fusions have a `FusionKind`. `rows` is not XLA's: it is how many rows a row pipeline has.
     FUSION = OpDef(
         "fusion",
         VARIADIC,

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from hlow.ir.attributes import WINDOW_FIELDS, Alias, Config, ConvAxes, Kind, Padding, Range, WindowAxis
 from hlow.ir.dtypes import BY_TEXT, DType
-from hlow.ir.graph import Computation, Module, Node
+from hlow.ir.graph import Computation, Node, Origin
 from hlow.ir.ops import Op
 from hlow.ir.shapes import AnyShape, Shape, TupleShape
+from hlow.ir.sharding import ONE_DEVICE, Partitioning
 
 _MOST_WORDS = 1 << 16
 _NOT_IN_A_NAME = re.compile(r"[^\w.-]", re.ASCII)
@@ -25,32 +26,38 @@ _RESERVED = frozenset(
 )
 
 
-def print_module(module: Module) -> str:
-    computations, names = module.computations(), _Names()
+def print_module(
+    name: str,
+    entry: Computation,
+    input_names: Sequence[str] = (),
+    aliases: Sequence[Alias] = (),
+    partitioning: Partitioning = ONE_DEVICE,
+) -> str:
+    computations, names = entry.call_graph(), _Names()
     callees = {id(computation): names.fresh(computation.name) for computation in computations}
-    header = f"HloModule {_Names().fresh(module.name)[1:]}"
-    if module.aliases:
-        header += f", input_output_alias={{ {', '.join(_alias(each, ', may-alias') for each in module.aliases)} }}"
-    if not module.partitioning.is_automatic:  # its shardings are not kept, so it is printed as a program for one device
-        counts = {"replica_count": module.partitioning.replicas, "num_partitions": module.partitioning.partitions}
-        header += "".join(f", {name}={count}" for name, count in counts.items() if count > 1)
-    blocks = [header]
+    header = f"HloModule {_Names().fresh(name)[1:]}"
+    if aliases:
+        header += f", input_output_alias={{ {', '.join(_alias(each, ', may-alias') for each in aliases)} }}"
+    if not partitioning.is_automatic:  # its shardings are not kept, so it is printed as a program for one device
+        counts = {"replica_count": partitioning.replicas, "num_partitions": partitioning.partitions}
+        header += "".join(f", {key}={count}" for key, count in counts.items() if count > 1)
+    blocks, labels = [header], _parameter_labels(entry, input_names)
     for computation in computations:
-        is_entry = computation is module.entry
-        lines = _Printer(computation, names, callees, _parameter_labels(module) if is_entry else {}).lines()
-        blocks.append("\n".join([f"{'ENTRY ' * is_entry}{callees[id(computation)]} {{", *lines, "}"]))
+        marker = "ENTRY " if computation is entry else ""
+        lines = _Printer(computation, names, callees, labels if computation is entry else {}).lines()
+        blocks.append("\n".join([f"{marker}{callees[id(computation)]} {{", *lines, "}"]))
     return "\n\n".join(blocks) + "\n"
 
 
 def print_computation(computation: Computation) -> str:
     """A computation, with those that it calls."""
-    return print_module(Module(computation.name, computation))
+    return print_module(computation.name, computation)
 
 
-def _parameter_labels(module: Module) -> dict[Node, str]:
+def _parameter_labels(entry: Computation, input_names: Sequence[str]) -> dict[Node, str]:
     """An argument's name goes in its parameter's metadata, where JAX puts it."""
-    labels, names = {}, iter(module.input_names)
-    for parameter in module.entry.parameters:
+    labels, names = {}, iter(input_names)
+    for parameter in entry.parameters:
         own = [next(names, "") for _ in parameter.type.leaves()]
         if own and own[0] and isinstance(parameter.type, Shape):
             labels[parameter] = own[0]
@@ -113,11 +120,12 @@ class _Printer:
             yield f"outfeed_shape={node.operands[0].type}"
 
     def _metadata(self, node: Node) -> list[str]:
-        _, _, op_name, file, line = node.origin or ("", None, "", "", 0)
-        if node.op is Op.PARAMETER:
-            op_name = self.labels.get(node, "")
-        texts = [f"{name}={_quoted(text)}" for name, text in (("op_name", op_name), ("source_file", file)) if text]
-        fields = texts + [f"source_line={line}"] * bool(line)
+        origin = node.origin or Origin()
+        op_name = self.labels.get(node, "") if node.op is Op.PARAMETER else origin.op_name
+        texts = {"op_name": op_name, "source_file": origin.source_file}
+        fields = [f"{name}={_quoted(text)}" for name, text in texts.items() if text]
+        if origin.source_line:
+            fields.append(f"source_line={origin.source_line}")
         return [f"metadata={{{' '.join(fields)}}}"] if fields else []
 
 
@@ -156,7 +164,8 @@ def _nan(bits: int, dtype: DType) -> str:
         return "-nan" if bits > 0x80 and dtype is not DType.F8E8M0FNU else "nan"
     quiet = 1 << (dtype.finfo.nmant - 1)
     payload = bits & (2 * quiet - 1)
-    return "-" * (bits >> (dtype.bits - 1)) + ("nan" if payload == quiet else f"nan({payload:#x})")
+    sign = "-" if bits >> (dtype.bits - 1) else ""
+    return f"{sign}nan" if payload == quiet else f"{sign}nan({payload:#x})"
 
 
 def _braced(items: Iterable[object], separator: str = ",") -> str:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from hlow.errors import ShapeError
-from hlow.ir.graph import Computation, Module, Node, make
+from hlow.ir.graph import Computation, Node, make
 from hlow.ir.limits import check_expansion, check_size
+from hlow.ir.module import Module
 from hlow.ir.ops import Op
 from hlow.ir.shape_inference.checks import check_aliases
 from hlow.ir.shapes import TupleShape

@@ -21,8 +21,6 @@ class Target:
     converts_f16: bool = True
     l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
-    row_bytes: int = 1024 * KIB  # memory for the values that pass between the stages of one row
-    most_operands: int = 96  # arrays that one kernel may read and write
     cores: int = 1  # how finely work is cut may follow this, where that cannot change a result
 
     @property

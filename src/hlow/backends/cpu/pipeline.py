@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hlow.backends.code import Emitted
 from hlow.backends.compilation import Compilation
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.kernels import KernelEmitter
 from hlow.backends.cpu.emitters.program import Probe, emit_program
 from hlow.backends.cpu.emitters.thunks import overwritten_by
@@ -13,7 +14,7 @@ from hlow.backends.cpu.passes.dots import lower_dots
 from hlow.backends.cpu.passes.expanders import cpu_expanders
 from hlow.backends.cpu.passes.fft_boundary import transform_pairs
 from hlow.backends.cpu.runtime.abi import CpuProgram
-from hlow.buffers import make_plan
+from hlow.buffers.planning import make_plan
 from hlow.buffers.thunks import Launch, Plan, Thunk, walk
 from hlow.ir import Computation
 from hlow.llvm.builder import Unit
@@ -22,6 +23,7 @@ from hlow.passes.expanders import expand
 from hlow.passes.expanders.split_complex import split_complex
 from hlow.passes.fma_contraction import contract_to_fma
 from hlow.passes.fusion import fuse
+from hlow.passes.fusion.policy import FusionPolicy
 from hlow.passes.runner import Pass
 from hlow.passes.simplify import simplify
 from hlow.system.progress import stage
@@ -29,6 +31,9 @@ from hlow.system.progress import stage
 
 def passes(compilation: Compilation, target: Target) -> list[Pass]:
     options = compilation.options
+    policy = FusionPolicy(
+        tuning.FUSION_MOST_OPERANDS, tuning.PIPELINE_ROW_BYTES, tuning.PIPELINE_LEAST_BYTES, pipelines_dots=True
+    )
     return [
         *compilation.first_passes,
         Pass("expand", lambda x: expand(x, cpu_expanders(target))),
@@ -44,7 +49,7 @@ def passes(compilation: Compilation, target: Target) -> list[Pass]:
         Pass("simplify", simplify, is_idempotent=True),
         # After CSE has merged equal values, and before fusion repeats any.
         Pass("fma-contraction", contract_to_fma),
-        Pass("fuse", lambda x: fuse(x, target)),
+        Pass("fuse", lambda x: fuse(x, policy)),
     ]
 
 

@@ -32,7 +32,10 @@ MOST_STACK_SLICES = 256  # in one loop
 BRIEF_PROGRAM_COST = 20_000  # at most, of a program whose call keeps the GIL
 MOST_UNPOLLED_COST = 1e8  # of a whole loop that does not poll for Ctrl-C
 
-# Row pipelines (emitters/kernels.py)
+# Fusion and row pipelines (pipeline.py, emitters/kernels.py)
+FUSION_MOST_OPERANDS = 96  # arrays that one kernel may read and write
+PIPELINE_ROW_BYTES = 1 << 20  # at most, of the values that pass between the stages in one row
+PIPELINE_LEAST_BYTES = 1 << 17  # that stages share; a smaller value stays in cache as it is
 PIPELINE_LEAST_TILES = 16  # that the rows are cut into, so that threads can share them
 PIPELINE_LEAST_DOT_ROWS = 48  # in a tile, so that reading a dot's right operand again costs little
 

@@ -16,11 +16,13 @@ from hlow.backends.gpu.passes.fusion_merging import merge_fusions
 from hlow.backends.gpu.passes.library_calls import suited_to_libraries
 from hlow.backends.gpu.passes.offload.rewriter import Offload
 from hlow.backends.gpu.targets import Gpu
+from hlow.backends.gpu.tuning import FUSION_MAX_OPERANDS, PIPELINE_ROW_BYTES, PIPELINE_SMALL_BYTES
 from hlow.ir import Node
 from hlow.passes.expanders import expand
 from hlow.passes.expanders.split_complex import split_complex
 from hlow.passes.fma_contraction import contract_to_fma
 from hlow.passes.fusion import fuse
+from hlow.passes.fusion.policy import FusionPolicy
 from hlow.passes.runner import Pass
 from hlow.passes.simplify import simplify
 from hlow.system.progress import stage
@@ -36,6 +38,7 @@ class VendorLibraries(NamedTuple):
 def passes(compilation: Compilation, target: Gpu, libraries: VendorLibraries) -> list[Pass]:
     options = compilation.options
     offload = Offload(libraries.accepts, options)
+    policy = FusionPolicy(FUSION_MAX_OPERANDS, PIPELINE_ROW_BYTES, small_bytes=PIPELINE_SMALL_BYTES)
     return [
         *compilation.first_passes,
         Pass("custom-call-layouts", lambda x: in_declared_layouts(x, compilation.host)),
@@ -55,7 +58,7 @@ def passes(compilation: Compilation, target: Gpu, libraries: VendorLibraries) ->
         Pass("simplify", simplify, is_idempotent=True),
         # After CSE has merged equal values, and before fusion repeats any.
         Pass("fma-contraction", contract_to_fma),
-        Pass("fuse", lambda x: fuse(x, target)),
+        Pass("fuse", lambda x: fuse(x, policy)),
         # Horizontal fusion, and others that only save launches.
         Pass("merge-fusions", lambda x: merge_fusions(x, target, options)),
     ]

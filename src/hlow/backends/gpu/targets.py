@@ -11,7 +11,6 @@ from hlow.llvm.target import KIB, Target
 @dataclass(frozen=True, kw_only=True)
 class Gpu(Target):
     is_gpu: bool = True
-    row_bytes: int = 32 * KIB  # in shared memory, with room left for the stages' own use
     warp_size: int = 32
     multiprocessors: int
     resident_threads: int = 2048  # on one multiprocessor

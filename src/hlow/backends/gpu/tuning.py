@@ -46,6 +46,9 @@ class Tuning:
 LIBRARY_MIN_MULTIPLICATIONS = 1 << 20  # a smaller dot or convolution gains more by fusing with its neighbours
 DIRECT_CONVOLUTION_MAX_TAPS = 256  # that one thread sums; a longer sum is better as a reduction
 UNROLLED_SOLVER_SIZE = 8  # rows or columns, up to which a solver is expanded into plain ops
+FUSION_MAX_OPERANDS = 96  # arrays that one kernel may read and write
+PIPELINE_ROW_BYTES = 32 << 10  # of shared memory for what passes between stages, with room left for their own use
+PIPELINE_SMALL_BYTES = 1024  # of a stage's results, up to which saving a launch matters more than having rows to share
 MERGED_FUSIONS = 8  # to a horizontal or multi-output fusion, at most; also the operands of each in a horizontal one
 
 # Loops and transposes.

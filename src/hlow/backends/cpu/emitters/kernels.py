@@ -10,8 +10,7 @@ import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from hlow.analysis.arrays import Value as Result
-from hlow.analysis.arrays import steps_of, value_of
+from hlow.analysis.arrays import HloValue, results_of, steps_of, value_of
 from hlow.analysis.heroes import hero_of
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.select import strategy_for
@@ -21,6 +20,7 @@ from hlow.codegen.arrays import Buffer
 from hlow.codegen.elemental import Elemental
 from hlow.indexing.rounding import round_up
 from hlow.ir import Computation, DType, Node
+from hlow.ir.fusions import FusionKind
 from hlow.llvm.builder import COLD, Kernel, Unit
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
@@ -47,7 +47,7 @@ class KernelEmitter:
     def strategy(self, node: Node, rows: int = 0) -> Strategy:
         """How a fusion runs, alone or as a stage of a pipeline of so many rows."""
         fusion = self.first.setdefault(node.attrs["calls"], node.attrs["calls"])
-        is_pipeline = bool(node.attrs["rows"])
+        is_pipeline = node.attrs["kind"] is FusionKind.ROW_PIPELINE
         rows = rows or node.attrs["rows"]
         key = fusion, rows, is_pipeline
         if key not in self.strategies:
@@ -91,7 +91,7 @@ class KernelEmitter:
         strategies = [self.strategy(stage, rows) for stage in stages]
         phases = [strategy.phases[0] for strategy in strategies]
         exported = {value_of(result): i for i, result in enumerate(fusion.results)}
-        made = [Result(stage, i) for stage in stages for i, _ in enumerate(stage.type.leaves())]
+        made = [value for stage in stages for value in results_of(stage)]
         row_bytes = {value: value.shape.nbytes // rows for value in made}
 
         has_dot = any(hero_of(stage.attrs["calls"]) for stage in stages)
@@ -110,7 +110,7 @@ class KernelEmitter:
             k = frame.k
             with k.loop(frame.begin, frame.end, tile) as top:
 
-                def address(value: Result) -> Pointer:
+                def address(value: HloValue) -> Pointer:
                     if value in offsets:  # placed so that the tile's first row falls on its start
                         return frame.local.at(offsets[value] - top * row_bytes[value])
                     if value in exported:

@@ -15,7 +15,7 @@ from hlow.backends.gpu.emitters.select import computation_of, strategy_for
 from hlow.backends.gpu.emitters.signature import KernelParameter, KernelSignature
 from hlow.backends.gpu.emitters.strategy import Frame, Phase, Strategy
 from hlow.backends.gpu.targets import Gpu
-from hlow.buffers import make_plan
+from hlow.buffers.planning import make_plan
 from hlow.buffers.thunks import Call, For, Launch, Slice, Thunk, While, sequences_in, walk
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.elemental import Elemental

@@ -17,10 +17,11 @@ from hlow.backends.gpu.emitters import (
     transpose,
 )
 from hlow.backends.gpu.emitters import reduction as reduce
-from hlow.backends.gpu.emitters.strategy import Job, MergedKind, Strategy
+from hlow.backends.gpu.emitters.strategy import Job, Strategy
 from hlow.backends.gpu.targets import Gpu
 from hlow.errors import UnsupportedError
 from hlow.ir import Computation, Node, Op, build
+from hlow.ir.fusions import FusionKind
 from hlow.options import Options
 
 _BY_HERO = {
@@ -56,16 +57,16 @@ def strategy_for(node: Node, target: Gpu, options: Options) -> Strategy:
     return strategy
 
 
-def _chosen(job: Job, kind: str, rows: int) -> Strategy:
-    if kind == MergedKind.HORIZONTAL:
+def _chosen(job: Job, kind: FusionKind, rows: int) -> Strategy:
+    if kind is FusionKind.HORIZONTAL:
         members = [strategy_for(x, job.target, job.options) for x in stages.stages_of(job.fusion)]
         return stages.horizontal_strategy(job, members)
-    if kind == MergedKind.SLICES:
+    if kind is FusionKind.SLICES:
         return slices.slices_strategy(job)
-    if rows > 1:
+    if kind is FusionKind.ROW_PIPELINE:
         return stages.pipeline_strategy(job, rows)
     if hero := hero_of(job.fusion):
         return _BY_HERO[hero.op](job, hero)
     if reduction := long_reduction_of(job.fusion):
-        return reduce.strategy(job, reduction, is_transposed=kind == MergedKind.TRANSPOSED_OUTPUT)
+        return reduce.strategy(job, reduction, is_transposed=kind is FusionKind.TRANSPOSED_OUTPUT)
     return transpose.strategy(job) or loop.strategy(job)

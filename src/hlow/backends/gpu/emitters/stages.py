@@ -6,14 +6,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from hlow.analysis.arrays import Value as Array
-from hlow.analysis.arrays import results_of, value_of
+from hlow.analysis.arrays import HloValue, results_of, value_of
 from hlow.analysis.heroes import long_reduction_of
 from hlow.backends.gpu.emitters.coalescing import widest_lanes
 from hlow.backends.gpu.emitters.partial_reductions import parts_in_use
 from hlow.backends.gpu.emitters.reduction import Reduction
 from hlow.backends.gpu.emitters.strategy import Frame, Job, Phase, Strategy, below, row_length, striding
 from hlow.backends.gpu.emitters.thread_groups import Accumulators, ThreadGroup
+from hlow.backends.gpu.tuning import PIPELINE_ROW_BYTES
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.elemental import Elemental
 from hlow.codegen.indices import counting, holds, lane_indices
@@ -28,12 +28,12 @@ def stages_of(fusion: Computation) -> list[Node]:
     return [node for node in fusion.nodes if node.op is Op.FUSION]
 
 
-def _outer_arrays(frame: Frame) -> dict[Array, Buffer]:
-    inputs = {Array(x): source for x, source in frame.element.sources.items() if isinstance(source, Buffer)}
+def _outer_arrays(frame: Frame) -> dict[HloValue, Buffer]:
+    inputs = {HloValue(x): source for x, source in frame.element.sources.items() if isinstance(source, Buffer)}
     return inputs | dict(zip(map(value_of, frame.fusion.results), frame.outputs))
 
 
-def _inner_frame(frame: Frame, stage: Node, arrays: Mapping[Array, Buffer]) -> Frame:
+def _inner_frame(frame: Frame, stage: Node, arrays: Mapping[HloValue, Buffer]) -> Frame:
     """A stage's own frame, less any results that nothing reads."""
     whole: Computation = stage.attrs["calls"]
     wanted = {x: result for x, result in zip(results_of(stage), whole.results) if x in arrays}
@@ -86,7 +86,7 @@ def pipeline_strategy(job: Job, rows: int) -> Strategy:
     runs = max(elements_of(stage) // _lanes(replace(job, fusion=stage.attrs["calls"])) for stage in stages) // rows
     wanted = max(target.warp_size, target.wave // rows, runs // job.tuning.pipeline_runs)
     size = power_below(min(job.tuning.threads, runs, wanted))
-    room = power_below(target.row_bytes * rows // max(1, sum(x.shape.nbytes for x in passed)))
+    room = power_below(PIPELINE_ROW_BYTES * rows // max(1, sum(x.shape.nbytes for x in passed)))
     size = max(size, target.warp_size // room)
     threads = max(target.warp_size, min(job.tuning.threads, size * min(room, power_above(rows))))
     tiles = ceil_div(rows, threads // size)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from itertools import accumulate
 
 from hlow.backends.gpu.dialects.thread import ALIGNMENT, Thread
@@ -20,15 +19,6 @@ from hlow.ir import Computation, Dims, Node, Shape
 from hlow.llvm.builder import Kernel
 from hlow.llvm.values import Value
 from hlow.options import Options
-
-
-class MergedKind(StrEnum):
-    """The `kind`s of fusion that `fusion_merging` makes. Each has `rows=1`, so the plan does not look inside."""
-
-    HORIZONTAL = "kHorizontal"
-    SIDE_OUTPUTS = "kSideOutputs"
-    SLICES = "kSlices"
-    TRANSPOSED_OUTPUT = "kTransposedOutput"
 
 
 @dataclass(frozen=True)

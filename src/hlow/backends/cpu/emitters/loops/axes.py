@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import pairwise
 
-from hlow.analysis.accesses import Accesses, Step, fresh_index, repeats
+from hlow.analysis.accesses import Accesses, ReductionVar, fresh_index, repeats
 from hlow.backends.cpu import tuning
 from hlow.indexing import Index, MultiIndex, Var
 from hlow.indexing.algebra import Clamp, Quotient
@@ -87,7 +87,7 @@ def cuts(found: Accesses, var: Var) -> list[int]:
 
 def _follows(index: Index, var: Var) -> bool:
     """Whether an index depends on this loop, and on no other but for the steps of a window."""
-    return var in index.variables and all(x is var or isinstance(x, Step) for x in index.variables)
+    return var in index.variables and all(x is var or isinstance(x, ReductionVar) for x in index.variables)
 
 
 def register_lanes(fusion: Computation, target: Target) -> int:

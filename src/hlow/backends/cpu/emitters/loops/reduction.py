@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from hlow.analysis.accesses import Accesses, fresh_index, fresh_steps, results_at, trace
+from hlow.analysis.accesses import Accesses, fresh_index, fresh_reduction_index, results_at, trace
 from hlow.analysis.reducers import monoid_ops
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.loops import axes
@@ -43,17 +43,17 @@ class _Reduction:
         anywhere = fresh_index(self.dims)
         steps = axes.refine(self.reduced, lambda at, sizes: self.survey(anywhere, self.dims, at, sizes).indices())
         self.sizes = axes.refine(
-            self.dims, lambda at, sizes: self.survey(at, sizes, fresh_steps(steps), steps).indices()
+            self.dims, lambda at, sizes: self.survey(at, sizes, fresh_reduction_index(steps), steps).indices()
         )
         self.cost, self.nest, self.steps, self.is_wide = self.vectorise(steps)
 
     def survey(self, at: MultiIndex, sizes: Dims, steps: MultiIndex, step_sizes: Dims) -> Accesses:
         fusion, own = self.job.fusion, maps.reshaped(steps, step_sizes, self.reduced)
-        return trace(fusion, results_at(fusion, at, sizes), steps=lambda node: own if node is self.node else None)
+        return trace(fusion, results_at(fusion, at, sizes), counters=lambda node: own if node is self.node else None)
 
     def vectorise(self, sizes: Dims) -> tuple[float, Nest, ReducedLoops, bool]:
         """The cost of a result, the loops over kept and over reduced axes, and whether the input has wide rows."""
-        job, lanes, at, steps = self.job, self.lanes, fresh_index(self.sizes), fresh_steps(sizes)
+        job, lanes, at, steps = self.job, self.lanes, fresh_index(self.sizes), fresh_reduction_index(sizes)
         found, stores = self.survey(at, self.sizes, steps, sizes), [linearize(at, self.sizes)] * len(job.fusion.results)
         body = sum(x.op.row.cost for x in post_order(self.node.operands)) + 1
         inputs = len(self.node.operands) // 2

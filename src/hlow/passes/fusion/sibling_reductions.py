@@ -1,4 +1,4 @@
-"""Reductions that read the same array along the same axes become one variadic reduction, which reads it once.
+"""Sibling fusion of reductions: those that read the same array along the same axes become one, which reads it once.
 
 Before:
     total = f32[8] reduce(x, zero), dimensions={0}, to_apply=add
@@ -11,11 +11,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from hlow.analysis.heroes import is_long_reduction
 from hlow.analysis.reducers import monoid_ops
 from hlow.ir import Computation, Node, Op, Shape, build, make
+from hlow.ir.subgraphs import replace_uses
 
 _MOST_SIBLINGS = 4
 _MOST_SEARCHED = 24  # nodes behind a reduction, in looking for what it reads
@@ -28,21 +30,16 @@ def merge_sibling_reductions(computation: Computation) -> Computation:
     level: dict[Node, int] = {}
     families: dict[Any, list[tuple[list[Node], set[Node]]]] = defaultdict(list)
     for node in computation.nodes:
-        level[node] = max([level[x] for x in node.operands], default=0) + (node.op is Op.REDUCE)
+        level[node] = max([level[x] for x in node.operands], default=0)
+        if node.op is Op.REDUCE:
+            level[node] += 1
         if is_long_reduction(node) and len(node.operands) == 2 and monoid_ops(node.attrs["to_apply"]):
             _join_family(node, families[level[node], node.operands[0].dims, node.attrs["dimensions"]])
-    siblings = {x: members for kind in families.values() for members, _ in kind if len(members) > 1 for x in members}
-    if not siblings:
-        return computation
-
-    new: dict[Node, Node] = {}
-    for node in sorted(computation.nodes, key=lambda x: (level[x], x.op is not Op.REDUCE)):
-        if node in siblings and node not in new:
-            members = [x.with_operands(new[y] for y in x.operands) for x in siblings[node]]
-            new.update(zip(siblings[node], build.elements(_merged(members))))
-        elif node not in new:
-            new[node] = node.with_operands(new[x] for x in node.operands) if node.operands else node
-    return Computation(computation.name, computation.parameters, new[computation.root])
+    merged: dict[Node, Node] = {}
+    for members, _ in chain.from_iterable(families.values()):
+        if len(members) > 1:
+            merged.update(zip(members, build.elements(_merged(members))))
+    return replace_uses(computation, merged)
 
 
 def _join_family(node: Node, families: list[tuple[list[Node], set[Node]]]) -> None:

@@ -1,4 +1,4 @@
-"""One scratch arena, whose bytes are reused as soon as a slice is dead."""
+"""The heap simulator: scratch slices get offsets in one arena, best-fit, in order of birth. In XLA: HeapSimulator."""
 
 from __future__ import annotations
 
@@ -14,27 +14,27 @@ def lay_out_scratch(thunks: list[Thunk]) -> int:
     """Give every scratch slice its offset, and return the arena's size."""
     born: dict[int, list[Slice]] = defaultdict(list)
     dying: dict[int, list[Slice]] = defaultdict(list)
-    for each, (first, last) in _lifetimes(thunks).items():
+    for each, (first, last) in _live_ranges(thunks).items():
         born[first].append(each)
         dying[last].append(each)
-    arena = _Arena()
+    arena = _BestFitHeap()
     for time in sorted(born.keys() | dying.keys()):
         for each in born[time]:
-            each.offset = arena.take(aligned(each.nbytes))
+            each.offset = arena.allocate(aligned(each.nbytes))
         for each in dying[time]:
-            arena.give_back(each.offset, aligned(each.nbytes))
+            arena.free(each.offset, aligned(each.nbytes))
     return arena.size
 
 
-def _lifetimes(thunks: list[Thunk]) -> dict[Slice, tuple[int, int]]:
-    lifetimes: dict[Slice, tuple[int, int]] = {}
+def _live_ranges(thunks: list[Thunk]) -> dict[Slice, tuple[int, int]]:
+    live_ranges: dict[Slice, tuple[int, int]] = {}
     clock = count()
 
     def touch(slices: list[Slice]) -> None:
         now = next(clock)
         for each in slices:
             if each.space is Space.SCRATCH and each.nbytes:
-                lifetimes[each] = lifetimes.get(each, (now, now))[0], now
+                live_ranges[each] = live_ranges.get(each, (now, now))[0], now
 
     def visit(sequence: list[Thunk]) -> set[Slice]:
         return set[Slice]().union(*map(visit_thunk, sequence))
@@ -51,21 +51,21 @@ def _lifetimes(thunks: list[Thunk]) -> dict[Slice, tuple[int, int]]:
             start, inner = next(clock), set[Slice]().union(*map(visit, sequences_in(thunk)))
         if isinstance(thunk, While | For):
             # What a loop is given from outside must last until its final trip.
-            touch([each for each in inner if each in lifetimes and lifetimes[each][0] < start])
+            touch([each for each in inner if each in live_ranges and live_ranges[each][0] < start])
         return inner.union(own)
 
     visit(thunks)
-    return lifetimes
+    return live_ranges
 
 
-class _Arena:
+class _BestFitHeap:
     def __init__(self) -> None:
         self.size = 0
-        self.holes: list[tuple[int, int]] = []  # (size, start), in order
+        self.holes: list[tuple[int, int]] = []  # the free list: (size, start), in order
         self.end_of: dict[int, int] = {}  # each hole, by its start
         self.start_of: dict[int, int] = {}  # and by its end
 
-    def take(self, nbytes: int) -> int:
+    def allocate(self, nbytes: int) -> int:
         """The smallest hole that fits; else the end, with any hole that reaches it."""
         fitting = bisect_left(self.holes, (nbytes, 0))
         start = self.holes[fitting][1] if fitting < len(self.holes) else self.start_of.get(self.size, self.size)
@@ -74,7 +74,7 @@ class _Arena:
         self.size = max(self.size, start + nbytes)
         return start
 
-    def give_back(self, start: int, nbytes: int) -> None:
+    def free(self, start: int, nbytes: int) -> None:
         end = start + nbytes
         if end in self.end_of:
             end = self.close(end)

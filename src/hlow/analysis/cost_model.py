@@ -1,4 +1,4 @@
-"""The cost model: work repeated against bytes moved. The unit is one cheap op on one element."""
+"""Fusion's cost model: work duplicated against bytes moved. The unit is one cheap op on one element."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def allows_pieces(count: int, common_cost: int) -> bool:
     return count <= _FEW_COPIES or count * common_cost <= _MOST_IN_PIECES
 
 
-class Costs:
+class CostModel:
     """For each value, an estimate of making one element, with the operands that will probably fuse into it."""
 
     def __init__(self, computation: Computation) -> None:
@@ -40,19 +40,21 @@ class Costs:
 
     def _estimate(self, node: Node, computation: Computation) -> None:
         size = size_of(node)
-        steps = math.prod(maps.reduced_sizes(node)) if node.op in maps.REDUCTIONS else 1
-        cost: float = steps if node.op in maps.REDUCTIONS else node.op.row.cost
+        reduced = math.prod(maps.reduced_sizes(node)) if node.op in maps.REDUCTIONS else 1
+        cost: float = reduced if node.op in maps.REDUCTIONS else node.op.row.cost
         sources: set[Node] = set()
         for x in set(node.operands):
-            share = min(x.shape.size / size, steps)
+            share = min(x.shape.size / size, reduced)
             users = computation.users[x]  # a node's uses of one value are listed together
             private = users[0] is users[-1] and not is_long_reduction(x)
-            if x in self.per_element and (x.op in FREE or (private and share >= 1) or node.op in maps.CHOICES):
+            fuses = x.op in FREE or (private and share >= 1) or node.op in maps.CHOICES
+            if fuses and x in self.per_element:
                 cost += self.per_element[x] * share
                 sources |= self.sources[x]
             else:
                 cost += x.dtype.itemsize * share
-                sources |= {x} if x.shape.size >= size else set()
+                if x.shape.size >= size:
+                    sources.add(x)
         self.per_element[node] = cost
         self.sources[node] = frozenset(sources) if len(sources) <= _MOST_SOURCES else frozenset([node])
 
@@ -60,7 +62,7 @@ class Costs:
         """Whether to write a value's code so many times, however seldom each copy runs."""
         return count <= _FEW_COPIES or count * self.per_element[node] <= _KERNEL_COST
 
-    def prefers_repeating(self, node: Node, evaluations: Collection[float], kernels: int) -> bool:
+    def prefers_duplicating(self, node: Node, evaluations: Collection[float], kernels: int) -> bool:
         """Whether to compute a value at each of its uses, which take so many of its elements, rather than store it."""
         size, cost = max(size_of(node), _LEAST_ELEMENTS), self.per_element[node]
         total = sum(max(count, _LEAST_ELEMENTS) for count in evaluations)

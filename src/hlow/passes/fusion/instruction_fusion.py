@@ -1,11 +1,14 @@
-"""Assign each instruction to the kernels that compute it.
+"""Instruction fusion: assign each instruction to the kernels that compute it. In XLA: InstructionFusion.
 
-Instructions are visited last to first, so each knows every position at which it is wanted, and by which kernel. It is
-then either repeated in those kernels or stored. A kernel runs at the place of its latest result; a stored value may
-become one more result of a kernel that runs before all its other users, so no cycle can form.
+Instructions are visited last to first, so each knows every index at which it is wanted, and by which kernel. Then:
 
-Repeating is charged twice: for the work that runs, and for the code that is written. A value is written once for each
-position and each arm of a choice that wants it. Those copies are bounded, so code is linear in the program.
+- Producer-consumer fusion: it is duplicated into all those kernels, which rematerialise its elements as they need them.
+- Multi-output fusion: or it is stored, as one more result of its first consumer or of a sibling. A kernel runs at the
+  place of its latest result, and this one must run before all the other consumers, so no cycle can form.
+- Or it is stored by a new kernel. Either way, each consumer that must load it records why, for `explain`.
+
+Duplicating is charged twice: for the work that runs, and for the code that is written. A value is written once for each
+index and each arm of a choice that wants it. Those copies are bounded, so code is linear in the program.
 """
 
 from __future__ import annotations
@@ -20,24 +23,29 @@ from typing import NamedTuple
 
 from hlow.analysis import dot_fusion, heroes
 from hlow.analysis.accesses import Reader, fresh_index
-from hlow.analysis.costs import FREE, FUSIBLE, Costs, allows_pieces, size_of
+from hlow.analysis.arrays import value_of
+from hlow.analysis.cost_model import FREE, FUSIBLE, CostModel, allows_pieces, size_of
 from hlow.indexing import Index, MultiIndex, linearize, maps
 from hlow.ir import Computation, Dims, Node, Op
-from hlow.llvm.target import Target
+from hlow.ir.fusions import FusionKind
+from hlow.passes.fusion.policy import FusionPolicy
 
 _MOST_MEMBERS = 1500
 _MOST_DEPTH = 48  # of ops that are not elementwise: the elemental emitter recurses on those
 _MOST_INDEX_OPERATIONS = 64  # each reshape and transpose in turn can double them
 _MOST_RESULTS = 12
 _TINY = 64  # elements; such kernels are merged just to have fewer
-# Along a product's columns these would need gathers, and its emitter does not split its loops for them.
+# Along a matmul's columns these would need gathers, and its emitter does not split its loops for them.
 _NOT_IN_EPILOGUE = maps.CHOICES | maps.REDUCTIONS | {Op.TRANSPOSE, Op.GATHER, Op.REVERSE}
 _TRUNK = object()  # the arm that is outside every choice
+
+_NEEDED = "it must be in memory anyway: as a result, or for control flow, a call or another kernel"
+_TOO_MUCH_CODE = "one kernel would have too much code"
 
 
 @dataclass(eq=False)
 class Group:
-    """A kernel in the making. It loops over `dims`, and `at` is the position of one trip."""
+    """A kernel in the making. It loops over `dims`, and `at` is the index of one trip."""
 
     place: int
     dims: Dims
@@ -47,42 +55,60 @@ class Group:
     operands: set[Node] = field(default_factory=set)  # of members, and not themselves members so far
     read: set[Node] = field(default_factory=set)  # the values that it takes an element of
     sources: set[Node] = field(default_factory=set)
+    why_not_fused: dict[Node, str] = field(default_factory=dict)  # for the instructions whose results it loads
     hero: Node | None = None
     has_long_reduction: bool = False
-    is_plain: bool = True  # fit to be a product's epilogue
+    is_plain: bool = True  # fit to be a matmul's epilogue
     writes_at: Index | None = None  # the offset that an in-place update writes
     pieces: int = 1  # the most parts of one concatenation; its loop may be cut at each
     common_cost: int = 0  # of the members that every piece needs
 
     @property
+    def kind(self) -> FusionKind:
+        if self.hero:
+            return FusionKind.OUTPUT if self.hero.op in heroes.MATMULS else FusionKind.CUSTOM
+        return FusionKind.INPUT if self.has_long_reduction else FusionKind.LOOP
+
+    @property
     def takes_results(self) -> bool:
-        return (self.hero is None or self.hero.op in heroes.MATMULS) and len(self.roots) < _MOST_RESULTS
+        return self.kind is not FusionKind.CUSTOM and len(self.roots) < _MOST_RESULTS
 
 
 class Use(NamedTuple):
     evaluations: float
     depth: int
     arms: frozenset[object] = frozenset([_TRUNK])  # of the choices that want it, which cannot share its code
+    through: Op | None = None  # the nearest op on the way to it that changes the index
+
+
+Uses = dict[tuple[Group, MultiIndex], Use]
 
 
 def _joined(one: Use, other: Use) -> Use:
-    return Use(max(one.evaluations, other.evaluations), max(one.depth, other.depth), one.arms | other.arms)
+    evaluations, depth = max(one.evaluations, other.evaluations), max(one.depth, other.depth)
+    return Use(evaluations, depth, one.arms | other.arms, one.through or other.through)
 
 
-class Grouping(NamedTuple):
-    kernels: list[Group]
-    others: set[Node]  # the instructions that are still needed and stay outside kernels
+def group(computation: Computation, policy: FusionPolicy) -> list[Group]:
+    grouper = _Grouper(computation, policy)
+    for place, node in reversed(list(enumerate(computation.nodes))):
+        grouper.visit(node, place, grouper.uses.pop(node, {}))
+    return grouper.groups
 
 
-def group(computation: Computation, target: Target) -> Grouping:
-    return _Grouper(computation, target).run()
+def _name_of(node: Node) -> str:
+    return str(node.attrs["name"] if node.op is Op.LIBRARY_CALL else node.op)
+
+
+def _decides_loops(node: Node) -> bool:
+    return heroes.is_hero(node) or heroes.is_long_reduction(node)
 
 
 def _dims_of(node: Node) -> Dims:
     return next(node.type.leaves()).dims
 
 
-def _as_result(node: Node, host: Group, uses: dict[tuple[Group, MultiIndex], Use]) -> tuple[MultiIndex, Use]:
+def _as_result(node: Node, host: Group, uses: Uses) -> tuple[MultiIndex, Use]:
     """Where and how a kernel wants a value that it stores, and may use too."""
     use = reduce(_joined, (use for (kernel, _), use in uses.items() if kernel is host), Use(0, 0))
     return maps.reshaped(host.at, host.dims, _dims_of(node)), use._replace(evaluations=size_of(node))
@@ -98,26 +124,20 @@ def _unreshaped(node: Node) -> Node:
 
 
 class _Grouper:
-    def __init__(self, computation: Computation, target: Target) -> None:
-        self.computation, self.target = computation, target
-        self.costs, self.reader = Costs(computation), Reader()
+    def __init__(self, computation: Computation, policy: FusionPolicy) -> None:
+        self.policy = policy
+        self.costs, self.reader = CostModel(computation), Reader()
         self.groups: list[Group] = []
-        self.others: set[Node] = set()
         self.latest: dict[Dims, Group] = {}
-        self.uses: dict[Node, dict[tuple[Group, MultiIndex], Use]] = defaultdict(dict)
+        self.uses: dict[Node, Uses] = defaultdict(dict)
         self.needed_by: dict[Node, int] = {computation.root: len(computation.nodes)}  # must be in memory by then
         updaters = [node for node in computation.nodes if heroes.is_hero(node)]
         self.updated = {_unreshaped(x) for node in updaters for x in heroes.updated_operands(node)}
 
-    def run(self) -> Grouping:
-        for place, node in reversed(list(enumerate(self.computation.nodes))):
-            self.visit(node, place, self.uses.pop(node, {}))
-        return Grouping(self.groups, self.others)
-
     def need(self, node: Node, place: int) -> None:
         self.needed_by[node] = min(place, self.needed_by.get(node, place))
 
-    def visit(self, node: Node, place: int, uses: dict[tuple[Group, MultiIndex], Use]) -> None:
+    def visit(self, node: Node, place: int, uses: Uses) -> None:
         needed = node in self.needed_by
         if not (needed or uses or node.has_effects):
             return  # its users want only other operands, as a slice of a concatenation may
@@ -129,73 +149,98 @@ class _Grouper:
             if needed:
                 self.need(node.operands[0], self.needed_by[node])
         elif node.op not in FUSIBLE and not heroes.is_hero(node):
-            self.others.add(node)
+            for kernel, _ in uses:
+                kernel.why_not_fused.setdefault(node, f"it comes through the {node.op}")
             for x in node.operands:
                 self.need(x, self.needed_by[node] if node.op is Op.TUPLE else place)
         elif node.op in (Op.RESHAPE, Op.BROADCAST, Op.IOTA):
-            self.repeat(node, uses)
+            self.duplicate(node, uses)
             if needed and node.op is Op.RESHAPE:
                 self.need(node.operands[0], self.needed_by[node])
             elif needed:
                 self.start(node, place)
-        elif not needed and self.can_repeat(node, uses):
-            self.repeat(node, uses)
-        elif host := self.host_for(node, uses):
-            host.roots.append(node)
-            self.include(node, host, *_as_result(node, host, uses))
+        elif needed:
+            self.store(node, place, uses, {})
+        elif objections := self.objections_to_duplicating(node, uses):
+            self.store(node, place, uses, objections)
         else:
-            self.start(node, place)
+            self.duplicate(node, uses)
 
-    # Deciding.
+    # Deciding. An objection is a reason not to fuse, in the words that `explain` shows. In XLA: FusionDecision.
 
-    def can_repeat(self, node: Node, uses: dict[tuple[Group, MultiIndex], Use]) -> bool:
-        if not all(self.fits(node, kernel, at, use) for (kernel, at), use in uses.items()):
-            return False
+    def objections_to_duplicating(self, node: Node, uses: Uses) -> dict[Group, str]:
+        if objections := {k: why for (k, at), use in uses.items() if (why := self.objection(node, k, at, use))}:
+            return objections
+        why = self.objection_to_cost(node, uses)
+        return {kernel: why for kernel, _ in uses} if why else {}
+
+    def objection_to_cost(self, node: Node, uses: Uses) -> str | None:
         if node.op not in FREE and not self.allows_copies(node, uses.values()):
-            return False
+            return "its code would be written too many times"
         if not node.op.elementwise and any(_is_tangled(at) for _, at in uses):
-            return False
-        if heroes.is_hero(node) or heroes.is_long_reduction(node):
-            return len(uses) <= 1
+            return "its indices would take too much arithmetic"
+        if node.op in FREE:
+            return None
         evaluations = [use.evaluations for use in uses.values()]
-        if node.op in maps.REDUCTIONS:
-            return len(uses) <= 1 and sum(evaluations) <= size_of(node)
-        return node.op in FREE or self.costs.prefers_repeating(node, evaluations, len({kernel for kernel, _ in uses}))
+        kernels = len({kernel for kernel, _ in uses})
+        readers = f"{kernels} kernels read it" if kernels > 1 else "its elements are read many times"
+        if _decides_loops(node):
+            is_duplicated = len(uses) > 1
+        elif node.op in maps.REDUCTIONS:
+            is_duplicated = len(uses) > 1 or sum(evaluations) > size_of(node)
+        elif self.costs.prefers_duplicating(node, evaluations, kernels):
+            return None
+        else:
+            return f"{readers}, and storing it costs less than computing it each time"
+        return f"{readers}, and a {node.op} is never repeated" if is_duplicated else None
 
     def allows_copies(self, node: Node, uses: Iterable[Use]) -> bool:
         return heroes.is_hero(node) or self.costs.allows_copies(node, sum(len(use.arms) for use in uses))
 
-    def fits(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> bool:
-        """Whether the kernel's emitter could compute this element."""
+    def objection(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> str | None:
+        """Why the kernel's emitter could not compute this element."""
+        if heroes.is_hero(node) and node.op not in heroes.MATMULS:
+            return f"nothing fuses after the {_name_of(node)}"
         if len(kernel.members) > _MOST_MEMBERS or use.depth >= _MOST_DEPTH:
-            return False
+            return _TOO_MUCH_CODE
         if not allows_pieces(*self.pieces_with(node, kernel, at, use)):
-            return False
-        if len(kernel.operands) + len(node.operands) + len(kernel.roots) > self.target.most_operands:
-            return False
-        if heroes.is_hero(node) or heroes.is_long_reduction(node):
-            vacant = kernel.hero is None and not kernel.has_long_reduction and self.is_aligned(node, kernel, at)
-            return vacant and (node.op is Op.REDUCE or (node.op in heroes.MATMULS and kernel.is_plain))
+            return _TOO_MUCH_CODE
+        if len(kernel.operands) + len(node.operands) + len(kernel.roots) > self.policy.most_operands:
+            return "one kernel would have too many operands"
+        if _decides_loops(node):
+            return self.objection_to_loops(node, kernel, at, use)
         if kernel.hero and kernel.hero.op in heroes.MATMULS and node.op in _NOT_IN_EPILOGUE:
-            in_epilogue = any(not index.variables.isdisjoint(loop.variables) for index in at for loop in kernel.at)
-            if in_epilogue or not (dot_fusion.is_view(node) or node.op is Op.GATHER):
-                return False
-        return not self.endangers_update(node, kernel, at)
+            if any(not index.variables.isdisjoint(loop.variables) for index in at for loop in kernel.at):
+                return f"a {kernel.hero.op}'s epilogue cannot hold a {node.op}"
+            if not (dot_fusion.is_view(node) or node.op is Op.GATHER):
+                return f"a {kernel.hero.op} cannot read through this {node.op}"
+        return "an update in place would then need a copy" if self.endangers_update(node, kernel, at) else None
+
+    def objection_to_loops(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> str | None:
+        """Why a matmul or a long reduction could not take over the kernel's loops."""
+        if kernel.kind is not FusionKind.LOOP:
+            own = _name_of(kernel.hero) if kernel.hero else Op.REDUCE
+            return f"the {own} needs loops of its own, as does the {node.op} before it"
+        if not self.is_aligned(node, kernel, at):
+            return f"a {node.op}'s result is read through a {use.through or Op.RESHAPE}, not once for each element"
+        if node.op in heroes.MATMULS and not kernel.is_plain:
+            return f"its reader rearranges or reduces an array, which a {node.op}'s epilogue cannot do"
+        return None
 
     def pieces_with(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> tuple[int, int]:
         """The kernel's `pieces` and `common_cost`, once it computes this element."""
         parts = len(self.reader.reads(node, at)) if node.op is Op.CONCATENATE else 1
         is_common = _TRUNK in use.arms and any(index.terms for index in at)
-        return max(kernel.pieces, parts), kernel.common_cost + node.op.row.cost * is_common
+        return max(kernel.pieces, parts), kernel.common_cost + (node.op.row.cost if is_common else 0)
 
     def endangers_update(self, node: Node, kernel: Group, at: MultiIndex) -> bool:
         """Whether reading an array in this kernel could force a copy of it, because something updates it in place."""
         if not any(_unreshaped(x) in self.updated for x in node.operands):
             return False
         ours = [_unreshaped(x) for x in heroes.updated_operands(kernel.hero)] if kernel.hero else []
-        for x, position, _ in self.reader.reads(node, at):
+        for x, index, _ in self.reader.reads(node, at):
             if _unreshaped(x) in ours:
-                if linearize(position, x.dims) != kernel.writes_at:
+                if linearize(index, x.dims) != kernel.writes_at:
                     return True
             elif _unreshaped(x) in self.updated and 4 * size_of(node) <= x.shape.size:
                 return True  # this kernel may have to run after the update
@@ -203,28 +248,37 @@ class _Grouper:
 
     def is_aligned(self, node: Node, kernel: Group, at: MultiIndex) -> bool:
         """Whether each trip of the kernel wants the element with that trip's own number."""
-        if node.op is Op.LIBRARY_CALL or size_of(node) != math.prod(kernel.dims):  # a routine's results differ in shape
+        if node.op is Op.LIBRARY_CALL or size_of(node) != math.prod(kernel.dims):  # its results differ in shape
             return False
         return linearize(at, _dims_of(node)) == linearize(kernel.at, kernel.dims)
 
-    def host_for(self, node: Node, uses: dict[tuple[Group, MultiIndex], Use]) -> Group | None:
-        """A kernel that can store this value as one more result: its first user, or a sibling."""
+    def host_for(self, node: Node, uses: Uses) -> Group | None:
+        """Multi-output fusion: a kernel that can store this value as one more result. Its first user, or a sibling."""
         first_user = min((kernel for kernel, _ in uses), key=lambda kernel: kernel.place, default=None)
         deadline = self.needed_by.get(node, math.inf)
         sibling = self.latest.get(_dims_of(node))
         if sibling and size_of(node) > _TINY and sibling.sources.isdisjoint(self.costs.sources.get(node, ())):
             sibling = None
-        for kernel in (first_user, None if heroes.is_hero(node) or heroes.is_long_reduction(node) else sibling):
+        for kernel in (first_user, None if _decides_loops(node) else sibling):
             if kernel is None or not kernel.takes_results or size_of(node) != math.prod(kernel.dims):
                 continue
             in_time = kernel.place < deadline and (first_user is None or kernel.place <= first_user.place)
             if in_time and all(self.is_aligned(node, kernel, at) for user, at in uses if user is kernel):
                 at, use = _as_result(node, kernel, uses)
-                if self.fits(node, kernel, at, use) and self.allows_copies(node, [use]):
+                if not self.objection(node, kernel, at, use) and self.allows_copies(node, [use]):
                     return kernel
         return None
 
     # Recording.
+
+    def store(self, node: Node, place: int, uses: Uses, objections: dict[Group, str]) -> None:
+        for kernel, _ in uses:
+            kernel.why_not_fused.setdefault(node, objections.get(kernel, _NEEDED))
+        if host := self.host_for(node, uses):
+            host.roots.append(node)
+            self.include(node, host, *_as_result(node, host, uses))
+        else:
+            self.start(node, place)
 
     def start(self, node: Node, place: int) -> None:
         in_place = node.op is Op.DYNAMIC_UPDATE_SLICE and heroes.is_hero(node)
@@ -235,7 +289,7 @@ class _Grouper:
             self.latest[dims] = kernel
         self.include(node, kernel, kernel.at, Use(math.prod(dims), 0))
 
-    def repeat(self, node: Node, uses: dict[tuple[Group, MultiIndex], Use]) -> None:
+    def duplicate(self, node: Node, uses: Uses) -> None:
         for (kernel, at), use in uses.items():
             self.include(node, kernel, at, use)
 
@@ -254,24 +308,27 @@ class _Grouper:
             kernel.is_plain &= node.op not in _NOT_IN_EPILOGUE
             kernel.has_long_reduction |= heroes.is_long_reduction(node)
             reads = self.reader.reads(node, at)
+            through = use.through if node.op is Op.RESHAPE else node.op
             for read in reads:
                 branches = node.op in maps.CHOICES and len(reads) > 1 and not read.is_fixed
                 arms = frozenset([object() for _ in use.arms]) if branches else use.arms
-                self.add_use(read.operand, kernel, read.at, Use(_evaluations(node, read, use), use.depth + 1, arms))
+                inner = Use(_evaluations(node, read, use), use.depth + 1, arms, through)
+                self.add_use(read.operand, kernel, read.at, inner)
 
     def include_hero(self, node: Node, kernel: Group, at: MultiIndex) -> None:
         kernel.hero = node
-        fused = heroes.fused_operands(node)
-        for i, x in enumerate(node.operands):
-            if i not in fused:
-                self.need(x, kernel.place)
+        unfused = heroes.unfused_operands(node)
+        verb = "updates it in" if heroes.updated_operands(node) else "reads it from"
+        for x in (node.operands[i] for i in unfused):
+            self.need(x, kernel.place)
+            kernel.why_not_fused[value_of(x).node] = f"the {_name_of(node)} {verb} memory"
         if node.op is Op.DYNAMIC_UPDATE_SLICE:
             written, reads = self.reader.updated(node, at)
             kernel.writes_at = linearize(written, node.dims)
         else:
-            reads = [maps.Choice(node.operands[i], fresh_index(node.operands[i].dims)) for i in fused]
-        for x, position, _ in reads:
-            self.add_use(x, kernel, position, Use(x.shape.size, 1))
+            reads = [maps.Choice(x, fresh_index(x.dims)) for i, x in enumerate(node.operands) if i not in unfused]
+        for x, index, _ in reads:
+            self.add_use(x, kernel, index, Use(x.shape.size, 1))
 
     def add_use(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> None:
         earlier = self.uses[node].get((kernel, at))
