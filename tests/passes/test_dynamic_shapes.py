@@ -114,7 +114,7 @@ def normalise_pairs(x):
     return make(Op.BATCH_NORM_INFERENCE, build.stack([x, -x], 2), *statistics, epsilon=1.0, feature_index=2)
 
 
-def transform_pairs(x):
+def interleave_fft_boundaries(x):
     return make(Op.FFT, build.stack([x, x * x], 2), fft_type="RFFT", fft_length=[2])
 
 
@@ -122,7 +122,7 @@ FUNCTIONS = {
     "grouped convolution": grouped_convolution,
     "sort along a static axis": sort_within_elements,
     "batch norm": normalise_pairs,
-    "fft": transform_pairs,
+    "fft": interleave_fft_boundaries,
     "top-k of integers": lambda x: make(Op.TOPK, build.convert(x, S32), k=min(2, x.dims[1]), largest=False),
     "elementwise": lambda x: build.select(x > 3, x * x, -x),
     "sizes": lambda x: [size(x, 0), size(x, 1)],

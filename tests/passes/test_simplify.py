@@ -6,7 +6,7 @@ from jax import lax
 from support.pipeline import check_on_cpu, check_pass, normalised
 
 import hlow
-from hlow.ir import Op
+from hlow.ir import DType, Op, Shape, build
 from hlow.passes.fma_contraction import contract_to_fma
 from hlow.passes.simplify import simplify
 
@@ -161,7 +161,7 @@ def test_a_switch_on_a_constant_is_its_branch():
     assert Op.COSINE in ops and Op.SINE not in ops and Op.SWITCH not in ops
 
 
-def test_only_a_product_with_one_use_joins_its_sum():
+def test_only_a_multiply_with_one_use_is_contracted():
     product = "x = f32[4] parameter(0)  z = f32[4] parameter(1)  p = f32[4] multiply(x, x)\n"
     check_pass(
         contract_to_fma,
@@ -169,3 +169,12 @@ def test_only_a_product_with_one_use_joins_its_sum():
         "x = f32[4] parameter(0)  z = f32[4] parameter(1)  ROOT y = f32[4] fma(x, x, z)",
     )
     check_pass(contract_to_fma, product + "s = f32[4] add(p, z)  ROOT y = (f32[4], f32[4]) tuple(s, p)")
+
+
+def test_a_shared_multiply_is_fenced_from_a_reduction():
+    def squares(x):
+        square = x * x
+        return [build.reduce(Op.ADD, square, [0]), square]
+
+    total, square = contract_to_fma(build.trace("main", [Shape(DType.F32, [4])], squares)).results
+    assert total.operands[0].op is Op.ARITHMETIC_FENCE and total.operands[0].operands == (square,)

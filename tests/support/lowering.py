@@ -3,7 +3,7 @@
 import numpy as np
 
 from hlow.backends.cpu.passes.expanders import cpu_expanders
-from hlow.backends.cpu.passes.fft_boundary import transform_pairs
+from hlow.backends.cpu.passes.fft_boundary import interleave_fft_boundaries
 from hlow.decompositions import elementary
 from hlow.decompositions.collectives import COLLECTIVES
 from hlow.interpreter import evaluate
@@ -31,7 +31,7 @@ def nodes_of(entry):
 
 
 def expanded(entry, target=TARGET):
-    return transform_pairs(expand(entry, cpu_expanders(target)))
+    return interleave_fft_boundaries(expand(entry, cpu_expanders(target)))
 
 
 def lowered(entry):

@@ -1,4 +1,4 @@
-"""What the fuser may ask of a dot or a convolution."""
+"""What may fuse into a dot: the producers of its operands, and whether it can join a row pipeline."""
 
 from __future__ import annotations
 

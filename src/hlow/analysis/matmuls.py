@@ -88,11 +88,8 @@ class Dot(MatMul):
         self.depth = math.prod(lhs.sizes(lhs.contracting))
         self.row_stride = self.columns
         # Packed, it is [..., panel, K, column within the panel].
-        if (
-            rhs.contracting
-            and len(rhs.free) > 1
-            and rhs.free[-2] < min(rhs.contracting) <= max(rhs.contracting) < rhs.free[-1]
-        ):
+        k_axes, free = rhs.contracting, rhs.free
+        if k_axes and len(free) > 1 and free[-2] < min(k_axes) <= max(k_axes) < free[-1]:
             self.panel_width = rhs.node.dims[-1]
 
     def left(self, batch: Index, row: Index, k: Index) -> MultiIndex:

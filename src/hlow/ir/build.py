@@ -1,4 +1,4 @@
-"""Short ways to make nodes, for recipes and passes. Each skips an op that would change nothing."""
+"""Short ways to make nodes, for decompositions and passes. Each skips an op that would change nothing."""
 
 from __future__ import annotations
 
@@ -161,6 +161,24 @@ def loop(
 def inline(computation: Computation, arguments: Sequence[Node]) -> Node:
     """The root of a computation with no side effects, rebuilt on `arguments`."""
     return substitute(computation, dict(zip(computation.parameters, arguments, strict=True)))[computation.root]
+
+
+def inline_elementwise(function: Computation, arrays: Sequence[Node]) -> list[Node] | None:
+    """The results of a function of scalars for each element of some arrays, if it is all elementwise ops."""
+    if function.effects:
+        return None
+    dims, whole = arrays[0].dims, dict(zip(function.parameters, arrays))
+
+    def as_array(x: Node) -> Node:
+        return whole.get(x) or broadcast(x, dims)
+
+    for node in function.nodes:
+        is_result_tuple = node is function.root and node.op is Op.TUPLE
+        if not is_result_tuple and any(x in whole for x in node.operands):
+            if not node.op.elementwise or node.dims or any(x.dims for x in node.operands):
+                return None
+            whole[node] = Node(node.op, tuple(map(as_array, node.operands)), node.attrs, Shape(node.dtype, dims))
+    return list(map(as_array, function.results))
 
 
 def substitute(computation: Computation, replacements: Mapping[Node, Node]) -> dict[Node, Node]:

@@ -1,4 +1,4 @@
-"""Reading and writing an array at one place along an axis."""
+"""Dynamic slices, updates and gathers along one axis."""
 
 from __future__ import annotations
 
@@ -18,21 +18,17 @@ def with_window_at(x: Node, axis: int, start: Node, window: Node) -> Node:
     return make(Op.DYNAMIC_UPDATE_SLICE, x, window, *_starts(x, axis, start))
 
 
-def without_axis(x: Node, axis: int) -> Node:
-    return build.reshape(x, x.dims[:axis] + x.dims[axis + 1 :])
-
-
 def with_axis(x: Node, axis: int) -> Node:
     return build.reshape(x, (*x.dims[:axis], 1, *x.dims[axis:]))
 
 
-def take_many(x: Node, axis: int, places: Node) -> Node:
-    """The elements at `places` along an axis, whose place the axes of `places` take."""
-    rank = len(places.dims)
+def take_many(x: Node, axis: int, indices: Node) -> Node:
+    """The elements at `indices` along an axis, which the axes of `indices` replace."""
+    rank = len(indices.dims)
     return make(
         Op.GATHER,
         x,
-        places,
+        indices,
         offset_dims=(*range(axis), *range(axis + rank, len(x.dims) + rank - 1)),
         collapsed_slice_dims=(axis,),
         start_index_map=(axis,),
@@ -42,7 +38,7 @@ def take_many(x: Node, axis: int, places: Node) -> Node:
 
 
 def take(x: Node, axis: int, at: Node | int) -> Node:
-    """The slice of `x` at one place along an axis, without that axis."""
+    """The slice of `x` at one index along an axis, without that axis."""
     axis %= x.shape.rank
     window = window_at(x, axis, at) if isinstance(at, Node) else build.slice_along(x, axis, at, at + 1)
-    return without_axis(window, axis)
+    return build.reshape(window, x.dims[:axis] + x.dims[axis + 1 :])

@@ -1,1 +1,1 @@
-"""IR to IR: normalise, expand, simplify, fuse."""
+"""Target-independent passes, from IR to IR. Each back end's `pipeline.py` lists those that it runs, in order."""

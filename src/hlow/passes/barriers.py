@@ -1,8 +1,8 @@
-"""Optimisation barriers: which to keep, and what need not pass through one.
+"""Optimisation barriers (opt-barrier): which to keep, and what need not pass through one.
 
-`jax.checkpoint` repeats work behind a barrier that also takes the gradient so far. The barrier keeps that work from
-merging with its first instance, and the scheduler from starting it early, so neither's values stay in memory. But what
-a barrier takes must be stored, so one that can save no memory is dropped.
+`jax.checkpoint` rematerialises values behind a barrier that also takes the gradient so far. The barrier keeps CSE from
+merging that work with its first instance, and the scheduler from starting it early, so neither's values stay in memory.
+But what a barrier takes must be stored, so one that can save no memory is dropped.
 """
 
 from __future__ import annotations

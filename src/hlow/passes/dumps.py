@@ -21,28 +21,28 @@ class Dump:
         self.folder = folder
         self.number: int | None = None
 
-    def write(self, step: str, entry: Computation, seconds: float) -> None:
+    def write(self, label: str, entry: Computation, seconds: float) -> None:
         if not self.folder:
             return
-        text = f"// {step}: {seconds * 1e3:.1f} ms\n{Module(entry.name, entry)}"
+        text = f"// {label}: {seconds * 1e3:.1f} ms\n{Module(entry.name, entry)}"
         try:
             if self.number is None:
-                self._claim_number(step, text)
+                self._claim_number(label, text)
             else:
-                self._create(self.number, step, text)
+                self._create(self.number, label, text)
         except OSError as error:
             raise ArgumentError(f"cannot dump to {self.folder}: {error.strerror}") from None
 
-    def _claim_number(self, step: str, text: str) -> None:
-        """Every compile starts with the same step, so of threads and processes that race, one creates its file."""
+    def _claim_number(self, label: str, text: str) -> None:
+        """Every compile starts with the same pass, so of threads and processes that race, one creates its file."""
         os.makedirs(self.folder, exist_ok=True)
         taken = [int(found[1]) for found in map(_FILE_NAME.fullmatch, os.listdir(self.folder)) if found]
         for number in count(max(taken, default=0) + 1):
             with suppress(FileExistsError):
-                self._create(number, step, text)
+                self._create(number, label, text)
                 self.number = number
                 return
 
-    def _create(self, number: int, step: str, text: str) -> None:
-        with Path(self.folder, f"{number:04}-{step}.hlo").open("x", encoding="utf-8") as file:
+    def _create(self, number: int, label: str, text: str) -> None:
+        with Path(self.folder, f"{number:04}-{label}.hlo").open("x", encoding="utf-8") as file:
             file.write(text)

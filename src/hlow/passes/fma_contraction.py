@@ -1,4 +1,4 @@
-"""Decide, once and before fusion, which products join their sums. So a value computed twice is the same twice."""
+"""FMA contraction, decided once and before fusion, so that a value that is computed twice is the same twice."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _SUMS = frozenset({Op.ADD, Op.SUBTRACT})
 
 
 def contract_to_fma(computation: Computation) -> Computation:
-    """Make one FMA of a sum and a product, in f32 and f64, where the product has no other use.
+    """Make one FMA of an add and a multiply, in f32 and f64, where the multiply has no other use.
 
     Before:
         p = f32[8] multiply(x, y)
@@ -18,15 +18,15 @@ def contract_to_fma(computation: Computation) -> Computation:
     After:
         s = f32[8] fma(x, y, z)
     """
-    products = {x for x in computation.nodes if x.op is Op.MULTIPLY and x.dtype in (DType.F32, DType.F64)}
-    if not products and not any(x.op in CONTROL_FLOW for x in computation.nodes):
+    multiplies = {x for x in computation.nodes if x.op is Op.MULTIPLY and x.dtype in (DType.F32, DType.F64)}
+    if not multiplies and not any(x.op in CONTROL_FLOW for x in computation.nodes):
         return computation
-    shared = {x for x in products if len(computation.users[x]) > 1}
-    joining = products - shared
+    shared = {x for x in multiplies if len(computation.users[x]) > 1}
+    contractible = multiplies - shared
 
     def contract(old: Node, node: Node) -> Node:
-        if old.op in _SUMS and not joining.isdisjoint(old.operands):
-            return _contracted(node, is_product_first=old.operands[0] in joining)
+        if old.op in _SUMS and not contractible.isdisjoint(old.operands):
+            return _contracted(node, is_multiply_first=old.operands[0] in contractible)
         if old.op in REDUCTIONS and not shared.isdisjoint(old.operands):  # its emitter contracts any multiply it reads
             pairs = zip(old.operands, node.operands)
             return node.with_operands(make(Op.ARITHMETIC_FENCE, new) if x in shared else new for x, new in pairs)
@@ -35,9 +35,9 @@ def contract_to_fma(computation: Computation) -> Computation:
     return rebuild(computation, contract)
 
 
-def _contracted(total: Node, *, is_product_first: bool) -> Node:
+def _contracted(total: Node, *, is_multiply_first: bool) -> Node:
     (left, right), subtracts = total.operands, total.op is Op.SUBTRACT
-    if is_product_first:
+    if is_multiply_first:
         operands = (*left.operands, -right if subtracts else right)
     else:
         x, y = right.operands

@@ -1,4 +1,6 @@
-"""The first pass: leave only arrays, flat tuples and flat control flow.
+"""The first pass: call inlining and tuple flattening. In XLA: CallInliner and TupleSimplifier.
+
+It leaves only arrays, flat tuples and flat control flow.
 
 Before:
     state = (f32[8]{0}, (s32[], token[])) tuple(x, rest)
@@ -30,11 +32,8 @@ Tree = Any
 
 _BECOME_LOOPS = (Op.MAP, Op.SCAN)
 # These take arrays and make one, so they stay as they are.
-_PLAIN = {op for op in Op if not (op.row.tuples or op.row.effect or op.callee_attrs)} - {
-    Op.BITCAST,
-    Op.SELECT,
-    Op.CLAMP,
-}
+_PLAIN = {op for op in Op if not (op.row.tuples or op.row.effect or op.callee_attrs)}
+_PLAIN -= {Op.BITCAST, Op.SELECT, Op.CLAMP}
 _MOST_IDLE_PARAMETERS = 256  # of a switch, in all its branches, beyond a few for each that is used
 
 
@@ -57,7 +56,8 @@ class _Normaliser:
         return self.traced(old.name, parameters, lambda: self.inline(old, arguments), as_tuple=as_tuple)
 
     def traced(self, name: str, parameters: Sequence[Node], body: Callable[[], Tree], *, as_tuple: bool) -> Computation:
-        outer, self.effects, barriers = self.effects, [], self.barriers
+        outer, self.effects = self.effects, []
+        barriers = self.barriers
         result = body()
         effects, self.effects = self.effects, outer
         root = result if isinstance(result, Node) and not as_tuple else build.tuple_of(_leaves(result))
@@ -151,7 +151,7 @@ class _Normaliser:
         if node.op is Op.CUSTOM_CALL:
             parameters = [build.parameter(i, x.type) for i, x in enumerate(node.operands)]
             if (ordinary := decompose(node.with_operands(parameters))) is not None:
-                expansion = Computation("library_call", parameters, ordinary)
+                expansion = Computation("expansion", parameters, ordinary)
                 for each in expansion.nodes:
                     each.origin = each.origin or node.origin
                 return self.inline(expansion, operands)

@@ -12,7 +12,7 @@ from hlow.backends.cpu.emitters.program import Probe, emit_program
 from hlow.backends.cpu.emitters.thunks import overwritten_by
 from hlow.backends.cpu.passes.dots import lower_dots
 from hlow.backends.cpu.passes.expanders import cpu_expanders
-from hlow.backends.cpu.passes.fft_boundary import transform_pairs
+from hlow.backends.cpu.passes.fft_boundary import interleave_fft_boundaries
 from hlow.backends.cpu.runtime.abi import CpuProgram
 from hlow.buffers.planning import make_plan
 from hlow.buffers.thunks import Launch, Plan, Thunk, walk
@@ -38,7 +38,7 @@ def passes(compilation: Compilation, target: Target) -> list[Pass]:
         *compilation.first_passes,
         Pass("expand", lambda x: expand(x, cpu_expanders(target))),
         # While the complex arguments and results are still whole.
-        Pass("fft-boundary", transform_pairs),
+        Pass("fft-boundary", interleave_fft_boundaries),
         # After the expanders, which may use complex numbers.
         Pass("split-complex", split_complex),
         # Algebraic simplification, constant folding, CSE, DCE and LICM.

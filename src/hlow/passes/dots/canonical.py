@@ -43,9 +43,8 @@ def _untransposed(operand: DotOperand) -> DotOperand:
     if operand.node.op is not Op.TRANSPOSE:
         return operand
     source = operand.node.attrs["dimensions"]
-    batch, free, contracting = (
-        [source[d] for d in axes] for axes in (operand.batch, operand.free, operand.contracting)
-    )
+    groups = operand.batch, operand.free, operand.contracting
+    batch, free, contracting = ([source[d] for d in axes] for axes in groups)
     return DotOperand(operand.node.operands[0], batch, contracting) if free == sorted(free) else operand
 
 

@@ -1,12 +1,13 @@
-"""A convolution of a dilated input, such as a strided one's gradient, as plain ones that never read the holes.
+"""Polyphase decomposition: a convolution of a dilated input as plain ones, which never read the holes.
 
-Outputs that are a period apart meet elements with the same taps, and make a *phase*. Phases with equally many taps are
-the features of one convolution, so an axis needs at most three, whatever its dilation.
+A strided convolution's gradient is one. Outputs that are a period apart meet elements with the same taps, and make a
+*phase*. Phases with equally many taps are the features of one convolution, so an axis needs at most three.
 """
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -37,31 +38,32 @@ def with_padding_multiplied(conv: Convolution, result: Node, lengths: Mapping[in
         return result
     axes, spoilt, lengths = conv.axes, [], lengths or {}
     order = axes.kernel_input, *axes.kernel_spatial, axes.kernel_output
-    is_wild = build.reduce(Op.OR, build.transpose(~is_finite(build.convert(conv.kernel, conv.accumulator)), order), [0])
+    finite = is_finite(build.convert(conv.kernel, conv.accumulator))
+    is_not_finite = build.reduce(Op.OR, build.transpose(~finite, order), [0])
     taps = range(len(axes.kernel_spatial))
     for i, w in enumerate(conv.node.attrs["window"]):
         spatial, along = axes.input_spatial[i], axes.output_spatial[i]
         reach = abs(w.low) + abs(w.high) + conv.input.dims[spatial] * w.base_dilation + w.stride + w.window_dilation
         index = S32 if reach <= S32.max else S64
         length = build.convert(lengths[spatial], index) if spatial in lengths else conv.input.dims[spatial]
-        tap = build.iota(is_wild.dims, i, index)
+        tap = build.iota(is_not_finite.dims, i, index)
         offsets = (w.size - 1 - tap if w.reversed else tap) * w.window_dilation
         corners = build.iota(result.dims, along, index) * w.stride - w.low
         if w.low > 0:
-            first = build.reduce(Op.MINIMUM, build.select(is_wild, offsets, index.max), taps)
+            first = build.reduce(Op.MINIMUM, build.select(is_not_finite, offsets, index.max), taps)
             spoilt.append(build.broadcast(first, result.dims, [axes.output_feature]) < -corners)
         if w.high > 0:
-            last = build.reduce(Op.MAXIMUM, build.select(is_wild, offsets, index.min), taps)
+            last = build.reduce(Op.MAXIMUM, build.select(is_not_finite, offsets, index.min), taps)
             end = (length - 1) * w.base_dilation
             spoilt.append(build.broadcast(last, result.dims, [axes.output_feature]) > end - corners)
     nan = build.convert(build.constant(math.nan, F32), result.dtype)
-    return build.select(reduce(lambda x, y: x | y, spoilt), nan, result) if spoilt else result
+    return build.select(reduce(operator.or_, spoilt), nan, result) if spoilt else result
 
 
 def _split(conv: Convolution, lower: Callable[[Convolution], Node]) -> Node:
     for i, w in enumerate(conv.node.attrs["window"]):
         if w.base_dilation > 1:
-            return _Axis(conv, i).woven(lambda part: _split(part, lower))
+            return _DilatedAxis(conv, i).interleaved(lambda part: _split(part, lower))
     return lower(conv)
 
 
@@ -70,8 +72,8 @@ class _Phase(NamedTuple):
     start: int  # the element that the first of them meets, for the phase's first output
 
 
-class _Axis:
-    """The phases along one dilated axis. Each has `points` outputs; woven, the first `skipped` are not real."""
+class _DilatedAxis:
+    """The phases along one dilated axis. Each has `points` outputs; interleaved, the first `skipped` are not real."""
 
     def __init__(self, conv: Convolution, i: int) -> None:
         self.conv, self.i = conv, i
@@ -110,7 +112,7 @@ class _Axis:
     def _extent(self, phase: _Phase) -> int:
         return (self.points - 1) * self.stride + (len(phase.taps) - 1) * self.dilation + 1
 
-    def woven(self, lower: Callable[[Convolution], Node]) -> Node:
+    def interleaved(self, lower: Callable[[Convolution], Node]) -> Node:
         conv, node = self.conv, self.conv.node
         spatial, along = conv.axes.input_spatial[self.i], conv.axes.output_spatial[self.i]
         alike = self._alike(self.phases)
@@ -124,11 +126,11 @@ class _Axis:
         parts = [self._part(padded, low, [self.phases[n] for n in numbers], lower) for numbers in alike]
 
         order = [number for numbers in alike for number in numbers]
-        woven = build.concatenate(parts, along + 1)
+        whole = build.concatenate(parts, along + 1)
         if order != sorted(order):
-            woven = take_many(woven, along + 1, build.constant(sorted(range(len(order)), key=order.__getitem__), S32))
-        woven = build.reshape(woven, _with(node.dims, along, self.points * len(order)))
-        return build.slice_along(woven, along, self.skipped, self.skipped + self.length)
+            whole = take_many(whole, along + 1, build.constant(sorted(range(len(order)), key=order.__getitem__), S32))
+        whole = build.reshape(whole, _with(node.dims, along, self.points * len(order)))
+        return build.slice_along(whole, along, self.skipped, self.skipped + self.length)
 
     def _part(self, x: Node, low: int, phases: Sequence[_Phase], lower: Callable[[Convolution], Node]) -> Node:
         """The outputs of phases that are alike, with the axes [point, phase] in place of the dilated one."""
@@ -141,20 +143,20 @@ class _Axis:
         if not self.shares_input and count > 1:
             starts = build.broadcast(build.constant([low + each.start for each in phases], S64), (count, extent), [0])
             copies = take_many(x, spatial, starts + build.iota(starts.dims, 1, S64))
-            x, start = _folded(copies, spatial, axes.input_batch if conv.groups_batch else axes.input_feature, 1), 0
+            x, start = _merged(copies, spatial, axes.input_batch if conv.groups_batch else axes.input_feature, 1), 0
             attrs["batch_group_count" if conv.groups_batch else "feature_group_count"] *= count
 
         firsts = build.constant([each.taps.start for each in phases], S64)
         taps = build.iota((count, len(phases[0].taps)), 1, S64) * self.tap_step
         taps += build.broadcast(firsts, taps.dims, [0])
         kernel = take_many(conv.kernel, tapped, self.w.size - 1 - taps if self.w.reversed else taps)
-        kernel = _folded(kernel, tapped, axes.kernel_output, groups)
+        kernel = _merged(kernel, tapped, axes.kernel_output, groups)
 
         plain = WindowAxis(taps.dims[1], self.stride, -start, start + extent - x.dims[spatial], 1, self.dilation)
         attrs["window"] = (*attrs["window"][: self.i], plain, *attrs["window"][self.i + 1 :])
         dims = _with(_with(node.dims, along, self.points), axes.output_feature, kernel.dims[axes.kernel_output])
         made = make(Op.CONVOLUTION, x, kernel, shape=node.shape.with_dims(dims), origin=node.origin, **attrs)
-        return _unfolded(lower(Convolution(made)), axes.output_feature, groups, count, along + 1)
+        return _unmerged(lower(Convolution(made)), axes.output_feature, groups, count, along + 1)
 
 
 def _with(dims: Sequence[int], axis: int, *sizes: int) -> tuple[int, ...]:
@@ -166,7 +168,7 @@ def _moved(x: Node, source: int, place: int) -> Node:
     return build.transpose(x, (*others[:place], source, *others[place:]))
 
 
-def _folded(x: Node, axis: int, features: int, groups: int) -> Node:
+def _merged(x: Node, axis: int, features: int, groups: int) -> Node:
     """Without `axis`, which joins the features as [group, it, feature in the group]."""
     x = _moved(x, axis, features)
     count, size = x.dims[features : features + 2]
@@ -175,8 +177,8 @@ def _folded(x: Node, axis: int, features: int, groups: int) -> Node:
     return build.reshape(_moved(x, features, features + 1), _with(dims, features, count * size))
 
 
-def _unfolded(x: Node, features: int, groups: int, count: int, axis: int) -> Node:
-    """The inverse of `_folded`, for an axis of `count` elements."""
+def _unmerged(x: Node, features: int, groups: int, count: int, axis: int) -> Node:
+    """The inverse of `_merged`, for an axis of `count` elements."""
     dims, size = x.dims, x.dims[features] // count
     x = _moved(build.reshape(x, _with(dims, features, groups, count, size // groups)), features + 1, features)
     return _moved(build.reshape(x, _with(dims, features, count, size)), features, axis)

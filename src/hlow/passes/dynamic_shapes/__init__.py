@@ -1,4 +1,4 @@
-"""Bounded dynamic shapes, as arrays of the bounds' sizes with their real sizes beside them.
+"""The dynamic padder: bounded dynamic shapes become arrays of the bounds' sizes, with their real sizes beside them.
 
 Before:
     x = f32[<=8] parameter(0)

@@ -49,7 +49,7 @@ def reverse(node: Node, faults: Faults, x: Padded) -> Padded:
     """Reversing puts the padding first, so slide the real elements back to the start."""
     array, dims, moved = rebuilt(node, [x.array]), node.dims, x.only(node.attrs["dimensions"])
     for axis, size in moved.items():
-        doubled = build.pad(array, 0, [(0, n * (d == axis)) for d, n in enumerate(dims)])
+        doubled = build.pad(array, 0, [(0, n if d == axis else 0) for d, n in enumerate(dims)])
         starts = [n - size if d == axis else s32(0) for d, n in enumerate(dims)]
         array = make(Op.DYNAMIC_SLICE, doubled, *starts, dynamic_slice_sizes=dims)
     return Padded(array, x.sizes)
@@ -108,7 +108,7 @@ def dynamic_update_slice(node: Node, faults: Faults, x: Padded, update: Padded, 
         return Padded(rebuilt(node, [x.array, update.array, *firsts]), x.sizes)
     # Leave room for the update's padding, which would otherwise push its start back.
     window = update.array.dims
-    room = [n * (d in update.sizes) for d, n in enumerate(window)]
+    room = [n if d in update.sizes else 0 for d, n in enumerate(window)]
     roomy = build.pad(x.array, 0, [(0, n) for n in room])
     old = make(Op.DYNAMIC_SLICE, roomy, *firsts, dynamic_slice_sizes=window)
     updated = make(Op.DYNAMIC_UPDATE_SLICE, roomy, masked(update.array, update.sizes, old), *firsts)

@@ -1,4 +1,4 @@
-"""Carries sizes and faults through a program, its loops and its branches."""
+"""Carry sizes and faults through a program and its control flow. In XLA: DynamicPadder, DynamicDimensionInference."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def remove_dynamic_shapes(entry: Computation) -> tuple[Computation, DynamicSigna
 
 
 def _axes_of(*alternatives: Sequence[Padded]) -> list[Dims]:
-    """For each place in some lists of values, the axes that are dynamic in any of them."""
+    """For each index into some lists of values, the axes that are dynamic in any of them."""
     return _joined(*([tuple(x.sizes) for x in values] for values in alternatives))
 
 
@@ -131,7 +131,8 @@ class _Padder:
         parameters = [_parameters_like(packed) for _ in old]
         arms = [self.lower(branch, _unpacked(each, given)) for branch, each in zip(old, parameters)]
         axes, may_fault = _axes_of(*[arm.results for arm in arms]), any(arm.fault for arm in arms)
-        roots = [build.tuple_of(_packed(arm.results, axes) + [arm.fault or s32(0)] * may_fault) for arm in arms]
+        codes = [[arm.fault or s32(0)] if may_fault else [] for arm in arms]
+        roots = [build.tuple_of(_packed(arm.results, axes) + code) for arm, code in zip(arms, codes)]
         branches = [
             Computation(b.name, each, root, arm.effects) for b, each, root, arm in zip(old, parameters, roots, arms)
         ]

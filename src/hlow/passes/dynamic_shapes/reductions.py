@@ -121,7 +121,9 @@ def dot(node: Node, faults: Faults, x: Padded, y: Padded) -> Padded:
 def convolution(node: Node, faults: Faults, x: Padded, kernel: Padded) -> Padded:
     axes, window = node.attrs["dim_labels"], node.attrs["window"]
     if node.attrs["feature_group_count"] * node.attrs["batch_group_count"] > 1:
-        refuse_dynamic(node, x, [axes.input_feature] + [axes.input_batch] * (node.attrs["batch_group_count"] > 1))
+        refuse_dynamic(node, x, [axes.input_feature])
+        if node.attrs["batch_group_count"] > 1:
+            refuse_dynamic(node, x, [axes.input_batch])
         refuse_dynamic(node, kernel, [axes.kernel_input, axes.kernel_output])
     refuse_dynamic(node, kernel, axes.kernel_spatial)
     contracting = axes.input_feature, axes.kernel_input

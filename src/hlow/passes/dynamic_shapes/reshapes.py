@@ -70,10 +70,10 @@ def _refilled(node: Node, faults: Faults, x: Padded, out: Padded, groups: list[t
     rank = s32(0)  # of each element of the result, among the real ones
     for axis in range(len(new)):
         rank = rank * out.size(axis) + build.iota(new, axis)
-    position = s32(0)
+    flat_index = s32(0)
     for axis, stride in reversed(list(enumerate(strides_of(old)))):
-        position, rank = position + rank.apply(Op.REMAINDER, x.size(axis)) * stride, rank / x.size(axis)
+        flat_index, rank = flat_index + rank.apply(Op.REMAINDER, x.size(axis)) * stride, rank / x.size(axis)
     flat = build.reshape(x.array, [node.shape.size])
     axes: dict[str, Any] = {"collapsed_slice_dims": (0,), "start_index_map": (0,)}
-    array = make(Op.GATHER, flat, position, offset_dims=(), index_vector_dim=len(new), slice_sizes=(1,), **axes)
+    array = make(Op.GATHER, flat, flat_index, offset_dims=(), index_vector_dim=len(new), slice_sizes=(1,), **axes)
     return Padded(array, out.sizes)

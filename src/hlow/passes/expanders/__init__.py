@@ -1,4 +1,4 @@
-"""Replace hard ops by the easy ones that the back ends have kernels for."""
+"""The expanders: rules that replace hard ops by easy ones, which back ends have kernels for. In XLA: OpExpanderPass."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SOLVERS.on(Op.TRIANGULAR_SOLVE)(solvers.triangular_solve)
 
 
 def expand(computation: Computation, of_back_end: Rules) -> Computation:
-    """Spell each hard op with its recipe, in callees too. Complex arithmetic is left to `split_complex`.
+    """Replace each hard op by its decomposition, in callees too. Complex arithmetic is left to `split_complex`.
 
     Before:
         y = f32[8] clamp(low, x, high)

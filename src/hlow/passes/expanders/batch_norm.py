@@ -1,4 +1,4 @@
-"""The three batch-norm ops. Narrow floats work in f32 and round once."""
+"""Expanders for the batch-norm ops. Narrow floats work in f32 and round once. In XLA: BatchNormExpander."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class _Batch:
         dtype = max((x.dtype.accumulator for x in node.operands), key=lambda each: each.bits)
         self.operands = [build.convert(x, dtype) for x in node.operands]
 
-    def spread(self, statistic: Node) -> Node:
+    def broadcast(self, statistic: Node) -> Node:
         return build.broadcast(statistic, self.dims, [self.axis])
 
     def sum(self, x: Node) -> Node:
@@ -31,7 +31,9 @@ class _Batch:
         return (variance + float(self.node.attrs["epsilon"])).apply(Op.RSQRT)
 
     def normalised(self, x: Node, scale: Node, offset: Node, mean: Node, variance: Node) -> Node:
-        return (x - self.spread(mean)) * self.spread(scale * self.inverse_deviation(variance)) + self.spread(offset)
+        return (x - self.broadcast(mean)) * self.broadcast(scale * self.inverse_deviation(variance)) + self.broadcast(
+            offset
+        )
 
     def result(self, *values: Node) -> Node:
         return build.tuple_unless_one([build.convert(x, out.dtype) for x, out in zip(values, self.node.type.leaves())])
@@ -46,7 +48,7 @@ def training(node: Node) -> Node:
     batch = _Batch(node)
     x, scale, offset = batch.operands
     mean = batch.averaged(batch.sum(x))
-    centred = x - batch.spread(mean)  # a second pass, since E[x²] - E[x]² cancels
+    centred = x - batch.broadcast(mean)  # a second pass, since E[x²] - E[x]² cancels
     variance = batch.averaged(batch.sum(centred * centred))
     return batch.result(batch.normalised(x, scale, offset, mean, variance), mean, variance)
 
@@ -55,7 +57,7 @@ def grad(node: Node) -> Node:
     batch = _Batch(node)
     x, scale, mean, variance, gradient = batch.operands
     inverse = batch.inverse_deviation(variance)
-    normal = (x - batch.spread(mean)) * batch.spread(inverse)
+    normal = (x - batch.broadcast(mean)) * batch.broadcast(inverse)
     of_scale, of_offset = batch.sum(gradient * normal), batch.sum(gradient)
-    centred = gradient - batch.spread(batch.averaged(of_offset)) - normal * batch.spread(batch.averaged(of_scale))
-    return batch.result(centred * batch.spread(scale * inverse), of_scale, of_offset)
+    centred = gradient - batch.broadcast(batch.averaged(of_offset)) - normal * batch.broadcast(batch.averaged(of_scale))
+    return batch.result(centred * batch.broadcast(scale * inverse), of_scale, of_offset)

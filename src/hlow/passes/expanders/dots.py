@@ -1,9 +1,10 @@
-"""Dots and convolutions of mixed types, and ragged dots."""
+"""Expanders for dots and convolutions of mixed types, and ragged dots. In XLA: OperandUpcaster, RaggedDotRewriter."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from hlow.indexing.rounding import power_below
 from hlow.ir import Dims, DType, Node, Op, Shape, build, make
 from hlow.ir.dtypes import F32, S32, S64
 from hlow.ir.shapes import other_axes
@@ -21,7 +22,7 @@ def with_one_operand_type(node: Node) -> Node | None:
     common = x.dtype
     if x.dtype is not y.dtype:
         # Integers wrap, so theirs may be narrowed first. No narrow float need hold another.
-        holders = [x.dtype, y.dtype, node.dtype] + [F32] * node.dtype.is_float
+        holders = [x.dtype, y.dtype, node.dtype, F32] if node.dtype.is_float else [x.dtype, y.dtype, node.dtype]
         common = node.dtype if node.dtype.is_integer else max(holders, key=lambda dtype: dtype.bits)
     return node.with_operands([build.convert(x, common), build.convert(y, common)])
 
@@ -35,24 +36,24 @@ def _plain_dot(node: Node, x: Node, y: Node, dims: Sequence[int], dtype: DType, 
 
 
 def _over_tiles(node: Node, total: Node, step: Callable[..., Node]) -> Node:
-    """Fold `step(total, x, y, group, start, member)` over the tiles of the ragged axis that each group touches.
+    """Accumulate `step(total, x, y, group, start, member)` over the tiles of the ragged axis that each group touches.
 
-    `member` tells which places from `start` on belong to the group and to no earlier tile; its last axis is the
+    `member` tells which indices from `start` on belong to the group and to no earlier tile; its last axis is the
     tile's, and any others are those of the group sizes. So the work is about one dense dot's, not one for each group.
     """
     x, y, sizes = node.operands
     length, groups, last = x.dims[node.attrs["lhs_ragged_dims"][0]], sizes.dims[-1], len(sizes.dims) - 1
     if not (x.shape.size and y.shape.size and sizes.shape.size):
         return total
-    tile = min(length, max(_TILE_SIZES[0], min(_TILE_SIZES[1], 1 << (length // groups).bit_length() >> 1)))
+    tile = min(length, max(_TILE_SIZES[0], min(_TILE_SIZES[1], power_below(length // groups))))
     index = S32 if 2 * length <= S32.max else S64  # a start and a size are added before they are clamped
     sizes = build.convert(sizes, index).apply(Op.MAXIMUM, 0).apply(Op.MINIMUM, length)
 
     def one_tile(at: Node, total: Node, stop: Node, group: Node, begin: Node, end: Node, *operands: Node) -> list[Node]:
         start, dims = at.apply(Op.MINIMUM, length - tile), (*begin.dims, tile)
-        place = build.iota(dims, last, index) + start
+        indices = build.iota(dims, last, index) + start
         begin, end = (build.broadcast(bound, dims, range(last)) for bound in (begin.apply(Op.MAXIMUM, at), end))
-        return [at + tile, step(total, *operands, group, start, (place >= begin) & (place < end))]
+        return [at + tile, step(total, *operands, group, start, (indices >= begin) & (indices < end))]
 
     def one_group(group: Node, begin: Node, total: Node, sizes: Node, *operands: Node) -> list[Node]:
         end = (begin + take(sizes, last, group)).apply(Op.MINIMUM, length)
@@ -70,32 +71,32 @@ def _where_member(member: Node, axes: Dims, inside: Node, outside: Node | int) -
     return build.select(build.broadcast(member, inside.dims, axes[-len(member.dims) :]), inside, outside)
 
 
-def _ragged_rows(node: Node, position: int) -> Node:
-    """Each group of the left's rows meets its own matrix on the right. `position` is the result's ragged axis."""
+def _ragged_rows(node: Node, number: int) -> Node:
+    """Each group of the left's rows meets its own matrix on the right. `number` is that of the result's ragged axis."""
     (ragged,), (group_axis,) = node.attrs["lhs_ragged_dims"], node.attrs["rhs_group_dims"]
 
     def step(total: Node, x: Node, y: Node, group: Node, start: Node, member: Node) -> Node:
-        old = window_at(total, position, start, member.dims[-1])
+        old = window_at(total, number, start, member.dims[-1])
         rows = window_at(x, ragged, start, member.dims[-1])
         matrix = take(y, group_axis, group)
         new = _plain_dot(node, rows, matrix, old.dims, node.dtype, (group_axis,))
-        return with_window_at(total, position, start, _where_member(member, tuple(range(position + 1)), new, old))
+        return with_window_at(total, number, start, _where_member(member, tuple(range(number + 1)), new, old))
 
     return _over_tiles(node, build.full(node.shape, 0), step)
 
 
-def _ragged_sums(node: Node, position: int) -> Node:
-    """Each group of the contracted axis has its own result. `position` counts batch and then contracted axes."""
+def _ragged_contraction(node: Node, number: int) -> Node:
+    """Each group of the contracted axis has its own result. `number` counts batch and then contracted axes."""
     dtype = node.dtype.accumulator
 
     def step(total: Node, x: Node, y: Node, group: Node, start: Node, member: Node) -> Node:
         def masked(operand: Node, side: str) -> Node:
-            axes = (node.attrs[f"{side}_batch_dims"] + node.attrs[f"{side}_contracting_dims"])[: position + 1]
+            axes = (node.attrs[f"{side}_batch_dims"] + node.attrs[f"{side}_contracting_dims"])[: number + 1]
             return _where_member(member, axes, window_at(operand, axes[-1], start, member.dims[-1]), 0)
 
         old = window_at(total, 0, group)
-        product = _plain_dot(node, masked(x, "lhs"), masked(y, "rhs"), old.dims[1:], dtype)
-        return with_window_at(total, 0, group, old + build.reshape(product, old.dims))
+        dot = _plain_dot(node, masked(x, "lhs"), masked(y, "rhs"), old.dims[1:], dtype)
+        return with_window_at(total, 0, group, old + build.reshape(dot, old.dims))
 
     return build.convert(_over_tiles(node, build.full(node.shape.with_dtype(dtype), 0), step), node.dtype)
 
@@ -106,5 +107,5 @@ def ragged_dot(node: Node) -> Node:
     if ragged in batch:
         return _plain_dot(node, x, y, node.dims, node.dtype)
     if ragged in contracting:
-        return _ragged_sums(node, (batch + contracting).index(ragged))
+        return _ragged_contraction(node, (batch + contracting).index(ragged))
     return _ragged_rows(node, (batch + other_axes(len(x.dims), batch, contracting)).index(ragged))

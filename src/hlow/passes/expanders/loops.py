@@ -1,4 +1,4 @@
-"""Map and scan: whole-array ops where their bodies allow, and otherwise loops."""
+"""Expanders for map and scan: whole-array ops where their bodies allow, and otherwise loops. In XLA: MapInliner."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from hlow.ir.shapes import other_axes
 from hlow.ir.slices import take, with_axis, with_window_at
 
 
-def _stepwise(
+def _as_loop(
     step: Computation, inputs: Sequence[Node], carries: Sequence[Node], outputs: Sequence[Shape], axis: int, back: bool
 ) -> list[Node]:
     """Run `step` on each slice of the inputs along `axis`, and on the carries. Give the outputs, then the carries."""
@@ -32,29 +32,12 @@ def _stepwise(
     return build.elements(make(Op.LOOP, *operands, condition=condition, body=body))[1:]
 
 
-def on_arrays(function: Computation, arrays: Sequence[Node]) -> Node | None:
-    """A function of scalars applied to each element, if it is all elementwise ops."""
-    dims, whole = arrays[0].dims, dict(zip(function.parameters, arrays))
-    if function.effects:
-        return None
-
-    def spread(x: Node) -> Node:
-        return whole.get(x) or build.broadcast(x, dims)
-
-    for node in function.nodes:
-        if any(x in whole for x in node.operands):
-            if not node.op.elementwise or node.dims or any(x.dims for x in node.operands):
-                return None
-            whole[node] = Node(node.op, tuple(map(spread, node.operands)), node.attrs, Shape(node.dtype, dims))
-    return spread(function.root)
-
-
 def mapped(node: Node) -> Node:
     function, size = node.attrs["to_apply"], node.shape.size
-    if result := on_arrays(function, node.operands):
-        return result
+    if results := build.inline_elementwise(function, node.operands):
+        return results[0]
     flat = [build.reshape(x, [size]) for x in node.operands]
-    return build.reshape(_stepwise(function, flat, [], [Shape(node.dtype, [size])], 0, back=False)[0], node.dims)
+    return build.reshape(_as_loop(function, flat, [], [Shape(node.dtype, [size])], 0, back=False)[0], node.dims)
 
 
 def _as_cumulative(node: Node) -> list[Node] | None:
@@ -79,7 +62,7 @@ def _as_cumulative(node: Node) -> list[Node] | None:
 def scan(node: Node) -> Node:
     carried, shapes = node.attrs["num_carries"], list(node.type.leaves())
     split = len(node.operands) - carried
-    results = _as_cumulative(node) or _stepwise(
+    results = _as_cumulative(node) or _as_loop(
         node.attrs["to_apply"],
         node.operands[:split],
         node.operands[split:],

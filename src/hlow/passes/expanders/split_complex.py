@@ -1,4 +1,4 @@
-"""Hold each complex array as two real ones, so that no later stage needs to know of complex numbers."""
+"""Hold each complex array as two real ones (planar form), so that no later stage needs to know of complex numbers."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from hlow.ir.graph import post_order
 from hlow.ir.rewrite import map_callees
 from hlow.passes.barriers import barrier
 
-Array = Node | Pair
-Value = Node | Pair | list[Array]  # a list for a tuple instruction, or any tuple that holds a complex array
+_Array = Node | Pair
+_Split = Node | Pair | list[_Array]  # a list for a tuple instruction, or any tuple that holds a complex array
 
-_FUNCTIONS: dict[Op, Callable[..., Array]] = {
+_FUNCTIONS: dict[Op, Callable[..., _Array]] = {
     Op.ABS: abs,
     Op.COMPARE: complex_arithmetic.compare,
     Op.COMPLEX: Pair,
@@ -38,7 +38,7 @@ _BY_PARTS = {
     *(Op.ADD, Op.SUBTRACT, Op.NEGATE, Op.SELECT, Op.BROADCAST, Op.RESHAPE, Op.TRANSPOSE, Op.REVERSE, Op.SLICE),
     *(Op.PAD, Op.CONCATENATE, Op.DYNAMIC_SLICE, Op.DYNAMIC_UPDATE_SLICE, Op.GATHER),
 }
-_COMBINING = {Op.REDUCE, Op.REDUCE_WINDOW, Op.CUMULATIVE, Op.SCATTER}
+_WITH_REDUCER = {Op.REDUCE, Op.REDUCE_WINDOW, Op.CUMULATIVE, Op.SCATTER}
 
 
 def split_complex(entry: Computation) -> Computation:
@@ -52,8 +52,8 @@ def split_complex(entry: Computation) -> Computation:
         x, y = the two f32[8] columns of z
         ROOT w = f32[8,2] negate(x) and negate(y), side by side
 
-    Where memory is shared with the outside (the entry's parameters and results, host calls and routines), the parts
-    stay interleaved, as above. Everywhere else, loop state included, they are separate arrays.
+    Where memory is shared with the outside (the entry's parameters and results, host calls and library calls), the
+    parts stay interleaved, as above. Everywhere else, loop state included, they are separate arrays.
     """
     return _Splitter().entry(entry)
 
@@ -70,29 +70,29 @@ def _memory_shape(shape: Shape) -> Shape:
     return Shape(shape.dtype.real, (*shape.dims, 2)) if shape.dtype.is_complex else shape
 
 
-def _flat(values: Iterable[Value]) -> list[Node]:
+def _flat(values: Iterable[_Split]) -> list[Node]:
     return [part for value in values for part in ([value] if isinstance(value, Node) else _flat(value))]
 
 
-def _grouped(parts: Iterator[Node], shapes: Iterable[Shape]) -> list[Array]:
+def _grouped(parts: Iterator[Node], shapes: Iterable[Shape]) -> list[_Array]:
     """The inverse of `_flat`."""
     return [Pair(next(parts), next(parts)) if shape.dtype.is_complex else next(parts) for shape in shapes]
 
 
-def _on_part(operands: Sequence[Array], part: int) -> list[Node]:
+def _on_part(operands: Sequence[_Array], part: int) -> list[Node]:
     return [x if isinstance(x, Node) else tuple(x)[part] for x in operands]
 
 
-def _part_of(combiner: Computation, part: int) -> Computation | None:
-    """What a split combiner of two complex numbers does to one part, if that owes nothing to the other."""
-    own, root = combiner.parameters[part::2], combiner.results[part]
-    if combiner.effects or any(x.op is Op.PARAMETER and x not in own for x in post_order([root])):
+def _part_of(reducer: Computation, part: int) -> Computation | None:
+    """What a split reducer of two complex numbers does to one part, if that owes nothing to the other."""
+    own, root = reducer.parameters[part::2], reducer.results[part]
+    if reducer.effects or any(x.op is Op.PARAMETER and x not in own for x in post_order([root])):
         return None
-    alone = Computation(combiner.name, own, root)
-    return build.trace(combiner.name, alone.parameter_shapes, lambda *xs: build.inline(alone, xs))
+    alone = Computation(reducer.name, own, root)
+    return build.trace(reducer.name, alone.parameter_shapes, lambda *xs: build.inline(alone, xs))
 
 
-def _converted(node: Node, x: Array) -> Array:
+def _converted(node: Node, x: _Array) -> _Array:
     """A number that is not complex has no imaginary part, and takes no notice of one."""
     real = build.convert(x if isinstance(x, Node) else x.real, node.dtype.real)
     if not node.dtype.is_complex:
@@ -100,7 +100,7 @@ def _converted(node: Node, x: Array) -> Array:
     return Pair(real, real.filled(0) if isinstance(x, Node) else build.convert(x.imag, real.dtype))
 
 
-def _product(node: Node, z: Pair, w: Pair) -> Pair:
+def _matmul(node: Node, z: Pair, w: Pair) -> Pair:
     def times(x: Node, y: Node) -> Node:
         return Node(node.op, (x, y), node.attrs, _part_shape(node.shape), node.origin)
 
@@ -113,14 +113,14 @@ class _Splitter:
         self.memory: dict[Pair, Node] = {}  # where a pair already lies interleaved
         self.callees: dict[tuple[int, bool], Computation] = {}
 
-    def unpacked(self, memory: Node, shape: Shape) -> Array:
+    def unpacked(self, memory: Node, shape: Shape) -> _Array:
         if not shape.dtype.is_complex:
             return memory
         pair = Pair(*parts_of(memory))
         self.memory[pair] = memory
         return pair
 
-    def packed(self, x: Array) -> Node:
+    def packed(self, x: _Array) -> Node:
         return x if isinstance(x, Node) else self.memory.get(x) or complex_as_real(*x)
 
     def is_real(self, computation: Computation) -> bool:
@@ -145,7 +145,7 @@ class _Splitter:
 
     def split_callee(self, old: Computation, is_comparator: bool) -> Computation:
         parameters: list[Node] = []
-        arguments: list[Array] = []
+        arguments: list[_Array] = []
         width = 2 if is_comparator else 1
         for shape in (x.shape for x in old.parameters[::width]):
             numbers = range(len(parameters), len(parameters) + width * (2 if shape.dtype.is_complex else 1))
@@ -158,10 +158,10 @@ class _Splitter:
         self,
         old: Computation,
         parameters: list[Node],
-        arguments: list[Array],
-        returned: Callable[[list[Array]], list[Node]],
+        arguments: list[_Array],
+        returned: Callable[[list[_Array]], list[Node]],
     ) -> Computation:
-        values: dict[Node, Value] = dict(zip(old.parameters, arguments))
+        values: dict[Node, _Split] = dict(zip(old.parameters, arguments))
         for node in old.nodes:
             if node not in values:
                 values[node] = self.split(node, [values[x] for x in node.operands])
@@ -171,14 +171,14 @@ class _Splitter:
         new_root = build.tuple_of(results) if isinstance(root, list) else build.tuple_unless_one(results)
         return Computation(old.name, parameters, new_root, _flat(values[x] for x in old.effects))
 
-    def split(self, node: Node, operands: list[Any]) -> Value:
+    def split(self, node: Node, operands: list[Any]) -> _Split:
         op = node.op
         if op is Op.TUPLE:
             return list(operands)
         if op is Op.OPT_BARRIER:
             return _grouped(iter(build.elements(barrier(_flat(operands)))), node.type.leaves())
         if op is Op.GET_TUPLE_ELEMENT and isinstance(operands[0], list):
-            elements: list[Array] = operands[0]
+            elements: list[_Array] = operands[0]
             return elements[int(node.attrs["index"])]
         if not _is_complex(node.type) and all(isinstance(x, Node) for x in operands):
             return map_callees(node.with_operands(operands), self.callee)
@@ -195,12 +195,12 @@ class _Splitter:
             case Op.CONVERT:
                 return _converted(node, *operands)
             case Op.DOT | Op.CONVOLUTION:
-                return _product(node, *operands)
+                return _matmul(node, *operands)
             case Op.HOST_CALL | Op.LIBRARY_CALL:
                 return self.in_memory(node, operands)
         return self.variadic(node, operands)
 
-    def in_memory(self, node: Node, operands: list[Array]) -> Value:
+    def in_memory(self, node: Node, operands: list[_Array]) -> _Split:
         shapes = list(node.type.leaves())
         if isinstance(node.type, Shape):
             result: AnyShape = _memory_shape(node.type)
@@ -209,11 +209,11 @@ class _Splitter:
         new = Node(node.op, tuple(map(self.packed, operands)), node.attrs, result, node.origin)
         return _result(new, node, map(self.unpacked, build.elements(new), shapes))
 
-    def variadic(self, node: Node, operands: list[Array]) -> Value:
+    def variadic(self, node: Node, operands: list[_Array]) -> _Split:
         """An op that takes any number of arrays takes the parts as more arrays."""
-        assert node.op in _COMBINING or node.op in (Op.SORT, Op.LOOP, Op.SWITCH), f"{node} was not expanded"
+        assert node.op in _WITH_REDUCER or node.op in (Op.SORT, Op.LOOP, Op.SWITCH), f"{node} was not expanded"
         attrs = map_callees(node, lambda callee: self.callee(callee, node.op is Op.SORT)).attrs
-        if node.op in _COMBINING and isinstance(node.type, Shape):
+        if node.op in _WITH_REDUCER and isinstance(node.type, Shape):
             separate = [{**attrs, "to_apply": _part_of(attrs["to_apply"], part)} for part in (0, 1)]
             if all(each["to_apply"] for each in separate):
                 return Pair(*(make(node.op, *_on_part(operands, part), **separate[part]) for part in (0, 1)))
@@ -221,12 +221,12 @@ class _Splitter:
         return _result(new, node, _grouped(iter(build.elements(new)), node.type.leaves()))
 
 
-def _result(new: Node, old: Node, arrays: Iterable[Array]) -> Value:
+def _result(new: Node, old: Node, arrays: Iterable[_Array]) -> _Split:
     if not _is_complex(old.type):
         return new
     return list(arrays) if isinstance(old.type, TupleShape) else next(iter(arrays))
 
 
-def _pass_on_origin(old: Node, value: Value) -> None:
+def _pass_on_origin(old: Node, value: _Split) -> None:
     for part in _flat([value]):
         part.origin = part.origin or old.origin

@@ -1,4 +1,7 @@
-"""Select-and-scatter as a windowed argmax and a scatter. Those two can take a value in several parts."""
+"""Select-and-scatter as a windowed argmax and a scatter. In XLA: SelectAndScatterExpander.
+
+Those two are variadic, so they can take a complex value as its parts.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from hlow.ir.dtypes import S64
 def select_and_scatter(node: Node) -> Node:
     x, source, initial = node.operands
     size, count = x.shape.size, source.shape.size
-    nowhere = build.constant(size, S64)  # the place of padding, which the scatter drops
+    nowhere = build.constant(size, S64)  # the index of padding, which the scatter drops
 
     def prefers(first: Node, second: Node) -> Node:
         return build.inline(node.attrs["select"], [first, second])
@@ -18,9 +21,9 @@ def select_and_scatter(node: Node) -> Node:
         keep = j.eq(size) | (i.ne(size) & build.select(i < j, prefers(a, b), ~prefers(b, a)))
         return [build.select(keep, a, b), build.select(keep, i, j)]
 
-    places = build.reshape(build.iota([size], 0, S64), x.dims)
+    indices = build.reshape(build.iota([size], 0, S64), x.dims)
     choose = build.trace("choose", [initial.type, Shape(S64)] * 2, chosen)
-    winners = make(Op.REDUCE_WINDOW, x, places, initial, nowhere, window=node.attrs["window"], to_apply=choose)
+    winners = make(Op.REDUCE_WINDOW, x, indices, initial, nowhere, window=node.attrs["window"], to_apply=choose)
     scattered = make(
         Op.SCATTER,
         build.broadcast(initial, [size]),

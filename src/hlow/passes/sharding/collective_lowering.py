@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hlow.analysis.reducers import sole_op
 from hlow.decompositions.collectives import COLLECTIVES
 from hlow.errors import ShapeError, UnsupportedError
 from hlow.ir import Computation, Dims, DType, Node, Op, Partitioning, TupleShape, build, make
@@ -140,7 +141,7 @@ class _Expansion:
         return [build.reshape(build.slice_along(pieces, 0, i, i + 1), x.dims) for i, x in enumerate(operands)]
 
     def all_reduced(self, x: Node) -> Node:
-        op, size = _only_op(self.node.attrs["to_apply"]), x.shape.size
+        op, size = sole_op(self.node.attrs["to_apply"]), x.shape.size
         if op and self.lowering.reduces(op, x.dtype):
             return self.primitive("all-reduce", x, reducer=op.text)
         if x.shape.nbytes * self.count <= _MOST_GATHERED or not self.is_even:
@@ -154,7 +155,7 @@ class _Expansion:
         """Combine the members' arrays in a tree, neighbours first, so that the reducer need not commute."""
         reducer, dims = self.node.attrs["to_apply"], stacked.dims[1:]
         rows = build.reshape(stacked, [self.count, stacked.shape.size // self.count])
-        if stacked.dtype.is_narrow_float and _only_op(reducer) is Op.ADD:
+        if stacked.dtype.is_narrow_float and sole_op(reducer) is Op.ADD:
             rows, reducer = build.convert(rows, F32), build.combiner(Op.ADD, F32)
         width = 1  # how many members each row stands for
         while (count := rows.dims[0]) > 1:
@@ -171,12 +172,6 @@ class _Expansion:
         counts = sorted((device, len(group)) for group in self.groups for device in group)
         table = build.constant([count for _, count in counts], S32)
         return build.reshape(window_at(table, 0, primitives.device_number(self.node)), ())
-
-
-def _only_op(reducer: Computation) -> Op | None:
-    root = reducer.root
-    is_plain = root.op.row.commutative and set(root.operands) == set(reducer.parameters) and not reducer.effects
-    return root.op if is_plain else None
 
 
 def _joined(stacked: Node, axis: int) -> Node:

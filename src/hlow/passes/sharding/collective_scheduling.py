@@ -1,4 +1,4 @@
-"""Combining all-reduces, and making collectives asynchronous. In XLA: AllReduceCombiner and AsyncCollectiveCreator.
+"""The all-reduce combiner, and asynchronous collectives. In XLA: AllReduceCombiner and AsyncCollectiveCreator.
 
 Both passes look only at the program, so that every device comes to the same order.
 """

@@ -1,4 +1,8 @@
-"""Rewrites that keep every result, NaN, infinity and -0 included, and make the program smaller or plainer."""
+"""The simplifier: rewrites that keep every result, NaN, infinity and -0 included, repeated to a fixed point.
+
+The algebraic simplifier's rules and constant folding run in `ir.rewrite`, which does CSE and DCE as it goes. Between
+its runs come the while-loop simplifier and LICM.
+"""
 
 from __future__ import annotations
 

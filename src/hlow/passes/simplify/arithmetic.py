@@ -1,4 +1,7 @@
-"""Identities of elementwise ops. Each holds for every float: `x + 0` is not `x`, nor is `x * 0` zero."""
+"""The algebraic simplifier's rules for elementwise ops. In XLA: AlgebraicSimplifier.
+
+Each holds for every float: `x + 0` is not `x`, nor is `x * 0` zero.
+"""
 
 from __future__ import annotations
 
@@ -82,11 +85,13 @@ def multiply_by_exact_reciprocal(node: Node) -> Node | None:
 @rules.on(Op.POWER)
 def small_power(node: Node) -> Node | None:
     x, y = node.operands
-    return x if _is(y, 1) else x * x if _is(y, 2) else None
+    if _is(y, 1):
+        return x
+    return x * x if _is(y, 2) else None
 
 
 @rules.on(Op.SELECT)
-def settle_select(node: Node) -> Node | None:
+def simplify_select(node: Node) -> Node | None:
     which, x, y = node.operands
     if (value := splat_value(which)) is not None:
         return x if value else y

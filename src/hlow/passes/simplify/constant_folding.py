@@ -1,4 +1,7 @@
-"""Constant folding. Only ops with one exact answer are folded, so folding never changes a result."""
+"""Constant folding, by the interpreter. In XLA: HloConstantFolding.
+
+Only ops with one exact answer are folded, so folding never changes a result.
+"""
 
 from __future__ import annotations
 

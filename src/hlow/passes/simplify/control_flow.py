@@ -1,6 +1,7 @@
-"""Loops and branches: less state, less work inside, and known trip counts.
+"""The while-loop simplifier and the conditional simplifier: less state, LICM, trip counts and unrolling.
 
-These need to know which results are used, so they are a pass and not rules.
+In XLA: WhileLoopSimplifier, WhileLoopTripCountAnnotator and ConditionalSimplifier. They need to know which results are
+used, so they are a pass and not rules.
 """
 
 from __future__ import annotations
@@ -27,8 +28,8 @@ def simplify_control_flow(computation: Computation) -> Computation:
     for old in computation.nodes:
         node = new.on_new_operands(old)
         if old.op in _SIMPLIFIED:
-            simplified = _simplify_loop if node.op is Op.LOOP else _simplify_switch
-            node = simplified(map_callees(node, simplify_control_flow), _used_results(old, computation), effects)
+            simplify = _simplify_loop if node.op is Op.LOOP else _simplify_switch
+            node = simplify(map_callees(node, simplify_control_flow), _used_results(old, computation), effects)
         elif old.has_effects:
             effects.append(node)
         new[old] = node
@@ -89,7 +90,7 @@ def _simplify_switch(node: Node, used: set[int], effects: list[Node]) -> Node:
 
 
 def _simplify_loop(node: Node, used: set[int], effects: list[Node]) -> Node:
-    """Unroll a brief loop; else keep as state only what changes and is needed, and compute invariants ahead of it."""
+    """Unroll a brief loop; else keep as state only what changes and is needed, and hoist its invariants."""
     operands, condition, body = node.operands, node.attrs["condition"], node.attrs["body"]
     trips = node.attrs["trip_count"] if node.attrs["trip_count"] >= 0 else _trip_count(node)
     if _should_unroll(body, trips):
@@ -99,14 +100,14 @@ def _simplify_loop(node: Node, used: set[int], effects: list[Node]) -> Node:
         return build.tuple_of(state)
 
     changing = {i for i, result in enumerate(body.results) if not _keeps(result, body.parameters[i], operands[i])}
-    fixed = set(range(len(operands))) - changing
+    unchanged = set(range(len(operands))) - changing
     needed = _needed_parameters(condition, body, used & changing, changing)
     carried = sorted(needed & changing)
     state = [operands[i] for i in carried]
-    lifted = hoistable(body, {body.parameters[i] for i in fixed})
-    outside = build.substitute(body, dict(zip(body.parameters, operands))) if lifted else {}
-    invariants = [operands[i] for i in sorted(needed & fixed) if not _is_splat(operands[i])]
-    invariants = list(dict.fromkeys(invariants + [outside[x] for x in lifted]))
+    to_hoist = hoistable(body, {body.parameters[i] for i in unchanged})
+    outside = build.substitute(body, dict(zip(body.parameters, operands))) if to_hoist else {}
+    invariants = [operands[i] for i in sorted(needed & unchanged) if not _is_splat(operands[i])]
+    invariants = list(dict.fromkeys(invariants + [outside[x] for x in to_hoist]))
     if len(state) == len(body.results) and (*state, *invariants) == operands and trips == node.attrs["trip_count"]:
         effects.append(node)
         return node
@@ -114,14 +115,14 @@ def _simplify_loop(node: Node, used: set[int], effects: list[Node]) -> Node:
     def on_new_operands(old: Computation, hoisted: Sequence[Node], results: Sequence[Node] | None) -> Computation:
         parameters = [build.parameter(i, x.type) for i, x in enumerate(state + invariants)]
         passed = dict(zip(invariants, parameters[len(state) :]))
-        known = {old.parameters[i]: passed.get(operands[i], operands[i]) for i in fixed}
+        known = {old.parameters[i]: passed.get(operands[i], operands[i]) for i in unchanged}
         known |= {old.parameters[i]: parameter for i, parameter in zip(carried, parameters)}
         return _rebuilt(old, parameters, known | {x: passed[outside[x]] for x in hoisted}, results)
 
     condition = on_new_operands(condition, [], None)
-    body = on_new_operands(body, lifted, [body.results[i] for i in carried])
+    body = on_new_operands(body, to_hoist, [body.results[i] for i in carried])
     new = make(Op.LOOP, *state, *invariants, condition=condition, body=body, trip_count=trips)
-    return _finished(node, new, {i: operands[i] for i in fixed} | dict(zip(carried, build.elements(new))), effects)
+    return _finished(node, new, {i: operands[i] for i in unchanged} | dict(zip(carried, build.elements(new))), effects)
 
 
 def _keeps(result: Node, parameter: Node, initial: Node) -> bool:
@@ -147,7 +148,7 @@ def _needed_parameters(condition: Computation, body: Computation, used: set[int]
 
 
 def _trip_count(node: Node) -> int:
-    """For a counter that goes up by a constant between constants; else -1."""
+    """The trip count, for an induction variable that goes up by a constant between constants; else -1."""
     condition, body = node.attrs["condition"], node.attrs["body"]
     match condition.root:
         case Node(Op.COMPARE, [Node(Op.PARAMETER, _, {"number": i}), Node(Op.CONSTANT) as limit], {"direction": "LT"}):

@@ -1,4 +1,4 @@
-"""General ops that are used for something narrower, which has a better kernel."""
+"""Idiom recognition: a general op that is used for something narrower, which has a better kernel."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _padding_is_harmless(node: Node) -> bool:
 
 @rules.on(Op.GET_TUPLE_ELEMENT)
 def argmax_as_two_reductions(node: Node) -> Node | None:
-    """JAX's argmax takes the first NaN, so its steps cannot be reordered. A maximum and then a minimum can."""
+    """JAX's argmax takes the first NaN, so its comparisons cannot be reordered. A maximum and then a minimum can."""
     match node:
         case Node(_, [Node(Op.REDUCE, [x, Node(Op.IOTA) as i, worst, first], attrs)], {"index": 1}):
             axes = attrs["dimensions"]
@@ -75,30 +75,17 @@ def scatter_one_window(node: Node) -> Node | None:
     indexed, dims = attrs["scatter_dims_to_operand_dims"], arrays[0].dims
     if any(updates[0].dims[d] != 1 for d in other_axes(len(updates[0].dims), attrs["update_window_dims"])):
         return None
-    if not all(x.op.elementwise or x.op in (Op.PARAMETER, Op.CONSTANT, Op.TUPLE) for x in attrs["to_apply"].nodes):
-        return None
     spanned = other_axes(len(dims), attrs["inserted_window_dims"], attrs["input_batching_dims"])
     extent = {d: updates[0].dims[u] for d, u in zip(spanned, attrs["update_window_dims"])}
     sizes = [extent.get(d, 1) for d in range(len(dims))]
-    vector = build.reshape(indices, [len(indexed)])
-    parts = {d: build.reshape(build.slice_along(vector, 0, i, i + 1), ()) for i, d in enumerate(indexed)}
+    parts = dict(zip(indexed, build.scalars(build.reshape(indices, [len(indexed)]))))
     starts = [parts.get(d) or build.constant(0, indices.dtype) for d in range(len(dims))]
     tests = [(start >= 0) & (start <= min(dims[d] - sizes[d], start.dtype.max)) for d, start in parts.items()]
     inside = reduce(lambda a, b: a & b, tests, build.constant(True, DType.PRED))
     old = [make(Op.DYNAMIC_SLICE, x, *starts, dynamic_slice_sizes=sizes) for x in arrays]
-    new = on_arrays(attrs["to_apply"], old + [build.reshape(x, sizes) for x in updates])
+    new = build.inline_elementwise(attrs["to_apply"], old + [build.reshape(x, sizes) for x in updates])
+    if new is None:
+        return None
     return build.tuple_unless_one(
         [make(Op.DYNAMIC_UPDATE_SLICE, x, build.select(inside, a, b), *starts) for x, a, b in zip(arrays, new, old)]
     )
-
-
-def on_arrays(scalar: Computation, arguments: list[Node]) -> list[Node]:
-    dims, values = arguments[0].dims, dict(zip(scalar.parameters, arguments))
-    for node in scalar.nodes:
-        if node.op is Op.CONSTANT:
-            values[node] = build.broadcast(node, dims)
-        elif node.op.elementwise:
-            values[node] = Node(
-                node.op, tuple(values[x] for x in node.operands), node.attrs, node.shape.with_dims(dims)
-            )
-    return [values[result] for result in scalar.results]

@@ -1,4 +1,7 @@
-"""Which of a loop body's values are worth computing once, ahead of the loop."""
+"""Loop-invariant code motion (LICM): which of a body's values to hoist. In XLA: WhileLoopInvariantCodeMotion.
+
+`control_flow` does the hoisting.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +12,15 @@ _NEVER_MOVED = (Op.PARAMETER, Op.TUPLE, Op.LOOP, Op.SWITCH, Op.HOST_CALL)  # the
 _ALWAYS_AFFORDABLE = 4096  # elements
 
 
-def hoistable(body: Computation, fixed: set[Node]) -> list[Node]:
-    """The outermost values that depend only on the `fixed` parameters.
+def hoistable(body: Computation, invariant: set[Node]) -> list[Node]:
+    """The outermost values that depend only on the `invariant` parameters.
 
     A value that is free to fuse stays inside, and so does one that is much larger than what it is made from: storing
     it would cost more than making it again.
     """
     made_from: dict[Node, int] = {}  # for each invariant value, how many stored elements it comes from
     for node in body.nodes:
-        if node in fixed or node.op is Op.CONSTANT:
+        if node in invariant or node.op is Op.CONSTANT:
             made_from[node] = node.shape.size
         elif node.op not in _NEVER_MOVED and not node.op.row.effect and all(x in made_from for x in node.operands):
             fuses = node.op.elementwise or node.op in _FREE
@@ -25,14 +28,14 @@ def hoistable(body: Computation, fixed: set[Node]) -> list[Node]:
             made_from[node] = max((made_from[x] for x in node.operands), default=0) if fuses else own
 
     wanted = {x for node in body.nodes if node not in made_from for x in node.operands if x in made_from}
-    lifted = []
+    hoisted = []
     for node in reversed(body.nodes):
         if node in wanted:
             if node.op not in _FREE and _is_worth_storing(node, made_from[node]):
-                lifted.append(node)
+                hoisted.append(node)
             else:
                 wanted.update(node.operands)
-    return lifted[::-1]
+    return hoisted[::-1]
 
 
 def _is_worth_storing(node: Node, source_size: int) -> bool:

@@ -1,4 +1,4 @@
-"""Rules for ops that only move elements.
+"""The algebraic simplifier's rules for ops that only move elements. In XLA: AlgebraicSimplifier and TupleSimplifier.
 
 The index algebra makes any chain of these free inside a kernel. The rules are here so that equal values look equal,
 and so that other rules see through fewer layers.
@@ -108,7 +108,7 @@ def _slice_behind(x: Node, ranges: Sequence[Range]) -> tuple[Node, Sequence[Rang
 
 
 @rules.on(Op.DYNAMIC_SLICE)
-def settle_dynamic_slice(node: Node) -> Node | None:
+def constant_dynamic_slice_as_slice(node: Node) -> Node | None:
     x, *starts = node.operands
     ranges = []
     for start, size, whole in zip(starts, node.dims, x.dims):

@@ -1,4 +1,4 @@
-"""A few elements from one end of a sort are a top-k, which takes one pass."""
+"""A few elements from one end of a sort are a top-k, which takes one pass. In XLA: TopkRewriter."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from hlow.ir.attributes import Range
 from hlow.ir.dtypes import S32
 from hlow.ir.rewrite import Rules
 from hlow.ir.shapes import inverse_permutation, other_axes
-from hlow.passes.simplify.idioms import on_arrays
 
 rules = Rules()
 
@@ -32,29 +31,30 @@ def sliced_sort_as_top_k(node: Node) -> Node | None:
         return None
     order = (*other_axes(len(x.dims), [axis]), axis)
     lines = [build.transpose(operand, order) for operand in sort.operands]
-    (key,) = on_arrays(keys[0].function, lines)
-    places = _places(key, count, keys[0].is_descending, from_end)
-    kept = build.transpose(_taken(lines[which], places), inverse_permutation(order))
+    values = build.inline_elementwise(keys[0].function, lines)
+    assert values, "a sort key is elementwise"
+    indices = _top_indices(values[0], count, keys[0].is_descending, from_end)
+    kept = build.transpose(_take_along_last_axis(lines[which], indices), inverse_permutation(order))
     skipped = length - count if from_end else 0
     within = Range(start - skipped, limit - skipped, stride)
     return make(Op.SLICE, kept, slice=[*ranges[:axis], within, *ranges[axis + 1 :]])
 
 
-def _places(keys: Node, count: int, is_descending: bool, from_end: bool) -> Node:
+def _top_indices(keys: Node, count: int, is_descending: bool, from_end: bool) -> Node:
     """Where, in each line, the elements are that a stable sort puts at one end."""
     if not from_end:
         return build.element(make(Op.TOPK, keys, k=count, largest=is_descending), 1)
     last = (len(keys.dims) - 1,)
-    backwards = _places(make(Op.REVERSE, keys, dimensions=last), count, not is_descending, from_end=False)
+    backwards = _top_indices(make(Op.REVERSE, keys, dimensions=last), count, not is_descending, from_end=False)
     return keys.dims[-1] - 1 - make(Op.REVERSE, backwards, dimensions=last)
 
 
-def _taken(lines: Node, places: Node) -> Node:
+def _take_along_last_axis(lines: Node, indices: Node) -> Node:
     last = len(lines.dims) - 1
     return make(
         Op.GATHER,
         lines,
-        places,
+        indices,
         offset_dims=(),
         collapsed_slice_dims=(last,),
         start_index_map=(last,),

@@ -1,4 +1,4 @@
-"""Arrays with no elements. Once these rules have run, no kernel is asked for one or reads one."""
+"""Remove zero-sized arrays, so that no kernel is asked for one or reads one. In XLA: ZeroSizedHloElimination."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from hlow.ir.library_calls import SHORT_FFT
 from hlow.ir.rewrite import rebuild
 
 
-def transform_pairs(entry: Computation) -> Computation:
+def interleave_fft_boundaries(entry: Computation) -> Computation:
     """Save the passes that would split a complex argument and join a complex result. Runs before `split_complex`.
 
     Before:
