@@ -35,8 +35,8 @@ def test_a_number_that_another_process_takes_meanwhile_is_passed_over(tmp_path, 
 
 
 def test_a_file_of_the_user_s_stays(tmp_path):
-    (mine := tmp_path / "0001-3-simplify.hlo").write_text("mine")
+    (mine := tmp_path / "0001-4-simplify.hlo").write_text("mine")
     dump(tmp_path, 2)
-    assert mine.read_text() == "mine" and (tmp_path / "0002-3-simplify.hlo").exists()
+    assert mine.read_text() == "mine" and (tmp_path / "0002-4-simplify.hlo").exists()
     with pytest.raises(hlow.ArgumentError, match="cannot dump to"):
         dump(mine, 2)

@@ -15,7 +15,7 @@ _FILE_NAME = re.compile(r"([0-9]+)-[0-9]+-[a-z-]+\.hlo")
 
 
 class Dump:
-    """One compile's files, such as `0007-3-simplify.hlo`. They share a number that no other compile has."""
+    """One compile's files, such as `0007-4-simplify.hlo`. They share a number that no other compile has."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
