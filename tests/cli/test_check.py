@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hlow
-from hlow.cli import rounding
+from hlow.tools.check import rounding
 
 LOOP = """
 more { s = f32[] parameter(0)  n = f32[] constant(9)  go = pred[] compare(s, n), direction=LT }

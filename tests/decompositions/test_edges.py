@@ -1,4 +1,4 @@
-"""Recipes at the sizes and types where they have a case of their own, or are likeliest to lack one."""
+"""Decompositions at the sizes and types where they have a case of their own, or are likeliest to lack one."""
 
 import numpy as np
 import pytest

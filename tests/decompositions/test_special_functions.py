@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.lowering import nodes_of, run_lowered, traced
 
-from hlow.decompositions.chlo import RECIPES
+from hlow.decompositions.chlo import DECOMPOSITIONS
 from hlow.errors import ShapeError
 from hlow.ir.ops import BY_TEXT
 
@@ -14,7 +14,7 @@ inf, nan = math.inf, math.nan
 
 
 def run(name, *operands):
-    return run_lowered(RECIPES.get(name) or (lambda x: x.apply(BY_TEXT[name])), *operands)[0]
+    return run_lowered(DECOMPOSITIONS.get(name) or (lambda x: x.apply(BY_TEXT[name])), *operands)[0]
 
 
 def assert_same(got, want):
@@ -178,7 +178,7 @@ def test_infinity_tests():
     assert not run("is_inf", np.array([nan, 6], ml_dtypes.float8_e4m3fn)).any()
 
 
-def test_complex_recipes():
+def test_complex_decompositions():
     z = np.complex64([3 + 2j, 3e38 + 3e38j, -0.5 + 4j])
     np.testing.assert_array_equal(run("square", z), [5 + 12j, complex(0, inf), -15.75 - 4j])
     np.testing.assert_array_equal(run("conj", z), z.conj())
@@ -187,10 +187,10 @@ def test_complex_recipes():
     np.testing.assert_allclose(np.arctan2(z.real, kernel.real) + 1j * kernel.imag, np.arcsin(z), rtol=3e-7)
 
 
-def test_recipes_use_only_ops_that_hlo_has():
-    for name, recipe in RECIPES.items():
+def test_decompositions_use_only_ops_that_hlo_has():
+    for name, decomposition in DECOMPOSITIONS.items():
         operands = [np.float32([1])] * (2 if name in ("zeta", "polygamma", "next_after") else 1)
-        assert not any(node.op.row.own for node in nodes_of(traced(recipe, *operands))), name
+        assert not any(node.op.row.own for node in nodes_of(traced(decomposition, *operands))), name
 
 
 def test_integers_are_refused():

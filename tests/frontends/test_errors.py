@@ -181,7 +181,7 @@ def test_calls_that_would_each_be_specialised_are_counted_first(monkeypatch):
 
     x = np.ones(2, np.float32)
     assert hlow.compile(program(3), "interpreter")(x)[0] == sum(range(8, 16))
-    monkeypatch.setattr("hlow.frontends.stablehlo.scope.Program.enter", lambda *_: pytest.fail("it was converted"))
+    monkeypatch.setattr("hlow.frontends.stablehlo.importer.Importer.enter", lambda *_: pytest.fail("it was converted"))
     with pytest.raises(UnsupportedError, match="expand to over"):
         hlow.compile(program(40), "interpreter")(x)
 

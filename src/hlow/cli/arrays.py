@@ -5,17 +5,14 @@ from __future__ import annotations
 import io
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from hlow.cli.output import show_notice, widened
+from hlow.cli.output import show_notice
 from hlow.errors import ArgumentError
 from hlow.frontends.files import read_bytes
 from hlow.ir import DType
-
-Array = NDArray[Any]
+from hlow.ir.trees import Array, in_numpy_type
 
 WIDEN = "convert the array to float64 or int64 before saving it"
 
@@ -40,7 +37,7 @@ def load(path: Path) -> Array | dict[str, Array]:
         if data[8:9] == b"{":
             return _load_safetensors(data)
     except Exception as error:  # each library has errors of its own for a damaged file
-        hint = f"; NumPy cannot read the f8e5m2 that it writes, so {WIDEN}" * ("'<f1'" in str(error))
+        hint = f"; NumPy cannot read the f8e5m2 that it writes, so {WIDEN}" if "'<f1'" in str(error) else ""
         raise ArgumentError(f"cannot read {path}: {error}{hint}") from None
     raise ArgumentError(f"{path} is not a .npy, .npz or .safetensors file")
 
@@ -72,7 +69,7 @@ def is_saved_by_hlow(data: bytes) -> bool:
 
 
 def _in_wider_type(name: str, array: Array) -> Array:
-    wide = widened(array)
+    wide = in_numpy_type(array)
     if wide is not array:
         show_notice(f"{name} is saved as {wide.dtype}, since this format has no {DType.of(array.dtype)}")
     return wide

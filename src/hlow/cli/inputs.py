@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from hlow.cli import arrays
-from hlow.cli.arrays import Array
-from hlow.cli.output import shape_of, show_notice, widened
+from hlow.cli.output import show_notice
 from hlow.errors import ArgumentError, UnsupportedError
 from hlow.frontends.literals import random_array
 from hlow.ir import DType, Module, Shape
 from hlow.ir.shapes import UNKNOWN
+from hlow.ir.trees import Array, in_numpy_type, shape_of
 from hlow.runtime.signature import ProgramSignature
 
 _NUMPY_DEFAULTS = (DType.F64, DType.S64, DType.C128)
@@ -84,13 +84,13 @@ def _by_name(parameters: Sequence[_Parameter], files: Sequence[tuple[Path, dict[
     loose = {key: i for key, i in pairs if counts[key] == 1}
     given: dict[int, _Given] = {}
     for path, named in files:
-        places = {name: exact.get(name, loose.get(_as_path(name))) for name in sorted(named)}
-        unused = [name for name, i in places.items() if i is None]
+        matches = {name: exact.get(name, loose.get(_as_path(name))) for name in sorted(named)}
+        unused = [name for name, i in matches.items() if i is None]
         if unused and len(unused) == len(named):
             raise ArgumentError(f"{path} holds {_listed(unused)}, but the program takes {_listed(parameters)}")
         if unused:
             show_notice(f"the program has no input for {_listed(unused)} in {path}")
-        for name, i in places.items():
+        for name, i in matches.items():
             if i in given:
                 raise ArgumentError(
                     f"{parameters[i].name} is given twice: by {given[i].source} and by {name} in {path}"
@@ -115,16 +115,17 @@ def _fitted(parameter: _Parameter, given: _Given) -> Array:
     except UnsupportedError:
         raise ArgumentError(f"input {parameter.name} must be {wanted}, but {given.source} is {array.dtype}") from None
     mismatch = f"input {parameter.name} must be {wanted}, but {given.source} is {found}"
-    if not _has_room(wanted, found):
+    if not wanted.has_room_for(found.dims):
         raise ArgumentError(mismatch)
     if found.dtype is wanted.dtype:
         return np.asarray(array, wanted.dtype.numpy)
-    stand_in = shape_of(widened(np.zeros((), wanted.dtype.numpy))).dtype
-    if found.dtype not in (*_NUMPY_DEFAULTS, stand_in) or found.dtype.is_complex > wanted.dtype.is_complex:
+    stand_in = shape_of(in_numpy_type(np.zeros((), wanted.dtype.numpy))).dtype
+    drops_imaginary = found.dtype.is_complex and not wanted.dtype.is_complex
+    if found.dtype not in (*_NUMPY_DEFAULTS, stand_in) or drops_imaginary:
         raise ArgumentError(mismatch)
     with np.errstate(all="ignore"):
         converted = array.astype(wanted.dtype.numpy)
-        lost = _lost(array, widened(converted), wanted.dtype)
+        lost = _lost(array, in_numpy_type(converted), wanted.dtype)
     if lost.any():
         raise ArgumentError(f"{mismatch}, and holds {array[lost].flat[0]}, which {wanted.dtype} cannot")
     show_notice(f"converted {given.source} from {array.dtype.name} to {wanted.dtype} for input {parameter.name}")
@@ -146,13 +147,6 @@ def _from_raw_bytes(parameter: _Parameter, given: _Given) -> Array:
     if len(candidates) > 1:
         show_notice(f"{given.source} holds raw bytes and does not say of which type; they are taken as {dtype}")
     return array.view(dtype.numpy)
-
-
-def _has_room(wanted: Shape, found: Shape) -> bool:
-    return found.rank == wanted.rank and all(
-        size in (n, UNKNOWN) or (axis in wanted.dynamic and n < size)
-        for axis, (size, n) in enumerate(zip(wanted.dims, found.dims))
-    )
 
 
 def _lost(old: Array, new: Array, dtype: DType) -> Array:

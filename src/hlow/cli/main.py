@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import hlow
-from hlow.cli import checking, inspecting, output, running, shipping
+from hlow.cli import cache, check, explain, export, output, profile, run
 from hlow.cli.progress import progress_shown
 from hlow.errors import HlowError
 
@@ -46,12 +46,12 @@ def _options(
     """Compile and run XLA programs: HLO, StableHLO and JAX exports."""
 
 
-app.command(epilog=running.EXAMPLES)(running.run)
-app.command(epilog=checking.EXAMPLES)(checking.check)
-app.command(epilog=inspecting.EXPLAIN_EXAMPLES)(inspecting.explain)
-app.command(epilog=inspecting.PROFILE_EXAMPLES)(inspecting.profile)
-app.command(epilog=shipping.EXPORT_EXAMPLES)(shipping.export)
-app.add_typer(shipping.cache, name="cache")
+app.command(epilog=run.EXAMPLES)(run.run)
+app.command(epilog=check.EXAMPLES)(check.check)
+app.command(epilog=explain.EXAMPLES)(explain.explain)
+app.command(epilog=profile.EXAMPLES)(profile.profile)
+app.command(epilog=export.EXAMPLES)(export.export)
+app.add_typer(cache.app, name="cache")
 
 
 @app.command()

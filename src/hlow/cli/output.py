@@ -7,13 +7,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hlow.errors import HlowError
-from hlow.ir import DType, Shape
+from hlow.ir.trees import Array, in_numpy_type, shape_of
 from hlow.tools.inspection.formatting import printable
 
 
@@ -63,18 +62,6 @@ def show_verdict(message: str) -> None:
     _print(message, {r"^ok\b": "green", r"^FAIL\b|\berror:|(?m:\^+$)": "bold red"}, sys.stdout)
 
 
-def shape_of(array: NDArray[Any]) -> Shape:
-    return Shape(DType.of(array.dtype), array.shape)
-
-
-def show_result(name: str, array: NDArray[Any]) -> None:
-    values = np.array2string(widened(array), separator=", ", max_line_width=120)
+def show_result(name: str, array: Array) -> None:
+    values = np.array2string(in_numpy_type(array), separator=", ", max_line_width=120)
     _print(f"{printable(name)}: {shape_of(array)}\n{values}", {r"^.*": "bold"}, sys.stdout)
-
-
-def widened(array: NDArray[Any]) -> NDArray[Any]:
-    """The same values in a type of NumPy's own."""
-    dtype = DType.of(array.dtype)
-    if dtype.is_narrow_float and dtype is not DType.F16:
-        return array.astype(np.float32)
-    return array.astype(np.int8 if dtype.is_signed else np.uint8) if dtype.is_integer and dtype.bits < 8 else array

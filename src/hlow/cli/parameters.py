@@ -13,7 +13,7 @@ import typer
 from hlow.errors import ArgumentError
 from hlow.frontends.files import parse_bytes, read_bytes
 from hlow.ir import Module
-from hlow.system.files import STANDARD_OUTPUT, Input
+from hlow.system.files import STANDARD_OUTPUT, Input, Outputs
 from hlow.system.progress import stage
 
 Program = Annotated[str, typer.Argument(metavar="FILE", help="An HLO or StableHLO program; - reads standard input.")]
@@ -28,6 +28,8 @@ Seed = Annotated[
     int | None,
     typer.Option("--random", metavar="SEED", min=0, help="Make up missing inputs and elided constants."),
 ]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Html = Annotated[Path | None, typer.Option(metavar="OUT", help="Write a page with the graph, memory and a roofline.")]
 
 
 def read_program(file: str) -> tuple[bytes, str]:
@@ -50,3 +52,9 @@ def parsed(file: str, seed: int | None = None) -> Module:
     data, path = read_program(file)
     with stage("parse"):
         return parse_bytes(data, path, seed=seed)
+
+
+def save_texts(outputs: Outputs, texts: list[str]) -> None:
+    with outputs.replacing() as drafts:
+        for draft, text in zip(drafts, texts, strict=True):
+            draft.write_text(text, encoding="utf-8")

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 import hlow
-from hlow.cli.arrays import Array
-from hlow.cli.compare import describe_mismatch, execute, further_than
-from hlow.cli.output import shape_of, show_verdict
+from hlow.cli.output import show_verdict
 from hlow.errors import ExecutionError, HlowError
 from hlow.frontends.text import parse_tests, split_tests
+from hlow.ir.trees import Array, shape_of
+from hlow.tools.check.tolerances import describe_mismatch, further_than
 
 _CHECK = re.compile(r'^[^/\n]*?[\s@"]check\.(?:expect_\w+|eq)\b|^[ \t]*check\.expect_', re.MULTILINE)
 _SPLIT = re.compile(r"^[ \t]*// -----[ \t\r]*$", re.MULTILINE)  # not a longer rule, nor the banner of an IR dump
@@ -29,12 +29,12 @@ def is_test_file(text: str) -> bool:
     return any(hint in text and pattern.search(text) for hint, pattern in (("check.", _CHECK), ("// -----", _SPLIT)))
 
 
-def run_files(files: Sequence[tuple[str, str]], device: str | None) -> bool:
+def run_files(files: Sequence[tuple[str, str]], run: Callable[[hlow.Module], object]) -> bool:
     """Run every test in these pairs of a text and its path, and say whether all passed."""
     passed = failed = 0
     with _checks_registered():
         for text, path in files:
-            errors = list(_outcomes(text, path, device)) or [HlowError("there is no test in this file")]
+            errors = list(_outcomes(text, path, run)) or [HlowError("there is no test in this file")]
             failures = [error for error in errors if error]
             for error in failures:
                 show_verdict(str(error) if error.span else f"{path}: error: {error}")
@@ -47,11 +47,11 @@ def run_files(files: Sequence[tuple[str, str]], device: str | None) -> bool:
     return not failed
 
 
-def _outcomes(text: str, path: str, device: str | None) -> Iterator[HlowError | None]:
+def _outcomes(text: str, path: str, run: Callable[[hlow.Module], object]) -> Iterator[HlowError | None]:
     for source, start in split_tests(text, path):
         try:
             for module in parse_tests(source, start):
-                execute(module, [], device)
+                run(module)
                 yield None
         except HlowError as error:
             cause = error.__cause__

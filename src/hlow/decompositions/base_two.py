@@ -1,4 +1,4 @@
-"""exp2 and log2, which StableHLO has and HLO lacks."""
+"""Decompositions of exp2 and log2, which StableHLO has and HLO lacks."""
 
 from __future__ import annotations
 

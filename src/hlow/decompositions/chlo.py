@@ -1,4 +1,4 @@
-"""The elementwise CHLO ops that HLO lacks, as HLO ops."""
+"""Decompositions of the elementwise CHLO ops that HLO lacks. In StableHLO: the pass ChloLegalizeToStablehlo."""
 
 from __future__ import annotations
 
@@ -39,14 +39,14 @@ def square(z: Node) -> Node:
 
 
 def _classifier(test: Callable[[Node], Node]) -> Callable[[Node], Node]:
-    def recipe(x: Node) -> Node:
+    def decomposition(x: Node) -> Node:
         check_float(x)
         return test(convert(x, x.dtype.accumulator))  # some narrow floats cannot spell an infinity
 
-    return recipe
+    return decomposition
 
 
-RECIPES: dict[str, Callable[..., Node]] = {
+DECOMPOSITIONS: dict[str, Callable[..., Node]] = {
     "_asin_acos_kernel": lambda z: make(Op.COMPLEX, *arcsine_parts(_parts(z))),
     "atan": atan,
     "bessel_i1e": special.bessel_i1e,

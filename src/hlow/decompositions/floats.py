@@ -1,4 +1,4 @@
-"""Small tools for writing floating-point recipes.
+"""Small tools for writing floating-point decompositions.
 
 The error-free ones hold whether or not a product is fused into its add: every product that may be fused is exact.
 """
@@ -34,13 +34,13 @@ def check_float(x: Node) -> None:
         raise ShapeError(f"expected real floating-point elements, not {x.shape}")
 
 
-def widened(recipe: Callable[..., Node]) -> Callable[..., Node]:
-    """Extend a recipe for f32 and f64 to the narrow floats, which go through f32 and round once."""
+def widened(decomposition: Callable[..., Node]) -> Callable[..., Node]:
+    """Extend a decomposition for f32 and f64 to the narrow floats, which go through f32 and round once."""
 
-    @wraps(recipe)
+    @wraps(decomposition)
     def any_float(*operands: Node) -> Node:
         check_float(operands[0])
-        return convert(recipe(*(convert(x, x.dtype.accumulator) for x in operands)), operands[0].dtype)
+        return convert(decomposition(*(convert(x, x.dtype.accumulator) for x in operands)), operands[0].dtype)
 
     return any_float
 

@@ -1,4 +1,4 @@
-"""Layouts, spelled out as transposes."""
+"""The decomposition of a bitcast: its layouts, spelled out as transposes."""
 
 from __future__ import annotations
 
@@ -20,10 +20,8 @@ def bitcast(node: Node, operand: Node) -> Node:
     if narrow < 8 and narrow != wide:  # such an element fills only part of its byte
         raise UnsupportedError(f"a bitcast between {operand.dtype} and {node.dtype} is not supported", node.span)
     stored = build.transpose(build.convert(operand, old), major_to_minor(node.operands[0].shape))
-    elements, order = (
-        build.convert(_as_elements(stored, node.shape.with_dtype(new)), node.dtype),
-        major_to_minor(node.shape),
-    )
+    elements = build.convert(_as_elements(stored, node.shape.with_dtype(new)), node.dtype)
+    order = major_to_minor(node.shape)
     return build.transpose(build.reshape(elements, [node.dims[d] for d in order]), inverse_permutation(order))
 
 

@@ -40,7 +40,7 @@ def conjugate(x: Node) -> Node:
 
 
 def on_finite(name: str, a: Node, **options: Any) -> list[Node]:
-    """An iterative routine, which may never end on a matrix that is not finite: that gives NaN and an info of -1."""
+    """An iterative solver, which may never end on a matrix that is not finite: that gives NaN and an info of -1."""
     transposed(a)  # refuses what is not a matrix
     parts = (make(Op.REAL, a), make(Op.IMAG, a)) if a.dtype.is_complex else (a,)
     finite = [make(Op.IS_FINITE, part) for part in parts]

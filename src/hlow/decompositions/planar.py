@@ -11,7 +11,7 @@ Part = TypeVar("Part", bound=Any)
 
 @dataclass(frozen=True)
 class Planar(Generic[Part]):
-    """The parts are instructions in a recipe, and emitted values in a kernel."""
+    """The parts are instructions in a decomposition, and emitted values in a kernel."""
 
     real: Part
     imag: Part

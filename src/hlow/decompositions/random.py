@@ -1,4 +1,7 @@
-"""Counter-based random numbers (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3"), laid out as XLA does."""
+"""Threefry and Philox, with their bits laid out as XLA does. In XLA: RngBitGeneratorExpander and RngExpander.
+
+See Salmon et al., "Parallel random numbers: as easy as 1, 2, 3".
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The elements of a constant, from text. A constant may be most of a gigabyte, so it is read a piece at a time."""
+"""Literals, from text. A constant may be most of a gigabyte, so it is read a piece at a time."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hlow.errors import ArgumentError, DeviceError, ParseError, Span
-from hlow.frontends.scanner import without_comments
+from hlow.errors import ArgumentError, DeviceError, ParseError, Span, counted
+from hlow.frontends.lexer import without_comments
 from hlow.ir import DType, Shape
 
 _PIECE = 1 << 20  # characters
@@ -58,10 +58,10 @@ def parse_array(text: str, shape: Shape, span: Span) -> NDArray[Any]:
     text, dtype = without_comments(text), shape.dtype
     if "nan(" in text:
         text = _NAN.sub(r"nan:\1", text)  # so that the only parentheses are those of complex numbers
-    wanted = shape.size * (1 + dtype.is_complex)
+    wanted = 2 * shape.size if dtype.is_complex else shape.size
     found = text.count(",") + 1 if text.strip("[]{}, \t\n") else 0
     if found != wanted:
-        raise ParseError(f"expected {wanted} number{'s' * (wanted != 1)} for {shape}, not {found}", span)
+        raise ParseError(f"expected {counted(wanted, 'number')} for {shape}, not {found}", span)
     if not wanted:
         return np.empty(shape.dims, dtype.numpy)
     if shape.rank and not _is_nested_as(text, shape):
@@ -154,7 +154,8 @@ def _float_bits(word: str, dtype: DType) -> int:
     """MLIR gives a float's bits in hex, and HLO a NaN's payload."""
     nan, _, digits = word.rpartition(":")
     bits, limit = int(digits, 16), 1 << (dtype.finfo.nmant if nan else dtype.bits)
-    if not bool(nan) <= bits < limit or nan not in ("", "nan", "+nan", "-nan"):
+    least = 1 if nan else 0  # with no payload, it would be an infinity
+    if not least <= bits < limit or nan not in ("", "nan", "+nan", "-nan"):
         raise ValueError(f"{digits} is out of range")
     if not nan:
         return bits

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from hlow.errors import Source
-from hlow.frontends.scanner import COMMENT
+from hlow.frontends.lexer import COMMENT
 
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*+[mK]|[\ufeff\u200b]")  # a terminal's colours, and characters of no width
 _NOT_A_CHARACTER = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")  # the surrogates that stand for no byte

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hlow.errors import ArgumentError, ParseError, Source
+from hlow.frontends.lexer import BLANK, Lexer
 from hlow.frontends.literals import StandIns
 from hlow.frontends.mlir.parser import parse_tree
-from hlow.frontends.scanner import BLANK, Scanner
-from hlow.frontends.stablehlo.entry import Entry, public_functions
+from hlow.frontends.stablehlo.entry import EntryFunction, public_functions
 from hlow.frontends.surroundings import MLIR_START, find_program, normalised
 from hlow.ir import Module
 
@@ -35,12 +35,13 @@ def parse(
     """
     if not isinstance(text, str):
         raise ArgumentError(f"expected a program's text, not {type(text).__name__}; hlow.load reads a file")
-    (source, start), stand_ins = find_program(text, path), StandIns(seed)
+    source, start = find_program(text, path)
+    stand_ins = StandIns(seed)
     if not _MLIR.match(source.text, start):
         from hlow.frontends.hlo.parser import parse_hlo  # JAX's programs never need it
 
-        if (scanner := Scanner(source, start)).finished:
-            raise scanner.expected("an HLO or StableHLO program")
+        if (lexer := Lexer(source, start)).finished:
+            raise lexer.expected("an HLO or StableHLO program")
         return parse_hlo(source, start, stand_ins)
     tree = parse_tree(source, start, stand_ins, resources)
     tree.partitions = partitions
@@ -48,8 +49,8 @@ def parse(
     if len(names) != 1:
         found = ", ".join(f"@{name}" for name in names[:5]) or "none"
         message = f"expected a function @main, or only one public function; found {found}"
-        raise ParseError(message, Scanner(source).span(Scanner(source, start).pos))
-    return Entry(tree, names[0], platform).module()
+        raise ParseError(message, Lexer(source).span(Lexer(source, start).pos))
+    return EntryFunction(tree, names[0], platform).module()
 
 
 def split_tests(text: str, path: str) -> Iterator[tuple[Source, int]]:
@@ -63,5 +64,5 @@ def split_tests(text: str, path: str) -> Iterator[tuple[Source, int]]:
 def parse_tests(source: Source, start: int) -> list[Module]:
     """The programs in one part of a StableHLO test file: @main, or else each public function with no arguments."""
     tree = parse_tree(source, start)
-    entries = [Entry(tree, name) for name in public_functions(tree)]
+    entries = [EntryFunction(tree, name) for name in public_functions(tree)]
     return [entry.module() for entry in entries if not entry.types or len(entries) == 1]

@@ -21,7 +21,7 @@ def _factor(x: Array, result: DType) -> Array:
 
 
 def _matmul(x: Array, y: Array) -> Array:
-    """Complex numbers go by parts, since BLAS scales a product by 1 + 0i, which turns an infinity to NaN."""
+    """Complex numbers go by parts, since BLAS scales its result by 1 + 0i, which turns an infinity to NaN."""
     if not np.iscomplexobj(x):
         return np.asarray(x @ y)
     parts = x.real @ y.real - x.imag @ y.imag, x.real @ y.imag + x.imag @ y.real
@@ -71,8 +71,8 @@ def ragged_dot(
         return out
     count = (batch + other_axes(x.ndim, batch, summed)).index(ragged) + 1
     for group, member in enumerate(members):
-        product = dot(x, y.take([group], rhs_group_dims[0]), result=result, **axes)
-        out = np.where(member.reshape(member.shape + (1,) * (result.rank - count)), product, out)
+        whole = dot(x, y.take([group], rhs_group_dims[0]), result=result, **axes)
+        out = np.where(member.reshape(member.shape + (1,) * (result.rank - count)), whole, out)
     return out
 
 

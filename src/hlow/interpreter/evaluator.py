@@ -1,4 +1,4 @@
-"""Runs computations: dispatch, control flow and side effects."""
+"""The evaluator, which runs computations: dispatch, control flow and side effects. In XLA: HloEvaluator."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hlow.interpreter import batch_norm, dots, elementwise, movement, reductions
 from hlow.interpreter.values import Array, Value, one_or_tuple
 from hlow.ir import Computation, DType, Module, Node, Op, build
 from hlow.ir.host_calls import HostServices, request_for
-from hlow.ir.trees import flatten, unflatten
+from hlow.ir.trees import flatten, map_leaves, unflatten
 from hlow.system import cancellation
 
 Observer = Callable[[Node, Value], None]
@@ -67,7 +67,7 @@ _SHAPED_FUNCTIONS: dict[Op, Function] = {
 
 
 # Ops whose meaning is a graph of other ops. A custom call has one only if it is a library's.
-_RECIPES: dict[Op, Callable[[Node], Node | None]] = {
+_DECOMPOSITIONS: dict[Op, Callable[[Node], Node | None]] = {
     Op.BITCAST: lambda node: layouts.bitcast(node, node.operands[0]),
     Op.STOCHASTIC_CONVERT: casts.stochastic_convert,
     Op.RNG: random.rng,
@@ -88,13 +88,13 @@ def evaluate(
     `observer` sees each instruction's value as it is made, in calls, loops and branches too, but not in reducers.
     """
     with np.errstate(all="ignore"):
-        return _Evaluator(host, observer).run(computation, *map(_as_value, arguments))
+        return _Evaluator(host, observer).run(computation, *map_leaves(np.asarray, tuple(arguments)))
 
 
 def evaluate_node(node: Node, operands: Sequence[Value], host: HostServices | None = None) -> Value:
     """The result of one instruction."""
     with np.errstate(all="ignore"):
-        return _Evaluator(host, None).function_of(node)(*map(_as_value, operands))
+        return _Evaluator(host, None).function_of(node)(*map_leaves(np.asarray, tuple(operands)))
 
 
 def prepare(entry: Computation, host: HostServices, wrapper: Wrapper | None = None) -> Function:
@@ -104,15 +104,11 @@ def prepare(entry: Computation, host: HostServices, wrapper: Wrapper | None = No
     """
     evaluator = _Evaluator(host, None, wrapper)
     for computation in Module(entry.name, entry).computations():
-        evaluator.steps_of(computation)
+        evaluator.schedule_of(computation)
     return np.errstate(all="ignore")(partial(evaluator.run, entry))
 
 
-def _as_value(x: Any) -> Value:
-    return tuple(map(_as_value, x)) if isinstance(x, tuple) else None if x is None else np.asarray(x)
-
-
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     node: Node
     function: Function
     last_uses: list[Node]
@@ -124,11 +120,11 @@ class _Evaluator:
         self.wrapper = wrapper
         self.observer = observer
         self.unobserved = _Evaluator(host, None) if observer else self
-        self.steps: dict[int, tuple[Computation, list[_Step]]] = {}  # holding a computation keeps its id from reuse
+        self.schedules: dict[int, tuple[Computation, list[_Instruction]]] = {}  # held, so that no id is reused
 
     def run(self, computation: Computation, *arguments: Value) -> Value:
         values = dict(zip(computation.parameters, arguments, strict=True))
-        for node, function, last_uses in self.steps_of(computation):
+        for node, function, last_uses in self.schedule_of(computation):
             values[node] = function(*[values[x] for x in node.operands])
             if self.observer:
                 self.observer(node, values[node])
@@ -136,21 +132,21 @@ class _Evaluator:
                 del values[operand]
         return values[computation.root]
 
-    def steps_of(self, computation: Computation) -> list[_Step]:
-        if id(computation) not in self.steps:
-            steps = [_Step(n, self.function_of(n), []) for n in computation.nodes if n.op is not Op.PARAMETER]
+    def schedule_of(self, computation: Computation) -> list[_Instruction]:
+        if id(computation) not in self.schedules:
+            schedule = [_Instruction(x, self.function_of(x), []) for x in computation.nodes if x.op is not Op.PARAMETER]
             if self.wrapper:
-                steps = [step._replace(function=self.wrapper(step.node, step.function)) for step in steps]
-            for operand, last in {x: step for step in steps for x in step.node.operands}.items():
+                schedule = [each._replace(function=self.wrapper(each.node, each.function)) for each in schedule]
+            for operand, last in {x: each for each in schedule for x in each.node.operands}.items():
                 if operand is not computation.root:
                     last.last_uses.append(operand)
-            self.steps[id(computation)] = computation, steps
-        return self.steps[id(computation)][1]
+            self.schedules[id(computation)] = computation, schedule
+        return self.schedules[id(computation)][1]
 
     def function_of(self, node: Node) -> Function:
         """The function from an instruction's operands to its value."""
         op, attrs = node.op, node.attrs
-        if op in _RECIPES and (function := self.from_recipe(node)):
+        if op in _DECOMPOSITIONS and (function := self.decomposed(node)):
             return function
         if op.elementwise:
             return elementwise.function_of(node)
@@ -182,9 +178,9 @@ class _Evaluator:
                 return lambda *operands: evaluate_linalg(node, operands)
         raise UnsupportedError(f"{op} has a meaning only once dynamic shapes are removed", node.span)
 
-    def from_recipe(self, node: Node) -> Function | None:
+    def decomposed(self, node: Node) -> Function | None:
         parameters = [build.parameter(i, x.type) for i, x in enumerate(node.operands)]
-        root = _RECIPES[node.op](node.with_operands(parameters))
+        root = _DECOMPOSITIONS[node.op](node.with_operands(parameters))
         return None if root is None else partial(self.unobserved.run, Computation(node.op.text, parameters, root))
 
     def while_loop(self, state: Value, *, condition: Computation, body: Computation) -> Value:
@@ -249,7 +245,7 @@ class _Lanewise:
 def _is_elementwise(computation: Computation) -> bool:
     plumbing = (Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.COPY, Op.CALL, Op.FUSION)
     return all(
-        (node.op in plumbing or (node.op.elementwise and node.op not in _RECIPES))
+        (node.op in plumbing or (node.op.elementwise and node.op not in _DECOMPOSITIONS))
         and not any(shape.rank for shape in node.type.leaves())
         and all(map(_is_elementwise, node.callees))
         for node in computation.nodes

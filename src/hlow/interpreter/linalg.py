@@ -1,4 +1,4 @@
-"""Cholesky, triangular solve and routines, with SciPy's LAPACK."""
+"""Cholesky, triangular solve and library calls, with SciPy's LAPACK."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def evaluate_linalg(node: Node, operands: Sequence[Array]) -> Value:
     """The value of a CHOLESKY, a TRIANGULAR_SOLVE or a LIBRARY_CALL."""
     if node.op is Op.LIBRARY_CALL:
         if (name := node.attrs["name"]) in SIGNATURES:
-            return _routine(LibraryCall.of(node), operands)
+            return _library_call(LibraryCall.of(node), operands)
         results = _short_fft(node, *operands) if name == SHORT_FFT else _fft(node, *operands)
         return tuple(x.astype(shape.dtype.numpy).reshape(shape.dims) for x, shape in zip(results, node.type.leaves()))
     function: Callable[..., Array] = _cholesky if node.op is Op.CHOLESKY else _triangular_solve
@@ -72,28 +72,28 @@ def _short_fft(node: Node, *operands: Array) -> list[Array]:
     return [y.real, y.imag] if len(results) == 2 else [y if results[0].dtype.is_complex else _as_pairs(y)]
 
 
-def _routine(routine: LibraryCall, operands: Sequence[Array]) -> tuple[Array, ...]:
+def _library_call(call: LibraryCall, operands: Sequence[Array]) -> tuple[Array, ...]:
     def by_rows(x: Array, item: Shape) -> Array:
         return (_from_pairs(x) if item.dtype.is_complex else x).transpose(0, *range(item.rank, 0, -1))
 
-    inputs = [by_rows(x, item) for x, item in zip(operands, routine.operands.values())]
-    outputs = [np.zeros((routine.batch, *item.dims[::-1]), item.dtype.numpy) for item in routine.results.values()]
-    solver = getattr(_Solvers(routine), routine.name)
-    for i in range(routine.batch):
+    inputs = [by_rows(x, item) for x, item in zip(operands, call.operands.values())]
+    outputs = [np.zeros((call.batch, *item.dims[::-1]), item.dtype.numpy) for item in call.results.values()]
+    solver = getattr(_LapackSolvers(call), call.name)
+    for i in range(call.batch):
         for output, result in zip(outputs, solver(*[x[i] for x in inputs])):
             if result is not None:
                 output[i] = np.transpose(result)
     return tuple(map(_as_pairs, outputs))
 
 
-class _Solvers:
-    """Each routine on one item of its batch. A result of None is left zero, and any beyond the last are dropped."""
+class _LapackSolvers:
+    """Each library call on one item of its batch. A result of None is left zero, and any extra ones are dropped."""
 
-    def __init__(self, routine: LibraryCall) -> None:
-        self.has = routine.options.__contains__
-        self.sizes = routine.sizes
-        self.is_complex = routine.dtype.is_complex
-        self.work = _WORK_PER_ROW * (max(routine.sizes.values()) + _WORK_PER_ROW + 1)
+    def __init__(self, call: LibraryCall) -> None:
+        self.has = call.options.__contains__
+        self.sizes = call.sizes
+        self.is_complex = call.dtype.is_complex
+        self.work = _WORK_PER_ROW * (max(call.sizes.values()) + _WORK_PER_ROW + 1)
 
     def cholesky(self, a: Array) -> Any:
         return _lapack("potrf", a, lower=True, clean=False)
@@ -134,7 +134,8 @@ class _Solvers:
         return [self._reflected(a, taus, c, left=self.has("left"), adjoint=self.has("adjoint"))]
 
     def _reflected(self, a: Array, taus: Array, c: Array, *, left: bool, adjoint: bool) -> Any:
-        how = "N" if not adjoint else "C" if self.is_complex else "T"
+        transposing = "C" if self.is_complex else "T"
+        how = transposing if adjoint else "N"
         return get_lapack_funcs("ormqr", [a])("L" if left else "R", how, a, taus, c, self.work)[0]
 
     def eigh(self, a: Array) -> Any:

@@ -14,13 +14,13 @@ from hlow.ir.attributes import Padding, Range, WindowAxis
 from hlow.ir.shapes import other_axes
 
 
-def _spread(x: Array, axes: Sequence[int], rank: int) -> Array:
+def _in_axes(x: Array, axes: Sequence[int], rank: int) -> Array:
     """Axis i of `x` as axis `axes[i]` of `rank`; the others have size 1."""
     return np.expand_dims(x.transpose(np.argsort(axes).tolist()), other_axes(rank, axes))
 
 
 def _counting(dims: Dims, axis: int) -> Array:
-    return _spread(np.arange(dims[axis]), [axis], len(dims))
+    return _in_axes(np.arange(dims[axis]), [axis], len(dims))
 
 
 def iota(*, result: Shape, iota_dimension: int) -> Array:
@@ -28,7 +28,7 @@ def iota(*, result: Shape, iota_dimension: int) -> Array:
 
 
 def broadcast(x: Array, *, result: Shape, dimensions: Dims) -> Array:
-    return np.broadcast_to(_spread(x, dimensions, result.rank) if dimensions else x, result.dims)
+    return np.broadcast_to(_in_axes(x, dimensions, result.rank) if dimensions else x, result.dims)
 
 
 def reshape(x: Array, *, result: Shape, inferred_dimension: int) -> Array:
@@ -108,20 +108,20 @@ def window_starts(
     batch = vectors.shape[1:]
     starts = dict(zip(indexed, vectors))
     for ours, theirs in zip(*batching):
-        starts[ours] = _counting(batch, theirs - (theirs > vector_axis))
+        starts[ours] = _counting(batch, theirs - 1 if theirs > vector_axis else theirs)
     return [np.broadcast_to(starts.get(axis, 0), batch) for axis in range(operand_rank)]
 
 
 def window_elements(starts: Sequence[Array], operand: Dims, spanned: Dims, dims: Dims, window_axes: Dims) -> Array:
-    """The operand's row-major position for each element of windows laid out as `dims`.
+    """The operand's linear index for each element of windows laid out as `dims`.
 
     Axis `window_axes[i]` of `dims` runs along axis `spanned[i]` of the operand; the others pick a window.
     """
-    position = np.zeros((), np.int64)
+    index = np.zeros((), np.int64)
     for axis, start in enumerate(starts):
         within = _counting(dims, window_axes[spanned.index(axis)]) if axis in spanned else 0
-        position = position * operand[axis] + np.expand_dims(start, window_axes) + within
-    return np.broadcast_to(position, dims)
+        index = index * operand[axis] + np.expand_dims(start, window_axes) + within
+    return np.broadcast_to(index, dims)
 
 
 def gather(

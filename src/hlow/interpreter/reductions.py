@@ -1,4 +1,4 @@
-"""Ops that combine elements with a computation. Elements always meet in their own order, earlier on the left."""
+"""Ops that have a reducer. Elements always meet in their own order, earlier on the left."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from hlow.ir.shapes import other_axes
 
 Combine = Callable[..., list[Array]]
 
-_LONGEST_FOLD = 32  # longer rows are first combined in pairs
+_LONGEST_SERIAL = 32  # longer rows are first combined in pairs
 
 
 def _is_sum(reducer: Lanewise) -> bool:
@@ -34,10 +34,10 @@ def _accumulated(run: Callable[..., list[Array]], operands: Sequence[Array], red
     return one_or_tuple(map(np.asarray, run(operands[:count], operands[count:], reducer)))
 
 
-def _fold(initial: Sequence[Array], dims: Dims, steps: Iterable[Sequence[Array]], combine: Combine) -> list[Array]:
+def _in_series(initial: Sequence[Array], dims: Dims, terms: Iterable[Sequence[Array]], combine: Combine) -> list[Array]:
     totals = [np.broadcast_to(value, dims) for value in initial]
-    for step in steps:
-        totals = combine(*totals, *step)
+    for term in terms:
+        totals = combine(*totals, *term)
     return totals
 
 
@@ -47,10 +47,10 @@ def reduce(*operands: Array, dimensions: Dims, to_apply: Lanewise) -> Value:
 
     def run(inputs: Sequence[Array], initial: Sequence[Array], combine: Combine) -> list[Array]:
         rows = [x.transpose(*sorted(dimensions), *kept).reshape(length, *result) for x in inputs]
-        while (count := len(rows[0])) > _LONGEST_FOLD:
+        while (count := len(rows[0])) > _LONGEST_SERIAL:
             pairs = combine(*[x[0 : count - 1 : 2] for x in rows], *[x[1::2] for x in rows])
             rows = [np.concatenate([paired, x[count - count % 2 :]]) for paired, x in zip(pairs, rows)]
-        return _fold(initial, result, ([x[i, ...] for x in rows] for i in range(count)), combine)
+        return _in_series(initial, result, ([x[i, ...] for x in rows] for i in range(count)), combine)
 
     return _accumulated(run, operands, to_apply)
 
@@ -75,11 +75,11 @@ def reduce_window(*operands: Array, window: Sequence[WindowAxis], to_apply: Lane
 
     def run(inputs: Sequence[Array], initial: Sequence[Array], combine: Combine) -> list[Array]:
         sizes = [w.size for w in window]
-        if all(result) and math.prod(sizes) == max(sizes, default=1) > _LONGEST_FOLD:
+        if all(result) and math.prod(sizes) == max(sizes, default=1) > _LONGEST_SERIAL:
             padded = [window_padded(x, fill, window) for x, fill in zip(inputs, initial)]
-            return _fold(initial, result, _doubling_runs(padded, window, result, combine), combine)
+            return _in_series(initial, result, _doubling_runs(padded, window, result, combine), combine)
         taps = [window_taps(x, fill, window) for x, fill in zip(inputs, initial)]
-        return _fold(initial, result, zip(*taps), combine)
+        return _in_series(initial, result, zip(*taps), combine)
 
     return _accumulated(run, operands, to_apply)
 
@@ -93,19 +93,19 @@ def cumulative(*operands: Array, dimensions: Dims, is_reverse: bool, to_apply: L
             joined = combine(*[x[:-reach] for x in rows], *[x[reach:] for x in rows])
             rows = [np.concatenate([x[order][:reach], new[order]])[order] for x, new in zip(rows, joined)]
             reach *= 2
-        return [np.moveaxis(x, 0, axis) for x in _fold(initial, rows[0].shape, [rows], combine)]
+        return [np.moveaxis(x, 0, axis) for x in _in_series(initial, rows[0].shape, [rows], combine)]
 
     return _accumulated(run, operands, to_apply)
 
 
-def _updated(arrays: Sequence[Array], positions: Array, updates: Sequence[Array], combine: Combine) -> list[Array]:
-    """Combine each update into its row-major position. Those that collide take turns, in their order."""
+def _updated(arrays: Sequence[Array], linear: Array, updates: Sequence[Array], combine: Combine) -> list[Array]:
+    """Combine each update into the element at its linear index. Those that collide take turns, in their order."""
     results = [x.flatten() for x in arrays]
-    by_position = np.argsort(positions, kind="stable")
-    turns = np.arange(len(positions)) - np.searchsorted(positions[by_position], positions[by_position])
-    by_turn = by_position[np.argsort(turns, kind="stable")]
+    by_index = np.argsort(linear, kind="stable")
+    turns = np.arange(len(linear)) - np.searchsorted(linear[by_index], linear[by_index])
+    by_turn = by_index[np.argsort(turns, kind="stable")]
     for chosen in np.split(by_turn, np.cumsum(np.bincount(turns)))[:-1]:
-        at = positions[chosen]
+        at = linear[chosen]
         for result, new in zip(results, combine(*[x[at] for x in results], *[x[chosen] for x in updates])):
             result[at] = new
     return [x.reshape(arrays[0].shape) for x in results]
@@ -133,16 +133,16 @@ def scatter(
     fits = np.ones(update_dims, bool)
     for axis, start in enumerate(starts):
         fits &= np.expand_dims((start >= 0) & (start <= dims[axis] - sizes.get(axis, 1)), update_window_dims)
-    positions = window_elements(starts, dims, spanned, update_dims, update_window_dims)
+    linear = window_elements(starts, dims, spanned, update_dims, update_window_dims)
     by_window = (*other_axes(len(update_dims), update_window_dims), *update_window_dims)
-    positions, *updates_kept = (x.transpose(by_window)[fits.transpose(by_window)] for x in (positions, *updates))
-    return one_or_tuple(_updated(arrays, positions, updates_kept, to_apply))
+    linear, *updates_kept = (x.transpose(by_window)[fits.transpose(by_window)] for x in (linear, *updates))
+    return one_or_tuple(_updated(arrays, linear, updates_kept, to_apply))
 
 
 def select_and_scatter(
     x: Array, source: Array, initial: Array, *, window: Sequence[WindowAxis], select: Lanewise, scatter: Lanewise
 ) -> Array:
-    nowhere = np.array(-1)  # the position of padding, which is never selected
+    nowhere = np.array(-1)  # the index of padding, which is never selected
     best, best_at = np.broadcast_to(initial, source.shape), np.broadcast_to(nowhere, source.shape)
     places = window_taps(np.arange(x.size).reshape(x.shape), nowhere, window)
     for candidate, at in zip(window_taps(x, initial, window), places):

@@ -1,4 +1,4 @@
-"""The public way to write a program in Python."""
+"""The public way to write a program in Python. In XLA: XlaBuilder."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from hlow.ir import attributes, build, dtypes
 from hlow.ir.attributes import Kind
 from hlow.ir.dtypes import DType
 from hlow.ir.graph import Computation, Node, Origin, infer_shape, make
-from hlow.ir.limits import MAX_NESTING, check_rank, check_size, too_deep
+from hlow.ir.limits import MAX_NESTING, checked_shape, too_deep
 from hlow.ir.module import Module
 from hlow.ir.ops import Op
-from hlow.ir.shapes import AnyShape, Shape, TupleShape, other_axes
+from hlow.ir.shapes import AnyShape, Shape, TupleShape, leaf_names, other_axes
 from hlow.ir.verifier import verify
 
 _OPS = {op.name.lower(): op for op in Op if not op.row.own}
@@ -74,19 +74,14 @@ class Builder:
         """An array's type, for `shape=`. A tuple of these is a tuple's."""
         if not _is_integers(dims) or min(dims, default=0) < 0:
             raise ArgumentError(f"sizes must be a sequence of whole numbers, not {dims!r}")
-        check_rank(len(dims))
-        return check_size(Shape(_dtype(dtype), map(int, dims)))
+        return checked_shape(_dtype(dtype), [int(size) for size in dims])
 
     def build(self, *results: Node, **named: Node) -> Module:
         """The module that returns these values. Those given by keyword keep their names."""
         values = [self._value(x) for x in (*results, *named.values())]
-        labels = [""] * len(results) + list(named)
-        outputs = [
-            label if isinstance(x.type, Shape) else "" for label, x in zip(labels, values) for _ in x.type.leaves()
-        ]
         entry = Computation(self._name, self._parameters, build.tuple_unless_one(values), self._effects)
-        inputs = [x.origin.name for x in self._parameters if x.origin and not x.type.holds_token]
-        input_names, output_names = (tuple(names) if any(names) else () for names in (inputs, outputs))
+        input_names = leaf_names([x.origin and x.origin.name for x in self._parameters], entry.parameter_shapes)
+        output_names = leaf_names([""] * len(results) + list(named), [x.type for x in values])
         module = Module(self._name, entry, input_names, output_names)
         verify(module)
         return module
@@ -128,12 +123,15 @@ class Builder:
         return build.constant(dtype.array_of(x))
 
     def _operands(self, op: Op, given: Sequence[Any]) -> list[Node]:
-        arrays = [x for x in given[op is Op.SELECT :] if isinstance(x, Node) and isinstance(x.type, Shape)]
-        is_index = op in (Op.DYNAMIC_SLICE, Op.DYNAMIC_UPDATE_SLICE)
-        dtype = DType.S32 if is_index else arrays[0].dtype if arrays and not op.row.tuples else None
+        data = given[1:] if op is Op.SELECT else given
+        arrays = [x for x in data if isinstance(x, Node) and isinstance(x.type, Shape)]
+        dtype = arrays[0].dtype if arrays and not op.row.tuples else None
+        if op in (Op.DYNAMIC_SLICE, Op.DYNAMIC_UPDATE_SLICE):  # a number there is a start index
+            dtype = DType.S32
         values = [self._value(x, dtype) for x in given]
         if op.elementwise and values and all(isinstance(x.type, Shape) for x in values):
-            return list(map(max(values, key=lambda x: x.shape.rank).filled, values))
+            largest = max(values, key=lambda x: x.shape.rank)
+            return [largest.filled(x) for x in values]
         return values
 
     def _computations(self, op: Op, operands: list[Node], attrs: dict[str, Any], name: str) -> Any:

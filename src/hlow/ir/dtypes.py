@@ -1,4 +1,4 @@
-"""Element types."""
+"""Element types. In XLA: PrimitiveType."""
 
 from __future__ import annotations
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from hlow.errors import Span, UnsupportedError
-from hlow.ir.shapes import Shape, TupleShape
+from hlow.ir.dtypes import DType
+from hlow.ir.shapes import Dims, Shape, TupleShape
 
 MAX_NESTING = 64  # of calls, regions, tuples and attributes
 MAX_RANK = 32
@@ -13,8 +16,15 @@ MAX_INSTRUCTIONS = 5_000_000  # once every call is inlined
 MAX_BYTES = 1 << 50  # of one run: its arguments, results, constants and scratch
 
 
+def checked_shape(
+    dtype: DType, dims: Sequence[int], span: Span | None = None, dynamic: Dims = (), layout: Dims | None = None
+) -> Shape:
+    """A shape from a user's sizes. The rank is checked first, since the product of very many takes long to find."""
+    check_rank(len(dims), span)
+    return check_size(Shape(dtype, dims, layout, dynamic), span)
+
+
 def check_rank(rank: int, span: Span | None = None) -> None:
-    """Call this ahead of making a shape from text, since the product of very many sizes takes long to find."""
     if rank > MAX_RANK:
         raise UnsupportedError(f"an array has rank {rank}; the limit is {MAX_RANK}", span)
 

@@ -1,8 +1,9 @@
-"""The types of values: arrays, and tuples of them."""
+"""The types of values: arrays, and tuples of them. In XLA: Shape and ShapeUtil."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -62,6 +63,12 @@ class Shape:
             return False
         return all(ours in (theirs, UNKNOWN) for ours, theirs in zip(self.dims, other.dims))
 
+    def has_room_for(self, dims: Dims) -> bool:
+        """Whether an argument may have these sizes: any along a symbolic axis, up to the bound along a dynamic one."""
+        return len(dims) == self.rank and all(
+            size in (n, UNKNOWN) or (d in self.dynamic and n < size) for d, (n, size) in enumerate(zip(dims, self.dims))
+        )
+
     def leaves(self) -> Iterator[Shape]:
         """The arrays in this value, depth first. A token is not one."""
         if self.dtype is not DType.TOKEN:
@@ -119,3 +126,15 @@ def other_axes(rank: int, *taken: Sequence[int]) -> Dims:
 
 def inverse_permutation(permutation: Sequence[int]) -> Dims:
     return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
+
+
+def leaf_names(labels: Iterable[object], types: Iterable[AnyShape]) -> tuple[str, ...]:
+    """A name for each array of some arguments or results. A label names an array, and only if no other array has it."""
+    names = [
+        label if isinstance(label, str) and isinstance(shape, Shape) else ""
+        for label, shape in zip(labels, types)
+        for _ in shape.leaves()
+    ]
+    counts = Counter(names)
+    names = [name if counts[name] == 1 else "" for name in names]
+    return tuple(names) if any(names) else ()

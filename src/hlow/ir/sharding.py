@@ -1,4 +1,4 @@
-"""How a program and its arrays lie on several devices."""
+"""Sharding: how a program and its arrays lie on a mesh of devices."""
 
 from __future__ import annotations
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hlow.errors import ExecutionError
-from hlow.ir import AnyShape, DType, Node, TupleShape
+from hlow.ir import AnyShape, DType, Node, Shape, TupleShape
 
 Array = NDArray[Any]
+
+
+def shape_of(array: Array) -> Shape:
+    return Shape(DType.of(array.dtype), array.shape)
 
 
 def flatten(value: Any) -> list[Any]:
@@ -19,6 +23,12 @@ def flatten(value: Any) -> list[Any]:
     if isinstance(value, tuple):
         return [leaf for element in value for leaf in flatten(element)]
     return [] if value is None else [value]
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple([map_leaves(function, element) for element in value])
+    return None if value is None else function(value)
 
 
 def unflatten(shape: AnyShape, arrays: Iterable[Any]) -> Any:
@@ -44,3 +54,11 @@ def store(value: Any, outputs: list[Array], node: Node, source: str) -> None:
 
 def _describe(types: list[tuple[str, tuple[int, ...]]]) -> str:
     return ", ".join(f"{name}{list(dims)}" for name, dims in types) or "no array"
+
+
+def in_numpy_type(array: Array) -> Array:
+    """The same values in a type of NumPy's own."""
+    dtype = DType.of(array.dtype)
+    if dtype.is_narrow_float and dtype is not DType.F16:
+        return array.astype(np.float32)
+    return array.astype(np.int8 if dtype.is_signed else np.uint8) if dtype.is_integer and dtype.bits < 8 else array

@@ -1,4 +1,7 @@
-"""Checks of a whole graph. `make` checks each node, but `with_operands` and `with_attrs` take the caller's word."""
+"""The verifier of a whole graph. In XLA: HloVerifier.
+
+`make` checks each node, but `with_operands` and `with_attrs` take the caller's word.
+"""
 
 from __future__ import annotations
 
@@ -21,10 +24,8 @@ def verify(program: Module | Computation) -> None:
             _verify_node(node)
     entry = module.entry
     check_aliases(module.aliases, entry.parameter_shapes, entry.result_shape, "input_output_alias")
-    for names, shape in (
-        (module.input_names, TupleShape(entry.parameter_shapes)),
-        (module.output_names, entry.result_shape),
-    ):
+    inputs = TupleShape(entry.parameter_shapes)
+    for names, shape in (module.input_names, inputs), (module.output_names, entry.result_shape):
         if names and len(names) != len(list(shape.leaves())):
             raise ShapeError(f"expected a name for each array of {shape}, not {len(names)}")
 

@@ -1,4 +1,4 @@
-"""The queues between a running program and its caller."""
+"""Infeed and outfeed: the queues between a running program and its caller."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hlow.errors import ArgumentError, ExecutionError
+from hlow.ir.trees import map_leaves
 from hlow.system import cancellation
 
 DEFAULT_TIMEOUT = 60.0
@@ -36,7 +37,7 @@ class Feed:
     def put(self, value: Any) -> None:
         """Add a copy of `value`."""
         try:
-            value = _copied(value)
+            value = map_leaves(np.array, value)
         except ValueError as error:
             raise ArgumentError(f"the {self.name} queue takes an array or a tuple of arrays: {error}") from None
         with self._changed:
@@ -64,7 +65,3 @@ class Feed:
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
-
-
-def _copied(value: Any) -> Any:
-    return tuple(map(_copied, value)) if isinstance(value, tuple) else None if value is None else np.array(value)

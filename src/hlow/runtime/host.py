@@ -108,12 +108,14 @@ def _call_python(target: CustomCallTarget, node: Node, inputs: Sequence[Array], 
 
 def _keywords(node: Node) -> dict[str, Any]:
     config = node.attrs["backend_config"]
-    return config.as_dict() if isinstance(config, Config) else {"opaque": opaque_of(node)} if config else {}
+    if isinstance(config, Config):
+        return config.as_dict()
+    return {"opaque": opaque_of(node)} if config else {}
 
 
 def _report_nan(counters: Sequence[Any], _: object, *, what: str, place: int) -> None:
     loops = " within".join(f" iteration {counter}" for counter in reversed(counters))
-    raise ExecutionError(f"{what} made a NaN from operands with none" + f", in loop{loops}" * bool(loops))
+    raise ExecutionError(f"{what} made a NaN from operands with none" + (f", in loop{loops}" if loops else ""))
 
 
 register_custom_call(TRAP_TARGET, _report_nan, convention="views")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hlow.errors import ArgumentError
+from hlow.errors import ArgumentError, counted
 from hlow.ir import DType, Module, Shape
 from hlow.ir.shapes import UNKNOWN
 from hlow.ir.trees import Array
@@ -81,13 +81,7 @@ class ProgramSignature:
 
     def check(self, number: int, dtype: np.dtype[Any], dims: tuple[int, ...]) -> None:
         shape = self.shapes[number]
-        fits = dims == shape.dims or (
-            len(dims) == shape.rank
-            and all(
-                size in (n, UNKNOWN) or (d in shape.dynamic and n < size)
-                for d, (n, size) in enumerate(zip(dims, shape.dims))
-            )
-        )
+        fits = dims == shape.dims or shape.has_room_for(dims)
         if not fits or (dtype is not shape.dtype.numpy and dtype.name != shape.dtype.numpy.name):
             sizes = ["?" if n == UNKNOWN else f"<={n}" if d in shape.dynamic else n for d, n in enumerate(shape.dims)]
             wanted, given = _spelled(shape.dtype.numpy, sizes), _spelled(dtype, dims)
@@ -96,7 +90,7 @@ class ProgramSignature:
     def _listing(self) -> str:
         names = [spec.name for spec in self.inputs]
         shown = ", ".join(names if len(names) <= 8 else [*names[:8], "..."])
-        return f"{len(names)} argument{'s' * (len(names) != 1)}" + f" ({shown})" * bool(names)
+        return counted(len(names), "argument") + (f" ({shown})" if names else "")
 
 
 def _holds(dtype: DType, number: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The general way to call a program: it has a variant for each device and each set of symbolic sizes that comes."""
+"""Dispatch: a program is specialised and compiled for each device, and each set of symbolic sizes, that comes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 
 from hlow.backends.backend import Compiled
 from hlow.errors import DeviceError
-from hlow.ir import DType, Module, Shape
+from hlow.ir import Module, Shape
+from hlow.ir.trees import shape_of
 from hlow.runtime.devices import backend_of, choose_device, device_holding
 from hlow.runtime.signature import ProgramSignature
 from hlow.system.compiling import compiling
@@ -56,4 +57,4 @@ class Variants:
 
 
 def shapes_of(arrays: Sequence[Any]) -> tuple[Shape, ...]:
-    return tuple(Shape(DType.of(x.dtype), x.shape) for x in arrays)
+    return tuple(map(shape_of, arrays))

@@ -1,1 +1,1 @@
-"""Tools that observe a compile: explain, profile and export."""
+"""Tools that observe a compile or a run: explain, profile, check and export."""

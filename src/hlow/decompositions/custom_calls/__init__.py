@@ -1,12 +1,12 @@
 """Libraries' custom calls as ordinary ops, so that a program lowered for one device runs on any.
 
-Importing each family of calls files its recipes.
+Importing each family of calls registers its decompositions.
 """
 
 from __future__ import annotations
 
-from hlow.decompositions.custom_calls import convolutions, factorisations, gemms, random_bits, selections, sweeps  # noqa: F401
-from hlow.decompositions.custom_calls.call import Call, recipe_for
+from hlow.decompositions.custom_calls import cublas, cudnn, jax_kernels, lapack, top_k  # noqa: F401
+from hlow.decompositions.custom_calls.registry import CustomCall, decomposition_for
 from hlow.errors import HlowError
 from hlow.ir import Node
 
@@ -14,9 +14,9 @@ from hlow.ir import Node
 def decompose(node: Node) -> Node | None:
     """A CUSTOM_CALL as ordinary ops of the same type, or None if its target is not a known library's."""
     target = node.attrs["custom_call_target"]
-    if (recipe := recipe_for(target)) is None:
+    if (decomposition := decomposition_for(target)) is None:
         return None
     try:
-        return Call(node).expand(recipe)
+        return CustomCall(node).expand(decomposition)
     except HlowError as error:
         raise type(error)(f"{target}: {error.message}", node.span) from None

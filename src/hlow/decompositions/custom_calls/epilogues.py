@@ -1,11 +1,11 @@
-"""The steps that cuBLAS and cuDNN apply to a product."""
+"""Epilogues: the scaling and activation that cuBLAS and cuDNN apply to a GEMM or a convolution."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
 
-from hlow.decompositions.custom_calls.call import Call, Results
+from hlow.decompositions.custom_calls.registry import CustomCall, Results
 from hlow.errors import ShapeError, UnsupportedError
 from hlow.ir import DType, Node, Op, build, make
 
@@ -44,5 +44,5 @@ def scaled(x: Node, factor: complex, dtype: DType) -> Node:
     return x if factor == 1 else x * (factor if dtype.is_complex else factor.real)
 
 
-def with_workspace(call: Call, *results: Node) -> Results:
+def with_workspace(call: CustomCall, *results: Node) -> Results:
     return [*results, None] if len(call.results) > len(results) else results

@@ -1,4 +1,4 @@
-"""HLO's modules, computations and instructions. The op table says which attributes each takes."""
+"""The HLO parser: modules, computations and instructions, with attributes by the op table. In XLA: HloParser."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from hlow.errors import ParseError, ShapeError, Source, Span, UnsupportedError
 from hlow.frontends import literals
 from hlow.frontends.hlo import spellings
 from hlow.frontends.hlo.values import ARRAY, ValueParser, unescaped
-from hlow.frontends.names import leaf_names
-from hlow.frontends.scanner import BLANK, COMMENT, DIGITS, QUOTED, token, without_comments
+from hlow.frontends.lexer import BLANK, COMMENT, DIGITS, QUOTED, token, without_comments
 from hlow.frontends.surroundings import end_of_code
 from hlow.ir import AnyShape, Computation, Module, Node, Op, Origin, TupleShape, build, make
 from hlow.ir.attributes import Alias, Kind
 from hlow.ir.limits import check_expansion, check_size
 from hlow.ir.shape_inference.checks import check_aliases
+from hlow.ir.shapes import leaf_names
 from hlow.ir.sharding import checked_partitioning
 
 _NAME = r"%?([\w.-]++)"
@@ -41,7 +41,7 @@ Metadata = tuple[str, str, int]
 
 
 def parse_hlo(source: Source, start: int, stand_ins: literals.StandIns) -> Module:
-    return _Parser(source, start, stand_ins).module()
+    return _HloParser(source, start, stand_ins).module()
 
 
 @dataclass
@@ -53,7 +53,7 @@ class _Body:
     keep: list[Node] = field(default_factory=list)
 
 
-class _Parser(ValueParser):
+class _HloParser(ValueParser):
     def __init__(self, source: Source, start: int, stand_ins: literals.StandIns) -> None:
         super().__init__(source, start)
         self.stand_ins = stand_ins
@@ -145,8 +145,9 @@ class _Parser(ValueParser):
     def _instructions(self, name: str, closing: str) -> Computation:
         body, start, text = _Body(), self.pos, self.text
         root = last = None
+        expected = "an instruction, such as `y = f32[2] negate(x)`" + (" or '}'" if closing else "")
         while last is None or text[self.pos : self.pos + 1] != closing:
-            head = self.take(_ASSIGNMENT, "an instruction, such as `y = f32[2] negate(x)`" + " or '}'" * len(closing))
+            head = self.take(_ASSIGNMENT, expected)
             if head[2] in body.named:
                 raise ParseError(f"{head[2]} is defined twice", self.span(head.start(2)))
             last = body.named[head[2]] = self._instruction(head[2], body)
@@ -331,22 +332,22 @@ def _input_names(entry: Computation) -> tuple[str, ...]:
     return leaf_names(labels, entry.parameter_shapes)
 
 
-_READERS: dict[Kind, Callable[[_Parser], Any]] = {
-    Kind.INT: _Parser.integer,
-    Kind.FLOAT: _Parser.number,
-    Kind.BOOL: _Parser.boolean,
-    Kind.WORD: _Parser.word,
-    Kind.STRING: _Parser.string,
-    Kind.INTS: _Parser.integers,
-    Kind.WORDS: _Parser.words,
-    Kind.GROUPS: _Parser.groups,
-    Kind.SHAPES: _Parser.shapes,
-    Kind.SLICE: _Parser.ranges,
-    Kind.PADDING: _Parser.padding,
-    Kind.WINDOW: _Parser.window,
-    Kind.DIM_LABELS: _Parser.dim_labels,
-    Kind.ALIASING: _Parser.aliases,
-    Kind.CONFIG: _Parser.config,
-    Kind.COMPUTATION: _Parser.callee,
+_READERS: dict[Kind, Callable[[_HloParser], Any]] = {
+    Kind.INT: _HloParser.integer,
+    Kind.FLOAT: _HloParser.number,
+    Kind.BOOL: _HloParser.boolean,
+    Kind.WORD: _HloParser.word,
+    Kind.STRING: _HloParser.string,
+    Kind.INTS: _HloParser.integers,
+    Kind.WORDS: _HloParser.words,
+    Kind.GROUPS: _HloParser.groups,
+    Kind.SHAPES: _HloParser.shapes,
+    Kind.SLICE: _HloParser.ranges,
+    Kind.PADDING: _HloParser.padding,
+    Kind.WINDOW: _HloParser.window,
+    Kind.DIM_LABELS: _HloParser.dim_labels,
+    Kind.ALIASING: _HloParser.aliases,
+    Kind.CONFIG: _HloParser.config,
+    Kind.COMPUTATION: _HloParser.callee,
     Kind.COMPUTATIONS: lambda parser: tuple(parser.sequence("{}", parser.callee)),
 }

@@ -67,7 +67,7 @@ def result_of_start(opcode: str, shape: AnyShape | None) -> AnyShape | None:
         return shape
     if not isinstance(shape, TupleShape) or len(shape.elements) < 2:
         raise ShapeError(f"{opcode} must give a tuple of its operands and its result, not {shape}", attr="shape")
-    return shape.elements[opcode != "copy-start"]
+    return shape.elements[0 if opcode == "copy-start" else 1]
 
 
 def respelled(opcode: str, op: Op, shape: AnyShape | None, operands: list[Node], attrs: dict[str, Any]) -> list[Node]:
@@ -92,7 +92,7 @@ def respelled(opcode: str, op: Op, shape: AnyShape | None, operands: list[Node],
         return [_with_pred_as_byte(operands[0], shape)]
     elif op is Op.BROADCAST:
         attrs.setdefault("dimensions", ())
-    elif op in (Op.DYNAMIC_SLICE, Op.DYNAMIC_UPDATE_SLICE) and len(operands) == 2 + (op is Op.DYNAMIC_UPDATE_SLICE):
+    elif (op, len(operands)) in ((Op.DYNAMIC_SLICE, 2), (Op.DYNAMIC_UPDATE_SLICE, 3)):
         return operands[:-1] + _scalar_starts(operands[0], operands[-1])
     return operands
 

@@ -1,4 +1,4 @@
-"""HLO's shapes, and the values of attributes of each `Kind`."""
+"""The parser of HLO's shapes, and of attribute values of each `Kind`."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ from contextlib import suppress
 from typing import Any
 
 from hlow.errors import ParseError, Source, Span, UnsupportedError
-from hlow.frontends import groups
+from hlow.frontends import replica_groups
+from hlow.frontends.lexer import DIGITS, Lexer, token, unescape, without_comments
 from hlow.frontends.mlir.attributes import AttributeParser
-from hlow.frontends.scanner import DIGITS, Scanner, token, unescape, without_comments
-from hlow.frontends.sizes import checked_shape
 from hlow.ir import AnyShape, Dims, Shape, TupleShape, dtypes
 from hlow.ir.attributes import WINDOW_FIELDS, Alias, Config, ConvAxes, Padding, Range, WindowAxis
-from hlow.ir.limits import check_tuple
+from hlow.ir.limits import check_tuple, checked_shape
 
 ARRAY = token(r"(([a-z]\w*+)\[([^][]*+)\](?:\{([0-9, ]*+)(?::[^{}]*+)?\})?)")
 _SIZE = re.compile(rf"\s*+(<=)?\s*+({DIGITS})\s*+")
@@ -40,7 +39,7 @@ def unescaped(text: str) -> str:
     return unescape(text, _ESCAPE, _escaped_byte)
 
 
-class ValueParser(Scanner):
+class ValueParser(Lexer):
     def __init__(self, source: Source, start: int = 0) -> None:
         super().__init__(source, start)
         self._arrays: dict[str, Shape] = {}
@@ -96,12 +95,12 @@ class ValueParser(Scanner):
         if self.at("["):
             sizes = self.sequence("[]", self.integer)
             self.expect("<=")
-            return groups.in_rows(self._iota(span), sizes, span)
+            return replica_groups.in_rows(self._iota(span), sizes, span)
         if not self.accept("mesh"):
             return tuple(self.sequence("{}", self.integers))
         mesh = self.bracketed()
         devices = self._device_ids(span) if self.match(_DEVICE_IDS) else []
-        return groups.along_mesh_axes(mesh, self.bracketed(), devices, span)
+        return replica_groups.along_mesh_axes(mesh, self.bracketed(), devices, span)
 
     def _device_ids(self, span: Span) -> list[int]:
         if not self.at("(["):
@@ -114,7 +113,7 @@ class ValueParser(Scanner):
     def _iota(self, span: Span) -> list[int]:
         dims = self.sequence("[]", self.integer)
         order = self.sequence("()", self.integer) if self.accept("T") else range(len(dims))
-        return groups.transposed_iota(dims, order, span)
+        return replica_groups.transposed_iota(dims, order, span)
 
     def ranges(self) -> tuple[Range, ...]:
         def bounds() -> Range:

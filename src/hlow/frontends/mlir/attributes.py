@@ -1,4 +1,4 @@
-"""MLIR's types and attributes, as shapes and plain Python values."""
+"""The parser of MLIR's types and attributes, which become shapes and plain Python values."""
 
 from __future__ import annotations
 
@@ -10,17 +10,16 @@ from typing import Any
 
 from hlow.errors import ParseError, Source, Span, UnsupportedError
 from hlow.frontends import literals
+from hlow.frontends.lexer import COMMENT, DIGITS, QUOTED, Lexer, token, unescape, without_comments
 from hlow.frontends.mlir.tree import Dense
-from hlow.frontends.scanner import COMMENT, DIGITS, QUOTED, Scanner, token, unescape, without_comments
-from hlow.frontends.sizes import checked_shape
 from hlow.ir import AnyShape, DType, Shape, TupleShape
 from hlow.ir.attributes import Config, ConvAxes
 from hlow.ir.cached import cached
 from hlow.ir.dtypes import BY_MLIR
-from hlow.ir.limits import MAX_ELEMENTS, check_tuple
+from hlow.ir.limits import MAX_ELEMENTS, check_tuple, checked_shape
 from hlow.ir.shapes import TOKEN, UNKNOWN, tuple_unless_one
 
-Signature = tuple[list[AnyShape], list[AnyShape]]
+FunctionType = tuple[list[AnyShape], list[AnyShape]]
 
 _ELEMENTS = BY_MLIR | {"index": DType.S64}
 _ELEMENTS |= {"s" + dtype.mlir: dtype for dtype in DType if dtype.is_signed}
@@ -67,7 +66,7 @@ def plain_tensor(text: str) -> Shape | None:
     return Shape(_ELEMENTS[element], dims) if math.prod(filter(None, dims)) <= MAX_ELEMENTS else None
 
 
-class AttributeParser(Scanner):
+class AttributeParser(Lexer):
     def __init__(self, source: Source, start: int = 0) -> None:
         super().__init__(source, start)
         self.stand_ins = literals.StandIns()
@@ -94,7 +93,7 @@ class AttributeParser(Scanner):
         self.pos = start
         return Shape(self._element("a type"))
 
-    def signature(self) -> Signature:
+    def signature(self) -> FunctionType:
         """`(types) -> type`, or `(types) -> (types)`."""
         operands = self.sequence("()", self.type)
         self.expect("->")
@@ -274,9 +273,8 @@ class AttributeParser(Scanner):
             is_list = name.endswith("s")
             axes = fields.get(name, []) if is_list else [fields.get(name, 0)]
             if not isinstance(axes, list) or not all(type(axis) is int for axis in axes):
-                raise ParseError(
-                    f"expected {name} to be {'a list of axes' if is_list else 'an axis'}", self.span(start)
-                )
+                wanted = "a list of axes" if is_list else "an axis"
+                raise ParseError(f"expected {name} to be {wanted}", self.span(start))
             parts.append(tuple(axes) if is_list else axes[0])
         return ConvAxes(*parts)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from hlow.frontends.lexer import DIGITS, QUOTED
 from hlow.frontends.mlir.attributes import unescaped
-from hlow.frontends.scanner import DIGITS, QUOTED
 
 _PART = re.compile(rf"({QUOTED})(?::({DIGITS}))?|(#[\w.$-]+)")
 

@@ -1,4 +1,4 @@
-"""MLIR's operations in their generic form, and in the pretty form that most share.
+"""The parser of MLIR's operations in their generic form, and in the pretty form that most share.
 
 That form is operands and `name = value` pairs, a dictionary, then types.
 """
@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from hlow.errors import ParseError, Source, UnsupportedError
+from hlow.frontends.lexer import BLANK, QUOTED, token
 from hlow.frontends.mlir.attributes import TENSOR, AttributeParser, plain_tensor
 from hlow.frontends.mlir.tree import Argument, Operation, Region
-from hlow.frontends.scanner import BLANK, QUOTED, token
 from hlow.ir import AnyShape
 
 _DIALECTS = ("stablehlo.", "chlo.", "func.", "builtin.", "sdy.", "check.", "mhlo.", "arith.constant")
@@ -52,7 +52,8 @@ class OperationParser(AttributeParser):
             return self._new_operation()
         rest, _, location = line[2].partition(" loc(#")
         parts = _OPERAND.split(rest)
-        results, operands, form = [line[1]] if line[1] else [], parts[1::2], (not line[1], *parts[::2])
+        results = [line[1]] if line[1] else []
+        operands, form = parts[1::2], (not results, *parts[::2])
         alias = location and f"#{location[:-1]}"
         if (like := self._seen.get(form)) and (not location or (location[:-1].isalnum() and location[-1] == ")")):
             self.pos = end = line.end()
@@ -71,10 +72,10 @@ class OperationParser(AttributeParser):
         op = Operation(pretty or generic, head.start(2 if pretty else 4), names, _OPERAND.findall(operands or ""), {})
         if "." in op.name and not op.name.startswith(_DIALECTS):  # its syntax would be unknown too
             raise UnsupportedError(f"the op {op.name} is not supported", self.span(op.start))
-        read_rest = (
-            self.special_forms.get(pretty, OperationParser.usual_form) if pretty else OperationParser.generic_form
-        )
-        read_rest(self, op)
+        if pretty:
+            self.special_forms.get(pretty, OperationParser.usual_form)(self, op)
+        else:
+            self.generic_form(op)
         if len(names) > len(op.types):
             raise ParseError(f"{op.name} has {len(op.types)} results, but {len(names)} are named", self.span(op.start))
         if self.text.startswith("loc", self.pos):
@@ -153,7 +154,8 @@ class OperationParser(AttributeParser):
         return (types, self.result_types()) if self.accept("->") else (None, types)
 
     def more_attrs(self, op: Operation, keyword: str = "") -> None:
-        if self.accept(keyword) if keyword else self.at("{"):
+        has_more = self.accept(keyword) if keyword else self.at("{")
+        if has_more:
             op.attrs |= self.dictionary()
 
     def generic_form(self, op: Operation) -> None:

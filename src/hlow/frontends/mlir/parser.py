@@ -1,4 +1,4 @@
-"""A whole MLIR text, and the ops that have a pretty form of their own."""
+"""The MLIR parser: a whole text, and the ops that have a custom assembly format."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from hlow.errors import ParseError, Source
+from hlow.frontends.lexer import token
 from hlow.frontends.literals import StandIns
 from hlow.frontends.mlir.operations import KEY, LOC, LOCATION, OperationParser
 from hlow.frontends.mlir.tree import Argument, Dense, Operation, Region, Tree
-from hlow.frontends.scanner import token
 from hlow.frontends.surroundings import end_of_code
 from hlow.ir import Shape
 
@@ -22,13 +22,13 @@ _TRAILER = token(r"\{-#(?s:.*?)#-\}")
 def parse_tree(
     source: Source, start: int = 0, stand_ins: StandIns | None = None, resources: Mapping[str, Any] | None = None
 ) -> Tree:
-    parser = _Parser(source, start)
+    parser = _MlirParser(source, start)
     parser.stand_ins = stand_ins or StandIns()
     parser.resources |= resources or {}
     return parser.tree()
 
 
-class _Parser(OperationParser):
+class _MlirParser(OperationParser):
     def tree(self) -> Tree:
         tree, end = Tree(self.source), end_of_code(self.text, self.pos)
         while self.pos < end:

@@ -1,4 +1,4 @@
-"""The tree that MLIR text parses to."""
+"""The syntax tree that MLIR text parses to."""
 
 from __future__ import annotations
 
@@ -79,3 +79,6 @@ class Tree:
     attrs: dict[str, Any] = field(default_factory=dict)  # the module's own
     meshes: dict[str, str] = field(default_factory=dict)  # the text of each
     partitions: int = 1  # how many devices the caller means it for
+
+    def span_of(self, op: Operation) -> Span:
+        return Span(self.source, op.start, op.start + len(op.name))

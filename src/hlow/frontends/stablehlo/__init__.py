@@ -1,1 +1,1 @@
-"""StableHLO's meaning: a tree of MLIR operations to a module."""
+"""From StableHLO to HLO: `entry` starts it, `importer` walks the ops, and `legalisation` has a handler for each."""

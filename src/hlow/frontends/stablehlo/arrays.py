@@ -8,7 +8,7 @@ from typing import Any
 
 from hlow.errors import ShapeError, UnsupportedError
 from hlow.frontends.mlir.tree import Dense
-from hlow.frontends.stablehlo.site import Handler, Site
+from hlow.frontends.stablehlo.importer import Handler, Site
 from hlow.ir import Dims, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.attributes import ConvAxes, Padding, Range, WindowAxis
 from hlow.ir.dtypes import S32
@@ -31,7 +31,7 @@ def _per_axis(**lists: Sequence[Any]) -> list[tuple[Any, ...]]:
 
 def _sized_by(site: Site, sizes: Node) -> Shape:
     """The result's type, whose sizes an operand gives. As in XLA, that need not be known if they are written too."""
-    if UNKNOWN not in site.shape.dims and not site.shape.dynamic and site.scope.program.fold(sizes) is None:
+    if UNKNOWN not in site.shape.dims and not site.shape.dynamic and site.importer.fold(sizes) is None:
         return site.shape
     return site.sized(site.shape, site.known(sizes, "the sizes"))
 
@@ -71,7 +71,7 @@ def _dynamic_reshape(site: Site) -> Node:
 def _get_dimension_size(site: Site) -> Node:
     node = site.translate(Op.GET_DIMENSION_SIZE, *site.operands)
     (x,), (axis,) = node.operands, node.attrs["dimensions"]
-    if axis in x.shape.dynamic or not site.scope.program.specializing:
+    if axis in x.shape.dynamic or not site.importer.specializing:
         return node
     return build.constant(x.dims[axis], S32)
 
@@ -84,16 +84,17 @@ def _slice(site: Site) -> Node:
 def _real_dynamic_slice(site: Site) -> Node:
     x, starts, limits, strides = site.arrays(4)
     rank, steps = x.shape.rank, site.known(strides, "the strides", x.shape.rank)
-    if site.scope.program.fold(starts) is not None:
+    if site.importer.fold(starts) is not None:
         bounds = zip(site.known(starts, "the starts", rank), site.known(limits, "the limits", rank), steps)
         return site.translate(Op.SLICE, x, slice=[Range(*each) for each in bounds])
     # JAX spells a dynamic slice of symbolic size with `limits = starts + sizes`.
     if limits.op is Op.ADD and starts in limits.operands:
-        sizes = site.known(limits.operands[limits.operands[0] is starts], "the sizes", rank)
+        first, second = limits.operands
+        sizes = site.known(second if first is starts else first, "the sizes", rank)
     else:
         sizes = site.shape.dims if UNKNOWN not in site.shape.dims else site.known(starts, "the starts")
     if set(steps) - {1} or starts.dims != (rank,):
-        raise UnsupportedError(f"{site.op.name}: starts that vary need strides of 1", site.origin.span)
+        raise UnsupportedError(f"{site.op.name}: starts that vary need strides of 1", site.span)
     return site.translate(Op.DYNAMIC_SLICE, x, *build.scalars(starts), dynamic_slice_sizes=sizes)
 
 
@@ -121,7 +122,8 @@ def _dynamic_gather(site: Site) -> Node:
 def _torch_index_select(site: Site) -> Node:
     x, indices = site.arrays(2)
     axis, batch = site.get("dim", int), site.get("batch_dims", int)
-    axis, batch = axis + x.shape.rank * (axis < 0), batch + indices.shape.rank * (batch < 0)
+    axis = axis + x.shape.rank if axis < 0 else axis
+    batch = batch + indices.shape.rank if batch < 0 else batch
     if not 0 <= batch <= axis < x.shape.rank:
         raise ShapeError(f"dim must be an axis of {x.type} after the batch axes", attr="dim")
     picked = indices.shape.rank - batch

@@ -1,24 +1,24 @@
-"""CHLO's ops, and the composites that stand for them."""
+"""Legalisation of CHLO's ops, and of the composites that stand for them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from hlow.errors import ShapeError
+from hlow.errors import ShapeError, counted
 from hlow.frontends.stablehlo.arrays import broadcast_to
+from hlow.frontends.stablehlo.importer import Handler, Site
 from hlow.frontends.stablehlo.regions import call
-from hlow.frontends.stablehlo.site import Handler, Site
 from hlow.ir import Node, Op, build, make
 from hlow.ir.ops import BY_TEXT
 from hlow.ir.shape_inference.checks import check_kind, check_same
 
 # The ops that HLO lacks, with the count and kinds of their operands.
-_RECIPES = dict.fromkeys(["bessel_i1e", "digamma", "erf_inv", "erfc", "lgamma"], (1, "f"))
-_RECIPES |= dict.fromkeys(["is_inf", "is_neg_inf", "is_pos_inf"], (1, "f"))
-_RECIPES |= dict.fromkeys(["next_after", "polygamma", "zeta"], (2, "f"))
-_RECIPES |= {"_asin_acos_kernel": (1, "c"), "atan": (1, "fc"), "conj": (1, "sufc"), "square": (1, "sufc")}
-_ROWS = ["acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "mulhi", "sinh", "tan"]
+_DECOMPOSED = dict.fromkeys(["bessel_i1e", "digamma", "erf_inv", "erfc", "lgamma"], (1, "f"))
+_DECOMPOSED |= dict.fromkeys(["is_inf", "is_neg_inf", "is_pos_inf"], (1, "f"))
+_DECOMPOSED |= dict.fromkeys(["next_after", "polygamma", "zeta"], (2, "f"))
+_DECOMPOSED |= {"_asin_acos_kernel": (1, "c"), "atan": (1, "fc"), "conj": (1, "sufc"), "square": (1, "sufc")}
+_IN_HLO = ["acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "mulhi", "sinh", "tan"]
 _BROADCASTING = """
     add and atan2 complex divide maximum minimum multiply next_after or polygamma power remainder select
     shift_left shift_right_arithmetic shift_right_logical subtract xor zeta
@@ -26,16 +26,16 @@ _BROADCASTING = """
 
 
 def _elementwise(name: str, *operands: Node) -> Node:
-    if name not in _RECIPES:
+    if name not in _DECOMPOSED:
         return make(BY_TEXT[name.replace("_", "-")], *operands)
-    from hlow.decompositions.chlo import RECIPES  # few programs need them
+    from hlow.decompositions.chlo import DECOMPOSITIONS  # few programs need them
 
-    count, kinds = _RECIPES[name]
+    count, kinds = _DECOMPOSED[name]
     if len(operands) != count:
-        raise ShapeError(f"expected {count} operand{'s' * (count != 1)}, not {len(operands)}")
+        raise ShapeError(f"expected {counted(count, 'operand')}, not {len(operands)}")
     check_kind(operands[0].shape, kinds)
     check_same(*(x.type for x in operands))
-    return RECIPES[name](*operands)
+    return DECOMPOSITIONS[name](*operands)
 
 
 def _applying(name: str, operands: Callable[[Site], list[Node]], site: Site) -> Node:
@@ -82,7 +82,7 @@ def _composite(site: Site) -> Node | Sequence[Node]:
 
 
 _ELEMENTWISE: dict[str, Handler] = {
-    f"chlo.{name}": partial(_applying, name, Site.arrays) for name in [*_ROWS, *_RECIPES]
+    f"chlo.{name}": partial(_applying, name, Site.arrays) for name in [*_IN_HLO, *_DECOMPOSED]
 }
 HANDLERS: dict[str, Handler] = {
     **_ELEMENTWISE,

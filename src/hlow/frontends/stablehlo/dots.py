@@ -7,7 +7,7 @@ from typing import Any
 
 from hlow.errors import ShapeError
 from hlow.frontends.stablehlo.arrays import precision_of
-from hlow.frontends.stablehlo.site import Handler, Site
+from hlow.frontends.stablehlo.importer import Handler, Site
 from hlow.ir import Node, Op, build
 
 _EINSUM = re.compile(r"([A-Za-z]*)(?:,([A-Za-z]*))?->([A-Za-z]*)")
@@ -33,7 +33,8 @@ def _algorithm(fields: dict[str, Any]) -> str:
         str(fields.get(f"{part}_type")).lower() for part in ("lhs_precision", "rhs_precision", "accumulation")
     )
     if lhs.startswith("f8"):
-        return "dot_any_f8_any_f8_f32" + "_fast_accum" * (fields.get("allow_imprecise_accumulation") is True)
+        is_fast = fields.get("allow_imprecise_accumulation") is True
+        return "dot_any_f8_any_f8_f32_fast_accum" if is_fast else "dot_any_f8_any_f8_f32"
     passes = fields.get("num_primitive_operations", 1)
     return re.sub(r"\W", "", f"dot_{lhs}_{rhs}_{total}" + (f"_x{passes}" if passes != 1 else ""))
 
@@ -62,8 +63,8 @@ def _einsum(site: Site) -> Node:
         for side, labels in (("lhs", left), ("rhs", right))
         for role, shared in (("batch", batch), ("contracting", contracted))
     }
-    product = site.emit(Op.DOT, x, y, shape=site.shape.with_dims(sizes[label] for label in order), **axes)
-    return build.transpose(product, map(order.index, out))
+    dot = site.emit(Op.DOT, x, y, shape=site.shape.with_dims(sizes[label] for label in order), **axes)
+    return build.transpose(dot, map(order.index, out))
 
 
 def _summed(x: Node, labels: str, needed: str) -> tuple[Node, str]:

@@ -1,4 +1,4 @@
-"""A function as a whole module: its names, its aliases, and its specialisation to the shapes of arguments."""
+"""The entry function as a module: its names, its aliases, and shape refinement for the arguments' sizes."""
 
 from __future__ import annotations
 
@@ -6,19 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from hlow.errors import ArgumentError, ParseError, ShapeError, Span, UnsupportedError
+from hlow.errors import ArgumentError, ParseError, ShapeError, UnsupportedError
 from hlow.frontends.mlir.locations import Locations
 from hlow.frontends.mlir.tree import Tree
-from hlow.frontends.names import leaf_names
-from hlow.frontends.stablehlo.calls import expansion
+from hlow.frontends.stablehlo.call_graph import expansion
+from hlow.frontends.stablehlo.importer import Importer, RegionScope
 from hlow.frontends.stablehlo.legalisation import HANDLERS
-from hlow.frontends.stablehlo.scope import Program, Scope, check_results
-from hlow.frontends.stablehlo.shards import Shards
+from hlow.frontends.stablehlo.shardy import Shards
 from hlow.ir import AnyShape, Computation, Module, Node, Op, Partitioning, Shape, build
 from hlow.ir.attributes import Alias
 from hlow.ir.dtypes import S32, S64
 from hlow.ir.limits import check_expansion
-from hlow.ir.shapes import UNKNOWN, tuple_unless_one
+from hlow.ir.shapes import UNKNOWN, leaf_names, tuple_unless_one
 
 
 def public_functions(tree: Tree) -> list[str]:
@@ -28,13 +27,13 @@ def public_functions(tree: Tree) -> list[str]:
     return [name for name, op in tree.functions.items() if op.attrs.get("sym_visibility", "public") == "public"]
 
 
-class Entry:
+class EntryFunction:
     """`platform` is the value of the argument by which a JAX export for several platforms chooses one."""
 
     def __init__(self, tree: Tree, name: str, platform: int = 0) -> None:
         self.tree, self.name, self.platform = tree, name, platform
         self.function = function = tree.functions[name]
-        self.span = Span(tree.source, function.start, function.start + len(function.name))
+        self.span = tree.span_of(function)
         signature = function.attrs.get("function_type")
         if len(function.regions) != 1 or not isinstance(signature, tuple) or not isinstance(signature[1], list):
             raise ParseError(f"@{name} needs a type and a body", self.span)
@@ -66,19 +65,18 @@ class Entry:
         """The program of one device of a mesh, which takes and gives that device's shards."""
         if self.tree.has_unknown_sizes or self.hidden:
             raise UnsupportedError("shard_map on several devices needs fixed sizes and one platform", self.span)
-        program = Program(self.tree, HANDLERS, specializing=False)
-        shards, scope, span = program.shards, Scope(program, self.span), self.span
+        importer = Importer(self.tree, HANDLERS, specializing=False)
+        shards, scope, span = importer.shards, RegionScope(importer, self.span), self.span
         arguments = [shards.argument(i, *each, span) for i, each in enumerate(zip(self.types, self.argument_attrs))]
         values = scope.run(self.function.regions[0], [value for _, value in arguments])
-        check_results(self.function, values, span)
+        importer.check_results(self.function, values)
         results = [shards.result(x, attrs, span) for x, attrs in zip(values, self.result_attrs)]
         whole = scope.finish(self.name, [x for x, _ in arguments], build.tuple_unless_one([x for x, _ in results]))
         is_open = [shards.declared(attrs, x, span) is None for x, attrs in zip(self.types, self.argument_attrs)]
         entry, inputs = shards.narrowed(whole, is_open)
         outputs = tuple(sharding for _, sharding in results)
-        partitioning = Partitioning(
-            shards.partitioning(()).replicas, shards.count, inputs=tuple(inputs), outputs=outputs
-        )
+        replicas = shards.partitioning(()).replicas
+        partitioning = Partitioning(replicas, shards.count, inputs=tuple(inputs), outputs=outputs)
         return replace(self._module(entry), aliases=(), partitioning=partitioning)
 
     def _specialize(self, shapes: Sequence[Shape]) -> Module:
@@ -95,15 +93,15 @@ class Entry:
         return self._module(self._convert([t if t.holds_token else next(remaining) for t in self.types]))
 
     def _convert(self, types: Sequence[AnyShape]) -> Computation:
-        program = Program(self.tree, HANDLERS, specializing=self.tree.has_unknown_sizes or self.hidden > 0)
-        if program.specializing:  # each call may then be converted by itself, so the count must come first
+        importer = Importer(self.tree, HANDLERS, specializing=self.tree.has_unknown_sizes or self.hidden > 0)
+        if importer.specializing:  # each call may then be converted by itself, so the count must come first
             check_expansion(0, expansion(self.tree, self.name), self.span)
         if not self.hidden:
-            return program.function(self.name, types, [None] * len(types), self.span)
+            return importer.function(self.name, types, [None] * len(types), self.span)
         if self.arguments[0].type not in (Shape(S32), Shape(S64)):
             raise ShapeError(f"the platform's index must be s32[] or s64[], not {self.arguments[0].type}", self.span)
         index = build.constant(self.platform, next(self.arguments[0].type.leaves()).dtype)
-        inner = program.function(self.name, [index.type, *types], [index] + [None] * len(types), self.span)
+        inner = importer.function(self.name, [index.type, *types], [index] + [None] * len(types), self.span)
         parameters = [build.parameter(i, shape) for i, shape in enumerate(types)]
         root = Node(Op.CALL, (index, *parameters), {"to_apply": inner}, inner.result_shape)
         return Computation("entry", parameters, root, [root])
@@ -111,18 +109,15 @@ class Entry:
     def _module(self, entry: Computation, **extra: Any) -> Module:
         labels = [attrs.get("jax.result_info") for attrs in self.result_attrs]
         outputs = leaf_names(labels, self.results)
-        name, partitioning = (
-            self.tree.name or self.name,
-            self.shards.partitioning(self.argument_attrs + self.result_attrs),
-        )
+        name = self.tree.name or self.name
+        partitioning = self.shards.partitioning(self.argument_attrs + self.result_attrs)
         return Module(name, entry, self._input_names(), outputs, self._aliases(), partitioning=partitioning, **extra)
 
     def _input_names(self) -> tuple[str, ...]:
         locations = Locations(self.tree.locations)
         described = list(zip(self.arguments, self.argument_attrs))[self.hidden :]
-        return leaf_names(
-            [attrs.get("jax.arg_info") or locations[x.location].name for x, attrs in described], self.types
-        )
+        labels = [attrs.get("jax.arg_info") or locations[x.location].name for x, attrs in described]
+        return leaf_names(labels, self.types)
 
     def _aliases(self) -> tuple[Alias, ...]:
         """They are only hints, so one that cannot be followed is dropped."""

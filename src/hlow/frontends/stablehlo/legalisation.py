@@ -1,12 +1,12 @@
-"""How each MLIR op is converted. One that differs from an HLO op only in spelling needs no code."""
+"""Legalisation of StableHLO to HLO: a handler for each op. One that differs only in spelling needs no code."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from hlow.decompositions import base_two
-from hlow.frontends.stablehlo import arrays, chlo, dots, outside, regions
-from hlow.frontends.stablehlo.site import Handler, Site
+from hlow.frontends.stablehlo import arrays, chlo, communication, custom_calls, dots, regions
+from hlow.frontends.stablehlo.importer import Handler, Site
 from hlow.ir import Node, Op, build
 from hlow.ir.attributes import Kind
 from hlow.ir.shape_inference.checks import check_kind
@@ -30,11 +30,11 @@ def _barrier(site: Site) -> list[Node]:
     return build.elements(site.emit(Op.OPT_BARRIER, build.tuple_of(site.operands)))
 
 
-def _function(recipe: Callable[[Node], Node]) -> Handler:
+def _decomposed(decomposition: Callable[[Node], Node]) -> Handler:
     def convert(site: Site) -> Node:
         (x,) = site.arrays(1)
         check_kind(x.shape, "fc")
-        return recipe(x)
+        return decomposition(x)
 
     return convert
 
@@ -53,8 +53,8 @@ HANDLERS: dict[str, Handler] = {
     "stablehlo.create_token": _alike(Op.AFTER_ALL),
     "stablehlo.get_tuple_element": _tuple_element,
     "stablehlo.optimization_barrier": _barrier,
-    "stablehlo.exp2": _function(base_two.exp2),
-    "stablehlo.log2": _function(base_two.log2),
+    "stablehlo.exp2": _decomposed(base_two.exp2),
+    "stablehlo.log2": _decomposed(base_two.log2),
     "stablehlo.async_done": _unchanged,
     # On one device, where a value lives makes no difference.
     **dict.fromkeys(["sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier"], _unchanged),
@@ -62,7 +62,8 @@ HANDLERS: dict[str, Handler] = {
     **arrays.HANDLERS,
     **dots.HANDLERS,
     **regions.HANDLERS,
-    **outside.HANDLERS,
+    **custom_calls.HANDLERS,
+    **communication.HANDLERS,
     **chlo.HANDLERS,
 }
 # MHLO is StableHLO's ancestor, and JAX still emits a few of its ops.

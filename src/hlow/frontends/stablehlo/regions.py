@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from hlow.errors import ShapeError, UnsupportedError
 from hlow.frontends.mlir.tree import Region
 from hlow.frontends.stablehlo.arrays import window_of
-from hlow.frontends.stablehlo.scope import Scope
-from hlow.frontends.stablehlo.site import Handler, Site
+from hlow.frontends.stablehlo.importer import Handler, RegionScope, Site
 from hlow.ir import Computation, DType, Node, Op, Shape, build
 from hlow.ir.sharding import NEEDS_PARTITIONING
 
@@ -24,14 +23,13 @@ class _Closure:
         for name, x in zip(names, site.scope.look_up(names, site.op)):
             if _is_constant(x):
                 self.constants[name] = x
-            elif size := site.scope.program.size_constant(x):
+            elif size := site.importer.size_constant(x):
                 self.constants[name] = size
             else:
                 self.passed[name] = x
 
-    def enter(self, passed: Sequence[Node] = ()) -> Scope:
-        assert self.site.origin.span
-        scope = Scope(self.site.scope.program, self.site.origin.span)
+    def enter(self, passed: Sequence[Node] = ()) -> RegionScope:
+        scope = RegionScope(self.site.importer, self.site.span)
         scope.values = {name: _copied(x) for name, x in self.constants.items()} | dict(zip(self.passed, passed))
         return scope
 
@@ -57,10 +55,10 @@ def _copied(constant: Node) -> Node:
 def _closed(site: Site, region: Region) -> Computation:
     """A reducer, comparator or the like, which HLO gives no way to pass an outer value to."""
     closure = _Closure(site, region)
-    values = {name: site.scope.program.fold(x) for name, x in closure.passed.items()}
+    values = {name: site.importer.fold(x) for name, x in closure.passed.items()}
     if varying := [name for name, value in values.items() if value is None]:
         message = f"{site.op.name}: the region uses {varying[0]} from outside, where only constants are supported"
-        raise UnsupportedError(message, site.origin.span)
+        raise UnsupportedError(message, site.span)
     scope = closure.enter([build.constant(value) for value in values.values()])
     parameters = scope.parameters(region)
     return scope.finish("region", parameters, build.tuple_unless_one(scope.run(region, parameters)))
@@ -164,7 +162,7 @@ def _case(site: Site) -> list[Node]:
     if not regions or which.dims:
         raise ShapeError("expected a scalar, and at least one branch for it to choose")
     # An export for several platforms may hold branches that make sense only on the others.
-    if known := site.scope.program.size_constant(which):
+    if known := site.importer.size_constant(which):
         index = int(known.attrs["value"])
         return site.scope.inline(regions[index if 0 <= index < len(regions) else -1], [])
     states, branches = [], []
@@ -176,20 +174,19 @@ def _case(site: Site) -> list[Node]:
 
 
 def function_for(site: Site, name: str, operands: Sequence[Node]) -> Computation:
-    program = site.scope.program
-    assert site.origin.span
-    declared = [argument.type for argument in program.body_of(name, site.origin.span).arguments]
+    importer = site.importer
+    declared = [argument.type for argument in importer.body_of(name, site.span).arguments]
     types = [x.type for x in operands]
     if len(declared) != len(types) or not all(ours.admits(theirs) for ours, theirs in zip(declared, types)):
         raise ShapeError(f"@{name} takes {declared}, not {types}")
     types = [ours if ours == theirs else theirs for ours, theirs in zip(declared, types)]
-    return program.function(name, types, [program.size_constant(x) for x in operands], site.origin.span)
+    return importer.function(name, types, [importer.size_constant(x) for x in operands], site.span)
 
 
 def call(site: Site, name: str) -> Node | list[Node]:
-    program = site.scope.program
-    if program.shards.is_manual and name in program.shards.manual_functions:  # shards must be seen to pass in and out
-        return site.scope.inline(program.body_of(name, site.origin.span), site.operands)
+    importer = site.importer
+    if importer.shards.is_manual and name in importer.shards.manual_functions:  # shards must be seen to pass in and out
+        return site.scope.inline(importer.body_of(name, site.span), site.operands)
     return site.emit(Op.CALL, *site.operands, to_apply=function_for(site, name, site.operands))
 
 
@@ -204,7 +201,7 @@ def _inlined_region(site: Site) -> list[Node]:
 
 
 def _manual_computation(site: Site) -> list[Node]:
-    shards, span = site.scope.program.shards, site.origin.span
+    shards, span = site.importer.shards, site.span
     if not shards.is_manual:
         return _inlined_region(site)
     (region,) = site.regions(1)

@@ -1,1 +1,1 @@
-"""Shape rules: each takes its operands' shapes and the attributes, and gives the result or a ShapeError."""
+"""Shape inference: from operands' shapes and attributes, to the result or a ShapeError. In XLA: ShapeInference."""

@@ -1,4 +1,4 @@
-"""Checks that many shape rules share."""
+"""Checks that many rules of shape inference share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Shape rules of ops that work across devices."""
+"""Shape inference for collectives."""
 
 from __future__ import annotations
 
@@ -74,9 +74,8 @@ def _parts_of(result: AnyShape) -> tuple[AnyShape, ...]:
 
 def _check_part(part: Shape, whole: Shape, dimensions: Dims) -> None:
     axis = only_axis(part, dimensions)
-    if whole.rank != part.rank or whole != part.with_dims(
-        (*part.dims[:axis], whole.dims[axis], *part.dims[axis + 1 :])
-    ):
+    before, after = part.dims[:axis], part.dims[axis + 1 :]
+    if whole.rank != part.rank or whole != part.with_dims((*before, whole.dims[axis], *after)):
         raise ShapeError(f"{part} and {whole} may differ only along axis {axis}")
     small, large = part.dims[axis], whole.dims[axis]
     if small != large and (min(small, large) == 0 or large % small):

@@ -1,4 +1,4 @@
-"""Shape rules of tuples, calls, control flow and side effects."""
+"""Shape inference for tuples, calls, control flow and side effects."""
 
 from __future__ import annotations
 

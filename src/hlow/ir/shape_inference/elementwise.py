@@ -1,4 +1,4 @@
-"""Shape rules of ops that work element by element."""
+"""Shape inference for ops that work element by element."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Shape rules of dots, convolutions, transforms and solvers."""
+"""Shape inference for dots, convolutions, transforms and solvers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Shape rules of ops that only move elements."""
+"""Shape inference for ops that only move elements."""
 
 from __future__ import annotations
 

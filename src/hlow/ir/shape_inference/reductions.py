@@ -1,4 +1,4 @@
-"""Shape rules of ops that combine or order the elements along some axes."""
+"""Shape inference for ops that combine or order the elements along some axes."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _reduced_inputs(operands: Sequence[Shape], to_apply: Callee) -> Sequence[Sha
     return inputs
 
 
-def _window_positions(x: Shape, window: Sequence[WindowAxis]) -> Dims:
+def _window_counts(x: Shape, window: Sequence[WindowAxis]) -> Dims:
     check_per_axis(x, window, "window")
     check_window(x.dims, window)
     if any(w.size == 0 for w in window):
@@ -53,7 +53,7 @@ def reduce(*operands: Shape, dimensions: Dims, to_apply: Callee) -> AnyShape:
 
 def reduce_window(*operands: Shape, window: Sequence[WindowAxis], to_apply: Callee) -> AnyShape:
     inputs = _reduced_inputs(operands, to_apply)
-    dims = _window_positions(inputs[0], window)
+    dims = _window_counts(inputs[0], window)
     return tuple_unless_one([x.with_dims(dims) for x in inputs])
 
 
@@ -67,7 +67,7 @@ def select_and_scatter(
     x: Shape, source: Shape, initial: Shape, *, window: Sequence[WindowAxis], select: Callee, scatter: Callee
 ) -> Shape:
     check_scalar_of(x, initial, "the initial value")
-    wanted = x.with_dims(_window_positions(x, window))
+    wanted = x.with_dims(_window_counts(x, window))
     if source != wanted:
         raise ShapeError(f"the source must be {wanted}, one element for each window, not {source}")
     if any(w.base_dilation != 1 or w.window_dilation != 1 for w in window):

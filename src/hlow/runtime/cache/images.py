@@ -1,4 +1,4 @@
-"""The cache's entries for machine code."""
+"""The compilation cache's entries for machine code."""
 
 from __future__ import annotations
 
@@ -26,17 +26,17 @@ def key_for(digest: str, options: Options, donated: frozenset[int]) -> str:
 
 
 def save(key: str, image: Image, entry: Computation) -> None:
-    """A host call is kept as its place in the program, so that it is always served as today's program says."""
+    """A host call is kept as its index among the computations, so it is always served as today's text says."""
     program = image.program
-    places = {id(each): i for i, each in enumerate(Module("", entry).computations() if program.requests else ())}
-    if any(id(request) not in places for request in program.requests):
+    indices = {id(each): i for i, each in enumerate(Module("", entry).computations() if program.requests else ())}
+    if any(id(request) not in indices for request in program.requests):
         return
     if sum(constant.nbytes for constant in program.constants) > store.largest_entry():
         return
     plain = {each.name: getattr(program, each.name) for each in dataclasses.fields(program)}
     header = {
         "program": {name: value for name, value in plain.items() if name not in _NOT_IN_JSON},
-        "requests": [places[id(request)] for request in program.requests],
+        "requests": [indices[id(request)] for request in program.requests],
         "donations": list(image.donations.items()),
         "objects": len(image.objects),
         "inputs": shapes_as_json(image.inputs),
@@ -53,7 +53,7 @@ def lookup(key: str, entry: Callable[[], Computation]) -> Image | None:
     program = CpuProgram(
         text="",
         constants=tuple(np.frombuffer(part, np.uint8).copy() for part in parts[header["objects"] :]),
-        requests=tuple(computations[place] for place in header["requests"]),
+        requests=tuple(computations[index] for index in header["requests"]),
         **header["program"],
     )
     objects = list(map(bytes, parts[: header["objects"]]))

@@ -1,4 +1,4 @@
-"""The cache's entries for what a text's program takes and gives, so that a text that is known need not be parsed."""
+"""The compilation cache's entries for a program's names and shapes, so that a cache hit need not parse its text."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Names for entries. Each covers everything that its entry depends on."""
+"""Cache keys. Each is a digest of everything that its entry depends on."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ def program_digest(entry: Computation, room: float | None = None) -> str | None:
     room = store.largest_entry() if room is None else room
     numbers = {id(computation): i for i, computation in enumerate(computations)}
     for computation in computations:
-        places, rows = {node: i for i, node in enumerate(computation.nodes)}, list[object]()
+        indices = {node: i for i, node in enumerate(computation.nodes)}
+        rows: list[object] = []
         for node in computation.nodes:
             attrs = node.attrs
             if node.op is Op.CONSTANT:
@@ -47,8 +48,8 @@ def program_digest(entry: Computation, room: float | None = None) -> str | None:
                 attrs = {}
             elif node.op.callee_attrs:
                 attrs = {**attrs, **dict.fromkeys(node.op.callee_attrs), "": [numbers[id(x)] for x in node.callees]}
-            rows.append((node.op.text, node.type, attrs, [places[x] for x in node.operands]))
-        digest.update(ascii((rows, len(computation.parameters), places[computation.root])).encode())
+            rows.append((node.op.text, node.type, attrs, [indices[x] for x in node.operands]))
+        digest.update(ascii((rows, len(computation.parameters), indices[computation.root])).encode())
     return digest.hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""A folder of entries, each a JSON header and some byte strings, under a checksum.
+"""The compilation cache's folder: each entry is a JSON header and some byte strings, under a checksum.
 
 An entry is written under another name and then renamed, so that no reader sees part of one, and no lock is needed.
 """
@@ -25,7 +25,7 @@ _OURS = re.compile(r"[0-9a-f]{64}\.hlow(\.[0-9a-f]+)?")  # an entry, or one bein
 _CHECKSUM = hashlib.sha256().digest_size
 _BLOCK = 4096  # the least that a file takes on disk
 _ABANDONED_AFTER = 3600  # seconds
-_SWEEPS_PER_FILL = 64
+_EVICTIONS_PER_FILL = 64
 
 Bytes = bytes | memoryview
 
@@ -56,7 +56,7 @@ def largest_entry() -> int:
 
 
 def read(key: str) -> CacheEntry | None:
-    """An entry, unless it is missing or damaged, or someone else could have written it."""
+    """An entry, on a cache hit. One that is damaged, or that someone else could have written, is a cache miss."""
     path = _path_of(key)
     try:
         with open(path, "rb") as file:
@@ -87,9 +87,9 @@ def write(key: str, entry: CacheEntry) -> None:
         with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.writelines([_checksum(key, pieces), *pieces])
         os.replace(draft, _path_of(key))
-        # A sweep looks at every file, so it is done only so often, by lot, which needs no count shared by processes.
-        if secrets.randbelow(limit()) < nbytes * _SWEEPS_PER_FILL:
-            _sweep()
+        # Eviction looks at every file, so it is done only so often, by lot, which needs no count shared by processes.
+        if secrets.randbelow(limit()) < nbytes * _EVICTIONS_PER_FILL:
+            _evict()
     except OSError as error:
         with suppress(OSError):
             os.unlink(draft)
@@ -109,12 +109,15 @@ def clear() -> int:
     return len(found)
 
 
-def _sweep() -> None:
-    """Keep the entries last used, leaving room for those that will come before the next sweep."""
+def _evict() -> None:
+    """LRU eviction: keep the entries last used, leaving room for those that will come before the next time."""
     room, now, home = limit() * 3 // 4, time.time(), folder()
     for age, nbytes, name in sorted((now - status.st_mtime, status.st_size, name) for name, status in _listing()):
         room -= max(nbytes, _BLOCK)
-        if room < 0 if name.endswith(".hlow") else age > _ABANDONED_AFTER:
+        is_entry = name.endswith(".hlow")
+        evicted = is_entry and room < 0
+        abandoned = not is_entry and age > _ABANDONED_AFTER
+        if evicted or abandoned:
             with suppress(FileNotFoundError):
                 os.unlink(os.path.join(home, name))
 

@@ -1,4 +1,4 @@
-"""Calls to C functions, in XLA's untyped conventions."""
+"""Custom calls to C functions, in XLA's untyped conventions."""
 
 from __future__ import annotations
 

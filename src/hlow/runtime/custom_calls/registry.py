@@ -1,4 +1,4 @@
-"""The custom-call targets that this process knows."""
+"""The custom call targets that this process knows. In XLA: CustomCallTargetRegistry."""
 
 from __future__ import annotations
 

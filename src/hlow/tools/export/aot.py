@@ -1,4 +1,4 @@
-"""A program as C can call it: a header, an object file, and a shared library."""
+"""AOT compilation: a program as a C header, an object file and a shared library."""
 
 from __future__ import annotations
 
@@ -100,9 +100,11 @@ def _check_calls(thunks: list[Thunk], callbacks_fail: bool, *, in_branch: bool) 
             is_callback = bool(_CALLBACK.fullmatch(target))
             if is_callback and in_branch and callbacks_fail:
                 continue
-            what = "a JAX callback" if is_callback else f'the custom call "{target}"' if target else node.op
-            hint = "; if it only reports an error, use callbacks_fail (--callbacks-fail)" * (is_callback and in_branch)
-            raise UnsupportedError(f"{what} needs Python, so it cannot be exported{hint}", node.span)
+            what = f'the custom call "{target}"' if target else node.op
+            message = f"{'a JAX callback' if is_callback else what} needs Python, so it cannot be exported"
+            if is_callback and in_branch:
+                message += "; if it only reports an error, use callbacks_fail (--callbacks-fail)"
+            raise UnsupportedError(message, node.span)
 
 
 def _write(outputs: Outputs, paths: list[Path], contents: list[bytes]) -> list[Path]:

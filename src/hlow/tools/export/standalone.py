@@ -105,11 +105,10 @@ class Standalone:
         k.finish(prefix="", returns="i32")
 
     def _run(self, k: _Portable) -> None:
-        program, (inputs, outputs, given) = self.program, (k.parameter(S64) for _ in range(3))
-        scratch, settings = (
-            (given + (ALIGNMENT - 1)) & -ALIGNMENT,
-            ProgramSettings(k.stack(ProgramSettings.nbytes // WORD)),
-        )
+        program = self.program
+        inputs, outputs, given = (k.parameter(S64) for _ in range(3))
+        scratch = (given + (ALIGNMENT - 1)) & -ALIGNMENT
+        settings = ProgramSettings(k.stack(ProgramSettings.nbytes // WORD))
         settings.fill(local_bytes=aligned(program.local_bytes), flushes=int(self.flushes))
         slots: dict[Slot, Word] = {
             Slot.LOCAL: scratch + aligned(program.scratch_bytes),
@@ -160,7 +159,7 @@ def _fail(k: RuntimeFunction, context: Value, request: Value, addresses: Value) 
 def _constants(k: _Portable, program: CpuProgram) -> list[str]:
     symbols = [f"@constant.{i}" for i, _ in enumerate(program.constants)]
     for symbol, constant in zip(symbols, program.constants):
-        escaped = "\\" * bool(constant.nbytes) + bytes_of(constant).hex("\\")
+        escaped = "\\" + bytes_of(constant).hex("\\") if constant.nbytes else ""
         k.data(symbol, f'constant [{constant.nbytes} x i8] c"{escaped}"')
     return symbols
 

@@ -1,4 +1,4 @@
-"""How much a kernel computes and moves, by its shapes alone."""
+"""Cost analysis: the FLOPs and bytes of a kernel, by its shapes alone. In XLA: HloCostAnalysis."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def name_of(node: Node) -> str:
 
 
 def flops_of(fusion: Computation) -> int:
-    """A function such as exp counts as one. Sorts and library routines count as none."""
+    """A function such as exp counts as one. Sorts and library calls count as none."""
     return sum(map(flops_at, instructions_in(fusion)))
 
 
@@ -44,7 +44,9 @@ def flops_at(node: Node) -> int:
         return result.size * math.prod(maps.reduced_sizes(node))
     if node.op is Op.SCATTER:
         return node.operands[-1].shape.size
-    return result.size * (2 if node.op is Op.FMA else node.op.elementwise or node.op is Op.CUMULATIVE)
+    if node.op is Op.FMA:
+        return 2 * result.size
+    return result.size if node.op.elementwise or node.op is Op.CUMULATIVE else 0
 
 
 def bytes_of(launch: Launch) -> int:

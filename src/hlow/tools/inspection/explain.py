@@ -1,4 +1,4 @@
-"""`Executable.explain`."""
+"""`Executable.explain`: a report of a program's kernels, copies and memory."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hlow.backends.compilation import Compilation
 from hlow.backends.cpu import pipeline as cpu_pipeline
 from hlow.backends.gpu.targets import GPUS
 from hlow.driver import Build, Input
-from hlow.errors import ArgumentError
+from hlow.errors import ArgumentError, counted
 from hlow.ir import Module
 from hlow.llvm.machine_code import emit_assembly
 from hlow.llvm.processors import host_target, named_target
@@ -75,7 +75,7 @@ class Explanation:
 
     def _lines(self) -> Iterator[str]:
         kernels = sum(step.kind == "kernel" for step in self.steps)
-        yield f"{printable(self.name)} for {self.code.target.processor}: {kernels} kernel{'s' * (kernels != 1)}\n"
+        yield f"{printable(self.name)} for {self.code.target.processor}: {counted(kernels, 'kernel')}\n"
         heads = ">#", "emitter", "ops", "inputs", "outputs", ">bytes", ">FLOPs", "within", "from"
         yield from table(heads, map(_row, self.steps))
         if copies := [step for step in self.steps if step.kind == "copy"]:
@@ -90,7 +90,7 @@ class Explanation:
         ]
         yield f"\nPeak memory: {amount(memory.total, 'B')} ({', '.join(parts)})"
         if live := memory.live_at_peak:
-            yield f"Live in scratch at step {memory.peak_step}" + ", the largest" * (len(live) > _MOST_LIVE)
+            yield f"Live in scratch at step {memory.peak_step}" + (", the largest" if len(live) > _MOST_LIVE else "")
             rows = ((amount(x.bytes, "B"), x.shape, x.first, x.last) for x in live[:_MOST_LIVE])
             yield from table((">bytes", "value", ">made at", ">last used"), rows)
 
@@ -120,7 +120,8 @@ def explain_for(target: str, module: Module, options: Options, replicas: Replica
 def origin_of(step: PlanStep) -> str:
     if step.sources:
         return few([os.path.basename(source) for source in step.sources], 2)
-    return f"line{'s' * (len(step.lines) > 1)} {few(ranges(step.lines), 3)}" if step.lines else ""
+    noun = "lines" if len(step.lines) > 1 else "line"
+    return f"{noun} {few(ranges(step.lines), 3)}" if step.lines else ""
 
 
 def _row(step: PlanStep) -> tuple[object, ...]:

@@ -14,7 +14,8 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     """A column whose head starts with > is set to the right. An empty one is left out."""
     columns = []
     for head, *cells in zip(heads, *rows):
-        texts, fit = [printable(str(cell)) for cell in cells], str.rjust if head.startswith(">") else str.ljust
+        texts = [printable(str(cell)) for cell in cells]
+        fit = str.rjust if head.startswith(">") else str.ljust
         if any(texts):
             texts.insert(0, head.lstrip(">"))
             width = max(map(len, texts))
@@ -23,7 +24,8 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
 
 
 def few(items: Sequence[str], most: int) -> str:
-    return " ".join(items[:most]) + f" +{len(items) - most}" * (len(items) > most)
+    shown = " ".join(items[:most])
+    return f"{shown} +{len(items) - most}" if len(items) > most else shown
 
 
 def ranges(numbers: Sequence[int]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from hlow.backends.code import Code
 from hlow.buffers.thunks import Launch
 from hlow.ir.printer import print_computation
-from hlow.tools.inspection.steps import Leaf, excerpt_of, instructions_of, leaves_of, line_of
+from hlow.tools.inspection.steps import Leaf, excerpt_of, instructions_of, leaves_of, line_of, sources_of
 
 _FUNCTION = re.compile(r"^define [^@\n]*(@[\w.]+)\(.*?^}", re.MULTILINE | re.DOTALL)
 
@@ -33,6 +33,5 @@ def render(data: dict[str, Any], code: Code) -> str:
 def _source_of(thunk: Leaf) -> str:
     """The files that a program names are not opened: a page is made to be passed on."""
     origins = [x.origin for x in instructions_of(thunk) if x.origin]
-    places = sorted({(x.source_file, x.source_line) for x in origins if x.source_file})
     lines = sorted({(line_of(x.span), excerpt_of(x.span)) for x in origins if x.span})
-    return "\n".join([*(f"{file}:{line}" for file, line in places), *(f"{n:>5}  {text}" for n, text in lines)])
+    return "\n".join([*sources_of(origins), *(f"{n:>5}  {text}" for n, text in lines)])

@@ -1,4 +1,4 @@
-"""The memory that a plan needs, step by step."""
+"""Peak memory, from the live range of each buffer in scratch."""
 
 from __future__ import annotations
 
@@ -33,21 +33,20 @@ class MemoryUsage:
 
 
 def memory_of(plan: Plan, steps: Sequence[PlanStep]) -> MemoryUsage:
-    lives, changes = _lives(plan, steps), [0] * (len(steps) + 1)
+    lives, changes = _live_ranges(plan, steps), [0] * (len(steps) + 1)
     for live in lives:
         changes[live.first] += live.bytes
         changes[live.last + 1] -= live.bytes
     timeline = list(accumulate(changes[:-1]))
     peak = max(range(len(timeline)), key=timeline.__getitem__, default=0)
     at_peak = sorted((live for live in lives if live.first <= peak <= live.last), key=lambda live: -live.bytes)
-    outputs = [shape for i, shape in enumerate(plan.outputs) if i not in plan.donations]
-    sizes = [sum(x.nbytes for x in arrays) for arrays in (plan.inputs, outputs, plan.constants)]
-    return MemoryUsage(
-        sum(sizes) + plan.scratch_bytes, sizes[0], sizes[1], sizes[2], plan.scratch_bytes, timeline, peak, at_peak
-    )
+    inputs, constants = (sum(x.nbytes for x in arrays) for arrays in (plan.inputs, plan.constants))
+    outputs = sum(shape.nbytes for i, shape in enumerate(plan.outputs) if i not in plan.donations)
+    total = inputs + outputs + constants + plan.scratch_bytes
+    return MemoryUsage(total, inputs, outputs, constants, plan.scratch_bytes, timeline, peak, at_peak)
 
 
-def _lives(plan: Plan, steps: Sequence[PlanStep]) -> list[LiveBuffer]:
+def _live_ranges(plan: Plan, steps: Sequence[PlanStep]) -> list[LiveBuffer]:
     numbers = {thunk: i for i, thunk in enumerate(leaves_of(plan))}
     lives: dict[Slice, LiveBuffer] = {}
     for thunk, i in numbers.items():
@@ -60,6 +59,6 @@ def _lives(plan: Plan, steps: Sequence[PlanStep]) -> list[LiveBuffer]:
         unset = loop.unset if isinstance(loop, For) else []
         for each in {each for thunk in inside for each in slices_of(thunk) if each in lives}:
             live, first, last = lives[each], numbers[inside[0]], numbers[inside[-1]]
-            if live.first < first or each in unset:  # it must last from the first trip to the final one
+            if live.first < first or each in unset:  # it must last from the first iteration to the last
                 live.first, live.last = min(live.first, first), max(live.last, last)
     return list(lives.values())

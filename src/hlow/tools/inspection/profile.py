@@ -48,7 +48,7 @@ class Profile:
 
     def __init__(self, explanation: Explanation, seconds: float, totals: Array, events: Array) -> None:
         self.explanation, self.seconds, self._events = explanation, seconds, events
-        self.limits = measure_roofline(explanation.options)
+        self.roofline = measure_roofline(explanation.options)
         self.timings = []
         for step, (runs, nanoseconds) in zip(explanation.steps, totals.tolist()):
             rate = runs * 1e9 / nanoseconds if nanoseconds > 0 else 0
@@ -57,7 +57,7 @@ class Profile:
     def data(self) -> dict[str, Any]:
         data = self.explanation.data()
         steps = [step | timing._asdict() for step, timing in zip(data["steps"], self.timings)]
-        return data | {"steps": steps, "seconds": self.seconds, "limits": self.limits._asdict()}
+        return data | {"steps": steps, "seconds": self.seconds, "limits": self.roofline._asdict()}
 
     def html(self) -> str:
         return html_report.render(self.data(), self.explanation.code)
@@ -75,7 +75,7 @@ class Profile:
         return {"traceEvents": slices, "displayTimeUnit": "ns"}
 
     def __repr__(self) -> str:
-        (bandwidth, peak), total = self.limits, sum(timing.seconds for timing in self.timings) or 1
+        (bandwidth, peak), total = self.roofline, sum(timing.seconds for timing in self.timings) or 1
         ordered = sorted(zip(self.explanation.steps, self.timings), key=lambda pair: -pair[1].seconds)
         rows = (
             (step.number, duration(x.seconds), f"{x.seconds / total:.0%}", x.runs)
@@ -127,8 +127,9 @@ def profile(build: Build, arguments: Sequence[Array]) -> Profile:
 class _Clocks:
     """They write to one more input: a count of events, each event's step, start and end, and each step's totals."""
 
-    def __init__(self, place: int) -> None:
-        self.place, self.numbers = place, dict[Thunk, int]()
+    def __init__(self, input_number: int) -> None:
+        self.input_number = input_number
+        self.numbers: dict[Thunk, int] = {}
 
     @property
     def shape(self) -> Shape:
@@ -141,7 +142,7 @@ class _Clocks:
         _read_clock(k, moments)
         _read_clock(k, moments.at(16))
         yield
-        arguments = inputs.load_pointer(self.place), k.constant(number, S64), moments
+        arguments = inputs.load_pointer(self.input_number), k.constant(number, S64), moments
         k.do(k.call_text("void", k.unit.outline("record", _record), *arguments))
 
 

@@ -1,4 +1,4 @@
-"""What this machine can do at best, found by timing two of hlow's own kernels."""
+"""This machine's roofline: its peak bandwidth and FLOP rate, found by timing two of hlow's own kernels."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A plan as a numbered list of what it does: kernels, copies, fills and calls."""
+"""A plan's thunks as a numbered list of steps: kernels, copies, fills and calls."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from hlow.buffers.thunks import (
     walk,
 )
 from hlow.errors import Source, Span
-from hlow.ir import Node, Op
+from hlow.ir import Node, Op, Origin
 from hlow.tools.inspection import cost_analysis
 
 _PLUMBING = (Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.BROADCAST, Op.RESHAPE)
@@ -101,9 +101,11 @@ def _add_instructions(step: PlanStep, thunk: Launch | Call) -> None:
     step.inputs, step.outputs = [str(x.type) for x in thunk.node.operands], list(map(str, thunk.node.type.leaves()))
     step.flops = cost_analysis.flops_of(thunk.node.attrs["calls"]) if isinstance(thunk, Launch) else 0
     step.lines = sorted({line_of(x.span) for x in origins if x.span})
-    step.sources = [
-        f"{file}:{line}" for file, line in sorted({(x.source_file, x.source_line) for x in origins}) if file
-    ]
+    step.sources = sources_of(origins)
+
+
+def sources_of(origins: Sequence[Origin]) -> list[str]:
+    return [f"{file}:{line}" for file, line in sorted({(x.source_file, x.source_line) for x in origins}) if file]
 
 
 def _weight(node: Node) -> tuple[bool, float]:

@@ -1,4 +1,4 @@
-"""A cursor over a program's text, shared by both parsers. It always rests on the start of a token."""
+"""The lexer of both parsers: a cursor that always rests on the start of a token. In XLA: HloLexer."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _NEXT = re.compile(r"[%@#!^]?[\w.-]{1,40}|\S")
 _BRACKET = re.compile(rf"{QUOTED}|{COMMENT}|->|<=|[][(){{}}<>]")
 
 
-class Scanner:
+class Lexer:
     def __init__(self, source: Source, start: int = 0) -> None:
         self.source = source
         self.text = source.text

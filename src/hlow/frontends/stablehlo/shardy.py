@@ -13,12 +13,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hlow.errors import ShapeError, Span, UnsupportedError
+from hlow.frontends.lexer import QUOTED
 from hlow.frontends.mlir.tree import Tree
-from hlow.frontends.scanner import QUOTED
-from hlow.frontends.sizes import checked_shape
-from hlow.frontends.stablehlo.calls import callees_of, operations_in
+from hlow.frontends.stablehlo.call_graph import callees_of, operations_in
 from hlow.ir import AnyShape, Computation, Module, Node, Op, Shape, build, make
 from hlow.ir.cached import cached
+from hlow.ir.limits import checked_shape
 from hlow.ir.sharding import MAX_DEVICES, NEEDS_PARTITIONING, MeshAxis, Partitioning, Sharding, checked_partitioning
 
 MANUAL = "sdy.manual_computation"
@@ -62,11 +62,13 @@ class Shards:
         """This device's part of a value."""
         if x in self.sharded and self.sharded[x] != sharding:
             raise UnsupportedError(f"{x.type} is sharded otherwise than this expects, so it {NEEDS_PARTITIONING}", span)
-        if x in self.sharded or not any(sharding):
-            return x.operands[0] if x in self.sharded else x
+        if x in self.sharded:
+            return x.operands[0]
+        if not any(sharding):
+            return x
         if (x, sharding) not in self._cuts:
             sizes, partition = _shard_shape(x.shape, sharding, span).dims, make(Op.PARTITION_ID)
-            starts = [_place(partition, axes) * size for axes, size in zip(sharding, sizes)]
+            starts = [_shard_index(partition, axes) * size for axes, size in zip(sharding, sizes)]
             self._cuts[x, sharding] = make(Op.DYNAMIC_SLICE, x, *starts, dynamic_slice_sizes=sizes)
         return self._cuts[x, sharding]
 
@@ -164,8 +166,8 @@ def _shard_shape(shape: Shape, sharding: Sharding, span: Span | None) -> Shape:
     return shape.with_dims(n // _parts(axes) for n, axes in zip(shape.dims, sharding)) if any(sharding) else shape
 
 
-def _place(partition: Node, axes: Sequence[MeshAxis]) -> Node:
-    place = partition.filled(0)
+def _shard_index(partition: Node, axes: Sequence[MeshAxis]) -> Node:
+    index = partition.filled(0)
     for axis in axes:
-        place = place * axis.size + (partition / axis.stride).apply(Op.REMAINDER, axis.size)
-    return place
+        index = index * axis.size + (partition / axis.stride).apply(Op.REMAINDER, axis.size)
+    return index

@@ -1,4 +1,4 @@
-"""The table of recipes by target, and the checks that every call gets."""
+"""The decomposition for each custom call target, and the checks that every call gets."""
 
 from __future__ import annotations
 
@@ -6,30 +6,32 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 
-from hlow.decompositions.custom_calls.settings import Settings
-from hlow.errors import ShapeError
+from hlow.decompositions.custom_calls.backend_config import BackendConfig
+from hlow.errors import ShapeError, counted
 from hlow.ir import AnyShape, DType, Node, Shape, TupleShape, build
 from hlow.ir.cached import cached
 
 # One for each result of a call. None stands for a result that is only the library's scratch memory.
 Results = Sequence[Node | None]
-Recipe = Callable[..., Results]  # takes a Call, then its operands
+Decomposition = Callable[..., Results]  # takes a CustomCall, then its operands
 
-_RECIPES: dict[str, Recipe] = {}
+_DECOMPOSITIONS: dict[str, Decomposition] = {}
 
 
-def handles(*patterns: str) -> Callable[[Recipe], Recipe]:
-    """File a recipe under the targets that some regular expressions match."""
+def handles(*patterns: str) -> Callable[[Decomposition], Decomposition]:
+    """Register a decomposition for the targets that some regular expressions match."""
 
-    def register(recipe: Recipe) -> Recipe:
-        _RECIPES["|".join(patterns)] = recipe
-        return recipe
+    def register(decomposition: Decomposition) -> Decomposition:
+        _DECOMPOSITIONS["|".join(patterns)] = decomposition
+        return decomposition
 
     return register
 
 
-def recipe_for(target: str) -> Recipe | None:
-    return next((recipe for pattern, recipe in _RECIPES.items() if re.fullmatch(pattern, target)), None)
+def decomposition_for(target: str) -> Decomposition | None:
+    return next(
+        (decomposition for pattern, decomposition in _DECOMPOSITIONS.items() if re.fullmatch(pattern, target)), None
+    )
 
 
 @handles(
@@ -38,17 +40,17 @@ def recipe_for(target: str) -> Recipe | None:
     "Assume(Gather|Scatter)IndicesInBound|GatherScatterIndicesBitpacked",
     r"xla\.sdy\..+",
 )
-def mark(call: Call, *operands: Node) -> Results:
+def mark(call: CustomCall, *operands: Node) -> Results:
     """A note on sharding, layout, placement, indices or use, which changes no value. Alone, it may take tuples."""
     return operands if call.results else []
 
 
 @handles("AllocateBuffer", "CreateBuffer")
-def _allocate(call: Call) -> Results:
+def _allocate(call: CustomCall) -> Results:
     return [None] * len(call.results)
 
 
-class Call:
+class CustomCall:
     """A custom call, whose attributes and declared results are the user's and may be anything."""
 
     def __init__(self, node: Node) -> None:
@@ -57,22 +59,22 @@ class Call:
         self.results: Sequence[AnyShape] = node.type.elements if isinstance(node.type, TupleShape) else [node.type]
 
     @cached
-    def settings(self) -> Settings:
-        return Settings.of(self.node.attrs["backend_config"])
+    def config(self) -> BackendConfig:
+        return BackendConfig.of(self.node.attrs["backend_config"])
 
-    def expand(self, recipe: Recipe) -> Node:
+    def expand(self, decomposition: Decomposition) -> Node:
         operands = self.node.operands
         try:
-            inspect.signature(recipe).bind(self, *operands)
+            inspect.signature(decomposition).bind(self, *operands)
         except TypeError:
-            raise ShapeError(f"cannot take {len(operands)} operand{'s' * (len(operands) != 1)}") from None
-        if recipe is not mark:
+            raise ShapeError(f"cannot take {counted(len(operands), 'operand')}") from None
+        if decomposition is not mark:
             for x in operands:
                 if not isinstance(x.type, Shape) or x.dtype is DType.TOKEN:
                     raise ShapeError(f"operands must be arrays, not {x.type}")
-        found = recipe(self, *operands)
-        if recipe not in (mark, _allocate):  # which compute nothing
-            self.settings.refuse_the_rest()
+        found = decomposition(self, *operands)
+        if decomposition not in (mark, _allocate):  # which compute nothing
+            self.config.refuse_the_rest()
         if len(found) == 1 and found[0] is not None and found[0].type == self.node.type:
             return found[0]
         values = [build.full(self.result(i), 0) if x is None else x for i, x in enumerate(found)]

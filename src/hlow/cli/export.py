@@ -1,4 +1,4 @@
-"""`hlow export` and `hlow cache`."""
+"""`hlow export`."""
 
 from __future__ import annotations
 
@@ -12,10 +12,8 @@ import hlow
 from hlow.cli.inputs import gather_inputs
 from hlow.cli.output import show_notice
 from hlow.cli.parameters import Inputs, Program, parsed
-from hlow.errors import ArgumentError
-from hlow.runtime.cache import store
 
-EXPORT_EXAMPLES = """Examples:
+EXAMPLES = """Examples:
 
 \b
   hlow export model.mlir --name model -o build
@@ -49,22 +47,3 @@ def export(
     for warning in caught:
         show_notice(str(warning.message))
     print(*paths, sep="\n")
-
-
-cache = typer.Typer(no_args_is_help=True, help="Look at the disk cache, or empty it.")
-
-
-@cache.command()
-def info() -> None:
-    """Show where it is, and how full."""
-    sizes, limit = [status.st_size for status in store.files().values()], store.limit()
-    print(f"folder: {store.folder()}\nentries: {len(sizes)}\nsize: {sum(sizes) / 2**20:.1f} of {limit >> 20} MB")
-
-
-@cache.command()
-def clear() -> None:
-    """Remove every entry."""
-    try:
-        print(f"entries removed: {store.clear()}")
-    except OSError as error:
-        raise ArgumentError(f"cannot clear {store.folder()}: {error.strerror}") from None

@@ -1,12 +1,13 @@
-"""JAX's own kernels that sweep down a matrix's rows, as loops."""
+"""The custom calls of JAX's own kernels: Threefry, and loops down a matrix's rows."""
 
 from __future__ import annotations
 
-from hlow.decompositions.custom_calls.call import Call, Results, handles
+from hlow.decompositions.custom_calls.registry import CustomCall, Results, handles
 from hlow.decompositions.linalg import permutation_of, where_items
+from hlow.decompositions.random import threefry_2x32
 from hlow.errors import ShapeError
 from hlow.ir import Node, Op, build, make
-from hlow.ir.dtypes import S32
+from hlow.ir.dtypes import S32, U32
 from hlow.ir.slices import take, with_axis, with_window_at
 
 
@@ -28,16 +29,16 @@ def _times(row: Node, factor: Node) -> Node:
 
 
 @handles("(cu|hip)_lu_pivots_to_permutation")
-def _permutation(call: Call, pivots: Node) -> Results:
+def _permutation(call: CustomCall, pivots: Node) -> Results:
     if pivots.dtype is not S32 or not pivots.dims:
         raise ShapeError(f"expected vectors of s32, not {pivots.shape}")
-    call.settings.ignore("permutation_size")  # the result's shape says the same
+    call.config.ignore("permutation_size")  # the result's shape says the same
     size, unmoved = call.result(0, 1).dims[-1], build.iota(pivots.dims, pivots.shape.rank - 1)
     return [permutation_of(build.select((pivots >= 0) & (pivots < size) & (unmoved < size), pivots, unmoved), size)]
 
 
 @handles("(cu|hip)_cholesky_update_ffi")
-def _cholesky_update(call: Call, r: Node, w: Node) -> Results:
+def _cholesky_update(call: CustomCall, r: Node, w: Node) -> Results:
     """The upper factor of R'R + w w': a rotation with each row of R takes one more element of w to zero."""
     if not w.dims or r.shape != w.shape.with_dims(w.dims + w.dims[-1:]) or not w.dtype.is_float:
         raise ShapeError(f"{w.shape} cannot update {r.shape}")
@@ -53,7 +54,7 @@ def _cholesky_update(call: Call, r: Node, w: Node) -> Results:
 
 
 @handles("tridiagonal_solve_perturbed_ffi", "(cu|hip)_tridiagonal_solve_perturbed")
-def _perturbed_tridiagonal_solve(call: Call, below: Node, diagonal: Node, above: Node, b: Node) -> Results:
+def _perturbed_tridiagonal_solve(call: CustomCall, below: Node, diagonal: Node, above: Node, b: Node) -> Results:
     """Elimination with partial pivoting, in which a pivot too small to divide by is made just large enough."""
     diagonals = {below.shape, diagonal.shape, above.shape}
     if b.dtype.kind not in "fc" or b.shape.rank < 2 or diagonals != {b.shape.with_dims(b.dims[:-1])}:
@@ -97,3 +98,10 @@ def _eliminated(rows: Node) -> Node:
 
     start = [_count_from(0), rows, without_first(take(rows, -2, 0))]
     return build.loop(start, lambda i, *_: i < m, step)[1]
+
+
+@handles("(cu|hip)_threefry2x32_ffi")
+def _threefry(call: CustomCall, key0: Node, key1: Node, count0: Node, count1: Node) -> Results:
+    if key0.dtype is not U32:
+        raise ShapeError(f"expected u32 elements, not {key0.shape}")
+    return threefry_2x32([key0, key1], [count0, count1])

@@ -11,11 +11,10 @@ import typer
 
 import hlow
 from hlow.cli import arrays, output
-from hlow.cli.arrays import Array
 from hlow.cli.inputs import gather_inputs
 from hlow.cli.parameters import Device, Inputs, Program, Seed, files_in_use, parsed
 from hlow.errors import ArgumentError
-from hlow.ir.trees import flatten
+from hlow.ir.trees import Array, flatten
 from hlow.runtime.collectives.joining import own_rank
 from hlow.runtime.feeds import Feed
 from hlow.system.files import Outputs

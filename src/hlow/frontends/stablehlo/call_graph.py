@@ -1,4 +1,4 @@
-"""Which functions of a tree call which, read from the text alone."""
+"""The call graph of a tree's functions, read from the text alone."""
 
 from __future__ import annotations
 

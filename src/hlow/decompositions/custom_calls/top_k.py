@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlow.decompositions.custom_calls.call import Call, Results, handles
+from hlow.decompositions.custom_calls.registry import CustomCall, Results, handles
 from hlow.errors import ShapeError
 from hlow.ir import Computation, Node, Op, Shape, build, make
 from hlow.ir.dtypes import S32
 
 
 @handles("TopK", r"mhlo\.topk")
-def _top_k(call: Call, x: Node) -> Results:
-    k, largest = call.result(0, 1).dims[-1], call.settings.flag("largest", True)
-    if call.settings.integer("k", k) != k:
+def _top_k(call: CustomCall, x: Node) -> Results:
+    k, largest = call.result(0, 1).dims[-1], call.config.flag("largest", True)
+    if call.config.integer("k", k) != k:
         raise ShapeError(f"k must be the size of the result's last axis, which is {k}")
     comparators: tuple[Computation, ...] = call.node.attrs["called_computations"]
     if not x.dims or all(map(_is_greater, comparators)):
@@ -40,14 +40,14 @@ def _first(arrays: Sequence[Node], axis: int, count: int, comparator: Computatio
 
 
 @handles("ApproxTopK")
-def _approximate_top_k(call: Call, *operands: Node) -> Results:
+def _approximate_top_k(call: CustomCall, *operands: Node) -> Results:
     """The exact answer meets any recall target. The operands are arrays, then an initial value for each."""
-    arrays, axis = operands[: len(operands) // 2], call.settings.integer("reduction_dim")
+    arrays, axis = operands[: len(operands) // 2], call.config.integer("reduction_dim")
     comparators: tuple[Computation, ...] = call.node.attrs["called_computations"]
     if len(comparators) != 1 or len(operands) % 2:
         raise ShapeError("expected one comparator, and an initial value for each array")
     if not 0 <= axis < call.result(0).rank:
         raise ShapeError(f"reduction_dim cannot be {axis}")
     # These decide only how many are found, which the result's shape says too.
-    call.settings.ignore("top_k", "recall_target", "aggregate_to_topk", "reduction_input_size_override", "is_fallback")
+    call.config.ignore("top_k", "recall_target", "aggregate_to_topk", "reduction_input_size_override", "is_fallback")
     return _first(arrays, axis, call.result(0).dims[axis], comparators[0])

@@ -1,4 +1,4 @@
-"""Replica groups that are written as a rule, not as a list."""
+"""Replica groups that are written as an iota or as axes of a mesh, not as a list."""
 
 from __future__ import annotations
 

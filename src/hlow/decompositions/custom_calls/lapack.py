@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlow.decompositions import linalg
-from hlow.decompositions.custom_calls.call import Call, Results, handles
+from hlow.decompositions.custom_calls.registry import CustomCall, Results, handles
 from hlow.errors import ShapeError, UnsupportedError
 from hlow.ir import Node, Op, build, library_calls, make
 from hlow.ir.library_calls import transposed
@@ -19,10 +19,8 @@ def _solver(names: str) -> str:
     return f"{_GPU}solver_({names})_ffi"
 
 
-def _is_lower(call: Call) -> bool:
-    return (
-        call.settings.letter("uplo", "LU") == "L" if call.target.startswith("lapack") else call.settings.flag("lower")
-    )
+def _is_lower(call: CustomCall) -> bool:
+    return call.config.letter("uplo", "LU") == "L" if call.target.startswith("lapack") else call.config.flag("lower")
 
 
 def _matrix_sizes(a: Node) -> tuple[int, int]:
@@ -38,42 +36,42 @@ def _all_but_last(x: Node) -> Node:
 
 
 @handles(_lapack("potrf"), _solver("potrf"))
-def _cholesky(call: Call, a: Node) -> Results:
+def _cholesky(call: CustomCall, a: Node) -> Results:
     return linalg.cholesky_with_info(a, lower=_is_lower(call))
 
 
 @handles(_lapack("trsm"))
-def _triangular_solve(call: Call, a: Node, b: Node, alpha: Node | None = None) -> Results:
+def _triangular_solve(call: CustomCall, a: Node, b: Node, alpha: Node | None = None) -> Results:
     solution = make(
         Op.TRIANGULAR_SOLVE,
         a,
         b if alpha is None else b * alpha,
-        left_side=call.settings.letter("side", "LR") == "L",
+        left_side=call.config.letter("side", "LR") == "L",
         lower=_is_lower(call),
-        unit_diagonal=call.settings.letter("diag", "UN") == "U",
-        transpose_a={"N": "NO_TRANSPOSE", "T": "TRANSPOSE", "C": "ADJOINT"}[call.settings.letter("trans_x", "NTC")],
+        unit_diagonal=call.config.letter("diag", "UN") == "U",
+        transpose_a={"N": "NO_TRANSPOSE", "T": "TRANSPOSE", "C": "ADJOINT"}[call.config.letter("trans_x", "NTC")],
     )
     return [solution]
 
 
 @handles(_lapack("getrf"), _solver("getrf"))
-def _lu(call: Call, a: Node) -> Results:
+def _lu(call: CustomCall, a: Node) -> Results:
     return library_calls.call("lu", a)
 
 
 @handles("LuDecomposition")
-def _lu_with_permutation(call: Call, a: Node) -> Results:
+def _lu_with_permutation(call: CustomCall, a: Node) -> Results:
     factors, pivots, _ = library_calls.call("lu", a)
     return [factors, pivots - 1, linalg.permutation_of(pivots - 1, a.dims[-2])]
 
 
 @handles(_lapack("gtsv"))
-def _tridiagonal_solve(call: Call, below: Node, diagonal: Node, above: Node, b: Node) -> Results:
+def _tridiagonal_solve(call: CustomCall, below: Node, diagonal: Node, above: Node, b: Node) -> Results:
     return [None, None, None, *library_calls.call("tridiagonal_solve", below, diagonal, above, b)]
 
 
 @handles(f"{_GPU}sparse_gtsv2_ffi")
-def _tridiagonal_solve_without_info(call: Call, below: Node, diagonal: Node, above: Node, b: Node) -> Results:
+def _tridiagonal_solve_without_info(call: CustomCall, below: Node, diagonal: Node, above: Node, b: Node) -> Results:
     x, info = library_calls.call("tridiagonal_solve", below, diagonal, above, b)
     return [linalg.where_items(info.eq(0), x, linalg.nan_like(x))]
 
@@ -82,19 +80,19 @@ def _tridiagonal_solve_without_info(call: Call, below: Node, diagonal: Node, abo
 
 
 @handles(_lapack("geqrf"), _solver("geqrf"), "Qr")
-def _qr(call: Call, a: Node) -> Results:
+def _qr(call: CustomCall, a: Node) -> Results:
     wide = build.convert(a, a.dtype.accumulator)
     return [build.convert(x, a.dtype) for x in library_calls.call("qr", wide)]
 
 
 @handles(_lapack("geqp3"), f"{_GPU}hybrid_geqp3")
-def _pivoted_qr(call: Call, a: Node, pivots: Node) -> Results:
-    call.settings.ignore("magma")
+def _pivoted_qr(call: CustomCall, a: Node, pivots: Node) -> Results:
+    call.config.ignore("magma")
     return library_calls.call("pivoted_qr", a, pivots)
 
 
 @handles(_lapack("orgqr|ungqr"), _solver("orgqr"), "ProductOfElementaryHouseholderReflectors")
-def _householder_product(call: Call, a: Node, taus: Node) -> Results:
+def _householder_product(call: CustomCall, a: Node, taus: Node) -> Results:
     rows, columns = _matrix_sizes(a)
     if not taus.dims or not rows >= columns >= taus.dims[-1]:
         raise ShapeError(f"{a.shape} cannot hold the reflections of {taus.shape}")
@@ -105,17 +103,17 @@ def _householder_product(call: Call, a: Node, taus: Node) -> Results:
 
 
 @handles(_lapack("ormqr|unmqr"), _solver("ormqr"))
-def _householder_multiply(call: Call, a: Node, taus: Node, c: Node) -> Results:
-    left, order = call.settings.flag("left"), _matrix_sizes(a)[0]
-    if not taus.dims or not taus.dims[-1] <= order == _matrix_sizes(c)[not left]:
+def _householder_multiply(call: CustomCall, a: Node, taus: Node, c: Node) -> Results:
+    left, order = call.config.flag("left"), _matrix_sizes(a)[0]
+    if not taus.dims or not taus.dims[-1] <= order == _matrix_sizes(c)[0 if left else 1]:
         raise ShapeError(f"the reflections of {a.shape} and {taus.shape} cannot multiply {c.shape}")
     a = build.slice_along(a, -1, 0, taus.dims[-1])
-    return library_calls.call("householder_multiply", a, taus, c, left=left, adjoint=call.settings.flag("transpose"))
+    return library_calls.call("householder_multiply", a, taus, c, left=left, adjoint=call.config.flag("transpose"))
 
 
 @handles(_lapack("gehrd"))
-def _hessenberg(call: Call, a: Node) -> Results:
-    low, high, n = call.settings.integer("low"), call.settings.integer("high"), _matrix_sizes(a)[0]
+def _hessenberg(call: CustomCall, a: Node) -> Results:
+    low, high, n = call.config.integer("low"), call.config.integer("high"), _matrix_sizes(a)[0]
     if n and not 1 <= low <= high <= n:
         raise ShapeError(f"low and high must be in order, from 1 to {n}, not {low} and {high}")
     reduced, taus, info = library_calls.call("hessenberg", a, p=low, q=high)
@@ -123,7 +121,7 @@ def _hessenberg(call: Call, a: Node) -> Results:
 
 
 @handles(_lapack("sytrd|hetrd"), _solver("sytrd"))
-def _tridiagonalize(call: Call, a: Node) -> Results:
+def _tridiagonalize(call: CustomCall, a: Node) -> Results:
     reduced, diagonal, beside, taus, info = library_calls.call("tridiagonalize", a, lower=_is_lower(call))
     return [reduced, diagonal, _all_but_last(beside), _all_but_last(taus), info]
 
@@ -139,16 +137,16 @@ def _eigh_of_triangle(a: Node, *, lower: bool, vectors: bool = True) -> list[Nod
 
 
 @handles(_lapack("syevd|heevd"), _solver("syevd"))
-def _eigh(call: Call, a: Node) -> Results:
-    call.settings.ignore("algorithm")
-    vectors = call.settings.letter("mode", "NV", default="V") == "V"
+def _eigh(call: CustomCall, a: Node) -> Results:
+    call.config.ignore("algorithm")
+    vectors = call.config.letter("mode", "NV", default="V") == "V"
     return _eigh_of_triangle(a, lower=_is_lower(call), vectors=vectors)
 
 
 @handles("Eigh")
-def _eigh_without_info(call: Call, a: Node) -> Results:
+def _eigh_without_info(call: CustomCall, a: Node) -> Results:
     """Sorted eigenvalues at full accuracy meet whatever order and tolerance are asked."""
-    lower, *others = call.settings.text().split(",")
+    lower, *others = call.config.text().split(",")
     if lower not in ("0", "1") or len(others) > 3:
         raise ShapeError("backend_config must be `lower,sort,iterations,tolerance`")
     v, w, info = _eigh_of_triangle(build.convert(a, a.dtype.accumulator), lower=lower == "1")
@@ -158,36 +156,35 @@ def _eigh_without_info(call: Call, a: Node) -> Results:
 
 def _singular_values(a: Node, *, vectors: bool, full: bool, qr_iteration: bool = False) -> list[Node | None]:
     m, n = _matrix_sizes(a)
-    p, q = (1, 1) if not vectors else (m, n) if full else (min(m, n), min(m, n))
+    k = min(m, n) if vectors else 1
+    p, q = (m, n) if vectors and full else (k, k)
     s, u, vt, info = linalg.on_finite("svd", a, p=p, q=q, vectors=vectors, full=full, qr_iteration=qr_iteration)
     return [None, s, u, vt, info] if vectors else [None, s, None, None, info]
 
 
 @handles(_lapack("gesdd|gesvd"))
-def _svd(call: Call, a: Node) -> Results:
-    mode = call.settings.letter("mode", "ASN")
+def _svd(call: CustomCall, a: Node) -> Results:
+    mode = call.config.letter("mode", "ASN")
     return _singular_values(a, vectors=mode != "N", full=mode == "A", qr_iteration="gesvd" in call.target)
 
 
 @handles(_solver("gesvd|gesdd|gesvdj|gesvdp"))
-def _gpu_svd(call: Call, a: Node) -> Results:
+def _gpu_svd(call: CustomCall, a: Node) -> Results:
     scratch, s, u, vt, info = _singular_values(
-        a, vectors=call.settings.flag("compute_uv"), full=call.settings.flag("full_matrices")
+        a, vectors=call.config.flag("compute_uv"), full=call.config.flag("full_matrices")
     )
     if vt is not None and call.target.endswith(("gesvdj_ffi", "gesvdp_ffi")):
         vt = linalg.conjugate(transposed(vt))
-    return [scratch, s, vt, u, info] if call.settings.flag("transposed", False) else [scratch, s, u, vt, info]
+    return [scratch, s, vt, u, info] if call.config.flag("transposed", False) else [scratch, s, u, vt, info]
 
 
 @handles(_lapack("geev"), f"{_GPU}hybrid_eig_(real|comp)")
-def _eig(call: Call, a: Node) -> Results:
-    call.settings.ignore("magma")
-    sides = {
-        side: call.settings.letter(f"compute_{side}", "NV") == "V"
-        if call.target.startswith("lapack")
-        else call.settings.flag(side)
-        for side in ("left", "right")
-    }
+def _eig(call: CustomCall, a: Node) -> Results:
+    call.config.ignore("magma")
+    if call.target.startswith("lapack"):
+        sides = {side: call.config.letter(f"compute_{side}", "NV") == "V" for side in ("left", "right")}
+    else:
+        sides = {side: call.config.flag(side) for side in ("left", "right")}
     if a.dtype.is_complex:
         return linalg.on_finite("complex_eig", a, **sides)
     real, imaginary, *vectors, info = linalg.on_finite("real_eig", a, **sides)
@@ -195,18 +192,18 @@ def _eig(call: Call, a: Node) -> Results:
 
 
 @handles(_solver("geev"))
-def _packed_eig(call: Call, a: Node) -> Results:
+def _packed_eig(call: CustomCall, a: Node) -> Results:
     name = "complex_eig" if a.dtype.is_complex else "real_eig"
     *values, left, right, info = linalg.on_finite(
-        name, a, left=call.settings.flag("left"), right=call.settings.flag("right")
+        name, a, left=call.config.flag("left"), right=call.config.flag("right")
     )
     return [None, values[0] if a.dtype.is_complex else make(Op.COMPLEX, *values), left, right, info]
 
 
 @handles(_lapack("gees"))
-def _schur(call: Call, a: Node) -> Results:
-    if call.settings.letter("sort", "NS") == "S":
+def _schur(call: CustomCall, a: Node) -> Results:
+    if call.config.letter("sort", "NS") == "S":
         raise UnsupportedError("the eigenvalues of a Schur form cannot be sorted")
     name = "complex_schur" if a.dtype.is_complex else "real_schur"
-    *results, info = linalg.on_finite(name, a, vectors=call.settings.letter("mode", "NV") == "V")
+    *results, info = linalg.on_finite(name, a, vectors=call.config.letter("mode", "NV") == "V")
     return [*results, build.full(info.shape, 0), info]

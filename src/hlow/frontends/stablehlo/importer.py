@@ -1,21 +1,24 @@
-"""Functions and regions as computations."""
+"""The StableHLO importer: functions and regions become HLO computations. In XLA: ConvertMlirHloToHlo."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hlow.errors import ParseError, ShapeError, Span, UnsupportedError
+from hlow.frontends.lexer import DIGITS
 from hlow.frontends.mlir.locations import Locations
 from hlow.frontends.mlir.tree import Operation, Region, Tree
-from hlow.frontends.stablehlo.shards import Shards
-from hlow.frontends.stablehlo.site import Handler, Site
-from hlow.ir import AnyShape, Computation, Module, Node, Op, Origin, Shape, TupleShape, build
+from hlow.frontends.replica_groups import along_mesh_axes
+from hlow.frontends.stablehlo.adaptor import OpAdaptor
+from hlow.frontends.stablehlo.shardy import Shards
+from hlow.ir import AnyShape, Computation, Dims, Module, Node, Op, Origin, Shape, TupleShape, build, make
+from hlow.ir.attributes import PYTHON_TYPES, Kind
 from hlow.ir.limits import check_expansion, check_size
 from hlow.ir.shapes import UNKNOWN
 
@@ -23,10 +26,20 @@ _RETURNS = frozenset(["return", "func.return", "stablehlo.return", "mhlo.return"
 _LONGEST_CHAIN = 3  # a broadcast may take a reshape and a transpose
 _LARGEST_FOLD = 256  # elements; shape arithmetic is on scalars and short vectors
 _NEVER_FOLDED = frozenset([Op.WHILE, Op.CUSTOM_CALL, Op.REPLICA_ID, Op.PARTITION_ID])
+_MESH_GROUPS = re.compile(
+    r"#\w+\.replica_group_mesh_axes<\s*+mesh\s*+=\s*+(.*?),\s*+axes\s*+=\s*+\[([^][]*+)\]\s*+>", re.DOTALL
+)
+_DEVICE_IDS = re.compile(r"device_ids\s*+=\s*+(?:dense<)?\[([0-9,\s]*+)\]")
+
+Handler = Callable[["Site"], Node | Sequence[Node]]
 
 
-class Program:
-    """One conversion of a tree. Where sizes are symbolic, a function is converted once for each way it is called."""
+class Importer:
+    """One conversion of a tree.
+
+    Where sizes are symbolic it does shape refinement: a function is converted once for each way that it is called,
+    and its sizes are folded to constants. In StableHLO: the pass StablehloRefineShapes.
+    """
 
     def __init__(self, tree: Tree, handlers: Mapping[str, Handler], *, specializing: bool) -> None:
         self.tree = tree
@@ -39,9 +52,6 @@ class Program:
         self._functions: dict[tuple[Any, ...], Computation] = {}
         self._folded: dict[Node, Any] = {}
         self._converted = 0  # operations
-
-    def span(self, op: Operation) -> Span:
-        return Span(self.tree.source, op.start, op.start + len(op.name))
 
     def enter(self, region: Region, span: Span) -> None:
         """A function may be converted again for each call, and those of a few lines can multiply past any bound."""
@@ -62,12 +72,21 @@ class Program:
         key = (name, tuple(types), tuple(x and x.attrs_key for x in known))
         if key not in self._functions:
             body, function = self.body_of(name, span), self.tree.functions[name]
-            scope = Scope(self, self.span(function))
+            scope = RegionScope(self, self.tree.span_of(function))
             parameters = scope.parameters(body, types)
             results = scope.run(body, [x or parameter for x, parameter in zip(known, parameters)])
-            check_results(function, results, scope.span)
+            self.check_results(function, results)
             self._functions[key] = scope.finish(name, parameters, build.tuple_unless_one(results))
         return self._functions[key]
+
+    def check_results(self, function: Operation, results: Sequence[Node]) -> None:
+        signature = function.attrs.get("function_type")
+        if not isinstance(signature, tuple) or not isinstance(signature[1], list):
+            raise ParseError("a function needs a function_type", self.tree.span_of(function))
+        declared, returned = TupleShape(tuple(signature[1])), TupleShape(tuple(x.type for x in results))
+        if declared != returned and not declared.admits(returned):
+            last = function.regions[0].operations[-1]
+            raise ShapeError(f"the function must return {declared}, not {returned}", self.tree.span_of(last))
 
     def size_constant(self, x: Node) -> Node | None:
         """`x` as a new constant, if it may be a size that was symbolic."""
@@ -76,7 +95,7 @@ class Program:
         return None if (value := self.fold(x)) is None else build.constant(value)
 
     def fold(self, root: Node) -> NDArray[Any] | None:
-        """The value of a small node that depends only on constants."""
+        """Constant folding, for shape arithmetic: the value of a small node that depends only on constants."""
         from hlow.interpreter import evaluate_node  # few programs need it
 
         values, stack = self._folded, [root]
@@ -110,22 +129,11 @@ def _is_small_and_pure(node: Node) -> bool:
     return all(math.prod(filter(None, x.dims)) <= _LARGEST_FOLD and not x.dynamic for x in node.type.leaves())
 
 
-def check_results(function: Operation, results: Sequence[Node], span: Span) -> None:
-    signature = function.attrs.get("function_type")
-    if not isinstance(signature, tuple) or not isinstance(signature[1], list):
-        raise ParseError("a function needs a function_type", span)
-    declared, returned = TupleShape(tuple(signature[1])), TupleShape(tuple(x.type for x in results))
-    if declared != returned and not declared.admits(returned):
-        last = function.regions[0].operations[-1]
-        where = Span(span.source, last.start, last.start + len(last.name))
-        raise ShapeError(f"the function must return {declared}, not {returned}", where)
-
-
-class Scope:
+class RegionScope:
     """A computation being built: the values that have names, and the instructions that may have effects."""
 
-    def __init__(self, program: Program, span: Span) -> None:
-        self.program = program
+    def __init__(self, importer: Importer, span: Span) -> None:
+        self.importer = importer
         self.span = span
         self.values: dict[str, Node] = {}
         self.keep: list[Node] = []
@@ -142,7 +150,7 @@ class Scope:
         declared, given = TupleShape(tuple([each.type for each in region.arguments])), TupleShape(tuple(types))
         if declared != given and not declared.admits(given):
             raise ShapeError(f"arguments of {declared} are given {given}", self.span)
-        if self.program.tree.has_unknown_sizes:
+        if self.importer.tree.has_unknown_sizes:
             _check_settled(given, self.span)
 
     def finish(self, name: str, parameters: Sequence[Node], root: Node) -> Computation:
@@ -155,16 +163,16 @@ class Scope:
         self._check_arguments(region, [x.type for x in arguments])
         if not region.operations or region.operations[-1].name not in _RETURNS:
             raise ParseError("a function or region must end with a return", self.span)
-        self.program.enter(region, self.span)
+        self.importer.enter(region, self.span)
         self.values.update(zip([argument.name for argument in region.arguments], arguments))
         for op in region.operations[:-1]:
             self._convert(op)
-        self.program.active.pop()
+        self.importer.active.pop()
         return self.look_up(region.operations[-1].operands, region.operations[-1])
 
     def inline(self, region: Region, arguments: Sequence[Node]) -> list[Node]:
         """Run a nested region as part of this computation. Its names end with it."""
-        inner = Scope(self.program, self.span)
+        inner = RegionScope(self.importer, self.span)
         inner.keep = self.keep
         inner.values = {name: self.values[name] for name in region.captured if name in self.values}
         return inner.run(region, arguments)
@@ -174,32 +182,33 @@ class Scope:
         try:
             return [values[name] for name in names]
         except KeyError as error:
-            source = self.program.tree.source
+            source = self.importer.tree.source
             use = re.compile(re.escape(error.args[0]) + r"(?![\w.$-])").search(source.text, op.start)
-            span = Span(source, *use.span()) if use else self.program.span(op)
+            span = Span(source, *use.span()) if use else self.importer.tree.span_of(op)
             raise ParseError(f"{error.args[0]} is not defined", span) from None
 
     def _convert(self, op: Operation) -> None:
-        program, names, operands = self.program, op.results, self.look_up(op.operands, op)
-        origin = Origin(names[0][1:] if names else "", program.span(op), *program.locations[op.location])
+        importer, names = self.importer, op.results
+        operands, span = self.look_up(op.operands, op), importer.tree.span_of(op)
+        origin = Origin(names[0][1:] if names else "", span, *importer.locations[op.location])
         # Ops that are written alike share their `attrs`, and on operands of the same types they convert alike.
         key = id(op.attrs), *[id(x.type) for x in operands]
-        if chain := program.chains.get(key):
+        if chain := importer.chains.get(key):
             results: Sequence[Node] = operands
             for like in chain:
                 results = (Node(like.op, tuple(results), like.attrs, like.type, origin),)
         else:
-            results = self._results_of(Site(self, op, operands, origin))
+            results = self._results_of(Site(self, op, operands, span, origin))
             if len(results) == 1 and not op.regions and (chain := _chain(tuple(operands), results[0])):
-                program.chains[key] = chain
+                importer.chains[key] = chain
         for name, node in zip(names, results):
             if name in self.values:
-                raise ParseError(f"{name} is defined twice", origin.span)
+                raise ParseError(f"{name} is defined twice", span)
             self.values[name] = node
 
     def _results_of(self, site: Site) -> Sequence[Node]:
-        op, span = site.op, site.origin.span
-        handler = self.program.handlers.get(op.name)
+        op, span = site.op, site.span
+        handler = self.importer.handlers.get(op.name)
         if handler is None:
             raise UnsupportedError(f"the op {op.name} is not supported", span)
         try:
@@ -217,10 +226,61 @@ class Scope:
         if op.results and len(op.results) != len(results):
             raise ParseError(f"{op.name} has {len(results)} results, but {len(op.results)} are named", span)
         for node in results:
-            if self.program.tree.has_unknown_sizes:
+            if self.importer.tree.has_unknown_sizes:
                 _check_settled(node.type, span)
             node.origin = node.origin or site.origin
         return results
+
+
+class Site(OpAdaptor):
+    """An operation at the place where it is converted. A handler reads it, and emits HLO instructions through it."""
+
+    __slots__ = ("importer", "origin", "scope")
+
+    def __init__(self, scope: RegionScope, op: Operation, operands: list[Node], span: Span, origin: Origin) -> None:
+        super().__init__(op, operands, span)
+        self.importer, self.scope, self.origin = scope.importer, scope, origin
+
+    def known(self, x: Node, role: str, length: int | None = None) -> Dims:
+        """The integers in an operand that has to be known when compiling."""
+        if not x.dtype.is_integer or length not in (None, x.shape.size):
+            raise ShapeError(f"{role} must be {length or 'some'} integers, not {x.type}")
+        if (value := self.importer.fold(x)) is None:
+            message = f"{self.op.name}: {role} must follow from constants and the shapes of the arguments"
+            raise UnsupportedError(f"{message}; an unbounded dynamic shape is not supported", self.span)
+        return tuple(value.ravel().tolist())
+
+    def emit(self, op: Op, *operands: Node, shape: AnyShape | None = None, **attrs: Any) -> Node:
+        """An instruction with exactly these attributes."""
+        node = make(op, *operands, shape=shape, origin=self.origin, **attrs)
+        if node.has_effects:
+            self.scope.keep.append(node)
+        return node
+
+    def translate(self, op: Op, *operands: Node, shape: AnyShape | None = None, **attrs: Any) -> Node:
+        """An instruction with this op's result type, which takes from this op the attributes not given."""
+        for name, attr in op.row.attrs.items():
+            if name not in attrs:
+                attrs[name] = self._read(name, attr.kind, attr.default)
+        return self.emit(op, *operands, shape=shape or self.type, **attrs)
+
+    def _read(self, name: str, kind: Kind, default: Any) -> Any:
+        if kind is Kind.INTS:
+            return self.ints(name, ())  # MLIR leaves an empty list out
+        if kind is Kind.GROUPS:
+            return self._groups(name)
+        if kind is Kind.FLOAT:
+            return self.number(name, default)
+        return self.get(name, PYTHON_TYPES[kind], default)
+
+    def _groups(self, name: str) -> tuple[Dims, ...]:
+        written = self.attrs.get(name)
+        if isinstance(written, str) and (found := _MESH_GROUPS.fullmatch(written)):
+            mesh = self.importer.tree.meshes.get(found[1].strip("@ "), found[1])
+            listed = _DEVICE_IDS.search(mesh)
+            devices = [int(number) for number in re.findall(DIGITS, listed[1])] if listed else []
+            return along_mesh_axes(mesh, found[2], devices, self.span_of(name))
+        return tuple(tuple(i for i in row if i != -1) for row in self.rows(name, ()))  # -1 pads a short group
 
 
 def _chain(operands: tuple[Node, ...], result: Node) -> list[Node] | None:
@@ -237,7 +297,10 @@ def _chain(operands: tuple[Node, ...], result: Node) -> list[Node] | None:
 
 def _check_types(role: str, written: Sequence[AnyShape], nodes: Sequence[Node]) -> None:
     types = [x.type for x in nodes]
-    if types != written and not (declared := TupleShape(tuple(written))).admits(found := TupleShape(tuple(types))):
+    if types == written:
+        return
+    declared, found = TupleShape(tuple(written)), TupleShape(tuple(types))
+    if not declared.admits(found):
         raise ShapeError(f"the {role} are {found}, not {declared}", attr="shape" if role == "results" else None)
 
 

@@ -1,23 +1,25 @@
-"""Ops that reach outside the program: custom calls, feeds, collectives, and the checks in StableHLO's tests."""
+"""Custom calls, among them JAX's for symbolic sizes and the checks in StableHLO's tests."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
-from hlow.errors import ShapeError, UnsupportedError
-from hlow.frontends.stablehlo.arrays import constant_of
+from hlow.errors import ArgumentError, ShapeError
+from hlow.frontends.stablehlo.arrays import constant_of, rng_bits
+from hlow.frontends.stablehlo.importer import Handler, Site
 from hlow.frontends.stablehlo.regions import function_for
-from hlow.frontends.stablehlo.site import Handler, Site
-from hlow.frontends.stablehlo.symbolic import CUSTOM_CALLS
 from hlow.ir import AnyShape, Dims, Node, Op, Shape, TupleShape, build
-from hlow.ir.attributes import API_VERSIONS, Alias, Config
+from hlow.ir.attributes import API_VERSIONS, Alias, Config, WindowAxis
 from hlow.ir.shapes import tuple_unless_one
+
+_PLACEHOLDER = re.compile(r"\{([0-9]{1,3})\}")
 
 
 def _custom_call(site: Site) -> Node | Sequence[Node]:
     target = site.unnamed(0, "call_target_name", str)
-    if target in CUSTOM_CALLS:
-        return CUSTOM_CALLS[target](site)
+    if target in _SYMBOLIC:
+        return _SYMBOLIC[target](site)
     operands, results = _with_result_sizes(site)
     config = site.get("mhlo.backend_config", Config, None) or site.get("backend_config", (str, Config), "")
     if target == "mhlo.topk":
@@ -84,7 +86,7 @@ def _alias(site: Site, fields: object) -> Alias:
 
 
 def _callee(site: Site, name: object) -> object:
-    arguments = site.scope.program.body_of(str(name), site.origin.span).arguments
+    arguments = site.importer.body_of(str(name), site.span).arguments
     return function_for(site, str(name), [build.parameter(i, each.type) for i, each in enumerate(arguments)])
 
 
@@ -107,44 +109,48 @@ def _check(site: Site) -> Node:
     )
 
 
-def _infeed(site: Site) -> list[Node]:
-    *data, token = site.op.types or [TupleShape(())]
-    pair = site.translate(Op.INFEED, *site.operands, shape=TupleShape((TupleShape(tuple(data)), token)))
-    return [*build.elements(build.element(pair, 0)), build.element(pair, 1)]
+def _shape_assertion(site: Site) -> list[Node]:
+    if not site.arrays() or site.operands[0].dims or site.operands[0].dtype.kind != "p":
+        raise ShapeError("a shape assertion needs a pred[] to assert")
+    holds, *sizes = site.operands
+    if site.known(build.select(holds, build.constant(1), 0), "the assertion") == (0,):
+        values = {str(i): str(site.known(x, "a size", 1)[0]) for i, x in enumerate(sizes)}
+        message = _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), site.get("error_message", str, ""))
+        raise ArgumentError(message or "the arguments' shapes fail one of the program's assertions")
+    return []
 
 
-def _outfeed(site: Site) -> Node:
-    return site.translate(Op.OUTFEED, build.tuple_of(site.operands[:-1]), *site.operands[-1:])
+def _top_k(site: Site) -> Node:
+    x, k = site.arrays(2)
+    return site.translate(Op.TOPK, x, k=site.known(k, "k", 1)[0])
 
 
-def _all_to_all(site: Site) -> list[Node]:
-    """HLO's exchange leaves the pieces along the axis that was split, so they are then moved to the other."""
-    split, joined, count = (site.get(name, int) for name in ("split_dimension", "concat_dimension", "split_count"))
-    results = []
-    for x in site.arrays():
-        if not 0 <= split < x.shape.rank or not 0 <= joined < x.shape.rank or count < 1 or x.dims[split] % count:
-            raise ShapeError(f"{x.type} cannot be split in {count} along axis {split}, and joined along axis {joined}")
-        exchanged = site.translate(Op.ALL_TO_ALL, x, shape=x.type, dimensions=(split,))
-        dims = [n // count if d == split else n for d, n in enumerate(x.dims)]
-        pieces = build.reshape(exchanged, [*dims[:split], count, *dims[split:]])
-        order = [d for d in range(len(dims) + 1) if d != split]
-        order.insert(joined, split)
-        dims[joined] *= count
-        results.append(build.reshape(build.transpose(pieces, order), dims))
-    return results
+def _rng_bits(site: Site) -> Node:
+    state, sizes = site.arrays(2)
+    return rng_bits(site, state, site.known(sizes, "the sizes"))
 
 
-def _collective_broadcast(site: Site) -> Node:
-    if site.get("has_dynamic_root", bool, False):
-        raise UnsupportedError(f"{site.op.name} with a dynamic root is not supported", site.span_of("has_dynamic_root"))
-    return site.translate(Op.COLLECTIVE_BROADCAST, *site.operands)
+def _reduce_window(site: Site) -> Node:
+    operands, callees = site.arrays()[:-5], site.get("called_computations", list)
+    if not operands or len(callees) != 1:
+        raise ShapeError("expected arrays, initial values, five lists for the window, and a reducer")
+    rank = operands[0].shape.rank
+    sizes, strides, base, dilations = (site.known(x, "the window", rank) for x in site.operands[-5:-1])
+    padding = site.known(site.operands[-1], "the padding", 2 * rank)
+    window = list(map(WindowAxis, sizes, strides, padding[::2], padding[1::2], base, dilations))
+    scalars = [build.parameter(i, Shape(x.dtype)) for i, x in enumerate(operands)]
+    return site.translate(
+        Op.REDUCE_WINDOW, *operands, window=window, to_apply=function_for(site, str(callees[0]), scalars)
+    )
 
 
-def _cross_replica_sum(site: Site) -> Node:
-    (x,) = site.arrays(1)
-    return site.translate(Op.ALL_REDUCE, x, to_apply=build.combiner(Op.ADD, x.dtype))
-
-
+# By these, JAX says what StableHLO cannot in a program with symbolic sizes.
+_SYMBOLIC: dict[str, Handler] = {
+    "shape_assertion": _shape_assertion,
+    "stablehlo.dynamic_top_k": _top_k,
+    "stablehlo.dynamic_rng_bit_generator": _rng_bits,
+    "stablehlo.dynamic_reduce_window": _reduce_window,
+}
 _CHECKS: dict[str, dict[str, float]] = {
     "check.expect_eq": {},
     "check.expect_almost_eq": {"tolerance": 0.0001},
@@ -153,9 +159,4 @@ _CHECKS: dict[str, dict[str, float]] = {
 HANDLERS: dict[str, Handler] = {
     **{name + suffix: _check for name in _CHECKS for suffix in ("", "_const")},
     "stablehlo.custom_call": _custom_call,
-    "stablehlo.infeed": _infeed,
-    "stablehlo.outfeed": _outfeed,
-    "stablehlo.all_to_all": _all_to_all,
-    "stablehlo.collective_broadcast": _collective_broadcast,
-    "stablehlo.cross-replica-sum": _cross_replica_sum,
 }

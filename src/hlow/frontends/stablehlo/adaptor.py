@@ -1,24 +1,17 @@
-"""One operation while it is converted: its operands as nodes, and checked access to its attributes."""
+"""Checked access to an operation's operands and attributes, under either spelling. In MLIR: an op's adaptor."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
-from hlow.errors import ParseError, ShapeError, Span, UnsupportedError
-from hlow.frontends.groups import along_mesh_axes
+from hlow.errors import ParseError, ShapeError, Span, counted
 from hlow.frontends.mlir.tree import Dense, Operation, Region
-from hlow.frontends.scanner import DIGITS
-from hlow.frontends.sizes import checked_shape
-from hlow.ir import AnyShape, Dims, Node, Op, Origin, Shape, make
-from hlow.ir.attributes import PYTHON_TYPES, REQUIRED, Kind
+from hlow.ir import AnyShape, Dims, Node, Shape
+from hlow.ir.attributes import REQUIRED
+from hlow.ir.limits import checked_shape
 from hlow.ir.shapes import tuple_unless_one
-
-if TYPE_CHECKING:
-    from hlow.frontends.stablehlo.scope import Scope
-
-Handler = Callable[["Site"], Node | Sequence[Node]]
 
 # What the generic and pretty forms call an attribute, where HLO's name is another.
 _SPELLINGS = {
@@ -57,20 +50,14 @@ SPELLINGS = {name: (name, *others.split()) for name, others in _SPELLINGS.items(
 _GROUPS = {"channel_handle", "composite_attributes", "window"}
 _GROUPS |= {f"{prefix}dimension_numbers" for prefix in ("", "dot_", "scatter_", "ragged_dot_")}
 
-_MESH_GROUPS = re.compile(
-    r"#\w+\.replica_group_mesh_axes<\s*+mesh\s*+=\s*+(.*?),\s*+axes\s*+=\s*+\[([^][]*+)\]\s*+>", re.DOTALL
-)
-_DEVICE_IDS = re.compile(r"device_ids\s*+=\s*+(?:dense<)?\[([0-9,\s]*+)\]")
 
+class OpAdaptor:
+    __slots__ = ("attrs", "op", "operands", "span")
 
-class Site:
-    __slots__ = ("attrs", "op", "operands", "origin", "scope")
-
-    def __init__(self, scope: Scope, op: Operation, operands: list[Node], origin: Origin) -> None:
-        self.scope = scope
+    def __init__(self, op: Operation, operands: list[Node], span: Span) -> None:
         self.op = op
         self.operands = operands
-        self.origin = origin
+        self.span = span
         self.attrs = attrs = op.attrs
         for name in attrs:
             if name in _GROUPS and isinstance(attrs[name], dict):
@@ -81,7 +68,7 @@ class Site:
     def arrays(self, count: int | None = None) -> list[Node]:
         """The operands, which must be `count` arrays."""
         if count is not None and len(self.operands) != count:
-            raise ShapeError(f"expected {count} operand{'s' * (count != 1)}, not {len(self.operands)}")
+            raise ShapeError(f"expected {counted(count, 'operand')}, not {len(self.operands)}")
         for x in self.operands:
             if not isinstance(x.type, Shape) or x.type.holds_token:
                 raise ShapeError(f"operands must be arrays, not {x.type}")
@@ -89,7 +76,7 @@ class Site:
 
     def regions(self, count: int) -> Sequence[Region]:
         if len(self.op.regions) != count:
-            raise ShapeError(f"expected {count} region{'s' * (count != 1)}, not {len(self.op.regions)}")
+            raise ShapeError(f"expected {counted(count, 'region')}, not {len(self.op.regions)}")
         return self.op.regions
 
     @property
@@ -103,20 +90,11 @@ class Site:
             raise ShapeError(f"the result must be an array, not {shape}")
         return shape
 
-    def known(self, x: Node, role: str, length: int | None = None) -> Dims:
-        """The integers in an operand that has to be known when compiling."""
-        if not x.dtype.is_integer or length not in (None, x.shape.size):
-            raise ShapeError(f"{role} must be {length or 'some'} integers, not {x.type}")
-        if (value := self.scope.program.fold(x)) is None:
-            message = f"{self.op.name}: {role} must follow from constants and the shapes of the arguments"
-            raise UnsupportedError(f"{message}; an unbounded dynamic shape is not supported", self.origin.span)
-        return tuple(value.ravel().tolist())
-
     def sized(self, shape: Shape, dims: Dims) -> Shape:
         """`shape` with sizes that were computed."""
         if min(dims, default=0) < 0:
             raise ShapeError(f"the sizes {list(dims)} must not be negative")
-        return checked_shape(shape.dtype, dims, self.origin.span)
+        return checked_shape(shape.dtype, dims, self.span)
 
     # Attributes.
 
@@ -161,7 +139,7 @@ class Site:
         return tuple(map(int, values))
 
     def _listed(self, value: Any) -> Sequence[Any]:
-        value = value.as_list(self.origin.span) if isinstance(value, Dense) else value
+        value = value.as_list(self.span) if isinstance(value, Dense) else value
         return value if isinstance(value, list | tuple) else [value]
 
     def malformed(self, name: str) -> ParseError:
@@ -169,47 +147,12 @@ class Site:
 
     def span_of(self, attr: str | None) -> Span:
         """Where an attribute is written, or the types if `attr` is "shape"; else the op's name."""
-        assert self.origin.span
-        source, start, _ = self.origin.span
+        source, start, _ = self.span
         if attr == "shape" and (last := source.text.rfind("tensor<", start, self.op.end)) >= 0:
             return Span(source, last, source.text.find(">", last) + 1)
         names = "|".join(map(re.escape, SPELLINGS.get(attr or "", (attr or "",))))
         found = attr and re.compile(rf"\b(?:{names})(?=\s*=)").search(source.text, start, self.op.end)
-        return Span(source, *found.span()) if found else self.origin.span
-
-    # Instructions.
-
-    def emit(self, op: Op, *operands: Node, shape: AnyShape | None = None, **attrs: Any) -> Node:
-        """An instruction with exactly these attributes."""
-        node = make(op, *operands, shape=shape, origin=self.origin, **attrs)
-        if node.has_effects:
-            self.scope.keep.append(node)
-        return node
-
-    def translate(self, op: Op, *operands: Node, shape: AnyShape | None = None, **attrs: Any) -> Node:
-        """An instruction with this op's result type, which takes from this op the attributes not given."""
-        for name, attr in op.row.attrs.items():
-            if name not in attrs:
-                attrs[name] = self._read(name, attr.kind, attr.default)
-        return self.emit(op, *operands, shape=shape or self.type, **attrs)
-
-    def _read(self, name: str, kind: Kind, default: Any) -> Any:
-        if kind is Kind.INTS:
-            return self.ints(name, ())  # MLIR leaves an empty list out
-        if kind is Kind.GROUPS:
-            return self._groups(name)
-        if kind is Kind.FLOAT:
-            return self.number(name, default)
-        return self.get(name, PYTHON_TYPES[kind], default)
-
-    def _groups(self, name: str) -> tuple[Dims, ...]:
-        written = self.attrs.get(name)
-        if isinstance(written, str) and (found := _MESH_GROUPS.fullmatch(written)):
-            mesh = self.scope.program.tree.meshes.get(found[1].strip("@ "), found[1])
-            listed = _DEVICE_IDS.search(mesh)
-            devices = [int(number) for number in re.findall(DIGITS, listed[1])] if listed else []
-            return along_mesh_axes(mesh, found[2], devices, self.span_of(name))
-        return tuple(tuple(i for i in row if i != -1) for row in self.rows(name, ()))  # -1 pads a short group
+        return Span(source, *found.span()) if found else self.span
 
 
 def _is_integer(value: object) -> bool:

@@ -15,11 +15,10 @@ import numpy as np
 
 from hlow.analysis.dynamic_shapes import has_dynamic_shapes
 from hlow.backends.compilation import Compilation
-from hlow.cli.arrays import Array
 from hlow.interpreter import prepare
 from hlow.interpreter.evaluator import Function
 from hlow.ir import DType, Module, Node, Op, TupleShape
-from hlow.ir.trees import flatten, unflatten
+from hlow.ir.trees import Array, flatten, unflatten
 from hlow.options import Options
 from hlow.runtime.host import Host
 
@@ -30,7 +29,7 @@ _MOST_CALLS = 10_000  # of one instruction with errors, so that a loop which run
 _SUMS = frozenset({Op.DOT, Op.RAGGED_DOT, Op.CONVOLUTION, Op.FFT, Op.CHOLESKY, Op.TRIANGULAR_SOLVE, Op.LIBRARY_CALL})
 _BATCH_NORMS = frozenset({Op.BATCH_NORM_INFERENCE, Op.BATCH_NORM_TRAINING, Op.BATCH_NORM_GRAD})
 _REDUCTIONS = frozenset({Op.REDUCE, Op.REDUCE_WINDOW, Op.CUMULATIVE, Op.SCATTER, Op.SELECT_AND_SCATTER})
-_COMPLEX_RECIPES = frozenset({Op.DIVIDE, Op.SQRT, Op.ABS, Op.SIGN})
+_DECOMPOSED_IF_COMPLEX = frozenset({Op.DIVIDE, Op.SQRT, Op.ABS, Op.SIGN})
 
 
 def run_with_errors(module: Module, arguments: Sequence[Array], seed: int) -> list[Array]:
@@ -70,7 +69,7 @@ def _is_sum(node: Node) -> bool:
 def _is_inexact(node: Node) -> bool:
     if node.op is Op.MULTIPLY:  # it may join its sum, as an FMA
         return not node.dtype.is_narrow_float
-    return not node.op.row.exact or (node.op in _COMPLEX_RECIPES and node.operands[0].dtype.is_complex)
+    return not node.op.row.exact or (node.op in _DECOMPOSED_IF_COMPLEX and node.operands[0].dtype.is_complex)
 
 
 def _moved(random: np.random.Generator, x: Any, ulps: int, narrow_ulps: int) -> Any:
@@ -81,9 +80,9 @@ def _moved(random: np.random.Generator, x: Any, ulps: int, narrow_ulps: int) -> 
     if not dtype.real.is_float:
         return x
     wide, info = np.asarray(x, np.complex128 if dtype.is_complex else np.float64), dtype.real.finfo
-    steps: Any = random.uniform(-1, 1, wide.shape)
+    noise: Any = random.uniform(-1, 1, wide.shape)
     if dtype.is_complex:
-        steps = steps + 1j * random.uniform(-1, 1, wide.shape)
+        noise = noise + 1j * random.uniform(-1, 1, wide.shape)
     ulp = np.maximum(np.abs(wide) * float(info.eps), float(info.smallest_subnormal))
-    moved = np.asarray(wide + steps * ulp * (narrow_ulps if dtype.is_narrow_float else ulps)).astype(x.dtype)
+    moved = np.asarray(wide + noise * ulp * (narrow_ulps if dtype.is_narrow_float else ulps)).astype(x.dtype)
     return np.where(np.isfinite(moved) & (moved != 0) & (wide != 0), moved, x)

@@ -21,7 +21,7 @@ _SCHEDULING = """
 _ZEROS: tuple[Any, ...] = (None, 0, "0", "", [])
 
 
-class Settings:
+class BackendConfig:
     """Named values: a protocol buffer's JSON, or the attributes of XLA's foreign function interface.
 
     Protobuf spells a name in snake_case or camelCase, an enum by name or number, and a number perhaps as a string.
@@ -37,16 +37,16 @@ class Settings:
             twice = next(name for name in fields if name not in self._spellings.values())
             raise ShapeError(f"{twice} in backend_config is given twice")
         self._understood: set[str] = set()
-        self._sections: list[Settings] = []
+        self._sections: list[BackendConfig] = []
 
     @staticmethod
-    def of(config: str | Config) -> Settings:
+    def of(config: str | Config) -> BackendConfig:
         if isinstance(config, Config):
-            return Settings(config.as_dict(), is_protobuf=False)
+            return BackendConfig(config.as_dict(), is_protobuf=False)
         if not config.lstrip().startswith(("{", "[")):
-            return Settings({}, text=config.strip())
+            return BackendConfig({}, text=config.strip())
         try:
-            settings = Settings(json.loads(config))
+            settings = BackendConfig(json.loads(config))
         except (ValueError, RecursionError):
             raise ShapeError("backend_config is not JSON") from None
         settings.ignore(*_SCHEDULING.split())
@@ -71,11 +71,11 @@ class Settings:
         text, self._text = self._text, ""
         return text
 
-    def section(self, name: str) -> Settings:
-        self._sections.append(section := self._read(name, Settings, Settings({})))
+    def section(self, name: str) -> BackendConfig:
+        self._sections.append(section := self._read(name, BackendConfig, BackendConfig({})))
         return section
 
-    def unwrapped(self, name: str) -> Settings:
+    def unwrapped(self, name: str) -> BackendConfig:
         """The section that holds one library's settings. Older dumps have them at the top."""
         return self.section(name) if name in self._spellings else self
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hlow.decompositions.custom_calls.call import Call, Results, handles
 from hlow.decompositions.custom_calls.epilogues import activated, scaled, with_workspace
+from hlow.decompositions.custom_calls.registry import CustomCall, Results, handles
 from hlow.errors import ShapeError, UnsupportedError
 from hlow.ir import Node, Op, Shape, build, make
 from hlow.ir.attributes import ConvAxes, WindowAxis
@@ -16,21 +16,23 @@ _ACTIVATIONS = "kNone kSigmoid kRelu kRelu6 kReluX kTanh kBandPass kElu kLeakyRe
 
 
 @handles(r"__cudnn\$conv(Forward|BiasActivationForward|BackwardInput|BackwardFilter)")
-def _convolution(call: Call, x: Node, y: Node, bias: Node | None = None, side_input: Node | None = None) -> Results:
-    settings, result = call.settings.unwrapped("cudnn_conv_backend_config"), call.result(0)
-    settings.ignore("algorithm", "tensor_ops_enabled", "leakyrelu_alpha")
+def _convolution(
+    call: CustomCall, x: Node, y: Node, bias: Node | None = None, side_input: Node | None = None
+) -> Results:
+    config, result = call.config.unwrapped("cudnn_conv_backend_config"), call.result(0)
+    config.ignore("algorithm", "tensor_ops_enabled", "leakyrelu_alpha")
     wide = F32 if result.dtype.is_integer else result.dtype.accumulator
     conv = _Convolution(call.node.attrs, result.with_dtype(wide), x, y)
     gradients = {"Input": conv.input_gradient, "Filter": conv.kernel_gradient}
     total = gradients.get(call.target.rpartition("Backward")[2], conv.forward)(x, y)
-    total = scaled(total, settings.number("conv_result_scale", 1), wide)
+    total = scaled(total, config.number("conv_result_scale", 1), wide)
     if side_input is not None:
-        total += scaled(side_input, settings.number("side_input_scale"), wide)
+        total += scaled(side_input, config.number("side_input_scale"), wide)
     if bias is not None:
         total += build.broadcast(build.convert(bias, wide), result.dims, [conv.axes.output_feature])
-    activation = settings.enum("activation_mode", _ACTIVATIONS.split()).removeprefix("k").lower()
+    activation = config.enum("activation_mode", _ACTIVATIONS.split()).removeprefix("k").lower()
     if activation == "leakyrelu":
-        total = build.select(total > 0, total, total * settings.number("leakyrelu_alpha"))
+        total = build.select(total > 0, total, total * config.number("leakyrelu_alpha"))
     else:
         total = activated(activation, total)
     total = make(Op.ROUND_NEAREST_EVEN, total) if result.dtype.is_integer else total
@@ -57,7 +59,7 @@ class _Convolution:
         axes, back = self.axes, []
         for w, x_axis, y_axis in zip(self.window, axes.input_spatial, axes.output_spatial):
             low = (w.size - 1) * w.window_dilation - w.low
-            high = _spread(self.result.dims[x_axis], w.base_dilation) + w.low - _spread(dy.dims[y_axis], w.stride)
+            high = _dilated(self.result.dims[x_axis], w.base_dilation) + w.low - _dilated(dy.dims[y_axis], w.stride)
             back.append(WindowAxis(w.size, w.base_dilation, low, high, w.stride, w.window_dilation, not w.reversed))
         labels = ConvAxes(*axes[6:], 1, 0, tuple(range(2, self.result.rank)), *axes[:3])
         return self._convolved(dy, self._regrouped(kernel), back, labels, feature_group_count=self.groups)
@@ -65,8 +67,8 @@ class _Convolution:
     def kernel_gradient(self, x: Node, dy: Node) -> Node:
         axes, back = self.axes, []
         for w, x_axis, y_axis in zip(self.window, axes.input_spatial, axes.output_spatial):
-            reach = (w.size - 1) * w.window_dilation + _spread(dy.dims[y_axis], w.stride)
-            high = reach - w.low - _spread(x.dims[x_axis], w.base_dilation)
+            reach = (w.size - 1) * w.window_dilation + _dilated(dy.dims[y_axis], w.stride)
+            high = reach - w.low - _dilated(x.dims[x_axis], w.base_dilation)
             back.append(WindowAxis(dy.dims[y_axis], w.window_dilation, w.low, high, w.base_dilation, w.stride))
         labels = ConvAxes(axes.input_feature, axes.input_batch, axes.input_spatial, *axes[6:], *axes[3:6])
         gradient = self._convolved(x, dy, back, labels, batch_group_count=self.groups)
@@ -90,5 +92,5 @@ class _Convolution:
         return make(Op.CONVOLUTION, x, y, shape=self.result, **more)
 
 
-def _spread(count: int, step: int) -> int:
-    return (count - 1) * step + 1
+def _dilated(count: int, dilation: int) -> int:
+    return (count - 1) * dilation + 1

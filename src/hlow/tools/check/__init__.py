@@ -1,0 +1,1 @@
+"""`hlow check`: differential testing of a device against the interpreter."""
