@@ -8,7 +8,8 @@ from hlow.interpreter import evaluate, evaluate_node
 from hlow.ir import Computation, Op, Shape, build, make
 from hlow.ir.attributes import WindowAxis
 from hlow.ir.dtypes import BF16, F32, S32, S64
-from hlow.runtime.host import INITIAL_RNG_STATE, Host
+from hlow.ir.host_calls import INITIAL_RNG_STATE
+from hlow.runtime.host import Host
 
 
 def value(node):

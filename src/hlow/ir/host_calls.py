@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
+
+import numpy as np
 
 from hlow.ir import AnyShape, Computation, Node, TupleShape, build
 from hlow.ir.attributes import Config
@@ -12,9 +15,13 @@ INITIAL_RNG_STATE = 0x7012395  # as in XLA
 
 
 class HostServices:
-    """Serves a program's requests on one device. See `runtime.host`; this base will do where there are none."""
+    """A program's random state, which is all that a program with no requests needs. `runtime.host` serves those."""
 
     device = ""
+
+    def __init__(self) -> None:
+        self._rng_state = INITIAL_RNG_STATE
+        self._rng_lock = threading.Lock()
 
     def check(self, request: Computation) -> None:
         """Refuse a request that cannot be served, while compiling."""
@@ -34,7 +41,10 @@ class HostServices:
 
     def advance_rng(self, delta: int) -> Array:
         """Add to the 128-bit random counter, and give what it was, low word first."""
-        raise NotImplementedError
+        with self._rng_lock:
+            old = self._rng_state
+            self._rng_state = (old + delta) % (1 << 128)
+        return np.array(divmod(old, 1 << 64)[::-1], np.uint64)
 
 
 def request_for(node: Node) -> Computation:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from hlow.errors import ExecutionError
 from hlow.ir import Computation, Node, Op, TupleShape
 from hlow.ir.attributes import Config
-from hlow.ir.host_calls import INITIAL_RNG_STATE, HostServices, opaque_of
+from hlow.ir.host_calls import HostServices, opaque_of
 from hlow.ir.trees import Array, store, unflatten
 from hlow.passes.trap_nans import TRAP_TARGET
 from hlow.runtime.custom_calls.c_calls import call_c, call_c_on_stream
@@ -24,11 +23,10 @@ class Host(HostServices):
     """One executable's feeds, random state and custom calls."""
 
     def __init__(self, device: str = "interpreter") -> None:
+        super().__init__()
         self.device = device
         self.infeed = Feed("infeed")
         self.outfeed = Feed("outfeed")
-        self._rng_state = INITIAL_RNG_STATE
-        self._rng_lock = threading.Lock()
 
     def on(self, device: str) -> Host:
         """A host with the same feeds, for the same program on another device."""
@@ -65,12 +63,6 @@ class Host(HostServices):
                 self.outfeed.put(unflatten(node.operands[0].type, inputs))
         except ExecutionError as error:
             raise ExecutionError(error.message, node.span) from None
-
-    def advance_rng(self, delta: int) -> Array:
-        with self._rng_lock:
-            old = self._rng_state
-            self._rng_state = (old + delta) % (1 << 128)
-        return np.array(divmod(old, 1 << 64)[::-1], np.uint64)
 
 
 def _call_on_views(target: CustomCallTarget, node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
