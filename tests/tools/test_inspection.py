@@ -1,6 +1,7 @@
 import html
 import json
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -10,9 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.gpu_programs import code_for
+from support.pipeline import cpu_code
+from support.random_programs import random_program
 
 import hlow
 from hlow.tools.inspection import explain, profile
+from hlow.tools.inspection.reasons import unfused_in
 from hlow.tools.inspection.roofline import Roofline
 
 LAYERS = """HloModule layers
@@ -127,6 +132,13 @@ def test_a_reason_survives_the_merging_of_fusions(device):
         return y - y.max(1, keepdims=True)
 
     assert reasons_in(f, (512, 300), device=device) == ["nothing fuses after the sort"]
+
+
+@pytest.mark.parametrize("generate", [cpu_code, code_for])
+def test_no_value_is_stored_without_a_reason(generate):
+    modules = [random_program(random.Random(seed), longest=30).module for seed in range(25)]
+    reasons = {each.reason for module in modules for each in unfused_in(generate(module).plan)}
+    assert len(reasons) > 5 and "" not in reasons
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,20 @@ def test_a_loop_that_only_shares_an_input_is_a_side_output():
     check(case, simulator(SM_80))
 
 
+def test_a_merged_fusion_may_make_the_root_of_a_condition():
+    from jax import lax
+
+    def is_low(x):
+        return sum([x] * 1600).sum() < 1e7  # too long for one fusion, so its start is a side output
+
+    x = np.ones(500, np.float32)
+    module = hlow.lower(lambda x: lax.while_loop(is_low, lambda x: x * 2, x), x)
+    (loop,) = (node for node in code_for(module).fused.nodes if "condition" in node.attrs)
+    assert loop.attrs["condition"].root.operands[0].attrs["kind"] == "kSideOutputs"
+    (result,) = hlow.compile(module, "cuda-sim")(x)
+    np.testing.assert_array_equal(result, 16 * x)
+
+
 def test_reductions_on_either_side_of_a_side_effect_keep_its_order():
     hlow.register_custom_call("count", lambda x: seen.append(x) or x)
     seen, call = [], 'f32[70] custom-call({}), custom_call_target="count", custom_call_has_side_effect=true'

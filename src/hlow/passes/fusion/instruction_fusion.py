@@ -248,8 +248,8 @@ class _Grouper:
 
     def is_aligned(self, node: Node, kernel: Group, at: MultiIndex) -> bool:
         """Whether each trip of the kernel wants the element with that trip's own number."""
-        if node.op is Op.LIBRARY_CALL or size_of(node) != math.prod(kernel.dims):  # its results differ in shape
-            return False
+        if node.op is Op.LIBRARY_CALL or size_of(node) != math.prod(kernel.dims):
+            return False  # a library call's results differ in shape
         return linearize(at, _dims_of(node)) == linearize(kernel.at, kernel.dims)
 
     def host_for(self, node: Node, uses: Uses) -> Group | None:
