@@ -94,7 +94,7 @@ def two_loops_that_rotate(count):
 
 
 def test_planning_is_linear_in_the_width_of_a_loop(monkeypatch):
-    looks, real = [], arrays.Value
+    looks, real = [], arrays.HloValue
 
     def counted(*fields):
         looks.append(fields)
@@ -106,5 +106,5 @@ def test_planning_is_linear_in_the_width_of_a_loop(monkeypatch):
         make_plan(entry, lambda _: 0, range(count))
         return len(looks)
 
-    monkeypatch.setattr(arrays, "Value", counted)
+    monkeypatch.setattr(arrays, "HloValue", counted)
     assert work(200) < 2.1 * work(100)
