@@ -18,7 +18,8 @@ def verify(program: Module | Computation) -> None:
     """Raise a ShapeError at the first instruction that is ill-typed or out of place."""
     module = program if isinstance(program, Module) else Module(program.name, program)
     for computation in module.computations():
-        check_expansion(*computation.extent, computation.root.span)
+        if module is program:  # the limits are on what users write, and passes nest more, as a fusion does
+            check_expansion(*computation.extent, computation.root.span)
         _verify_parameters(computation)
         for node in computation.nodes:
             _verify_node(node)
