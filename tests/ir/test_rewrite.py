@@ -1,0 +1,31 @@
+from hlow.ir import DType, Op, Shape, build
+from hlow.ir.rewrite import CONTROL_FLOW, rebuild
+
+SCALAR = Shape(DType.S32)
+
+
+def negate_sums(old, node):
+    return -node if old.op is Op.ADD else node
+
+
+def test_a_rebuild_that_changes_nothing_gives_the_same_computation():
+    computation = build.trace("main", [SCALAR], lambda x: x * x)
+    assert rebuild(computation, negate_sums) is computation
+
+
+def test_a_replacement_may_hold_the_node_that_it_replaces():
+    def negated_twice(x):
+        inner = -(x + x)
+        return -(inner + x)
+
+    before = build.trace("main", [SCALAR], lambda x: x + x + x)
+    assert rebuild(before, negate_sums) == build.trace("main", [SCALAR], negated_twice)
+
+
+def test_only_the_callees_that_are_asked_for_are_rebuilt():
+    def counting(step):
+        return build.trace("main", [SCALAR], lambda x: build.loop([x], lambda i: i < 9, lambda i: [step(i)]))
+
+    before = counting(lambda i: i + i)
+    assert rebuild(before, negate_sums) is before
+    assert rebuild(before, negate_sums, into=CONTROL_FLOW) == counting(lambda i: -(i + i))
