@@ -58,7 +58,7 @@ def test_every_spelling_of_a_convolution(name, number, function):
 
 
 @pytest.mark.parametrize("epilogue", ["RELU", 2])
-def test_a_product_in_camel_case(epilogue):
+def test_a_gemm_in_camel_case(epilogue):
     settings = {
         "alphaReal": 2,
         "beta": "-1",

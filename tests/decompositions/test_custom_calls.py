@@ -199,7 +199,7 @@ def run_gpu_call(target, want, *arrays, attributes="", **settings):
     assert_close(hlow.compile(text, device="interpreter")(*arrays)[:1], [want])
 
 
-def test_cublas_products():
+def test_cublas_gemms():
     a, b, c, bias = (normal(np.float32, *dims) for dims in [(4, 3), (4, 5), (3, 5), (5,)])
     numbers = {"lhs_contracting_dimensions": ["0"], "rhs_contracting_dimensions": ["0"]}
     gemm = {"alpha_real": 2, "beta": 0.5, "dot_dimension_numbers": numbers}

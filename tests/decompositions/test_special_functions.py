@@ -23,7 +23,7 @@ def assert_same(got, want):
     np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
 
 
-def spread(low, high, dtype):
+def sampled(low, high, dtype):
     """Points evenly over a range, and points ever closer to each of its ends."""
     share = np.concatenate([np.random.default_rng(0).random(50), 0.37 ** np.arange(1, 40, 3)])
     points = np.concatenate([low + (high - low) * share, high - (high - low) * share[50:]]).astype(dtype)
@@ -69,7 +69,7 @@ def ulps(got, exact):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("name", "exact", "low", "high", "bound"), ACCURACY)
 def test_accuracy(name, exact, low, high, bound, dtype):
-    x = spread(low, high, dtype)
+    x = sampled(low, high, dtype)
     with mp.workdps(40):
         assert ulps(run(name, x), [exact(mp.mpf(v)) for v in x.tolist()]) <= bound
 
@@ -86,7 +86,7 @@ def test_accuracy(name, exact, low, high, bound, dtype):
     ],
 )
 def test_accuracy_of_two_arguments(name, first, low, high, dtype):
-    x = spread(low, high, dtype)[::3]
+    x = sampled(low, high, dtype)[::3]
     with mp.workdps(40):
         exact = [getattr(mp, name)(first, mp.mpf(v)).real for v in x.tolist()]
         assert ulps(run(name, np.full_like(x, first), x), exact) <= 6

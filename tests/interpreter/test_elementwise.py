@@ -111,7 +111,7 @@ def test_bits_pack_lowest_first():
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32, F64], ids=str)
-def test_zeros_keep_their_signs_and_nan_spreads(dtype):
+def test_zeros_keep_their_signs_and_nan_propagates(dtype):
     x, y = [0.0, -0.0, NAN, 1], [-0.0, 0.0, 1, NAN]
     assert spelled(apply(Op.MAXIMUM, dtype, x, y)) == spelled([0.0, 0.0, NAN, NAN])
     assert spelled(apply(Op.MINIMUM, dtype, x, y)) == spelled([-0.0, -0.0, NAN, NAN])

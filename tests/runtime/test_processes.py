@@ -17,7 +17,7 @@ from hlow.system.compiling import compiling
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="asks Linux about the process")
 
 # It shares work among threads, and uses both scratch and each thread's own memory.
-TWO_PRODUCTS = """
+TWO_DOTS = """
     x = f32[200,SIZE] parameter(0)
     g = f32[SIZE,SIZE] dot(x, x), lhs_contracting_dims={0}, rhs_contracting_dims={0}
     ROOT y = f32[200,SIZE] dot(x, g), lhs_contracting_dims={1}, rhs_contracting_dims={0}
@@ -52,8 +52,8 @@ def at_once(work):
         list(pool.map(lambda number: (start.wait(), work(number)), range(8)))
 
 
-def check_two_products(run, size, seed):
-    (x,) = whole_numbers(module_of(TWO_PRODUCTS.replace("SIZE", str(size))).entry.parameter_shapes, seed)
+def check_two_dots(run, size, seed):
+    (x,) = whole_numbers(module_of(TWO_DOTS.replace("SIZE", str(size))).entry.parameter_shapes, seed)
     wanted = x @ (x.T @ x)
     for _ in range(20):
         np.testing.assert_array_equal(np.asarray(run(x)).reshape(x.shape), wanted)
@@ -61,15 +61,15 @@ def check_two_products(run, size, seed):
 
 @pytest.mark.parametrize("device, size", [("cpu", 150), ("interpreter", 20), ("cuda-sim", 3)])
 def test_eight_threads_call_one_executable(device, size):
-    run = hlow.compile(TWO_PRODUCTS.replace("SIZE", str(size)), device, threads=3, matmul_precision="highest")
-    at_once(lambda number: check_two_products(run, size, number))
+    run = hlow.compile(TWO_DOTS.replace("SIZE", str(size)), device, threads=3, matmul_precision="highest")
+    at_once(lambda number: check_two_dots(run, size, number))
 
 
 @pytest.mark.parametrize("cache", [False, True])
 def test_eight_threads_compile(cache):
     def work(number):
         size = 100 + number // 2  # two threads want each program
-        check_two_products(hlow.compile(TWO_PRODUCTS.replace("SIZE", str(size)), cache=cache), size, number)
+        check_two_dots(hlow.compile(TWO_DOTS.replace("SIZE", str(size)), cache=cache), size, number)
 
     at_once(work)
     assert gc.isenabled()

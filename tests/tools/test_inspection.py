@@ -191,8 +191,8 @@ def test_a_call_that_is_not_profiled_reads_no_clock():
 def test_other_devices_explain_or_refuse():
     report = hlow.compile(hlow.lower(jnp.sin, np.float32(0)), "cuda-sim").explain()
     assert "ptx_kernel" in report.emit("llvm") and ".target sm_80" in report.emit("asm")
-    product = hlow.lower(lambda x: x @ x, np.ones((256, 256), np.float32))
-    assert [step.emitter for step in hlow.compile(product, "cuda-sim").explain().steps] == ["library"]
+    matmul = hlow.lower(lambda x: x @ x, np.ones((256, 256), np.float32))
+    assert [step.emitter for step in hlow.compile(matmul, "cuda-sim").explain().steps] == ["library"]
     with pytest.raises(hlow.UnsupportedError, match="runs as replicas"):
         hlow.compile(LAYERS, "cpu", replicas=2).explain()
     with pytest.raises(hlow.UnsupportedError, match="nothing to explain"):

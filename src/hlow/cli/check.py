@@ -12,7 +12,7 @@ import hlow
 from hlow.cli import spec_tests
 from hlow.cli.inputs import gather_inputs
 from hlow.cli.output import show_notice, show_verdict
-from hlow.cli.parameters import Device, Inputs, Program, Seed, read_program
+from hlow.cli.parameters import Device, Inputs, ProgramFile, Seed, read_program
 from hlow.errors import counted
 from hlow.frontends.files import holds_bytecode, parse_bytes, text_in
 from hlow.ir import Module
@@ -37,7 +37,7 @@ Tolerance = Annotated[
 
 
 def check(
-    file: Program, inputs: Inputs = None, device: Device = None, seed: Seed = None, tolerance: Tolerance = None
+    file: ProgramFile, inputs: Inputs = None, device: Device = None, seed: Seed = None, tolerance: Tolerance = None
 ) -> None:
     """Compare a device's results with the interpreter's.
 

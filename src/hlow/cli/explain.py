@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from hlow.cli.inputs import gather_inputs
-from hlow.cli.parameters import Html, Inputs, Json, Program, files_in_use, parsed, save_texts
+from hlow.cli.parameters import Html, Inputs, Json, ProgramFile, files_in_use, parsed, save_texts
 from hlow.errors import ArgumentError
 from hlow.options import Options
 from hlow.system.files import Outputs
@@ -24,7 +24,7 @@ EXAMPLES = """Examples:
 
 
 def explain(
-    file: Program,
+    file: ProgramFile,
     inputs: Inputs = None,
     target: Annotated[
         str, typer.Option(metavar="T", help="A processor, such as x86-64-v4, apple-m1 or sm_90. Default: this one.")

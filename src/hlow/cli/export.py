@@ -11,7 +11,7 @@ import typer
 import hlow
 from hlow.cli.inputs import gather_inputs
 from hlow.cli.output import show_notice
-from hlow.cli.parameters import Inputs, Program, parsed
+from hlow.cli.parameters import Inputs, ProgramFile, parsed
 
 EXAMPLES = """Examples:
 
@@ -23,7 +23,7 @@ EXAMPLES = """Examples:
 
 
 def export(
-    file: Program,
+    file: ProgramFile,
     inputs: Inputs = None,
     out: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")] = Path(),
     name: Annotated[

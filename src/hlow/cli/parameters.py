@@ -13,10 +13,12 @@ import typer
 from hlow.errors import ArgumentError
 from hlow.frontends.files import parse_bytes, read_bytes
 from hlow.ir import Module
-from hlow.system.files import STANDARD_OUTPUT, Input, Outputs
+from hlow.system.files import STANDARD_OUTPUT, InputFile, Outputs
 from hlow.system.progress import stage
 
-Program = Annotated[str, typer.Argument(metavar="FILE", help="An HLO or StableHLO program; - reads standard input.")]
+ProgramFile = Annotated[
+    str, typer.Argument(metavar="FILE", help="An HLO or StableHLO program; - reads standard input.")
+]
 Inputs = Annotated[
     list[Path] | None,
     typer.Argument(metavar="INPUT", help=".npy files by position; .npz and .safetensors files by name."),
@@ -40,9 +42,9 @@ def read_program(file: str) -> tuple[bytes, str]:
     return sys.stdin.buffer.read(), "<stdin>"
 
 
-def files_in_use(file: str, inputs: Iterable[Path] | None) -> list[Input]:
+def files_in_use(file: str, inputs: Iterable[Path] | None) -> list[InputFile]:
     """What a command must not overwrite. Standard input and output may be files, too."""
-    files: list[Input] = [*(inputs or ()), STANDARD_OUTPUT]
+    files: list[InputFile] = [*(inputs or ()), STANDARD_OUTPUT]
     with suppress(AttributeError, OSError, ValueError):  # it is closed, or has no descriptor
         files.append(sys.stdin.fileno() if file == "-" else file)
     return files

@@ -10,7 +10,7 @@ import typer
 
 import hlow
 from hlow.cli.inputs import gather_inputs
-from hlow.cli.parameters import Html, Inputs, Json, Program, Seed, files_in_use, parsed, save_texts
+from hlow.cli.parameters import Html, Inputs, Json, ProgramFile, Seed, files_in_use, parsed, save_texts
 from hlow.errors import ArgumentError
 from hlow.system.files import Outputs
 
@@ -24,7 +24,7 @@ EXAMPLES = """Examples:
 
 
 def profile(
-    file: Program,
+    file: ProgramFile,
     inputs: Inputs = None,
     seed: Seed = None,
     trace: Annotated[Path | None, typer.Option(metavar="OUT", help="Write a trace that Perfetto opens.")] = None,

@@ -12,7 +12,7 @@ import typer
 import hlow
 from hlow.cli import arrays, output
 from hlow.cli.inputs import gather_inputs
-from hlow.cli.parameters import Device, Inputs, Program, Seed, files_in_use, parsed
+from hlow.cli.parameters import Device, Inputs, ProgramFile, Seed, files_in_use, parsed
 from hlow.errors import ArgumentError
 from hlow.ir.trees import Array, flatten
 from hlow.runtime.collectives.joining import own_rank
@@ -36,19 +36,19 @@ _NUMBER = "{replica}"
 Out = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="OUT", help="Save the results to a .npz or .safetensors file.")
 ]
-Replicas = Annotated[
+ReplicaCount = Annotated[
     int | None,
     typer.Option(metavar="N", min=1, help="Run N copies together. {replica} in a file's name is each one's number."),
 ]
 
 
 def run(
-    file: Program,
+    file: ProgramFile,
     inputs: Inputs = None,
     device: Device = None,
     seed: Seed = None,
     out: Out = None,
-    replicas: Replicas = None,
+    replicas: ReplicaCount = None,
 ) -> None:
     """Compile a program, run it, and print its results."""
     rank, paths = own_rank(), inputs or []

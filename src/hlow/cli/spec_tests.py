@@ -38,10 +38,9 @@ def run_files(files: Sequence[tuple[str, str]], run: Callable[[hlow.Module], obj
             failures = [error for error in errors if error]
             for error in failures:
                 show_verdict(str(error) if error.span else f"{path}: error: {error}")
-            show_verdict(
-                f"{'FAIL' if failures else 'ok'} {path}: {len(errors) - len(failures)} of {len(errors)} passed"
-            )
-            passed, failed = passed + len(errors) - len(failures), failed + len(failures)
+            passes = len(errors) - len(failures)
+            show_verdict(f"{'FAIL' if failures else 'ok'} {path}: {passes} of {len(errors)} passed")
+            passed, failed = passed + passes, failed + len(failures)
     if len(files) > 1:
         show_verdict(f"{passed} passed, {failed} failed")
     return not failed

@@ -6,12 +6,9 @@ import math
 from functools import reduce
 
 from hlow.decompositions.floats import bits_of, cases, check_float, floor, is_finite, is_nan, with_sign_of
-from hlow.ir import build
+from hlow.ir import Node, Op, Shape, build
 from hlow.ir.build import convert, reinterpret, select
 from hlow.ir.dtypes import F16, F32, PRED, U8, U16, DType
-from hlow.ir.graph import Node
-from hlow.ir.ops import Op
-from hlow.ir.shapes import Shape
 from hlow.ir.slices import take
 
 

@@ -11,9 +11,8 @@ from hlow.decompositions.complex_arithmetic import Pair
 from hlow.decompositions.complex_functions import arcsine_parts
 from hlow.decompositions.floats import check_float, is_finite, is_inf, widened
 from hlow.decompositions.linalg import conjugate
+from hlow.ir import Node, Op, make
 from hlow.ir.build import convert, select
-from hlow.ir.graph import Node, make
-from hlow.ir.ops import Op
 
 
 def _parts(z: Node) -> Pair:

@@ -7,9 +7,8 @@ import math
 from hlow.decompositions import floats
 from hlow.decompositions.floats import cases, hypot, is_inf, is_nan, with_sign_of
 from hlow.decompositions.planar import Planar
+from hlow.ir import Node, Op
 from hlow.ir.build import convert, select
-from hlow.ir.graph import Node
-from hlow.ir.ops import Op
 
 
 class Pair(Planar[Node]):

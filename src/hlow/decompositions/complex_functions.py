@@ -19,10 +19,9 @@ from hlow.decompositions.floats import (
     two_sum,
     with_sign_of,
 )
+from hlow.ir import Node, Op
 from hlow.ir.build import convert, reinterpret, select
 from hlow.ir.dtypes import F64
-from hlow.ir.graph import Node
-from hlow.ir.ops import Op
 
 
 def _times(x: Node, y: Node) -> Node:

@@ -7,9 +7,8 @@ from collections.abc import Callable
 
 from hlow.decompositions import coefficients
 from hlow.decompositions.floats import Piecewise, cases, exp, expm1, log1p, rounded, sqrt, widened, with_sign_of
+from hlow.ir import Node, Op
 from hlow.ir.build import select
-from hlow.ir.graph import Node
-from hlow.ir.ops import Op
 
 LN2 = math.log(2)
 _SHORT_LN2 = 355 / 512  # so few bits that subtracting it from an exponent is exact

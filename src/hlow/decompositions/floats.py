@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlow.errors import ShapeError
+from hlow.ir import Node, Op
 from hlow.ir.build import convert, reinterpret, select
 from hlow.ir.dtypes import DType
-from hlow.ir.graph import Node
-from hlow.ir.ops import Op
 
 
 def _unary(op: Op) -> Callable[[Node], Node]:

@@ -11,12 +11,9 @@ from collections.abc import Sequence
 from hlow.decompositions.casts import bitcast, from_bits
 from hlow.decompositions.floats import cos, log1p, sqrt
 from hlow.errors import UnsupportedError
-from hlow.ir import build
+from hlow.ir import Dims, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.build import convert, select
 from hlow.ir.dtypes import PRED, U32, U64, DType
-from hlow.ir.graph import Node, make
-from hlow.ir.ops import Op
-from hlow.ir.shapes import Dims, Shape, TupleShape
 
 _THREEFRY_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _THREEFRY_PARITY = 0x1BD11BDA

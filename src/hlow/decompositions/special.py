@@ -22,10 +22,9 @@ from hlow.decompositions.floats import (
     widened,
     with_sign_of,
 )
+from hlow.ir import Node, Op
 from hlow.ir.build import select
 from hlow.ir.dtypes import F32, F64
-from hlow.ir.graph import Node
-from hlow.ir.ops import Op
 
 # How many terms of zeta are summed, and how many Euler-Maclaurin corrections stand in for the rest.
 _ZETA_TERMS = {F32: (5, 6), F64: (9, 12)}

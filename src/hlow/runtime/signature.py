@@ -114,10 +114,10 @@ def as_numpy(value: Any, what: str) -> Array:
         raise ArgumentError(f"{what} is a masked array, and its mask would be ignored; pass its `filled()` instead")
     failure = None
     # `__array__` comes first because DLPack, as NumPy reads it, lacks the narrow floats.
-    for protocol, convert in ("__array__", np.asarray), ("__array_interface__", np.asarray), ("__dlpack__", _imported):
+    for protocol in "__array__", "__array_interface__", "__dlpack__":
         if hasattr(value, protocol):
             try:
-                return convert(value)
+                return np.from_dlpack(value) if protocol == "__dlpack__" else np.asarray(value)
             except Exception as error:
                 failure = failure or error
     if failure:
@@ -125,10 +125,6 @@ def as_numpy(value: Any, what: str) -> Array:
     if type(value) in _NUMBER_KINDS:
         return np.asarray(value)
     raise ArgumentError(f"{what} must be an array, not {type(value).__name__}")
-
-
-def _imported(value: Any) -> Array:
-    return np.from_dlpack(value)
 
 
 def _spelled(dtype: np.dtype[Any], sizes: Iterable[object]) -> str:

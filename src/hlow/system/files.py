@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hlow.errors import ArgumentError
 
-Input = str | os.PathLike[str] | int  # a path, or the descriptor of an open file
+InputFile = str | os.PathLike[str] | int  # a path, or the descriptor of an open file
 STANDARD_OUTPUT = 1
 
 
@@ -28,7 +28,7 @@ class Outputs:
         self,
         named: Iterable[Path] = (),
         derived: Mapping[Path, Callable[[bytes], bool]] = {},
-        inputs: Iterable[Input] = (),
+        inputs: Iterable[InputFile] = (),
     ) -> None:
         self.paths = [*named, *derived]
         self._derived, self._inputs = derived, list(inputs)
@@ -63,13 +63,13 @@ class Outputs:
             raise ArgumentError(f"cannot write {path}: hlow did not write the file there, or it has changed; {remedy}")
 
 
-def _role(file: Input) -> str:
+def _role(file: InputFile) -> str:
     if isinstance(file, int):
         return "standard output" if file == STANDARD_OUTPUT else "standard input"
     return f"the input {file}"
 
 
-def _identity(file: Input) -> object:
+def _identity(file: InputFile) -> object:
     """The same for every name of one file, whether or not it exists; None for a pipe or a device."""
     place = file if isinstance(file, int) else os.path.realpath(file)
     try:

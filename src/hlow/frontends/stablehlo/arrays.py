@@ -109,14 +109,9 @@ def _dynamic_pad(site: Site) -> Node:
     return site.translate(Op.PAD, x, value, padding=[Padding(*each) for each in zip(*lists)])
 
 
-def _gather(site: Site) -> Node:
-    return site.translate(Op.GATHER, *site.operands, index_vector_dim=site.get("index_vector_dim", int, 0))
-
-
 def _dynamic_gather(site: Site) -> Node:
     x, indices, sizes = site.arrays(3)
-    vector_axis, slice_sizes = site.get("index_vector_dim", int, 0), site.known(sizes, "the slice sizes")
-    return site.translate(Op.GATHER, x, indices, index_vector_dim=vector_axis, slice_sizes=slice_sizes)
+    return site.translate(Op.GATHER, x, indices, slice_sizes=site.known(sizes, "the slice sizes"))
 
 
 def _torch_index_select(site: Site) -> Node:
@@ -220,7 +215,6 @@ HANDLERS: dict[str, Handler] = {
     "stablehlo.real_dynamic_slice": _real_dynamic_slice,
     "stablehlo.pad": _pad,
     "stablehlo.dynamic_pad": _dynamic_pad,
-    "stablehlo.gather": _gather,
     "stablehlo.dynamic_gather": _dynamic_gather,
     "stablehlo.torch_index_select": _torch_index_select,
     "stablehlo.convolution": _static_conv,

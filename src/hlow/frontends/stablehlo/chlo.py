@@ -70,10 +70,6 @@ def _constant_like(site: Site) -> Node:
     return build.full(x.shape, value)
 
 
-def _top_k(site: Site) -> Node:
-    return site.translate(Op.TOPK, *site.operands)
-
-
 def _composite(site: Site) -> Node | Sequence[Node]:
     name = site.unnamed(0, "name", str)
     if name in _ELEMENTWISE or (name == "chlo.top_k" and "k" in site.attrs):
@@ -89,6 +85,6 @@ HANDLERS: dict[str, Handler] = {
     **{f"chlo.broadcast_{name}": partial(_applying, name, _broadcast_together) for name in _BROADCASTING.split()},
     "chlo.broadcast_compare": _broadcast_compare,
     "chlo.constant_like": _constant_like,
-    "chlo.top_k": _top_k,
+    "chlo.top_k": lambda site: site.translate(Op.TOPK, *site.operands),
     "stablehlo.composite": _composite,
 }

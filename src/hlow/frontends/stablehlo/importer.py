@@ -267,6 +267,8 @@ class Site(OpAdaptor):
     def _read(self, name: str, kind: Kind, default: Any) -> Any:
         if kind is Kind.INTS:
             return self.ints(name, ())  # MLIR leaves an empty list out
+        if name == "index_vector_dim":
+            return self.get(name, int, 0)  # and this, when it is 0
         if kind is Kind.GROUPS:
             return self._groups(name)
         if kind is Kind.FLOAT:

@@ -113,9 +113,7 @@ def _scatter(site: Site) -> Node:
     count = len(operands) // 2
     arrays, updates = _promoted(operands[:count], combine), _promoted(operands[count + 1 :], combine)
     operands = [*arrays, *operands[count : count + 1], *updates]
-    return site.translate(
-        Op.SCATTER, *operands, to_apply=combine, index_vector_dim=site.get("index_vector_dim", int, 0)
-    )
+    return site.translate(Op.SCATTER, *operands, to_apply=combine)
 
 
 def _sort(site: Site) -> Node:

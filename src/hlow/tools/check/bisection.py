@@ -55,9 +55,8 @@ class Bisection:
         if not self.differs(computation, arguments):
             return None
         nodes = computation.nodes
-        last = bisect_left(
-            range(len(nodes) - 1), True, key=lambda i: bool(self.differs(_prefix(computation, i), arguments))
-        )
+        candidates = range(len(nodes) - 1)
+        last = bisect_left(candidates, True, key=lambda i: bool(self.differs(_prefix(computation, i), arguments)))
         node = nodes[last]
         operands = self._interpreted(_returning(computation, last, node.operands))(arguments)
         for place, callee, values in self._calls(node, operands):
