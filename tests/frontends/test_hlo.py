@@ -141,7 +141,7 @@ ENTRY e {
   ROOT y = f32[2,<=3]{1,0} copy(x), metadata={op_name="say \\"stack_frame_id=9\\"" stack_frame_id=1}
 }""")
     root = module.entry.root
-    assert root.op is Op.COPY and root.origin[2:] == ('say "stack_frame_id=9"', "bé.py", 12)
+    assert root.op is Op.COPY and root.origin[2:5] == ('say "stack_frame_id=9"', "bé.py", 12)
     assert (str(root.operands[0].type), str(root.type)) == ("f32[2,<=3]{0,1}", "f32[2,<=3]")
     assert (module.aliases, module.input_names) == ((Alias((), 0, ()),), ("w",))
 

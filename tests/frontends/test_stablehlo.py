@@ -421,7 +421,7 @@ def test_names_aliases_and_locations():
     """)
     assert (module.name, module.input_names, module.output_names) == ("jit_f", ("params['w']", ""), ("result[0]", ""))
     assert module.aliases == (Alias((1,), 0, ()),)
-    assert module.entry.results[0].origin[2:] == ("jit(f)/sin", "café.py", 7)
+    assert module.entry.results[0].origin[2:5] == ("jit(f)/sin", "café.py", 7)
 
 
 def test_custom_call():
