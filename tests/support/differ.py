@@ -105,7 +105,7 @@ def failure_of(program, device, options, timed=False):
     run, lines = compiled(module, device, donate=donated, **options)
     seconds, size, given = (
         time.process_time() - start,
-        size_of(driver.prepare(module, Options(**options))[0]),
+        size_of(compilation_of(module, **options).normal_form),
         [x.copy() for x in arguments],
     )
 
