@@ -60,6 +60,17 @@ def _are_whole(arrays):
     return all(np.array_equal(x, np.round(x), equal_nan=True) for x in map(_wide, arrays))
 
 
+def _terms_of(node):
+    """How many terms one element of a sum has; for a scatter, on average."""
+    if node.op in _PRODUCTS:
+        return Product.of(node).depth
+    if node.op in maps.REDUCTIONS:
+        return math.prod(maps.reduced_sizes(node))
+    if node.op is Op.CUMULATIVE:
+        return node.dims[node.attrs["dimensions"][0]]
+    return node.operands[-1].shape.size / node.shape.size
+
+
 def _as_tf32(x):
     parts = np.ascontiguousarray(_parts(x))
     if parts.dtype != np.float32:
@@ -159,8 +170,9 @@ class _Erring(evaluator._Evaluator):
         is_wild = ~(size < float(info.max) / 2)
         if node.dtype.is_complex:
             is_wild |= ~np.isfinite(result)
-        error = _ULPS * float(inner.eps) * size + float(info.eps) * abs(_wide(result))
-        error += self.underflow(info) * (Product.of(node).depth if node.op in _PRODUCTS else 1)
+        roundings = _ULPS + math.sqrt(_terms_of(node))  # they add up as a random walk does
+        error = roundings * float(inner.eps) * size + float(info.eps) * abs(_wide(result))
+        error += self.underflow(info) * (_terms_of(node) if node.op in _PRODUCTS else 1)
         if node.op is Op.SCATTER:  # it rounds after each update, in any order
             error += float(info.eps) * size
         is_exact = _are_whole(terms) & (size <= 1 / float(info.eps))
