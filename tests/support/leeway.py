@@ -147,7 +147,11 @@ class _Erring(evaluator._Evaluator):
             # It may join a sum unrounded; so may a quotient by a power of two, which is a product.
             rounds = is_ordinary & ~(_are_whole(operands) & (size < 1 / eps))
             rounds &= op is Op.MULTIPLY or (size < info.tiny) | np.isinf(size)
-            return self.moved(result, (eps * size + self.underflow(info)) * rounds, rounds & np.isinf(size))
+            overflows = rounds & np.isinf(size)
+            if self.number % 2:  # unrounded, it stays finite
+                result, overflows = np.where(overflows, np.copysign(info.max, result), result), False
+                rounds &= np.isfinite(size)
+            return self.moved(result, (eps * size + self.underflow(info)) * rounds, overflows)
         return result
 
     def underflow(self, info):
@@ -188,7 +192,7 @@ class _Erring(evaluator._Evaluator):
             step = np.exp2(np.ceil(np.log2(error)))
             changed = np.where(self.rng.random(parts.shape) < 0.8, np.round(_wide(parts) / step) * step, changed)
         changed = np.where(np.isfinite(_wide(parts)) & (error > 0), changed, _wide(parts))
-        if np.any(is_wild):
+        if np.any(is_wild) and self.number % 8 != 1:  # one run in eight has what fused products alone do
             wild = self.rng.choice([np.nan, np.inf, -np.inf, largest, -largest, 0, 1], parts.shape)
             changed = np.where(is_wild, wild, changed)
         return np.ascontiguousarray(changed.astype(dtype.numpy)).view(x.dtype).reshape(x.shape)
