@@ -18,7 +18,8 @@ from hlow.passes.dots.products import Product
 from hlow.passes.reducers import monoid_ops
 from hlow.passes.trap_nans import trap_nans
 
-_MOST_RUNS = 40
+_MOST_RUNS = 100
+_EXTREME_RUNS = 20  # later ones err by any amount, since an index that is made from a float can jump to anywhere
 _MARGIN = 3  # times the most that an element moved, since no sample has every error at its worst
 _ULPS = 4  # of a function: a device's 3, and the interpreter's own rounding
 _PRODUCTS = {Op.DOT, Op.CONVOLUTION}
@@ -187,6 +188,8 @@ class _Erring(evaluator._Evaluator):
         dtype = DType.of(x.dtype).real
         parts, largest = _parts(x), float(dtype.finfo.max)
         error, is_wild = (np.asarray(y)[..., None] if x.dtype.kind == "c" else y for y in (error, is_wild))
+        if self.number >= _EXTREME_RUNS:
+            error = error * self.rng.random(parts.shape)
         changed = _wide(parts) + np.where(self.coins(parts.shape), error, -error)
         if self.number % 4 == 3:  # towards a round number, which a test of equality may be looking for
             step = np.exp2(np.ceil(np.log2(error)))
