@@ -19,7 +19,8 @@ from hlow.ir.trees import flatten
 from hlow.passes.trap_nans import trap_nans
 from hlow.runtime.host import Host
 
-_MOST_RUNS = 40
+_MOST_RUNS = 100
+_EXTREME_RUNS = 20  # later ones err by any amount, since an index that is made from a float can jump to anywhere
 _MARGIN = 3  # times the most that an element moved, since no sample has every error at its worst
 _ULPS = 4  # of a function: a device's 3, and the interpreter's own rounding
 _PRODUCTS = {Op.DOT, Op.CONVOLUTION}
@@ -59,6 +60,17 @@ def _distance(x, y):
 
 def _are_whole(arrays):
     return all(np.array_equal(x, np.round(x), equal_nan=True) for x in map(_wide, arrays))
+
+
+def _terms_of(node):
+    """How many terms one element of a sum has; for a scatter, on average."""
+    if node.op in _PRODUCTS:
+        return MatMul.of(node).depth
+    if node.op in maps.REDUCTIONS:
+        return math.prod(maps.reduced_sizes(node))
+    if node.op is Op.CUMULATIVE:
+        return node.dims[node.attrs["dimensions"][0]]
+    return node.operands[-1].shape.size / node.shape.size
 
 
 def _as_tf32(x):
@@ -137,7 +149,11 @@ class _Erring(evaluator._Evaluator):
             # It may join a sum unrounded; so may a quotient by a power of two, which is a product.
             rounds = is_ordinary & ~(_are_whole(operands) & (size < 1 / eps))
             rounds &= op is Op.MULTIPLY or (size < info.tiny) | np.isinf(size)
-            return self.moved(result, (eps * size + self.underflow(info)) * rounds, rounds & np.isinf(size))
+            overflows = rounds & np.isinf(size)
+            if self.number % 2:  # unrounded, it stays finite
+                result, overflows = np.where(overflows, np.copysign(info.max, result), result), False
+                rounds &= np.isfinite(size)
+            return self.moved(result, (eps * size + self.underflow(info)) * rounds, overflows)
         return result
 
     def underflow(self, info):
@@ -160,8 +176,9 @@ class _Erring(evaluator._Evaluator):
         is_wild = ~(size < float(info.max) / 2)
         if node.dtype.is_complex:
             is_wild |= ~np.isfinite(result)
-        error = _ULPS * float(inner.eps) * size + float(info.eps) * abs(_wide(result))
-        error += self.underflow(info) * (MatMul.of(node).depth if node.op in _PRODUCTS else 1)
+        roundings = _ULPS + math.sqrt(_terms_of(node))  # they add up as a random walk does
+        error = roundings * float(inner.eps) * size + float(info.eps) * abs(_wide(result))
+        error += self.underflow(info) * (_terms_of(node) if node.op in _PRODUCTS else 1)
         if node.op is Op.SCATTER:  # it rounds after each update, in any order
             error += float(info.eps) * size
         is_exact = _are_whole(terms) & (size <= 1 / float(info.eps))
@@ -172,12 +189,14 @@ class _Erring(evaluator._Evaluator):
         dtype = DType.of(x.dtype).real
         parts, largest = _parts(x), float(dtype.finfo.max)
         error, is_wild = (np.asarray(y)[..., None] if x.dtype.kind == "c" else y for y in (error, is_wild))
+        if self.number >= _EXTREME_RUNS:
+            error = error * self.rng.random(parts.shape)
         changed = _wide(parts) + np.where(self.coins(parts.shape), error, -error)
         if self.number % 4 == 3:  # towards a round number, which a test of equality may be looking for
             step = np.exp2(np.ceil(np.log2(error)))
             changed = np.where(self.rng.random(parts.shape) < 0.8, np.round(_wide(parts) / step) * step, changed)
         changed = np.where(np.isfinite(_wide(parts)) & (error > 0), changed, _wide(parts))
-        if np.any(is_wild):
+        if np.any(is_wild) and self.number % 8 != 1:  # one run in eight has what fused products alone do
             wild = self.rng.choice([np.nan, np.inf, -np.inf, largest, -largest, 0, 1], parts.shape)
             changed = np.where(is_wild, wild, changed)
         return np.ascontiguousarray(changed.astype(dtype.numpy)).view(x.dtype).reshape(x.shape)
