@@ -15,6 +15,7 @@ from jax.experimental import checkify  # noqa: E402
 TINY = np.float32([2e-38, 2e-38])
 HALF = (TINY / 2).tolist()
 X = np.float32([1, 2])
+WIDE = [[2**40 + 1, -3], [1 + 2**-40, 1e300], [1e300j, 1], np.uint64([2**63 + 1, 2])]
 
 
 def halve(x):
@@ -95,7 +96,7 @@ def test_two_of_hlows_devices_do_not_share_a_computation():
         hlow.jit(halve, device="interpreter")(X) + on_hlow(X)
 
 
-@pytest.mark.parametrize("values", [[2**40 + 1, -3], [1 + 2**-40, 1e300], [1e300j, 1], np.uint64([2**63 + 1, 2])])
+@pytest.mark.parametrize("values", WIDE)
 @pytest.mark.parametrize("use", ["call", "vmap", "jax.jit", "ahead of time"])
 def test_64_bits_stay_whole_when_x64_is_off(use, values):
     with jax.enable_x64():
@@ -104,6 +105,19 @@ def test_64_bits_stay_whole_when_x64_is_off(use, values):
     for y in x, x, on_cpu(x), on_cpu(x):
         result = USES[use](f, y)
         assert result.dtype == x.dtype and result.tolist() == [list(values)[::-1]]
+
+
+@pytest.mark.parametrize("values", WIDE)
+@pytest.mark.parametrize("may_alias", [None, False])
+def test_64_bits_stay_whole_through_device_put(may_alias, values):
+    with jax.enable_x64():
+        x = jnp.array(values)
+    cpu, ours = jax.devices("cpu")[0], jax.devices("hlow")[0]
+    interpreter = hlow.jit(abs, device="interpreter")(1).device
+    for place in ours, cpu, sharding_on("hlow"), interpreter, ours, sharding_on("cpu"):
+        x = jax.device_put(x, place, may_alias=may_alias)
+        assert x.tolist() == list(values)
+    assert on_hlow(np.int64([3])).dtype == np.int32
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int4", "bfloat16", "float4_e2m1fn", "complex64"])

@@ -12,7 +12,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jax._src import compiler, source_info_util, xla_bridge
+import jax
+from jax._src import compiler, dtypes, source_info_util, xla_bridge
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.lax import linalg
@@ -97,8 +98,18 @@ def prepare_jax() -> None:
     xla_bridge._nonexperimental_plugins.add(NAME)
     wrap(mlir, "lower_jaxpr_to_module", _lower_module)
     wrap(compiler, "backend_compile_and_load", _compile_and_load)
+    wrap(xla_client, "batched_device_put", _device_put)
     wrap(_export, "default_export_platform", lambda original: "cpu" if original() == NAME else original())
     source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)))  # ops name the user's lines
+
+
+def _device_put(original: Any, aval: Any, sharding: Any, shards: Any, devices: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keep a 64-bit array whole on its way to or from hlow. Between clients jaxlib would cut it, when x64 is off."""
+    if dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True) != aval.dtype:
+        sources = [device for shard in shards if isinstance(shard, jax.Array) for device in shard.devices()]
+        if any(device_of(device.platform) for device in (*sources, *devices)):
+            kwargs["enable_x64"] = True
+    return original(aval, sharding, shards, devices, *args, **kwargs)
 
 
 def _lower_module(original: Any, *args: Any, **kwargs: Any) -> Any:
