@@ -226,6 +226,21 @@ def test_only_a_donated_array_is_deleted_wherever_it_was(put):
         f(x, y)
 
 
+@pytest.mark.parametrize("view", [np.asarray, jax.device_get])
+@pytest.mark.parametrize("put", [jnp.array, on_cpu, on_hlow])
+def test_a_donated_array_that_numpy_is_viewing_stays_valid(put, view):
+    x = put(X) + 0
+    viewed = view(x)
+    assert hlow.jit(jnp.negative, donate_argnums=0)(x).tolist() == [-1, -2]
+    assert x.tolist() == viewed.tolist() == [1, 2]
+
+
+def test_a_donated_infinity_is_no_result_for_debug_infs():
+    x = jnp.array([-np.inf, 1])
+    with jax.debug_infs():
+        assert hlow.jit(jax.nn.relu, donate_argnums=0)(x).tolist() == [0, 1] and x.is_deleted()
+
+
 def test_clearing_its_cache_traces_it_again():
     traces = []
     f = hlow.jit(lambda x: traces.append(1) or x)

@@ -17,6 +17,8 @@ from jaxlib import _jax, xla_client
 from hlow.jax.internals import placing
 from hlow.jax.internals.backends import jax_device
 
+_take_donation = jax.jit(lambda x: x, donate_argnums=0)
+
 
 def jit(function: Callable[..., Any], device: str, arguments: dict[str, Any]) -> Any:
     placing.install()
@@ -63,8 +65,8 @@ class _Calls:
         args, kwargs, donations = brought
         results = self._marked(*args, **kwargs)
         for array, copy in donations:
-            if copy.is_deleted():
-                array.delete()
+            if copy.is_deleted() and not array.is_deleted():
+                _donate(array)
         return results, None, False
 
     def without_jit(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,6 +100,12 @@ class _Calls:
                 holder: Any = numbered if type(key) is int else named
                 holder[key] = leaves[0] if tree is None else tree.unflatten(leaves)
         return (numbered, named, donations) if has_moved else None
+
+
+def _donate(array: Any) -> None:
+    """Delete an array unless NumPy is viewing it. Only its own client knows that, and tells by taking a donation."""
+    with jax.default_device(_devices_of(array)[0]), jax.debug_infs(False):
+        _take_donation(array)
 
 
 def _devices_of(x: Any) -> Any:
