@@ -250,6 +250,18 @@ def test_clearing_its_cache_traces_it_again():
     assert len(traces) == 2
 
 
+def test_a_cache_can_be_cleared_through_a_function_that_nothing_keeps():
+    traces = []
+
+    def f(x):
+        return traces.append(1) or x
+
+    for _ in range(2):
+        hlow.jit(f)(X)
+        hlow.jit(f).clear_cache()
+    assert len(traces) == 2
+
+
 def test_an_escaped_tracer_gets_jaxs_error():
     escaped = []
     hlow.jit(escaped.append)(X)

@@ -36,12 +36,13 @@ def jit(function: Callable[..., Any], device: str, arguments: dict[str, Any]) ->
         tree_util.dispatch_registry,
         pxla.cc_shard_arg,
     )
-    vars(jitted).update(vars(marked), clear_cache=functools.partial(_clear_caches, weakref.proxy(jitted), marked))
+    vars(jitted).update(vars(marked), clear_cache=functools.partial(_clear_caches, weakref.ref(jitted), marked))
     return jitted
 
 
-def _clear_caches(jitted: Any, marked: Any) -> None:
-    jitted._clear_cache()
+def _clear_caches(reference: Any, marked: Any) -> None:
+    if (jitted := reference()) is not None:
+        jitted._clear_cache()
     marked.clear_cache()
 
 
