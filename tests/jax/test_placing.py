@@ -203,6 +203,17 @@ def test_a_ref_is_updated_by_either_back_end(device, put):
     assert ref[...].tolist() == [10, 16]
 
 
+@anywhere
+def test_a_ref_is_updated_on_hlow_when_jit_is_disabled(put):
+    def step(ref):
+        ref[...] = halve(ref[...])
+
+    ref = jax.new_ref(put(TINY))
+    with jax.disable_jit():
+        hlow.jit(step)(ref)
+    assert ref[...].tolist() == HALF
+
+
 def test_a_ref_is_updated_on_hlow_and_in_place():
     def step(ref):
         ref[...] = halve(ref[...])

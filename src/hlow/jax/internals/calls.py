@@ -73,7 +73,11 @@ class _Calls:
     def without_jit(self, /, *args: Any, **kwargs: Any) -> Any:
         """Under `jax.disable_jit`, each op runs on hlow."""
         args, kwargs, _ = self._brought_over(args, kwargs, _copy) or (args, kwargs, None)
-        with jax.default_device(_place_of(self._device)[0]):
+        device, sharding = _place_of(self._device)
+        for leaf in jax.tree.leaves((args, kwargs)):
+            if type(leaf) is core.Ref:
+                placing.move_ref(leaf, sharding)
+        with jax.default_device(device):
             return self._marked._fun(*args, **kwargs)
 
     def _brought_over(self, args: Any, kwargs: Any, bring: Any) -> tuple[Any, Any, list[tuple[Any, Any]]] | None:

@@ -197,9 +197,13 @@ def _check_arguments(original: Any, arrays: Sequence[Any], shardings: Sequence[A
 
 
 def _move_refs(original: Any, refs: Sequence[Any], shardings: Sequence[Any], *rest: Any) -> Any:
-    """A `Ref` is updated in place, so it goes to the device that updates it, and stays."""
     for ref, sharding in zip(refs, shardings):
-        places = devices_of(ref.sharding), devices_of(sharding)
-        if places[0] != places[1] and any(device_of(device.platform) for each in places for device in each):
-            ref._refs._buf = jax.device_put(ref._refs._buf, sharding)
+        move_ref(ref, sharding)
     return original(refs, shardings, *rest)
+
+
+def move_ref(ref: Any, sharding: Any) -> None:
+    """A `Ref` is updated in place, so it goes to the device that updates it, and stays."""
+    source, target = devices_of(ref.sharding), devices_of(sharding)
+    if source != target and any(device_of(device.platform) for device in (*source, *target)):
+        ref._refs._buf = jax.device_put(ref._refs._buf, sharding)
