@@ -33,6 +33,21 @@ def test_another_release_is_left_alone_until_it_asks(platforms):
     assert run_script(script, JAX_PLATFORMS=platforms).splitlines() == [first, "True", "True"]
 
 
+def test_a_release_that_finds_plug_ins_before_it_has_defined_its_functions_is_refused_by_name():
+    script = """
+        import jax
+        from jax._src import xla_bridge
+
+        jax.__version__ = "0.4.13"
+        del xla_bridge.canonicalize_platform
+        try:
+            xla_bridge.backends()
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "this is JAX 0.4.13" in run_script(script, JAX_PLATFORMS="hlow")
+
+
 def test_a_rule_registered_for_hlow_comes_first():
     script = """
         import jax, hlow

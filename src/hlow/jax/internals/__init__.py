@@ -21,12 +21,14 @@ OLDEST, NEWEST = (0, 10), (0, 12)
 
 def initialize() -> None:
     """What JAX calls as it starts. Unless hlow is asked for, all that this does is to note its name."""
-    with suppress(ImportError, AttributeError, TypeError):  # a release that lacks these is one that hlow refuses
-        from jax import config
-        from jax._src import xla_bridge
+    from jax import config
+    from jax._src import xla_bridge
 
+    # A release that lacks any of these is one that hlow refuses, by whichever of them it has.
+    with suppress(AttributeError):
         # The first call for a back end is already under way, and this is the next function that it looks up.
         wrap(xla_bridge, "canonicalize_platform", _start_on_request)
+    with suppress(AttributeError, TypeError):
         settings: Any = config
         if NAME in (settings.jax_platforms or "").split(",") or settings.read("jax_platform_name") == NAME:
             xla_bridge.register_backend_factory(NAME, _start_default, priority=-1, fail_quietly=False)
