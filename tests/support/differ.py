@@ -103,11 +103,9 @@ def failure_of(program, device, options, timed=False):
     donated = [i for i, x in enumerate(arguments) if x.size % 3 == 1]  # by a rule that shrinking leaves alone
     start = time.process_time()
     run, lines = compiled(module, device, donate=donated, **options)
-    seconds, size, given = (
-        time.process_time() - start,
-        size_of(compilation_of(module, **options).normal_form),
-        [x.copy() for x in arguments],
-    )
+    seconds = time.process_time() - start
+    size = size_of(compilation_of(module, **options).normal_form)
+    given = [x.copy() for x in arguments]
 
     got = leeway.results_or_trap(run, *given)
     if any(x.tobytes() != arguments[i].tobytes() for i, x in enumerate(given) if i not in donated):
