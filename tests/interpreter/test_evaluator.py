@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.observing import observed
 
 from hlow.errors import UnsupportedError
 from hlow.interpreter import evaluate, evaluate_node
@@ -120,10 +121,9 @@ def test_collectives_run_as_the_only_replica():
         value(make(Op.ALL_REDUCE, x, replica_groups=((0, 1),), to_apply=add))
 
 
-def test_an_observer_sees_each_iteration_but_no_reducer():
+def test_a_wrapper_sees_each_iteration():
     def main(x):
         return build.loop([x], lambda y: build.reduce(Op.ADD, y, [0]) < 8, lambda y: [y + y])
 
-    seen = []
-    evaluate(build.trace("main", [Shape(S32, [2])], main), [np.int32([1, 1])], observer=lambda *pair: seen.append(pair))
+    seen = observed(build.trace("main", [Shape(S32, [2])], main), [np.int32([1, 1])])
     assert [found.tolist() for node, found in seen if node.op is Op.ADD] == [[2, 2], [4, 4]]

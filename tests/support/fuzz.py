@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from support.observing import observed
 from support.random_programs import Program, random_program
 from support.workers import Isolated, outcome
 
@@ -97,8 +98,7 @@ def _cut(program, results, inputs):
 def _smaller(program):
     """Programs with an earlier or fewer results, or with some value made an argument."""
     entry = program.module.entry
-    inputs, values = dict(zip(entry.parameters, program.arguments)), {}
-    evaluate(entry, program.arguments, observer=values.__setitem__)
+    inputs, values = dict(zip(entry.parameters, program.arguments)), dict(observed(entry, program.arguments))
     arrays = [node for node in entry.nodes if isinstance(node.type, Shape) and node.op is not Op.PARAMETER]
     for node in arrays:
         if node.operands and entry.results != (node,):

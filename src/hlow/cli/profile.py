@@ -13,6 +13,7 @@ from hlow.cli.inputs import gather_inputs
 from hlow.cli.parameters import Html, Inputs, Json, ProgramFile, Seed, files_in_use, parsed, save_texts
 from hlow.errors import ArgumentError
 from hlow.system.files import Outputs
+from hlow.tools.inspection.formatting import duration
 
 EXAMPLES = """Examples:
 
@@ -33,8 +34,6 @@ def profile(
     html: Html = None,
 ) -> None:
     """Time each kernel of a program on the CPU."""
-    from hlow.tools.inspection.formatting import duration
-
     if against not in ("", "xla"):
         raise ArgumentError(f"--against takes only xla, not {against!r}")
     outputs = Outputs(filter(None, [html, trace]), inputs=files_in_use(file, inputs))

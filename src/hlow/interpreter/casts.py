@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +10,7 @@ from hlow.interpreter.values import Array
 from hlow.ir import DType, Shape
 
 _WIDE = {"p": np.int64, "s": np.int64, "u": np.uint64, "f": np.float64, "c": np.complex128}
-
-
-@cache
-def _element_type(dtype: np.dtype[Any]) -> DType:
-    return DType.of(dtype)
+_element_type = cache(DType.of)
 
 
 def dtype_of(x: Array) -> DType:

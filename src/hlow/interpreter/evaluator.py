@@ -17,7 +17,6 @@ from hlow.ir.host_calls import HostServices, request_for
 from hlow.ir.trees import flatten, map_leaves, unflatten
 from hlow.system import cancellation
 
-Observer = Callable[[Node, Value], None]
 Function = Callable[..., Value]
 Wrapper = Callable[[Node, Function], Function]
 
@@ -34,11 +33,11 @@ _FUNCTIONS: dict[Op, Function] = {
     Op.PARTITION_ID: lambda: np.zeros((), np.uint32),
     Op.GET_DIMENSION_SIZE: lambda x, dimensions: np.array(x.shape[dimensions[0]], np.int32),
     Op.MAP: lambda *arrays, dimensions, to_apply: to_apply(*arrays)[0],
-    Op.TRANSPOSE: movement.transpose,
-    Op.REVERSE: movement.reverse,
+    Op.TRANSPOSE: lambda x, dimensions: x.transpose(dimensions),
+    Op.REVERSE: lambda x, dimensions: np.asarray(np.flip(x, dimensions)),
     Op.SLICE: movement.sliced,
     Op.PAD: movement.pad,
-    Op.CONCATENATE: movement.concatenate,
+    Op.CONCATENATE: lambda *parts, dimensions: np.concatenate(parts, dimensions[0]),
     Op.DYNAMIC_SLICE: movement.dynamic_slice,
     Op.DYNAMIC_UPDATE_SLICE: movement.dynamic_update_slice,
     Op.SCATTER: reductions.scatter,
@@ -57,7 +56,7 @@ _FUNCTIONS: dict[Op, Function] = {
 _SHAPED_FUNCTIONS: dict[Op, Function] = {
     Op.IOTA: movement.iota,
     Op.BROADCAST: movement.broadcast,
-    Op.RESHAPE: movement.reshape,
+    Op.RESHAPE: lambda x, result, inferred_dimension: x.reshape(result.dims),
     Op.GATHER: movement.gather,
     Op.DOT: dots.dot,
     Op.RAGGED_DOT: dots.ragged_dot,
@@ -77,24 +76,16 @@ _DECOMPOSITIONS: dict[Op, Callable[[Node], Node | None]] = {
 }
 
 
-def evaluate(
-    computation: Computation,
-    arguments: Sequence[Value],
-    host: HostServices | None = None,
-    observer: Observer | None = None,
-) -> Value:
-    """The result of a computation. It may share memory with the arguments and the constants, and be read-only.
-
-    `observer` sees each instruction's value as it is made, in calls, loops and branches too, but not in reducers.
-    """
+def evaluate(computation: Computation, arguments: Sequence[Value], host: HostServices | None = None) -> Value:
+    """The result of a computation. It may share memory with the arguments and the constants, and be read-only."""
     with np.errstate(all="ignore"):
-        return _Evaluator(host, observer).run(computation, *map_leaves(np.asarray, tuple(arguments)))
+        return _Evaluator(host).run(computation, *map_leaves(np.asarray, tuple(arguments)))
 
 
 def evaluate_node(node: Node, operands: Sequence[Value], host: HostServices | None = None) -> Value:
     """The result of one instruction."""
     with np.errstate(all="ignore"):
-        return _Evaluator(host, None).function_of(node)(*map_leaves(np.asarray, tuple(operands)))
+        return _Evaluator(host).function_of(node)(*map_leaves(np.asarray, tuple(operands)))
 
 
 def prepare(entry: Computation, host: HostServices, wrapper: Wrapper | None = None) -> Function:
@@ -102,7 +93,7 @@ def prepare(entry: Computation, host: HostServices, wrapper: Wrapper | None = No
 
     `wrapper` may put another function in the place of each instruction's.
     """
-    evaluator = _Evaluator(host, None, wrapper)
+    evaluator = _Evaluator(host, wrapper)
     for computation in Module(entry.name, entry).computations():
         evaluator.schedule_of(computation)
     return np.errstate(all="ignore")(partial(evaluator.run, entry))
@@ -115,19 +106,15 @@ class _Instruction(NamedTuple):
 
 
 class _Evaluator:
-    def __init__(self, host: HostServices | None, observer: Observer | None, wrapper: Wrapper | None = None) -> None:
+    def __init__(self, host: HostServices | None, wrapper: Wrapper | None = None) -> None:
         self.host = host or HostServices()
         self.wrapper = wrapper
-        self.observer = observer
-        self.unobserved = _Evaluator(host, None) if observer else self
         self.schedules: dict[int, tuple[Computation, list[_Instruction]]] = {}  # held, so that no id is reused
 
     def run(self, computation: Computation, *arguments: Value) -> Value:
         values = dict(zip(computation.parameters, arguments, strict=True))
         for node, function, last_uses in self.schedule_of(computation):
             values[node] = function(*[values[x] for x in node.operands])
-            if self.observer:
-                self.observer(node, values[node])
             for operand in last_uses:
                 del values[operand]
         return values[computation.root]
@@ -151,7 +138,7 @@ class _Evaluator:
         if op.elementwise:
             return elementwise.function_of(node)
         if op in _FUNCTIONS:
-            callees = {name: _Lanewise(self.unobserved, attrs[name]) for name in op.callee_attrs}
+            callees = {name: _Lanewise(self, attrs[name]) for name in op.callee_attrs}
             return partial(_FUNCTIONS[op], **{**attrs, **callees})
         if op in _SHAPED_FUNCTIONS:
             return partial(_SHAPED_FUNCTIONS[op], result=node.type, **attrs)
@@ -181,7 +168,7 @@ class _Evaluator:
     def decomposed(self, node: Node) -> Function | None:
         parameters = [build.parameter(i, x.type) for i, x in enumerate(node.operands)]
         root = _DECOMPOSITIONS[node.op](node.with_operands(parameters))
-        return None if root is None else partial(self.unobserved.run, Computation(node.op.text, parameters, root))
+        return None if root is None else partial(self.run, Computation(node.op.text, parameters, root))
 
     def while_loop(self, state: Value, *, condition: Computation, body: Computation) -> Value:
         while self.run(condition, state):

@@ -31,18 +31,6 @@ def broadcast(x: Array, *, result: Shape, dimensions: Dims) -> Array:
     return np.broadcast_to(_in_axes(x, dimensions, result.rank) if dimensions else x, result.dims)
 
 
-def reshape(x: Array, *, result: Shape, inferred_dimension: int) -> Array:
-    return x.reshape(result.dims)
-
-
-def transpose(x: Array, *, dimensions: Dims) -> Array:
-    return x.transpose(dimensions)
-
-
-def reverse(x: Array, *, dimensions: Dims) -> Array:
-    return np.asarray(np.flip(x, dimensions))
-
-
 def _part(ranges: Sequence[Sequence[int]]) -> tuple[Any, ...]:
     return (*[slice(*each) for each in ranges], ...)  # the ellipsis keeps a rank-0 array an array
 
@@ -60,10 +48,6 @@ def pad(x: Array, value: Array, *, padding: Sequence[Padding]) -> Array:
         targets = [(at[k[0]], at[k[-1]] + 1, p.interior + 1) for at, k, p in zip(places, kept, padding)]
         out[_part(targets)] = x[_part([(k[0], k[-1] + 1) for k in kept])]
     return out
-
-
-def concatenate(*parts: Array, dimensions: Dims) -> Array:
-    return np.concatenate(parts, dimensions[0])
 
 
 def _clamped_window(dims: Dims, starts: Sequence[Array], sizes: Dims) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support.fences import Fenced
 from support.guarded import check_guarded, check_random_program, run_both_ways
+from support.observing import observed
 from support.pipeline import module_of, normalised, whole_numbers
 from support.wild import wild_numbers, with_wild_indices
 from support.workers import Isolated
@@ -75,8 +76,7 @@ def test_no_index_leaves_a_scatter_that_threads_share(dtype):
 
 def test_indices_are_made_wild():
     entry = with_wild_indices(normalised(INDEXING.replace("TYPE", "s32").replace("COUNT", "30")), random.Random(0))
-    values = {}
-    evaluate(entry, whole_numbers(entry.parameter_shapes), observer=values.__setitem__)
+    values = dict(observed(entry, whole_numbers(entry.parameter_shapes)))
     for node in (node for node in entry.nodes if node.op in (Op.GATHER, Op.SCATTER)):
         indices = node.operands[1]
         assert {indices.dtype.min, indices.dtype.max} <= set(values[indices].flat)

@@ -164,11 +164,6 @@ def _convolution(site: Site, x: Node, kernel: Node, padding: Sequence[Dims] | No
     )
 
 
-def _static_conv(site: Site) -> Node:
-    x, kernel = site.arrays(2)
-    return _convolution(site, x, kernel)
-
-
 def _dynamic_conv(site: Site) -> Node:
     x, kernel, amounts = site.arrays(3)
     flat = site.known(amounts, "the padding", 2 * (x.shape.rank - 2))
@@ -217,7 +212,7 @@ HANDLERS: dict[str, Handler] = {
     "stablehlo.dynamic_pad": _dynamic_pad,
     "stablehlo.dynamic_gather": _dynamic_gather,
     "stablehlo.torch_index_select": _torch_index_select,
-    "stablehlo.convolution": _static_conv,
+    "stablehlo.convolution": lambda site: _convolution(site, site.arrays(2)[0], site.operands[1]),
     "stablehlo.dynamic_conv": _dynamic_conv,
     "stablehlo.compare": _compare,
     "stablehlo.reduce_precision": _reduce_precision,
