@@ -273,7 +273,7 @@ def test_a_program_that_comes_straight_from_jaxlib_is_compiled():
     x = hlow.jit(jnp.negative)(X)
     code = jax.export.export(jax.jit(jnp.square))(X).mlir_module_serialized
     loaded = backends._platforms[x.device.platform]._load_bytecode(code)
-    assert hlow.compile(loaded.lowered.module)(X)[0].tolist() == (X * X).tolist() and loaded.table.settings
+    assert hlow.compile(loaded.lowered.module)(X)[0].tolist() == (X * X).tolist() and loaded.native.settings
 
 
 def test_symbolic_sizes_come_by_way_of_export():

@@ -117,7 +117,7 @@ def test_a_hundred_processes_in_a_row_exit_cleanly():
         import jax, numpy as np
         from hlow.jax.platforms import Platform
 
-        Platform("spare", "cpu")  # compiles the routines that platforms share
+        Platform("spare", "cpu")  # compiles the runtime functions that platforms share
         for _ in range(100):
             if os.fork() == 0:
                 step = jax.jit(lambda x: x + 1)

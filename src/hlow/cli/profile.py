@@ -44,7 +44,7 @@ def profile(
     report = program.profile(*arguments)
     data, text = report.data(), str(report)
     if against:
-        from hlow.jax.peer import seconds_on_xla
+        from hlow.jax.xla_baseline import seconds_on_xla
 
         data["xla_seconds"] = theirs = seconds_on_xla(module, arguments)
         text += f"\n\nXLA: {duration(theirs)} a call, which is {theirs / report.seconds:.2f} times hlow's"

@@ -1,4 +1,4 @@
-"""From the MLIR module that JAX lowers to, to one of hlow's."""
+"""Import the MLIR module that JAX lowers to, and make the stub that jaxlib gets in its place."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def naming_source_lines(mlir: Any) -> Iterator[None]:
         raise
 
 
-def stand_in(mlir: Any, mark: str) -> Any:
+def stub_module(mlir: Any, mark: str) -> Any:
     """A module with the same signature, whose body is one custom call named `mark`."""
     with mlir.context, ir.Location.unknown():
         stub, main = ir.Module.create(), _main_of(mlir)
@@ -76,16 +76,13 @@ def stand_in(mlir: Any, mark: str) -> Any:
                     op.operation.clone()
             function: Any = func.FuncOp("main", main.type)
         for source, copy in (mlir.operation, stub.operation), (main, function):
-            for name in _attribute_names(source):
-                copy.attributes[name] = source.attributes[name]
+            for i in range(len(source.attributes)):
+                named = source.attributes[i]
+                copy.attributes[named.name] = named.attr
         with ir.InsertionPoint(function.add_entry_block()):
             call = stablehlo.CustomCallOp(main.type.results, [], mark, has_side_effect=ir.BoolAttr.get(True))
             func.ReturnOp(call.results)
     return stub
-
-
-def _attribute_names(op: Any) -> list[str]:
-    return [op.attributes[i].name for i in range(len(op.attributes))]
 
 
 def _main_of(mlir: Any) -> Any:

@@ -13,10 +13,10 @@ from jax.errors import JaxRuntimeError
 from jax.extend.mlir import deserialize_portable_artifact
 from jax.interpreters.mlir import make_ir_context
 
-from hlow.jax.modules import Callback, Lowered, naming_source_lines, stand_in
-from hlow.jax.pjrt.executables import Loaded
-from hlow.jax.pjrt.placement import new_devices
-from hlow.jax.pjrt.table import make_table
+from hlow.jax.modules import Callback, Lowered, naming_source_lines, stub_module
+from hlow.jax.pjrt.c_api import make_api
+from hlow.jax.pjrt.devices import new_devices
+from hlow.jax.pjrt.executables import LoadedExecutable
 from hlow.options import Options
 from hlow.runtime.devices import backend_of
 from hlow.system.background import in_background
@@ -30,11 +30,17 @@ class Platform:
     def __init__(self, name: str, device: str, count: int = 1) -> None:
         """It has `count` of a device that runs on the host; or, for the first GPU, every one."""
         gpus = [name for name in backend_of(device).devices() if name.startswith("cuda:")]
-        names = (gpus if device == "cuda:0" else [device]) if device in gpus else [device] * count
-        self.device, self._devices = device, new_devices(names)
-        self._ready: dict[int, Loaded] = {}
+        if device not in gpus:
+            names = [device] * count
+        elif device == "cuda:0":
+            names = gpus
+        else:
+            names = [device]
+        self.device = device
+        self._devices = new_devices(names)
+        self._ready: dict[int, LoadedExecutable] = {}
         self._numbers = itertools.count()
-        self.table = make_table(name, self._devices, self._load_bytecode)
+        self.api = make_api(name, self._devices, self._load_bytecode)
 
     def compile(
         self,
@@ -44,24 +50,25 @@ class Platform:
         chosen: Mapping[str, Any],
         hand_to_jaxlib: Callable[[Any], Any],
     ) -> Any:
-        """Compile a module, while jaxlib makes its executable of a stand-in that the plug-in will know.
+        """Compile a module, while jaxlib makes its executable of a stub that the plug-in will know.
 
         Through jaxlib, the program would be rewritten twice over, lose its CHLO ops and its callbacks, and have its
         errors made into jaxlib's.
         """
-        options, number = _options_among(chosen), next(self._numbers)
+        options = _options_among(chosen)
+        number = next(self._numbers)
         with naming_source_lines(mlir), compiling():
             loaded = self._ready[number] = self._read(mlir, device_ids, callbacks, options)
             try:
                 # An MLIR context is not for two threads at once; from here on, this one has no need of it.
-                stub = stand_in(mlir, f"hlow_compiled_{number}_")
+                stub = stub_module(mlir, f"hlow_compiled_{number}_")
                 with in_background(partial(hand_to_jaxlib, stub), goes_first=True) as executable:
                     loaded.compile(options)
             finally:
                 del self._ready[number]
         return executable.result()
 
-    def _load_bytecode(self, code: bytes) -> Loaded:
+    def _load_bytecode(self, code: bytes) -> LoadedExecutable:
         if (mark := _MARK.search(code)) and int(mark[1]) in self._ready:
             return self._ready[int(mark[1])]
         with make_ir_context() as context:
@@ -71,10 +78,12 @@ class Platform:
                 loaded.compile(options)
         return loaded
 
-    def _read(self, mlir: Any, device_ids: Sequence[int], callbacks: Sequence[Callback], options: Options) -> Loaded:
+    def _read(
+        self, mlir: Any, device_ids: Sequence[int], callbacks: Sequence[Callback], options: Options
+    ) -> LoadedExecutable:
         located = bool(options.dump) or options.trap_nans
         lowered = Lowered(mlir, callbacks, with_locations=located, partitions=len(device_ids))
-        return Loaded(lowered, [self._devices[number] for number in device_ids])
+        return LoadedExecutable(lowered, [self._devices[number] for number in device_ids])
 
 
 def _options_among(chosen: Mapping[str, Any]) -> Options:

@@ -56,7 +56,7 @@ def _start_default() -> Any:
     check_support()
     from hlow.jax.internals import backends
 
-    return backends.start_default()
+    return backends.start()
 
 
 def _start_on_request(original: Any, platform: str) -> Any:

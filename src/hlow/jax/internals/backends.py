@@ -42,7 +42,7 @@ def jax_device(device: str | None) -> Any:
     backends = xla_bridge.backends()
     with _lock:
         if name not in backends:
-            backends[name] = _start(name, device)
+            backends[name] = start(name, device)
     return backends[name].devices()[0]
 
 
@@ -80,16 +80,12 @@ def lower(traced: Any) -> tuple[Any, Sequence[Any]]:
     return lowered.compiler_ir(), lowered._lowering.compile_args["host_callbacks"]
 
 
-def start_default() -> Any:
-    return _start(NAME, choose_device())
-
-
-def _start(name: str, device: str) -> Any:
+def start(name: str = NAME, device: str | None = None) -> Any:
     prepare_jax()
     if name not in _platforms:
-        _platforms[name] = Platform(name, device, max(xla_bridge.num_cpu_devices.value, 1))
+        _platforms[name] = Platform(name, choose_device(device), max(xla_bridge.num_cpu_devices.value, 1))
         xla_bridge._nonexperimental_plugins.add(name)
-        xla_client.load_pjrt_plugin_with_c_api(name, _platforms[name].table)
+        xla_client.load_pjrt_plugin_with_c_api(name, _platforms[name].api)
     return xla_bridge.make_pjrt_c_api_client(name)
 
 
@@ -146,11 +142,10 @@ def _compile_and_load(
     platform = _platforms.get(backend.platform)
     if platform is None:
         return original(backend, module, executable_devices, options, host_callbacks)
-    device_ids, chosen = [device.id for device in executable_devices], dict(options.env_option_overrides)
     return platform.compile(
         module,
-        device_ids,
+        [device.id for device in executable_devices],
         host_callbacks,
-        chosen,
-        lambda stand_in: original(backend, stand_in, executable_devices, options, ()),
+        dict(options.env_option_overrides),
+        lambda stub: original(backend, stub, executable_devices, options, ()),
     )

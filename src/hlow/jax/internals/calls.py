@@ -14,18 +14,19 @@ from jax._src.array import ArrayImpl
 from jax._src.interpreters import pxla
 from jaxlib import _jax, xla_client
 
-from hlow.jax.internals import placing
+from hlow.jax.internals import placement
 from hlow.jax.internals.backends import jax_device
 
 _take_donation = jax.jit(lambda x: x, donate_argnums=0)
 
 
 def jit(function: Callable[..., Any], device: str, arguments: dict[str, Any]) -> Any:
-    placing.install()
+    placement.install()
     arguments = {name: value for name, value in arguments.items() if name != "inline"}  # which would lose the mark
-    arguments["compiler_options"] = {**(arguments.get("compiler_options") or {}), placing.MARK: device}
+    arguments["compiler_options"] = {**(arguments.get("compiler_options") or {}), placement.MARK: device}
     marked: Any = jax.jit(function, **arguments)
-    info, calls = marked._jit_info, _Calls(marked, device)
+    info = marked._jit_info
+    calls = _Calls(marked, device)
     jitted = _jax.pjit(
         util.fun_name(function),
         functools.update_wrapper(functools.partial(calls.without_jit), function, updated=()),  # for its signature
@@ -50,7 +51,8 @@ class _Calls:
     """The calls that jaxlib leaves to Python."""
 
     def __init__(self, marked: Any, device: str) -> None:
-        self._marked, self._device, info = marked, device, marked._jit_info
+        self._marked, self._device = marked, device
+        info = marked._jit_info
         self._static = {*info.static_argnums, *info.static_argnames}
         self._donated = {*info.donate_argnums, *info.donate_argnames}
         given = [each for each in info.in_shardings_leaves if isinstance(each, jax.sharding.Sharding)]
@@ -61,9 +63,9 @@ class _Calls:
 
         It is told nothing of a call with arrays on other devices: it would copy them slowly, and never donate them.
         """
-        if not core.trace_state_clean() or not (brought := self._brought_over(args, kwargs, _view_or_copy)):
+        if not core.trace_state_clean() or not (transferred := self._transferred(args, kwargs, _view_or_copy)):
             return self._marked._cache_miss(*args, **kwargs)
-        args, kwargs, donations = brought
+        args, kwargs, donations = transferred
         results = self._marked(*args, **kwargs)
         for array, copy in donations:
             if copy.is_deleted() and not array.is_deleted():
@@ -72,15 +74,15 @@ class _Calls:
 
     def without_jit(self, /, *args: Any, **kwargs: Any) -> Any:
         """Under `jax.disable_jit`, each op runs on hlow."""
-        args, kwargs, _ = self._brought_over(args, kwargs, _copy) or (args, kwargs, None)
+        args, kwargs, _ = self._transferred(args, kwargs, _copy) or (args, kwargs, None)
         device, sharding = _place_of(self._device)
         for leaf in jax.tree.leaves((args, kwargs)):
             if type(leaf) is core.Ref:
-                placing.move_ref(leaf, sharding)
+                placement.move_ref(leaf, sharding)
         with jax.default_device(device):
             return self._marked._fun(*args, **kwargs)
 
-    def _brought_over(self, args: Any, kwargs: Any, bring: Any) -> tuple[Any, Any, list[tuple[Any, Any]]] | None:
+    def _transferred(self, args: Any, kwargs: Any, transfer: Any) -> tuple[Any, Any, list[tuple[Any, Any]]] | None:
         """The arguments with their arrays on hlow, and each donated array with its copy; or None to leave them be."""
         if self._matches_shardings or not mesh.get_concrete_mesh().empty:
             return None  # JAX must see how the arrays themselves are sharded
@@ -95,12 +97,15 @@ class _Calls:
                 if (present := _devices_of(x)) is None or present == (device,):
                     continue
                 if len(present) > 1 and not may_gather:
-                    if placing.maps_shards(self._marked.trace(*args, **kwargs).jaxpr):
+                    if placement.has_shard_map(self._marked.trace(*args, **kwargs).jaxpr):
                         return None
                     may_gather = True
-                leaves[i], has_moved = (_copy if key in self._donated else bring)(x, device, sharding), True
+                has_moved = True
                 if key in self._donated:
+                    leaves[i] = _copy(x, device, sharding)
                     donations.append((x, leaves[i]))
+                else:
+                    leaves[i] = transfer(x, device, sharding)
             if has_moved:
                 holder: Any = numbered if type(key) is int else named
                 holder[key] = leaves[0] if tree is None else tree.unflatten(leaves)
@@ -144,4 +149,4 @@ def _copy(x: Any, device: Any, sharding: Any) -> Any:
 def _place_of(device: str) -> tuple[Any, Any]:
     """JAX's device and a sharding on it, remembered for as long as JAX keeps its back ends."""
     there = jax_device(device)
-    return there, placing.sharding_on(there)
+    return there, placement.sharding_on(there)

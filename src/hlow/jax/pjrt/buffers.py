@@ -10,10 +10,10 @@ import numpy as np
 
 from hlow.backends.cpu.runtime.loader import array_at
 from hlow.ir import Shape
-from hlow.ir.dtypes import BY_TEXT, S32, U8, DType
+from hlow.ir.dtypes import BY_TEXT, S32, U8
 from hlow.ir.trees import Array
-from hlow.jax.pjrt.failures import DELETED, OUT_OF_MEMORY, UNIMPLEMENTED, Arguments, ask_python
-from hlow.jax.pjrt.storage import Storage, drop, hold, new_storage, object_at, own
+from hlow.jax.pjrt.errors import DELETED, OUT_OF_MEMORY, UNIMPLEMENTED, Args, ask_python
+from hlow.jax.pjrt.storage import Storage, decref, incref, new_storage, object_at, own
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, address_in, immortal
 from hlow.llvm.structs import Bytes, Field, Struct, Words, words_at
 from hlow.llvm.values import Value
@@ -30,21 +30,21 @@ ELEMENT_TYPES = [
 _ITEMSIZES = immortal(Words(dtype.itemsize if dtype else -1 for dtype in ELEMENT_TYPES))
 
 
-class Description(Struct):
+class BufferShape(Struct):
     type = Field()
     size = Field()  # in bytes
     dims = Field()
     rank = Field()
 
 
-class Buffer(Description):
+class PjrtBuffer(BufferShape):
     storage = Field(atomic=True)  # 0 once deleted
     device = Field()
-    lent = Field()  # the storage that external references hold
+    external = Field()  # the storage that external references hold
     own_dims = Bytes(0)
 
 
-class FromHost(Arguments):
+class FromHostArgs(Args):
     data = Field()
     type = Field(S32)
     dims = Field()
@@ -59,33 +59,33 @@ class FromHost(Arguments):
     buffer = Field()
 
 
-class ToHost(Arguments):
+class ToHostArgs(Args):
     layout = Field()
     destination = Field()
     size = Field()
     event = Field()
 
 
-class Copy(Arguments):
+class CopyArgs(Args):
     where = Field()
     copy = Field()
 
 
-class Query(Arguments):
+class QueryArgs(Args):
     answer = Field()
 
 
 def new_buffer(k: RuntimeFunction, like: Value, storage: Value, device: Value) -> Value:
     """A buffer that takes over a reference to `storage`; or 0, with that dropped, if there is no memory."""
-    description = Description(like)
-    buffer = Buffer(k.call("malloc", description.rank * WORD + Buffer.nbytes))
+    shape = BufferShape(like)
+    buffer = PjrtBuffer(k.call("malloc", shape.rank * WORD + PjrtBuffer.nbytes))
     with k.when(buffer.address.eq(0)):
-        k.call(drop, storage)
+        k.call(decref, storage)
         k.return_(0)
-    buffer.fill(type=description.type, size=description.size, dims=buffer.own_dims, rank=description.rank, lent=0)
+    buffer.fill(type=shape.type, size=shape.size, dims=buffer.own_dims, rank=shape.rank, external=0)
     buffer.device = device
     k.store(buffer.field_address("storage"), storage)
-    k.call("memcpy", buffer.own_dims, description.dims, description.rank * WORD)
+    k.call("memcpy", buffer.own_dims, shape.dims, shape.rank * WORD)
     return k.word(buffer.address)
 
 
@@ -93,27 +93,28 @@ def borrow(k: RuntimeFunction, address: Value) -> Value:
     """A new reference to a buffer's storage, or 0 if it is deleted."""
     storage = k.call(_claim, address)
     with k.when(storage.ne(0)):
-        hold(k, storage)
-    Buffer(address).storage = storage
+        incref(k, storage)
+    PjrtBuffer(address).storage = storage
     return storage
 
 
 def empty(k: RuntimeFunction, address: Value) -> None:
     storage = k.call(_claim, address)
-    Buffer(address).storage = 0
-    k.call(drop, storage)
+    PjrtBuffer(address).storage = 0
+    k.call(decref, storage)
 
 
 def discard(k: RuntimeFunction, address: Value) -> None:
     with k.when(address.ne(0)):
-        k.call(drop, Buffer(address).storage)
+        k.call(decref, PjrtBuffer(address).storage)
         k.call("free", address)
 
 
 def duplicate(k: RuntimeFunction, address: Value, storage: Value, result: Value) -> Word:
     """Put a copy of a buffer's storage in the word at `result`. Gives an error or 0."""
-    error, size = k.call(_bring_to_host, address, storage), Buffer(address).size
+    error = k.call(_bring_to_host, address, storage)
     k.return_if(error.ne(0), error)
+    size = PjrtBuffer(address).size
     copy = k.call(new_storage, size)
     k.return_if(copy.eq(0), OUT_OF_MEMORY)
     k.call("memcpy", Storage(copy).data, Storage(storage).data, size)
@@ -122,8 +123,9 @@ def duplicate(k: RuntimeFunction, address: Value, storage: Value, result: Value)
 
 
 def _claim(k: RuntimeFunction, address: Value) -> None:
+    """Spin until the buffer's storage can be swapped for `_BUSY`. Storing it back unlocks the buffer."""
     with k.repeat():
-        storage = k.atomic_rmw("xchg", Buffer(address).field_address("storage"), _BUSY)
+        storage = k.atomic_rmw("xchg", PjrtBuffer(address).field_address("storage"), _BUSY)
         k.return_if(storage.ne(_BUSY), storage)
         k.call("sched_yield")
 
@@ -134,12 +136,12 @@ def _bring_to_host(k: RuntimeFunction, address: Value, storage: Value) -> Value:
 
 
 def _borrow_on_host(k: RuntimeFunction, buffer: Value) -> Storage:
-    """Emit `borrow`, for storage whose `data` is needed. The routine gives an error if it cannot be had."""
+    """Emit `borrow`, for storage whose `data` is needed. The caller returns an error if it cannot be had."""
     storage = k.call(borrow, buffer)
     k.return_if(storage.eq(0), DELETED)
     error = k.call(_bring_to_host, buffer, storage)
     with k.when(error.ne(0)):
-        k.call(drop, storage)
+        k.call(decref, storage)
         k.return_(error)
     return Storage(storage)
 
@@ -148,9 +150,10 @@ def _borrow_on_host(k: RuntimeFunction, buffer: Value) -> Storage:
 
 
 def from_host(k: RuntimeFunction, arguments: Value) -> Word:
-    given = FromHost(arguments)
+    given = FromHostArgs(arguments)
     k.return_if(given.type >= len(ELEMENT_TYPES), UNIMPLEMENTED)
-    size, is_dense = k.variable(k.load(_ITEMSIZES.address + given.type * WORD)), k.variable(k.word(1))
+    size = k.variable(k.load(_ITEMSIZES.address + given.type * WORD))
+    is_dense = k.variable(k.word(1))
     k.return_if(size.get() < 0, UNIMPLEMENTED)
     with k.loop(0, given.rank) as i:
         offset = (given.rank - 1 - i) * WORD
@@ -158,11 +161,11 @@ def from_host(k: RuntimeFunction, arguments: Value) -> Word:
         with k.when(given.stride_count.ne(0) & (length > 1)), k.when(k.load(given.strides + offset).ne(size.get())):
             is_dense.set(0)
         size.set(size.get() * length)
-    description = Description(k.stack(Description.nbytes // WORD))
-    description.fill(type=given.type, size=size.get(), dims=given.dims, rank=given.rank)
+    shape = BufferShape(k.stack(BufferShape.nbytes // WORD))
+    shape.fill(type=given.type, size=size.get(), dims=given.dims, rank=given.rank)
     storage = k.call(new_storage, size.get())
     k.return_if(storage.eq(0), OUT_OF_MEMORY)
-    buffer = k.call(new_buffer, description.address, storage, k.choose(given.memory.ne(0), given.memory, given.device))
+    buffer = k.call(new_buffer, shape.address, storage, k.choose(given.memory.ne(0), given.memory, given.device))
     k.return_if(buffer.eq(0), OUT_OF_MEMORY)
     with k.when(is_dense.get().ne(0) | size.get().eq(0)):
         k.call("memcpy", Storage(storage).data, given.data, size.get())
@@ -176,61 +179,62 @@ def from_host(k: RuntimeFunction, arguments: Value) -> Word:
 
 
 def to_host(k: RuntimeFunction, arguments: Value) -> None:
-    given = ToHost(arguments)
-    size = Buffer(given.handle).size
+    given = ToHostArgs(arguments)
+    size = PjrtBuffer(given.handle).size
     with k.when(given.destination.eq(0)):
         given.fill(size=size, event=READY)
         k.return_(0)
     storage = _borrow_on_host(k, given.handle)
     k.call("memcpy", given.destination, storage.data, k.min(size, given.size))
-    k.call(drop, storage.address)
+    k.call(decref, storage.address)
     given.event = READY
 
 
 def copy(k: RuntimeFunction, arguments: Value) -> Word:
-    given, result = Copy(arguments), k.stack(1)
+    given = CopyArgs(arguments)
+    result = k.stack(1)
     storage = _borrow_on_host(k, given.handle)
     error = k.call(duplicate, given.handle, storage.address, result)
-    k.call(drop, storage.address)
+    k.call(decref, storage.address)
     k.return_if(error.ne(0), error)
     given.copy = k.call(new_buffer, given.handle, k.load(result), given.where)
     return k.choose(given.copy.eq(0), OUT_OF_MEMORY, 0)
 
 
 def destroy(k: RuntimeFunction, arguments: Value) -> None:
-    k.call(discard, Arguments(arguments).handle)
+    k.call(discard, Args(arguments).handle)
 
 
 def delete(k: RuntimeFunction, arguments: Value) -> None:
-    k.call(empty, Arguments(arguments).handle)
+    k.call(empty, Args(arguments).handle)
 
 
 def is_deleted(k: RuntimeFunction, arguments: Value) -> None:
-    query = Query(arguments)
-    k.store(query.field_address("answer"), Buffer(query.handle).storage.eq(0), U8)
+    query = QueryArgs(arguments)
+    k.store(query.field_address("answer"), PjrtBuffer(query.handle).storage.eq(0), U8)
 
 
 def pointer(k: RuntimeFunction, arguments: Value) -> None:
-    query = Query(arguments)
+    query = QueryArgs(arguments)
     storage = _borrow_on_host(k, query.handle)
     query.answer = storage.data
-    k.call(drop, storage.address)
+    k.call(decref, storage.address)
 
 
-def lend(k: RuntimeFunction, arguments: Value) -> None:
-    buffer = Buffer(Arguments(arguments).handle)
-    buffer.lent = _borrow_on_host(k, buffer.address).address
+def add_external_reference(k: RuntimeFunction, arguments: Value) -> None:
+    buffer = PjrtBuffer(Args(arguments).handle)
+    buffer.external = _borrow_on_host(k, buffer.address).address
 
 
-def take_back(k: RuntimeFunction, arguments: Value) -> None:
-    k.call(drop, Buffer(Arguments(arguments).handle).lent)
+def drop_external_reference(k: RuntimeFunction, arguments: Value) -> None:
+    k.call(decref, PjrtBuffer(Args(arguments).handle).external)
 
 
 # What Python does for them.
 
 
 @dataclass
-class Contents:
+class DeviceContents:
     """The Python side of storage: an array on some device, and its copy on the host once that has been asked for."""
 
     on_device: Any
@@ -240,26 +244,16 @@ class Contents:
 _LOCK = threading.RLock()
 
 
-def shape_of(description: Description) -> Shape:
-    dtype = ELEMENT_TYPES[description.type]
-    assert dtype is not None
-    return Shape(dtype, words_at(description.dims, description.rank))
-
-
-def type_number(dtype: DType) -> int:
-    return ELEMENT_TYPES.index(dtype)
-
-
 def set_contents(storage: Storage, on_device: Any) -> None:
     """Give storage that has none yet its array on the device."""
     with _LOCK:
         if not storage.owned:
-            own(storage, Contents(on_device))
+            own(storage, DeviceContents(on_device))
 
 
 def _download(address: int) -> None:
     storage = Storage(address)
-    contents: Contents = object_at(storage.owned)
+    contents: DeviceContents = object_at(storage.owned)
     with _LOCK:
         if contents.on_host is None:
             contents.on_host = np.require(contents.on_device, requirements=["C", "A", "W"])
@@ -267,8 +261,10 @@ def _download(address: int) -> None:
 
 
 def _copy_strided(address: int, data: int, strides: int) -> None:
-    buffer = Buffer(address)
-    shape = shape_of(buffer)
+    buffer = PjrtBuffer(address)
+    dtype = ELEMENT_TYPES[buffer.type]
+    assert dtype is not None
+    shape = Shape(dtype, words_at(buffer.dims, buffer.rank))
     first = array_at(data, Shape(shape.dtype, (1,))).view(f"V{shape.dtype.itemsize}")
     source = np.lib.stride_tricks.as_strided(first, shape.dims, words_at(strides, shape.rank))
     array_at(Storage(buffer.storage).data, shape).view(first.dtype)[...] = source

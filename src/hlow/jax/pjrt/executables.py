@@ -1,4 +1,4 @@
-"""A compiled program, as the plug-in holds it."""
+"""PJRT's loaded executable: a compiled program, and what Execute must know of it."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from hlow.backends.cpu.runtime.loader import array_at
 from hlow.driver import Build, Input
 from hlow.ir import DType, Module, Shape
 from hlow.jax.modules import Lowered
-from hlow.jax.pjrt.buffers import set_contents, type_number
-from hlow.jax.pjrt.execution import NOWHERE, Row, Table
-from hlow.jax.pjrt.placement import Device, device_assignment, partitioned_signature
-from hlow.jax.pjrt.storage import Storage, drop, from_python, hold, make_storage, object_at, own
-from hlow.llvm.runtime_functions import address_in, c_string
+from hlow.jax.pjrt.buffers import ELEMENT_TYPES, set_contents
+from hlow.jax.pjrt.devices import PjrtDevice, device_assignment, partitioned_signature
+from hlow.jax.pjrt.execution import NOWHERE, Leaf, PjrtExecutable
+from hlow.jax.pjrt.storage import Storage, decref, from_python, incref, make_storage, object_at, own
+from hlow.llvm.runtime_functions import WORD, address_in, c_string
 from hlow.llvm.structs import Words, words_at
 from hlow.options import Options
 from hlow.runtime.collectives.replicas import Replicas
@@ -30,41 +30,43 @@ from hlow.runtime.host import Host
 
 MEMORY_KIND = "device"
 _MEMORY_KIND = c_string(MEMORY_KIND)
-_TOKEN_STAND_IN = Shape(DType.PRED, (0,))
+_TOKEN_SHAPE = Shape(DType.PRED, (0,))
 
 
-class Loaded:
-    """Its `table` says all that Execute needs to know. jaxlib may ask about it at once, and run it after `compile`."""
+class LoadedExecutable:
+    """jaxlib may ask about its `native` side at once, and run it after `compile`."""
 
-    def __init__(self, lowered: Lowered, devices: Sequence[Device]) -> None:
-        self.lowered, self._devices = lowered, [device.name for device in devices]
+    def __init__(self, lowered: Lowered, devices: Sequence[PjrtDevice]) -> None:
+        self.lowered = lowered
+        self._devices = [device.name for device in devices]
         self._memory: list[object] = []
         self._arrays = _arrays_among(lowered.arguments), _arrays_among(lowered.results)
-        self.table = Table.new(argument_count=len(lowered.arguments), result_count=len(lowered.results))
-        self._place(devices)
-        self._describe()
+        self.native = PjrtExecutable.new(argument_count=len(lowered.arguments), result_count=len(lowered.results))
+        self._describe(devices)
 
     def compile(self, options: Options) -> None:
-        lowered, table, (inputs, outputs) = self.lowered, self.table, self._arrays
+        lowered, native = self.lowered, self.native
+        inputs, outputs = self._arrays
         donated = frozenset(place for place, number in enumerate(inputs) if number in lowered.donated)
         donations: dict[int, int] = {}
         if self._devices == ["cpu"] and not has_dynamic_shapes(lowered.module):
             host = Host("cpu")
             image = Build(Input.of(lowered.module), options, host, donated).cpu_image()
             program, donations = image.linked(options, host), image.donations
-            table.fill(settings=program.settings.address, scratch_bytes=program.settings.scratch_bytes)
+            native.fill(settings=program.settings.address, scratch_bytes=program.settings.scratch_bytes)
             self._memory.append(program)
         else:
             self._runners = _runners(lowered.module, self._devices, donated, options)
         donors = {outputs[output]: inputs[given] for output, given in donations.items()}
-        table.arguments = self._rows(lowered.arguments, lowered.donated, {})
-        table.results = self._rows(lowered.results, frozenset(), donors)
-        table.aliased_bytes = sum(lowered.results[number].nbytes for number in donors)
-        table.peak_bytes = table.argument_bytes + table.result_bytes - table.aliased_bytes + table.scratch_bytes
+        native.arguments = self._leaves(lowered.arguments, lowered.donated, {})
+        native.results = self._leaves(lowered.results, frozenset(), donors)
+        native.aliased_bytes = sum(lowered.results[number].nbytes for number in donors)
+        new_bytes = native.result_bytes - native.aliased_bytes
+        native.peak_bytes = native.argument_bytes + new_bytes + native.scratch_bytes
 
     def new_handle(self) -> int:
         storage = make_storage(0)
-        storage.data = self.table.address
+        storage.data = self.native.address
         own(storage, self)
         return int(storage.address)
 
@@ -76,42 +78,41 @@ class Loaded:
             self._run_on(self._devices[0], storage)
         else:
             # After one replica fails, another may outlast this call; so each has references of its own.
-            shares = [_Held(storage[i * count :][:count]) for i in range(len(self._devices))]
-            run_together([partial(self._run_on, device, share) for device, share in zip(self._devices, shares)])
+            by_device = [_References(storage[i * count :][:count]) for i in range(len(self._devices))]
+            run_together([partial(self._run_on, device, its) for device, its in zip(self._devices, by_device)])
 
     def _run_on(self, device: str, storage: Sequence[Storage]) -> None:
-        arguments, (inputs, outputs) = self.lowered.arguments, self._arrays
+        arguments = self.lowered.arguments
+        inputs, outputs = self._arrays
         values = self._runners[device](*[_on_device(storage[i], arguments[i], device) for i in inputs])
         for number, value in zip(outputs, values, strict=True):
             result = storage[len(arguments) + number]
             result.data = address_in(value) if device == "cpu" else 0
             set_contents(result, value)
 
-    def _rows(self, shapes: Sequence[Shape], donated: frozenset[int], donors: dict[int, int]) -> int:
-        memory = self._kept([0] * (len(shapes) * Row.nbytes // 8))
+    def _leaves(self, shapes: Sequence[Shape], donated: frozenset[int], donors: dict[int, int]) -> int:
+        memory = self._kept([0] * (len(shapes) * Leaf.nbytes // WORD))
         places = {number: place for place, number in enumerate(_arrays_among(shapes))}
         for number, shape in enumerate(shapes):
-            shape = shape if number in places else _TOKEN_STAND_IN
-            row = Row.nth(memory, number)
-            row.fill(type=type_number(shape.dtype), size=min(shape.nbytes, LARGEST + 1), rank=shape.rank)
-            row.fill(dims=self._kept(shape.dims), place=places.get(number, NOWHERE))
-            row.fill(is_donated=number in donated, donor=donors.get(number, NOWHERE))
+            shape = shape if number in places else _TOKEN_SHAPE
+            leaf = Leaf.nth(memory, number)
+            leaf.fill(type=ELEMENT_TYPES.index(shape.dtype), size=min(shape.nbytes, LARGEST + 1), rank=shape.rank)
+            leaf.fill(dims=self._kept(shape.dims), place=places.get(number, NOWHERE))
+            leaf.fill(is_donated=number in donated, donor=donors.get(number, NOWHERE))
         return memory
 
-    def _place(self, devices: Sequence[Device]) -> None:
-        table, lowered = self.table, self.lowered
-        table.fill(devices=self._kept([device.address for device in devices]), device_count=len(devices))
-        table.logical_ids = self._kept([partition << 32 for partition in range(len(devices))])  # after the replica's
-        table.assignment, table.assignment_length = self._kept_bytes(device_assignment(devices))
-        if len(devices) > 1:
-            signature = partitioned_signature(lowered.arguments, lowered.results, lowered.module.partitioning)
-            table.signature, table.signature_length = self._kept_bytes(signature)
-
-    def _describe(self) -> None:
+    def _describe(self, devices: Sequence[PjrtDevice]) -> None:
+        native, module = self.native, self.lowered.module
         arguments, results = self.lowered.arguments, self.lowered.results
-        table = self.table
-        table.name, table.name_length = self._kept_bytes(self.lowered.module.name.encode())
-        table.fill(
+        native.fill(devices=self._kept([device.address for device in devices]), device_count=len(devices))
+        # Each is two 32-bit numbers: the replica, and then the partition.
+        native.logical_ids = self._kept([partition << 32 for partition in range(len(devices))])
+        native.assignment, native.assignment_length = self._kept_bytes(device_assignment(devices))
+        if len(devices) > 1:
+            signature = partitioned_signature(arguments, results, module.partitioning)
+            native.signature, native.signature_length = self._kept_bytes(signature)
+        native.name, native.name_length = self._kept_bytes(module.name.encode())
+        native.fill(
             memory_kinds=self._kept([_MEMORY_KIND] * len(results)),
             memory_kind_lengths=self._kept([len(MEMORY_KIND)] * len(results)),
             argument_bytes=sum(shape.nbytes for shape in arguments),
@@ -128,14 +129,14 @@ class Loaded:
         return ctypes.addressof(memory), len(data)
 
 
-class _Held(list[Storage]):
+class _References(list[Storage]):
     """Storage that lasts as long as this list does."""
 
     def __init__(self, storage: Sequence[Storage]) -> None:
         super().__init__(storage)
         for address in filter(None, (each.address for each in storage)):
-            from_python(hold)(address)
-            weakref.finalize(self, from_python(drop), address).atexit = False
+            from_python(incref)(address)
+            weakref.finalize(self, from_python(decref), address).atexit = False
 
 
 def _runners(module: Module, devices: Sequence[str], donated: frozenset[int], options: Options) -> dict[str, Runner]:
@@ -156,5 +157,5 @@ def _on_device(storage: Storage, shape: Shape, device: str) -> Any:
 
 
 def _arrays_among(shapes: Sequence[Shape]) -> list[int]:
-    """The positions of those that are not tokens."""
+    """The indices of those that are not tokens."""
     return [number for number, shape in enumerate(shapes) if shape.dtype is not DType.TOKEN]

@@ -1,7 +1,7 @@
-"""Counted memory, which lies behind each of the plug-in's handles: buffers' contents, executables and errors.
+"""Reference-counted memory, behind each of the plug-in's handles: buffers' contents, executables and errors.
 
 jaxlib drops handles on any thread, and even while Python shuts down, so dropping never takes the GIL. Storage that
-owns a Python object is put in a graveyard instead, which Python empties when it next gets the chance.
+owns a Python object is put on a lock-free list instead, which Python releases when it next gets the chance.
 """
 
 from __future__ import annotations
@@ -23,15 +23,15 @@ class Storage(Struct):
     references = Field(atomic=True)
     data = Field()  # `inline`, memory of the owned object's, or 0 while the contents are only on a GPU
     owned = Field()  # a Python object, or 0
-    next = Field()  # in the graveyard
+    next = Field()  # among the pending releases
     inline = Bytes(0, align=ALIGNMENT)
 
 
-class Graveyard(Struct):
+class PendingReleases(Struct):
     first = Field(atomic=True)
 
 
-GRAVEYARD = Graveyard.forever()
+_PENDING = PendingReleases.forever()
 
 
 def new_storage(k: RuntimeFunction, nbytes: Value) -> Value:
@@ -43,28 +43,29 @@ def new_storage(k: RuntimeFunction, nbytes: Value) -> Value:
     return k.word(storage.address)
 
 
-def hold(k: RuntimeFunction, address: Value) -> None:
+def incref(k: RuntimeFunction, address: Value) -> None:
     k.atomic_rmw("add", Storage(address).field_address("references"), 1)
 
 
-def drop(k: RuntimeFunction, address: Value) -> None:
-    storage, graveyard = Storage(address), GRAVEYARD.seen_by(k)
+def decref(k: RuntimeFunction, address: Value) -> None:
+    storage = Storage(address)
+    pending = _PENDING.seen_by(k)
     k.return_if(address.eq(0), 0)
     k.return_if(k.atomic_rmw("sub", storage.field_address("references"), 1) > 1, 0)
     with k.when(storage.owned.eq(0)):
         k.return_(k.call(release, address))
     first = k.variable(k.word(0))
     with k.repeat() as leave_if:
-        first.set(graveyard.first)
+        first.set(pending.first)
         storage.next = first.get()
-        leave_if(k.compare_and_swap(graveyard.field_address("first"), first.get(), address))
+        leave_if(k.compare_and_swap(pending.field_address("first"), first.get(), address))
     with k.when(first.get().eq(0) & (k.call("Py_IsInitialized") & 1).ne(0)):
-        k.call("Py_AddPendingCall", k.address_of(empty_graveyard), 0)
+        k.call("Py_AddPendingCall", k.address_of(release_pending), 0)
 
 
-def empty_graveyard(k: RuntimeFunction, unused: Value) -> None:
+def release_pending(k: RuntimeFunction, unused: Value) -> None:
     """The GIL must be held."""
-    rest = k.variable(k.atomic_rmw("xchg", GRAVEYARD.seen_by(k).field_address("first"), 0))
+    rest = k.variable(k.atomic_rmw("xchg", _PENDING.seen_by(k).field_address("first"), 0))
     with k.repeat() as leave_if:
         storage = Storage(rest.get())
         leave_if(storage.address.eq(0))
@@ -75,7 +76,7 @@ def empty_graveyard(k: RuntimeFunction, unused: Value) -> None:
 
 @functools.cache
 def from_python(function: Function) -> Callable[[int], int]:
-    """A routine of one argument, to call with the GIL held."""
+    """A runtime function of one argument, to call with the GIL held."""
     return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address_of(function))
 
 

@@ -1,4 +1,4 @@
-"""The plug-in's devices, and what jaxlib must be told of a program that runs on several."""
+"""PJRT's devices, and the device assignment and shardings of a program that runs on several."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hlow.llvm.structs import Field, Struct
 from hlow.runtime.devices import backend_of
 
 
-class Device(Struct):
+class PjrtDevice(Struct):
     """One handle serves as a device, its description and its memory."""
 
     itself = Field()
@@ -28,11 +28,11 @@ class Device(Struct):
     name: str  # hlow's
 
 
-def new_devices(names: Sequence[str]) -> list[Device]:
+def new_devices(names: Sequence[str]) -> list[PjrtDevice]:
     devices = []
     for number, name in enumerate(names):
         text = f"HlowDevice({name})" if len(names) == 1 else f"HlowDevice({name}, id={number})"
-        device = Device.forever(one=1, number=number, text=c_string(text), text_length=len(text))
+        device = PjrtDevice.forever(one=1, number=number, text=c_string(text), text_length=len(text))
         device.fill(itself=device.address, list_of_itself=device.field_address("itself"))
         device.wait, device.wait_argument = backend_of(name).waiter(name) or (0, 0)
         device.name = name
@@ -40,7 +40,7 @@ def new_devices(names: Sequence[str]) -> list[Device]:
     return devices
 
 
-def device_assignment(devices: Sequence[Device]) -> bytes:
+def device_assignment(devices: Sequence[PjrtDevice]) -> bytes:
     """A serialised DeviceAssignmentProto: one replica, with a partition on each device."""
     partitions = b"".join(_field(3, _field(1, _varint(device.number))) for device in devices)
     return b"\x08\x01\x10" + _varint(len(devices)) + partitions
@@ -56,13 +56,13 @@ def _varint(n: int) -> bytes:
 
 def partitioned_signature(arguments: Sequence[Shape], results: Sequence[Shape], partitioning: Partitioning) -> bytes:
     """MLIR for a partition's program with no body to speak of. From it jaxlib learns how each array is sharded."""
-    inputs, outputs = (
-        [_as_hlo(x, partitioning.partitions) for x in each] for each in (partitioning.inputs, partitioning.outputs)
-    )
+    inputs = [_as_hlo(x, partitioning.partitions) for x in partitioning.inputs]
+    outputs = [_as_hlo(x, partitioning.partitions) for x in partitioning.outputs]
     listed = ", ".join(f'"{sharding}"' for sharding in inputs)
     output = outputs[0] if len(outputs) == 1 else "{" + (", ".join(outputs) or "{replicated}") + "}"
     parameters = ", ".join(f"%x{i}: {_as_mlir(shape)}" for i, shape in enumerate(arguments))
-    types, names = ", ".join(map(_as_mlir, results)), ", ".join(f"%y{i}" for i in range(len(results)))
+    types = ", ".join(map(_as_mlir, results))
+    names = ", ".join(f"%y{i}" for i in range(len(results)))
     body = (
         f"{names} = stablehlo.custom_call @hlow() : () -> ({types})\n return {names} : {types}" if results else "return"
     )

@@ -1,4 +1,4 @@
-"""Which of JAX's computations run on hlow, when it is not the default.
+"""Device placement: which of JAX's computations run on hlow, when it is not the default.
 
 `hlow.jit` leaves a mark among its compiler options, which every transformation carries along and every cache has in its
 key. As JAX lowers a computation that holds a mark, this puts hlow's devices in place of those that JAX would choose.
@@ -79,8 +79,8 @@ def _marks_within(jaxpr: Any) -> frozenset[str]:
 
 
 @util.weakref_lru_cache
-def maps_shards(jaxpr: Any) -> bool:
-    return any(eqn.primitive is shard_map_p for eqn in jaxpr.eqns) or any(map(maps_shards, core.subjaxprs(jaxpr)))
+def has_shard_map(jaxpr: Any) -> bool:
+    return any(eqn.primitive is shard_map_p for eqn in jaxpr.eqns) or any(map(has_shard_map, core.subjaxprs(jaxpr)))
 
 
 def _lower(original: Any, jaxpr: Any, api: str, name: str, ins: Any, outs: Any, *rest: Any, **settings: Any) -> Any:
@@ -113,7 +113,7 @@ def _lower(original: Any, jaxpr: Any, api: str, name: str, ins: Any, outs: Any, 
 
 def _lower_on(device: Any, lower: Any, jaxpr: Any, ins: Sequence[Any], outs: Sequence[Any], mesh: Any) -> Any:
     home = tuple(mesh.devices.flat) if isinstance(mesh, Mesh) and not mesh.empty else ()
-    devices = _counterparts(home or _spread_of(jaxpr, ins), device)
+    devices = _counterparts(home or _mesh_devices_of(jaxpr, ins), device)
     # With every argument's place given, one executable serves wherever they come from.
     open_place = sharding_on(device) if len(devices) == 1 else UNSPECIFIED
     open_places = [UNSPECIFIED if aval is core.abstract_token else open_place for aval in jaxpr.in_avals]
@@ -132,11 +132,12 @@ def _lower_on(device: Any, lower: Any, jaxpr: Any, ins: Sequence[Any], outs: Seq
     return computation
 
 
-def _spread_of(jaxpr: Any, ins: Sequence[Any]) -> Devices:
-    """The devices that the program itself is spread over. Arguments that merely lie on several are gathered."""
+def _mesh_devices_of(jaxpr: Any, ins: Sequence[Any]) -> Devices:
+    """The devices that the program itself is sharded over. Arguments that merely lie on several are gathered."""
     inner = [sharding for sharding, _ in dispatch.get_intermediate_shardings(jaxpr)]
-    typed = [sharding for sharding in ins if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes]
-    return max(map(devices_of, (*inner, *(ins if maps_shards(jaxpr) else typed))), key=len, default=())
+    if not has_shard_map(jaxpr):
+        ins = [sharding for sharding in ins if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes]
+    return max(map(devices_of, (*inner, *ins)), key=len, default=())
 
 
 def _counterparts(devices: Devices, device: Any) -> Devices:
@@ -177,7 +178,8 @@ def _compile_and_deliver(compile: Any, outs: Sequence[Any], home: Devices, *args
     """An executable that copies its results to where `out_shardings`, or else the current mesh, wants them."""
     executable = compile(*args, **kwargs)
     run, made = executable.build_unsafe_call(), executable._out_shardings
-    wanted = [out if devices_of(out) else (home and _moved(own, home)) or own for out, own in zip(outs, made)]
+    defaults = [_moved(own, home) or own for own in made] if home else made
+    wanted = [out if devices_of(out) else default for out, default in zip(outs, defaults)]
     executable._out_shardings = [*wanted, *made[len(wanted) :]]
     executable._unsafe_call = lambda *arrays: jax.device_put(run(*arrays), wanted)
     return executable
@@ -185,9 +187,8 @@ def _compile_and_deliver(compile: Any, outs: Sequence[Any], home: Devices, *args
 
 def _crosses(array: Any, sharding: Any) -> bool:
     """Whether to put it there is to move it between one of hlow's platforms and another."""
-    platforms = {
-        device.platform for each in (getattr(array, "sharding", None), sharding) for device in devices_of(each)
-    }
+    devices = devices_of(getattr(array, "sharding", None)) + devices_of(sharding)
+    platforms = {device.platform for device in devices}
     return len(platforms) > 1 and any(map(device_of, platforms))
 
 

@@ -1,4 +1,4 @@
-"""PJRT's errors, and calls into Python, whose exceptions become those."""
+"""PJRT's errors, and calls into Python, whose exceptions become those. In XLA: PJRT_Error."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from enum import IntEnum
 from hlow.backends.cpu.runtime.invocation import call_python, holding_gil
 from hlow.errors import ArgumentError, HlowError, UnsupportedError
 from hlow.ir.dtypes import S32
-from hlow.jax.pjrt.storage import drop, empty_graveyard, make_storage, object_at
+from hlow.jax.pjrt.storage import decref, make_storage, object_at, release_pending
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, c_string, immortal
 from hlow.llvm.structs import Bytes, Field, Struct
 from hlow.llvm.values import Value
 
 
-class Code(IntEnum):
+class ErrorCode(IntEnum):
     CANCELLED = 1
     INVALID_ARGUMENT = 3
     RESOURCE_EXHAUSTED = 8
@@ -25,47 +25,47 @@ class Code(IntEnum):
 
 
 _CODES = {
-    ArgumentError: Code.INVALID_ARGUMENT,
-    UnsupportedError: Code.UNIMPLEMENTED,
-    MemoryError: Code.RESOURCE_EXHAUSTED,
+    ArgumentError: ErrorCode.INVALID_ARGUMENT,
+    UnsupportedError: ErrorCode.UNIMPLEMENTED,
+    MemoryError: ErrorCode.RESOURCE_EXHAUSTED,
 }
 
 
-class Error(Struct):
+class PjrtError(Struct):
     code = Field()
     message = Field()
     length = Field()
     storage = Field()  # that holds it, or 0 if it lasts for ever
 
 
-class Arguments(Struct):
+class Args(Struct):
     """How the argument of each of the API's functions starts."""
 
     head = Bytes(2 * WORD)
     handle = Field()
 
 
-def fixed_error(code: Code, message: str) -> int:
-    return int(Error.forever(code=code, message=c_string(message), length=len(message)).address)
+def fixed_error(code: ErrorCode, message: str) -> int:
+    return int(PjrtError.forever(code=code, message=c_string(message), length=len(message)).address)
 
 
-UNIMPLEMENTED = fixed_error(Code.UNIMPLEMENTED, "hlow's PJRT plug-in does not do this")
-OUT_OF_MEMORY = fixed_error(Code.RESOURCE_EXHAUSTED, "Out of memory")
-DELETED = fixed_error(Code.INVALID_ARGUMENT, "Buffer has been deleted or donated")
-INTERRUPTED = fixed_error(Code.CANCELLED, "Interrupted")  # Python raises the exception itself
-_ABANDONED = fixed_error(Code.CANCELLED, "Interrupted")  # Python cannot be told to
+UNIMPLEMENTED = fixed_error(ErrorCode.UNIMPLEMENTED, "hlow's PJRT plug-in does not do this")
+OUT_OF_MEMORY = fixed_error(ErrorCode.RESOURCE_EXHAUSTED, "Out of memory")
+DELETED = fixed_error(ErrorCode.INVALID_ARGUMENT, "PjrtBuffer has been deleted or donated")
+INTERRUPTED = fixed_error(ErrorCode.CANCELLED, "Interrupted")  # Python raises the exception itself
+_ABANDONED = fixed_error(ErrorCode.CANCELLED, "Interrupted")  # Python cannot be told to
 
 
 def destroy_error(k: RuntimeFunction, arguments: Value) -> None:
-    error = Error(Arguments(arguments).handle)
+    error = PjrtError(Args(arguments).handle)
     with k.when(error.address.ne(0)):
-        k.call(drop, error.storage)
+        k.call(decref, error.storage)
 
 
 def ask_python(k: RuntimeFunction, function: Callable[..., None], *numbers: Word) -> Value:
     """Emit a call of a Python function, and give its error or 0."""
     with holding_gil(k):
-        k.call(empty_graveyard, 0)
+        k.call(release_pending, 0)
         error = k.call(_outcome, call_python(k, id(immortal(function)), *numbers))
     return error
 
@@ -79,10 +79,11 @@ def _outcome(k: RuntimeFunction, result: Value) -> Value:
 def take_exception(k: RuntimeFunction, is_from_signal: Value) -> Value:
     """Clear this thread's Python exception, and give an error for it. The GIL must be held."""
     kind = k.stack(3)
-    parts = kind, kind + WORD, kind + 2 * WORD
+    exception, traceback = kind + WORD, kind + 2 * WORD
+    parts = kind, exception, traceback
     k.call("PyErr_Fetch", *parts)
     k.call("PyErr_NormalizeException", *parts)
-    result = call_python(k, id(immortal(_error_for)), k.load(kind + WORD), is_from_signal)
+    result = call_python(k, id(immortal(_error_for)), k.load(exception), is_from_signal)
     error = k.variable(k.word(INTERRUPTED))
     with k.when(result.ne(0)):
         error.set(k.call("PyLong_AsLongLong", result))
@@ -90,9 +91,9 @@ def take_exception(k: RuntimeFunction, is_from_signal: Value) -> Value:
     k.call("PyErr_Clear")
     with k.when(result.ne(0) & error.get().eq(INTERRUPTED)):
         # jaxlib would turn it into an error of its own, so Python is told to raise it as soon as it has control again.
-        k.call("Py_IncRef", k.load(kind + WORD))
-        with k.when(k.call("Py_AddPendingCall", k.address_of(_raise), k.load(kind + WORD), returns=S32).ne(0)):
-            k.call("Py_DecRef", k.load(kind + WORD))
+        k.call("Py_IncRef", k.load(exception))
+        with k.when(k.call("Py_AddPendingCall", k.address_of(_raise), k.load(exception), returns=S32).ne(0)):
+            k.call("Py_DecRef", k.load(exception))
             error.set(k.word(_ABANDONED))
     for part in parts:
         k.call("Py_DecRef", k.load(part))
@@ -100,7 +101,8 @@ def take_exception(k: RuntimeFunction, is_from_signal: Value) -> Value:
 
 
 def _raise(k: RuntimeFunction, exception: Value) -> Word:
-    k.call("PyErr_SetObject", k.load(exception + (object.__basicsize__ - WORD)), exception)
+    kind = k.load(exception + (object.__basicsize__ - WORD))  # `ob_type` ends an object's header
+    k.call("PyErr_SetObject", kind, exception)
     k.call("Py_DecRef", exception)
     return -1
 
@@ -112,10 +114,10 @@ def _error_for(address: int, is_from_signal: int) -> int:
         return INTERRUPTED
     text = str(exception) if isinstance(exception, HlowError) else f"{type(exception).__name__}: {exception}"
     message = text.encode(errors="replace")
-    storage = make_storage(Error.nbytes + len(message))
-    error = Error(storage.data)
-    code = Code.RESOURCE_EXHAUSTED if text.startswith("out of memory") else _CODES.get(type(exception), Code.INTERNAL)
-    error.fill(code=code, storage=storage.address)
-    error.fill(message=error.address + Error.nbytes, length=len(message))
+    storage = make_storage(PjrtError.nbytes + len(message))
+    error = PjrtError(storage.data)
+    kind = MemoryError if text.startswith("out of memory") else type(exception)
+    error.fill(code=_CODES.get(kind, ErrorCode.INTERNAL), storage=storage.address)
+    error.fill(message=error.address + PjrtError.nbytes, length=len(message))
     ctypes.memmove(error.message, message, len(message))
     return int(error.address)

@@ -1,4 +1,4 @@
-"""XLA as a rival, for `hlow profile --against xla`."""
+"""Time a program on XLA, as the baseline for `hlow profile --against xla`."""
 
 from __future__ import annotations
 

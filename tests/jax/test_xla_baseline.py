@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hlow
-from hlow.jax.peer import seconds_on_xla
+from hlow.jax.xla_baseline import seconds_on_xla
 
 pytest.importorskip("jax")
 

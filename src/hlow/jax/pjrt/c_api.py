@@ -1,0 +1,231 @@
+"""The table of the PJRT C API's functions. In XLA: PJRT_Api, in pjrt_c_api.h."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+
+from hlow import __version__
+from hlow.ir.dtypes import S32
+from hlow.jax.pjrt import buffers
+from hlow.jax.pjrt.buffers import READY, PjrtBuffer, QueryArgs
+from hlow.jax.pjrt.devices import PjrtDevice
+from hlow.jax.pjrt.errors import UNIMPLEMENTED, Args, ErrorCode, PjrtError, ask_python, destroy_error, fixed_error
+from hlow.jax.pjrt.executables import MEMORY_KIND, LoadedExecutable
+from hlow.jax.pjrt.execution import executable_of, execute
+from hlow.jax.pjrt.storage import decref, incref
+from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, addresses_of, c_string, immortal
+from hlow.llvm.structs import Bytes, Field, Struct, Words
+from hlow.llvm.values import Value
+
+_MINOR_VERSION = 80  # from some later one on, jaxlib looks inside handles
+_SLOTS = 512  # jaxlib does not always check how many there are, so there are plenty
+_MLIR = c_string("mlir")
+_NO_SUCH_DEVICE = fixed_error(ErrorCode.INVALID_ARGUMENT, "There is no such device")
+_DEVICE_FAILED = fixed_error(ErrorCode.INTERNAL, "A program failed on the device")
+
+
+class CompileArgs(Args):
+    program = Field()
+    options = Bytes(2 * WORD)
+    executable = Field()
+
+
+class PjrtProgram(Struct):
+    head = Bytes(2 * WORD)
+    start = Field()
+    length = Field()
+    format = Field()
+    format_length = Field()
+
+
+class LookupArgs(Args):
+    number = Field(S32)
+    device = Field()
+
+
+class OnReadyArgs(Args):
+    callback = Field()
+    argument = Field()
+
+
+def make_api(platform: str, devices: Sequence[PjrtDevice], load: Callable[[bytes], LoadedExecutable]) -> object:
+    """A capsule with the table. `load` compiles MLIR bytecode."""
+    functions = _COMMON_FUNCTIONS | _client_functions(platform, devices)
+    functions[20] = _compile_function(load)  # Client_Compile
+    unimplemented, *addresses = addresses_of(_unimplemented, *functions.values())
+    slots = dict(zip(functions, addresses))
+    head = [(5 + _SLOTS) * WORD, 0, 3 * WORD, 0, _MINOR_VERSION << 32]
+    table = immortal(Words(head + [slots.get(slot, unimplemented) for slot in range(_SLOTS)]))
+    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
+    return immortal(new_capsule(table.address, c_string("pjrt_c_api"), None))
+
+
+def _client_functions(platform: str, devices: Sequence[PjrtDevice]) -> dict[int, Function]:
+    handles = immortal(Words(device.address for device in devices)).address
+
+    def look_up(k: RuntimeFunction, arguments: Value) -> None:
+        call = LookupArgs(arguments)
+        k.return_if((call.number < 0) | (call.number >= len(devices)), _NO_SUCH_DEVICE)
+        call.device = k.load(handles + call.number * WORD)
+
+    return {
+        10: _constant(handles, skipping=6),  # Client_Create
+        12: _constant_string(platform),  # Client_PlatformName
+        14: _constant_string(f"hlow {__version__}"),  # Client_PlatformVersion
+        # Client_{Devices,AddressableDevices,AddressableMemories}
+        **dict.fromkeys((15, 16, 19), _constant(handles, len(devices))),
+        **dict.fromkeys((17, 18), look_up),  # Client_Lookup{,Addressable}Device
+        26: _constant_string(f"hlow {devices[0].name}"),  # DeviceDescription_Kind
+    }
+
+
+def _compile_function(load: Callable[[bytes], LoadedExecutable]) -> Function:
+    def in_python(arguments: int) -> None:
+        call = CompileArgs(arguments)
+        code = PjrtProgram(call.program)
+        call.executable = load(ctypes.string_at(code.start, code.length)).new_handle()
+
+    return lambda k, arguments: ask_python(k, in_python, arguments)
+
+
+def _ready_event(k: RuntimeFunction, arguments: Value) -> None:
+    query = QueryArgs(arguments)
+    device = PjrtDevice(PjrtBuffer(query.handle).device)
+    with k.when(device.wait.ne(0)):
+        k.return_if(k.call(device.wait, device.wait_argument, returns=S32).ne(0), _DEVICE_FAILED)
+    query.answer = READY
+
+
+def _assignment(k: RuntimeFunction, arguments: Value) -> None:
+    query = QueryArgs(arguments)
+    native = executable_of(query.handle)
+    for i, word in enumerate((native.assignment, native.assignment_length, 0, k.address_of(_nothing))):
+        k.store(query.field_address("answer") + i * WORD, word)
+
+
+def _optimised_program(k: RuntimeFunction, arguments: Value) -> None:
+    """It is called twice: for the length, and then with memory for the text."""
+    call = CompileArgs(arguments)
+    native, program = executable_of(call.handle), PjrtProgram(call.program)
+    k.return_if(native.signature.eq(0), UNIMPLEMENTED)
+    program.fill(length=native.signature_length, format=_MLIR, format_length=len("mlir"))
+    with k.when(program.start.ne(0)):
+        k.call("memcpy", program.start, native.signature, native.signature_length)
+
+
+@functools.cache
+def _constant(*answers: int | Function, skipping: int = 1) -> Function:
+    """A function that always gives the same words, after `skipping` words of input. Narrower ones are padded."""
+
+    def answer(k: RuntimeFunction, arguments: Value) -> None:
+        for i, word in enumerate(answers):
+            place = Args(arguments).field_address("handle") + (skipping + i) * WORD
+            k.store(place, word if isinstance(word, int) else k.address_of(word))
+
+    return answer
+
+
+def _constant_string(text: str) -> Function:
+    return _constant(c_string(text), len(text))
+
+
+def _getter(view: Callable[[Value], Struct], *fields: str) -> Function:
+    """A function that gives these fields of its handle."""
+
+    def relay(k: RuntimeFunction, arguments: Value) -> None:
+        query = QueryArgs(arguments)
+        record = view(query.handle)
+        for i, field in enumerate(fields):
+            k.store(query.field_address("answer") + i * WORD, getattr(record, field))
+
+    return relay
+
+
+def _nothing(k: RuntimeFunction, arguments: Value) -> None:
+    pass
+
+
+def _unimplemented(k: RuntimeFunction, arguments: Value) -> Word:
+    return UNIMPLEMENTED
+
+
+def _on_ready(k: RuntimeFunction, arguments: Value) -> None:
+    call = OnReadyArgs(arguments)
+    k.call(call.callback, 0, call.argument)
+
+
+def _drop_handle(k: RuntimeFunction, arguments: Value) -> None:
+    k.call(decref, Args(arguments).handle)
+
+
+def _share_handle(k: RuntimeFunction, arguments: Value) -> None:
+    query = QueryArgs(arguments)
+    incref(k, query.handle)
+    query.answer = query.handle
+
+
+_MEMORY_USE = "code_bytes", "argument_bytes", "result_bytes", "aliased_bytes", "scratch_bytes"
+_HOST_MEMORY_USE = ("zero",) * 5
+
+# By their places in `PJRT_Api`.
+_COMMON_FUNCTIONS: dict[int, Function] = {
+    0: destroy_error,  # Error_Destroy
+    1: _getter(PjrtError, "message", "length"),  # Error_Message
+    2: _getter(PjrtError, "code"),  # Error_GetCode
+    3: _nothing,  # Plugin_Initialize
+    4: _constant(0, 0, skipping=0),  # Plugin_Attributes
+    **dict.fromkeys((5, 7, 8), _nothing),  # Event_{Destroy,Error,Await}
+    6: _constant(True),  # Event_IsReady
+    9: _on_ready,  # Event_OnReady
+    11: _nothing,  # Client_Destroy
+    13: _constant(0),  # Client_ProcessIndex
+    22: buffers.from_host,  # Client_BufferFromHostBuffer
+    **dict.fromkeys((23, 31, 35), _getter(PjrtDevice, "number")),  # {DeviceDescription_,Device_LocalHardware,Memory_}Id
+    24: _constant(0),  # DeviceDescription_ProcessIndex
+    25: _constant(0, 0),  # DeviceDescription_Attributes
+    # {DeviceDescription,Memory}_{DebugString,ToString}
+    **dict.fromkeys((27, 28, 37, 38), _getter(PjrtDevice, "text", "text_length")),
+    **dict.fromkeys((29, 33), _getter(PjrtDevice, "itself")),  # Device_{GetDescription,DefaultMemory}
+    30: _constant(True),  # Device_IsAddressable
+    # Device_AddressableMemories, Memory_AddressableByDevices
+    **dict.fromkeys((32, 39), _getter(PjrtDevice, "list_of_itself", "one")),
+    36: _constant_string(MEMORY_KIND),  # Memory_Kind
+    40: _drop_handle,  # Executable_Destroy
+    41: _getter(executable_of, "name", "name_length"),  # Executable_Name
+    42: _constant(1),  # Executable_NumReplicas
+    43: _getter(executable_of, "device_count"),  # Executable_NumPartitions
+    44: _getter(executable_of, "result_count"),  # Executable_NumOutputs
+    45: _getter(executable_of, "code_bytes"),  # Executable_SizeOfGeneratedCodeInBytes
+    47: _getter(executable_of, "result_count", "memory_kinds", "memory_kind_lengths"),  # Executable_OutputMemoryKinds
+    48: _optimised_program,  # Executable_OptimizedProgram
+    50: _drop_handle,  # LoadedExecutable_Destroy
+    51: _share_handle,  # LoadedExecutable_GetExecutable
+    52: _getter(executable_of, "devices", "device_count"),  # LoadedExecutable_AddressableDevices
+    53: _nothing,  # LoadedExecutable_Delete
+    54: _constant(False),  # LoadedExecutable_IsDeleted
+    55: execute,  # LoadedExecutable_Execute
+    58: buffers.destroy,  # Buffer_Destroy
+    59: _getter(PjrtBuffer, "type"),  # Buffer_ElementType
+    **dict.fromkeys((60, 61), _getter(PjrtBuffer, "dims", "rank")),  # Buffer_{,Unpadded}Dimensions
+    62: _constant(0, 0),  # Buffer_DynamicDimensionIndices
+    64: _getter(PjrtBuffer, "size"),  # Buffer_OnDeviceSizeInBytes
+    **dict.fromkeys((65, 66), _getter(PjrtBuffer, "device")),  # Buffer_{Device,Memory}
+    67: buffers.delete,  # Buffer_Delete
+    68: buffers.is_deleted,  # Buffer_IsDeleted
+    **dict.fromkeys((69, 92), buffers.copy),  # Buffer_CopyTo{Device,Memory}
+    70: buffers.to_host,  # Buffer_ToHostBuffer
+    # Said of a GPU's buffers too, which are copied when viewed: jaxlib's other way to the host is not safe from Python.
+    71: _constant(True),  # Buffer_IsOnCpu
+    72: _ready_event,  # Buffer_ReadyEvent
+    **dict.fromkeys((73, 76), buffers.pointer),  # Buffer_{UnsafePointer,OpaqueDeviceMemoryDataPointer}
+    74: buffers.add_external_reference,  # Buffer_IncreaseExternalReferenceCount
+    75: buffers.drop_external_reference,  # Buffer_DecreaseExternalReferenceCount
+    96: _getter(executable_of, *_MEMORY_USE, *_HOST_MEMORY_USE, "peak_bytes"),  # Executable_GetCompiledMemoryStats
+    97: _constant(0),  # Memory_Kind_Id
+    117: _assignment,  # LoadedExecutable_GetDeviceAssignment
+    128: _constant(0, 0, 0, _nothing),  # Device_GetAttributes
+    130: _getter(executable_of, "logical_ids", "device_count"),  # LoadedExecutable_AddressableDeviceLogicalIds
+    132: _nothing,  # Error_ForEachPayload
+}
