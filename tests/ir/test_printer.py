@@ -72,7 +72,7 @@ def test_hlow_s_own_ops_print_and_parse():
     (y,) = build.loop([x], lambda y, x: y < 9, lambda y, x: [make(Op.FMA, y, x, x)], [x])
     assert parse(str(returning(y, x))).entry == returning(y, x).entry
     module = returning(make(Op.LIBRARY_CALL, y, shape=y.type, name="lu", options=("a", "b"), n=2), x)
-    with pytest.raises(UnsupportedError, match=r"(?s)routine is not supported.* name=lu, options=\{a,b\}, n=2"):
+    with pytest.raises(UnsupportedError, match=r"(?s)library-call is not supported.* name=lu, options=\{a,b\}, n=2"):
         parse(str(module))
 
 

@@ -84,7 +84,7 @@ class HLO(Language):
     dtypes = tuple(dtype.text for dtype in DType)
     dtype = re.compile(r"\b(?:pred|token|[sufc][0-9]\w*|bf16)(?=\[)")
     shape = re.compile(r"\b\w+\[[0-9,<=]*\](?:\{[^{}]*\})?")
-    opcodes = (*[name for name in OPS if not name.endswith("-start")], "copy-start", "routine", "host-call")
+    opcodes = (*[name for name in OPS if not name.endswith("-start")], "copy-start", "library-call", "host-call")
     opcode = re.compile(r"(?<= )[a-z][a-z0-9-]+(?=\()")
     name = re.compile(r"(?<=[( ])%?[A-Za-z_][\w.-]*(?=[,)])")
     definition = re.compile(r"(%?[\w.-]+) = ")

@@ -267,7 +267,7 @@ class Op(Enum):
     CHOLESKY = OpDef("cholesky", 1, linalg.cholesky, {"lower": FLAG})
     TRIANGULAR_SOLVE = OpDef("triangular-solve", 2, linalg.triangular_solve, _SOLVE)
     # Work that a library does, or a kernel that stands in for one, such as LU. The result is a flat tuple.
-    LIBRARY_CALL = OpDef("routine", VARIADIC, control.declared, _LIBRARY_CALL, declared=True, own=True)
+    LIBRARY_CALL = OpDef("library-call", VARIADIC, control.declared, _LIBRARY_CALL, declared=True, own=True)
 
     # Random numbers.
     RNG = OpDef("rng", 2, control.rng, {"distribution": _word("rng_uniform", "rng_normal")}, declared=True, effect=True)

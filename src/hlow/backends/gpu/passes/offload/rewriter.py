@@ -29,7 +29,7 @@ class Offload:
         b = f32[64,96] broadcast(bias), dimensions={1}
         y = f32[64,96] add(d, b)
     After:
-        r = (f32[64,96]) routine(x, w, bias), name=matmul, description="f32[1,64,512]/(32768,512,1) x ... + bias"
+        r = (f32[64,96]) library-call(x, w, bias), name=matmul, description="f32[1,64,512]/(32768,512,1) x ... + bias"
         y = f32[64,96] get-tuple-element(r), index=0
 
     What the library refuses is offered again with a shorter epilogue, and at last left to a generated kernel.
