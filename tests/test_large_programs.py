@@ -14,7 +14,7 @@ from support.gpu_programs import code_for
 from support.pipeline import check_on_cpu, cpu_code, normalised
 
 import hlow
-from hlow.ir import DType, Module
+from hlow.ir import DType
 from hlow.ir.limits import MAX_NESTING
 from hlow.llvm.builder import Kernel
 
@@ -89,7 +89,7 @@ def test_no_function_grows_with_the_program(make, size, monkeypatch):
 
 
 def test_branches_do_not_each_take_every_other_branch_s_arrays():
-    computations = Module("m", normalised(programs.branches_with_own_arrays(400))).computations()
+    computations = normalised(programs.branches_with_own_arrays(400)).call_graph()
     assert sum(len(each.parameters) for each in computations) < 400 * 40
 
 

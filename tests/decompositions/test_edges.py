@@ -59,7 +59,7 @@ def test_a_long_ragged_axis_is_counted_in_64_bits(rows, index):
     module = module_of(RAGGED.replace("[5,", f"[{rows},").replace("[0", "[3"))
     starts = [
         node.operands[2].dtype.text
-        for computation in hlow.Module("", expanded(module.entry, host_target())).computations()
+        for computation in expanded(module.entry, host_target()).call_graph()
         for node in computation.nodes
         if node.op is Op.DYNAMIC_UPDATE_SLICE
     ]

@@ -115,7 +115,7 @@ def test_padding_starts_at_a_dynamic_size(device):
 @pytest.mark.parametrize("w", [WindowAxis(40, 1, 39, 39, 16), WindowAxis(40, 7, 9, 9, 16, 3)], ids=str)
 def test_the_count_of_convolutions_does_not_grow_with_the_dilation(w):
     entry = fused(convolution((1, 9, 9, 2), (40, 40, 2, 4), [w, w]))
-    products = [x for each in Module("m", entry).computations() for x in each.nodes if x.op is Op.CONVOLUTION]
+    products = [x for each in entry.call_graph() for x in each.nodes if x.op is Op.CONVOLUTION]
     assert 1 <= len(products) <= 4
     assert all(axis.base_dilation == 1 for x in products for axis in x.attrs["window"])
 

@@ -128,7 +128,7 @@ def failure_of(program, device, options, timed=False):
 
 def _may_use_threads(entry, options):
     """BLAS does not promise the same bits."""
-    shapes = (shape for each in Module("", entry).computations() for x in each.nodes for shape in x.type.leaves())
+    shapes = (shape for each in entry.call_graph() for x in each.nodes for shape in x.type.leaves())
     is_large = any(shape.size > _THREADED for shape in shapes)
     return is_large and options.get("threads") != 1 and options.get("dot_strategy") != "blas"
 

@@ -7,7 +7,7 @@ from hlow.backends.cpu.passes.fft_boundary import interleave_fft_boundaries
 from hlow.decompositions import elementary
 from hlow.decompositions.collectives import COLLECTIVES
 from hlow.interpreter import evaluate
-from hlow.ir import DType, Module, Op, Shape, build
+from hlow.ir import DType, Op, Shape, build
 from hlow.llvm.target import Target
 from hlow.passes.expanders import expand
 from hlow.passes.expanders.split_complex import split_complex
@@ -27,7 +27,7 @@ def traced(function, *arrays):
 
 
 def nodes_of(entry):
-    return [node for computation in Module("module", entry).computations() for node in computation.nodes]
+    return [node for computation in entry.call_graph() for node in computation.nodes]
 
 
 def expanded(entry, target=TARGET):

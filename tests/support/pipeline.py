@@ -56,7 +56,7 @@ def _awkward_values(dtype, ops):
 def _trials(new, old):
     """Whole numbers, then edge cases: enough that any two of them meet, even in scalars."""
     shapes, rng = old.parameter_shapes, np.random.default_rng(0)
-    ops = {node.op for x in (new, old) for each in Module("", x).computations() for node in each.nodes}
+    ops = {node.op for x in (new, old) for each in x.call_graph() for node in each.nodes}
     yield whole_numbers(shapes)
     choices = [_awkward_values(shape.dtype, ops) for shape in shapes]
     for trial in range(max(6, 1500 // max([1, *(shape.size for shape in shapes)]))):

@@ -18,15 +18,15 @@ from hlow.buffers.thunks import Copy, Fill, Slice, Thunk
 from hlow.ir import Node, Op
 
 
-class Updates(NamedTuple):
+class UpdatePlan(NamedTuple):
     """Both map a result to the operand that it is an update of."""
 
     in_place: dict[HloValue, HloValue]  # it takes over the operand's memory
     copied: dict[HloValue, HloValue]  # it starts as a copy
 
 
-def find_copies(live: LiveRanges, read_only: Container[HloValue], aliasing: AliasAnalysis) -> Updates:
-    found = Updates({}, {})
+def find_copies(live: LiveRanges, read_only: Container[HloValue], aliasing: AliasAnalysis) -> UpdatePlan:
+    found = UpdatePlan({}, {})
     for i, (step, operands) in enumerate(live.operands.items()):
         if not (updates := aliasing.updates(step)):
             continue

@@ -9,6 +9,7 @@ from hlow.decompositions.floats import bits_of, cases, check_float, floor, is_fi
 from hlow.ir import Node, Op, Shape, build
 from hlow.ir.build import convert, reinterpret, select
 from hlow.ir.dtypes import F16, F32, PRED, U8, U16, DType
+from hlow.ir.library_calls import as_pairs, from_pairs
 from hlow.ir.slices import take
 
 
@@ -39,29 +40,12 @@ def from_bits(bits: Node, dtype: DType) -> Node:
     return convert(convert(reinterpret((bits & 32) << 10 | (bits & 31) << shift, F16), F32) / scale, dtype)
 
 
-def _columns(x: Node, count: int, dims: tuple[int, ...]) -> list[Node]:
-    """The first, second, ... of each run of `count` elements."""
-    runs = build.reshape(x, (*dims, count))
-    return [take(runs, -1, i) for i in range(count)]
-
-
-def complex_as_real(real: Node, imaginary: Node) -> Node:
-    """The memory of a complex array, as floats: one more axis, of size 2."""
-    return build.stack([real, imaginary], len(real.dims))
-
-
-def parts_of(memory: Node) -> list[Node]:
-    """The inverse of `complex_as_real`."""
-    return _columns(memory, 2, memory.dims[:-1])
-
-
 def bitcast(x: Node, result: Shape) -> Node:
     """The same bits in another shape and type, little-endian, using only bitcasts between real types of one width."""
     if x.dtype.is_complex:
-        return bitcast(complex_as_real(x.apply(Op.REAL), x.apply(Op.IMAG)), result)
+        return bitcast(as_pairs(x), result)
     if result.dtype.is_complex:
-        real, imaginary = parts_of(bitcast(x, Shape(result.dtype.real, (*result.dims, 2))))
-        return real.apply(Op.COMPLEX, imaginary)
+        return from_pairs(bitcast(x, Shape(result.dtype.real, (*result.dims, 2))))
     old, new = x.dtype.bits, result.dtype.bits
     if old == new:
         return build.reshape(reinterpret(x, result.dtype), result.dims)
@@ -71,7 +55,8 @@ def bitcast(x: Node, result: Shape) -> Node:
         bits = build.broadcast(bits, dims, range(rank)) >> build.iota(dims, rank, bits.dtype) * new
         return build.reshape(from_bits(bits, result.dtype), result.dims)
     wide = DType.integer(max(new, 8), signed=False)
-    fields = [convert(field, wide) << i * old for i, field in enumerate(_columns(bits, new // old, result.dims))]
+    runs = build.reshape(bits, (*result.dims, new // old))
+    fields = [convert(take(runs, -1, i), wide) << i * old for i in range(new // old)]
     return from_bits(reduce(lambda x, y: x | y, fields), result.dtype)
 
 

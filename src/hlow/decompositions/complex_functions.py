@@ -8,17 +8,7 @@ from collections.abc import Callable
 from hlow.decompositions import elementary, floats
 from hlow.decompositions.complex_arithmetic import Pair, choose, divide, safe_scale, sqrt
 from hlow.decompositions.elementary import LN2
-from hlow.decompositions.floats import (
-    cases,
-    hypot,
-    is_finite,
-    is_inf,
-    is_nan,
-    sign_bit,
-    two_square,
-    two_sum,
-    with_sign_of,
-)
+from hlow.decompositions.floats import cases, hypot, is_finite, is_inf, is_nan, with_sign_of
 from hlow.ir import Node, Op
 from hlow.ir.build import convert, reinterpret, select
 from hlow.ir.dtypes import F64
@@ -26,7 +16,7 @@ from hlow.ir.dtypes import F64
 
 def _times(x: Node, y: Node) -> Node:
     """A product in which a zero wins over an infinity or a NaN."""
-    return select(x.eq(0) | y.eq(0), reinterpret(sign_bit(x) ^ sign_bit(y), x.dtype), x * y)
+    return select(x.eq(0) | y.eq(0), reinterpret(floats.sign_bit(x) ^ floats.sign_bit(y), x.dtype), x * y)
 
 
 def _exp_in_factors(x: Node) -> tuple[Node, Node, Node]:
@@ -94,10 +84,10 @@ def tanh(z: Pair) -> Pair:
 
 def _log(w: Pair, z: Pair, linear: Node) -> Pair:
     """log(w), given that |w|² - 1 is exactly linear + |z|². Near the unit circle that sum cancels."""
-    (xx, xx_lost), (yy, yy_lost) = two_square(z.real), two_square(z.imag)
-    partial, first_lost = two_sum(linear, xx.apply(Op.MAXIMUM, yy))
-    total, second_lost = two_sum(partial, xx.apply(Op.MINIMUM, yy))
-    lost, third_lost = two_sum(xx_lost, yy_lost)
+    (xx, xx_lost), (yy, yy_lost) = floats.two_square(z.real), floats.two_square(z.imag)
+    partial, first_lost = floats.two_sum(linear, xx.apply(Op.MAXIMUM, yy))
+    total, second_lost = floats.two_sum(partial, xx.apply(Op.MINIMUM, yy))
+    lost, third_lost = floats.two_sum(xx_lost, yy_lost)
     excess = ((total + first_lost) + lost) + (second_lost + third_lost)
     scale, size = safe_scale(w), w.larger_part()
     log_scale = cases(scale < 1, -2 * LN2, scale > 1, 2 * LN2 * (size.dtype.finfo.nmant + 1), size.filled(0))

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from hlow.decompositions.casts import bitcast, from_bits
 from hlow.decompositions.floats import cos, log1p, sqrt
 from hlow.errors import UnsupportedError
+from hlow.indexing.rounding import ceil_div
 from hlow.ir import Dims, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.build import convert, select
 from hlow.ir.dtypes import PRED, U32, U64, DType
@@ -76,7 +77,7 @@ def _philox(key: Node, low: Node, high: Node, dims: Dims, wide: bool) -> tuple[N
         return [new, select(new < low, high + 1, high)]
 
     size = math.prod(dims)
-    count = -(-size // (2 if wide else 4))
+    count = ceil_div(size, 2 if wide else 4)
     words = _philox_4x32(
         _halves(key), [half for word in advanced(build.iota([count], 0, U64)) for half in _halves(word)]
     )

@@ -4,24 +4,8 @@ from __future__ import annotations
 
 import math
 
-from hlow.decompositions import coefficients
-from hlow.decompositions.floats import (
-    Piecewise,
-    cases,
-    exp,
-    floor,
-    is_inf,
-    log,
-    nearest_integer,
-    rounded,
-    sin,
-    sqrt,
-    tan,
-    two_square,
-    two_sum,
-    widened,
-    with_sign_of,
-)
+from hlow.decompositions import coefficients, floats
+from hlow.decompositions.floats import Piecewise, cases, is_inf, nearest_integer, widened, with_sign_of
 from hlow.ir import Node, Op
 from hlow.ir.build import select
 from hlow.ir.dtypes import F32, F64
@@ -35,18 +19,18 @@ _MOST_EXACT_FACTORIAL = {F32: 13, F64: 22}
 def erfc(x: Node) -> Node:
     a = abs(x).apply(Op.MINIMUM, coefficients.ERFC[x.dtype][-1].limit)
     pieces = Piecewise(coefficients.ERFC, a)
-    square, lost = two_square(a)
+    square, lost = floats.two_square(a)
     p = pieces.polynomial(square, a, 1 / a)
     # The exponential magnifies the square's rounding by x², so it is put back: exp(-lost) is 1 - lost.
     scaled = select(pieces.below[1], p, p / a)
-    tail = (scaled - scaled * lost) * exp(-square)
+    tail = (scaled - scaled * lost) * floats.exp(-square)
     return pieces.choose(1 - x * p, select(x < 0, 2 - tail, tail))
 
 
 @widened
 def erf_inv(x: Node) -> Node:
-    w = -log((1 - x) * (1 + x))
-    return x * select(abs(x).eq(1), math.inf, Piecewise(coefficients.ERF_INV, w).polynomial(w, sqrt(w)))
+    w = -floats.log((1 - x) * (1 + x))
+    return x * select(abs(x).eq(1), math.inf, Piecewise(coefficients.ERF_INV, w).polynomial(w, floats.sqrt(w)))
 
 
 @widened
@@ -54,12 +38,12 @@ def bessel_i1e(x: Node) -> Node:
     a = abs(x)
     pieces = Piecewise(coefficients.BESSEL_I1E, a)
     p = pieces.polynomial(a, a, 1 / a)
-    return with_sign_of(x, pieces.choose(a * p, p, p / sqrt(a)))
+    return with_sign_of(x, pieces.choose(a * p, p, p / floats.sqrt(a)))
 
 
 def _is_pole(x: Node) -> Node:
     """Whether the gamma function has a pole at `x`."""
-    return (x <= 0) & x.eq(floor(x))
+    return (x <= 0) & x.eq(floats.floor(x))
 
 
 @widened
@@ -68,15 +52,15 @@ def lgamma(x: Node) -> Node:
     a = abs(x)
     pieces = Piecewise(coefficients.LGAMMA, a)
     tiny, reciprocal = a < 0.5, 1 / a
-    t = cases(tiny, x, pieces.below[0], a - 1, a - floor(a + 0.5).apply(Op.MAXIMUM, 2))
+    t = cases(tiny, x, pieces.below[0], a - 1, a - floats.floor(a + 0.5).apply(Op.MAXIMUM, 2))
     p = pieces.polynomial(t, t, reciprocal * reciprocal)
     product = select(tiny, a, 1)
     for k in range(2, int(pieces.pieces[1].limit)):
         product = select(a - t > k, product * (t + k), product)
-    logarithm = log(select(pieces.below[1], product, a))
+    logarithm = floats.log(select(pieces.below[1], product, a))
     stirling = (a - 0.5) * (logarithm - 1) + (reciprocal * p + (math.log(2 * math.pi) - 1) / 2)
     direct = select(pieces.below[1], t * p + select(tiny, -logarithm, logarithm), stirling)
-    reflected = -log(a * sin(math.pi * abs(x - nearest_integer(x))) / math.pi) - direct
+    reflected = -floats.log(a * floats.sin(math.pi * abs(x - nearest_integer(x))) / math.pi) - direct
     return cases(_is_pole(x), math.inf, x <= -0.5, reflected, direct)
 
 
@@ -84,7 +68,7 @@ def _pi_cot_pi(x: Node) -> Node:
     """π cot(πx), from the distance to the nearest pole or zero, which is exact."""
     r = x - nearest_integer(x)
     by_pole = abs(r) < 0.25
-    t = tan(math.pi * select(by_pole, r, with_sign_of(r, 0.5) - r))
+    t = floats.tan(math.pi * select(by_pole, r, with_sign_of(r, 0.5) - r))
     return select(by_pole, math.pi / t, math.pi * t)
 
 
@@ -93,27 +77,27 @@ def digamma(x: Node) -> Node:
     """A polynomial about the zero in [1, 2], reached by ψ(x + 1) = ψ(x) + 1/x; further out, an asymptotic series."""
     a = abs(x)
     pieces = Piecewise(coefficients.DIGAMMA, a)
-    t, reciprocal = a - floor(a), 1 / a
+    t, reciprocal = a - floats.floor(a), 1 / a
     p = pieces.polynomial(t, reciprocal * reciprocal)
     zero, rest = coefficients.DIGAMMA_ZERO
-    high = rounded(zero, x.dtype)
+    high = floats.rounded(zero, x.dtype)
     near = ((t - high) - (zero - high + rest)) * p
     for k in range(int(pieces.pieces[0].limit) - 2, 0, -1):
         near = select(a >= k + 1, near + 1 / (t + k), near)
     # ψ(a), or ψ(a + 1) for a below 1.
-    value = pieces.choose(near, log(a) - reciprocal * (0.5 + reciprocal * p))
+    value = pieces.choose(near, floats.log(a) - reciprocal * (0.5 + reciprocal * p))
     reflected = select(a < 1, value, value + reciprocal) - _pi_cot_pi(x)
     return cases(_is_pole(x), math.nan, x < 0, reflected, a < 1, value - reciprocal, value)
 
 
 def _is_odd(n: Node) -> Node:
-    return (0.5 * n).ne(floor(0.5 * n))
+    return (0.5 * n).ne(floats.floor(0.5 * n))
 
 
 def _zeta_of_positive(s: Node, q: Node, unit: Node) -> Node:
     """The sum of ((q + k) / unit)^-s, by the Euler-Maclaurin formula."""
     summed, corrections = _ZETA_TERMS[s.dtype]
-    a, lost = two_sum(q, q.filled(summed))
+    a, lost = floats.two_sum(q, q.filled(summed))
     series = s.filled(coefficients.BERNOULLI[corrections - 1])
     inverse_square = 1 / (a * a)
     for k in range(corrections - 1, 0, -1):
@@ -136,7 +120,7 @@ def zeta(s: Node, q: Node) -> Node:
 
 def _scaled_zeta(s: Node, q: Node, unit: Node) -> Node:
     """Hurwitz's zeta times unit^s."""
-    negative, odd, fraction = q <= 0, _is_odd(s), q - floor(q)
+    negative, odd, fraction = q <= 0, _is_odd(s), q - floats.floor(q)
     right = _zeta_of_positive(s, select(negative, fraction, q), unit)
     # The terms with q + k below zero, mirrored, are a difference of two such sums. Any of the three may overflow.
     left, beyond = _zeta_of_positive(s, q.apply(Op.CEIL) - q, unit), _zeta_of_positive(s, 1 - q, unit)
@@ -148,7 +132,7 @@ def _scaled_zeta(s: Node, q: Node, unit: Node) -> Node:
         *(odd, (right - left) + beyond),
         right + (left - beyond),
     )
-    undefined = (s < 1) | (negative & s.ne(floor(s)))
+    undefined = (s < 1) | (negative & s.ne(floats.floor(s)))
     return cases(s.eq(1), math.inf, undefined, math.nan, negative, whole, right)
 
 
@@ -156,9 +140,10 @@ def _scaled_zeta(s: Node, q: Node, unit: Node) -> Node:
 def polygamma(n: Node, x: Node) -> Node:
     """n! zeta(n + 1, x), but for its sign. Either factor may be out of range alone, so n! goes inside the sum."""
     s, log_factorial = n + 1, lgamma(n + 1)
-    root = exp(log_factorial / s)  # of n!
+    root = floats.exp(log_factorial / s)  # of n!
     # While n! is exact, a power of two near that root does as well, and dividing by it rounds nothing.
     is_small, power_of_two = n <= _MOST_EXACT_FACTORIAL[n.dtype], cases(root < 2, 1, root < 4, 2, n.filled(4))
-    rest = select(is_small, nearest_integer(exp(log_factorial)) / power_of_two.apply(Op.POWER, s), 1)
+    rest = select(is_small, nearest_integer(floats.exp(log_factorial)) / power_of_two.apply(Op.POWER, s), 1)
     magnitude = rest * _scaled_zeta(s, x, select(is_small, power_of_two, root))
-    return cases((n < 0) | n.ne(floor(n)) | is_inf(n), math.nan, n.eq(0), digamma(x), _is_odd(n), magnitude, -magnitude)
+    undefined = (n < 0) | n.ne(floats.floor(n)) | is_inf(n)
+    return cases(undefined, math.nan, n.eq(0), digamma(x), _is_odd(n), magnitude, -magnitude)

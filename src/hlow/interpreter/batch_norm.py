@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from hlow.interpreter.casts import dtype_of, narrowed, widened
-from hlow.interpreter.values import Array
 from hlow.ir.shapes import other_axes
+from hlow.ir.trees import Array
 
 
 def _sum(x: Array, feature_index: int) -> Array:

@@ -6,8 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from hlow.interpreter.values import Array
 from hlow.ir import DType, Shape
+from hlow.ir.trees import Array
 
 _WIDE = {"p": np.int64, "s": np.int64, "u": np.uint64, "f": np.float64, "c": np.complex128}
 _element_type = cache(DType.of)

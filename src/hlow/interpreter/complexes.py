@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from hlow.interpreter import floats
-from hlow.interpreter.values import Array
 from hlow.ir import Op
+from hlow.ir.trees import Array
 
 
 def pair(real: Array, imaginary: Array) -> Array:

@@ -10,10 +10,10 @@ import numpy as np
 
 from hlow.interpreter.casts import convert, dtype_of, narrowed, widened
 from hlow.interpreter.movement import window_taps
-from hlow.interpreter.values import Array
 from hlow.ir import Dims, DType, Shape
 from hlow.ir.attributes import ConvAxes, WindowAxis
 from hlow.ir.shapes import inverse_permutation, other_axes
+from hlow.ir.trees import Array
 
 
 def _factor(x: Array, result: DType) -> Array:

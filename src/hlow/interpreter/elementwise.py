@@ -10,8 +10,8 @@ import numpy as np
 
 from hlow.interpreter import casts, complexes, floats, integers
 from hlow.interpreter.casts import dtype_of, narrowed, total_order_key, widened
-from hlow.interpreter.values import Array
 from hlow.ir import DType, Node, Op
+from hlow.ir.trees import Array
 
 Function = Callable[..., Array]
 

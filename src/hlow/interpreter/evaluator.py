@@ -11,10 +11,10 @@ import numpy as np
 from hlow.decompositions import casts, collectives, custom_calls, layouts, random
 from hlow.errors import UnsupportedError
 from hlow.interpreter import batch_norm, dots, elementwise, movement, reductions, sorting
-from hlow.interpreter.values import Array, Value, one_or_tuple
-from hlow.ir import Computation, DType, Module, Node, Op, build
+from hlow.interpreter.values import Value, one_or_tuple
+from hlow.ir import Computation, DType, Node, Op, build
 from hlow.ir.host_calls import HostServices, request_for
-from hlow.ir.trees import flatten, map_leaves, unflatten
+from hlow.ir.trees import Array, flatten, map_leaves, unflatten
 from hlow.system import cancellation
 
 Function = Callable[..., Value]
@@ -94,7 +94,7 @@ def prepare(entry: Computation, host: HostServices, wrapper: Wrapper | None = No
     `wrapper` may put another function in the place of each instruction's.
     """
     evaluator = _Evaluator(host, wrapper)
-    for computation in Module(entry.name, entry).computations():
+    for computation in entry.call_graph():
         evaluator.schedule_of(computation)
     return np.errstate(all="ignore")(partial(evaluator.run, entry))
 
@@ -166,7 +166,7 @@ class _Evaluator:
         raise UnsupportedError(f"{op} has a meaning only once dynamic shapes are removed", node.span)
 
     def decomposed(self, node: Node) -> Function | None:
-        parameters = [build.parameter(i, x.type) for i, x in enumerate(node.operands)]
+        parameters = build.parameters_like(node.operands)
         root = _DECOMPOSITIONS[node.op](node.with_operands(parameters))
         return None if root is None else partial(self.run, Computation(node.op.text, parameters, root))
 

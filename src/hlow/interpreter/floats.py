@@ -9,8 +9,8 @@ from fractions import Fraction
 import numpy as np
 
 from hlow.interpreter.casts import dtype_of, made_odd, narrowed, two_sum, widened
-from hlow.interpreter.values import Array
 from hlow.ir import DType, Op
+from hlow.ir.trees import Array
 
 
 def _maximum(x: Array, y: Array) -> Array:

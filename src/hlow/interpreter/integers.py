@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hlow.interpreter.values import Array
 from hlow.ir import Op
+from hlow.ir.trees import Array
 
 
 def _unsigned(x: Array, bits: int) -> Array:

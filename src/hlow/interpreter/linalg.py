@@ -9,9 +9,10 @@ import numpy as np
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from hlow.interpreter.casts import narrowed, widened
-from hlow.interpreter.values import Array, Value
+from hlow.interpreter.values import Value
 from hlow.ir import Node, Op, Shape
 from hlow.ir.library_calls import SHORT_FFT, SIGNATURES, LibraryCall
+from hlow.ir.trees import Array
 
 _WORK_PER_ROW = 64  # lets LAPACK work in blocks
 

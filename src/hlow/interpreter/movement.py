@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from hlow.interpreter.casts import convert, widened
-from hlow.interpreter.values import Array
 from hlow.ir import Dims, Shape
 from hlow.ir.attributes import Padding, Range, WindowAxis
 from hlow.ir.shapes import other_axes
+from hlow.ir.trees import Array
 
 
 def _in_axes(x: Array, axes: Sequence[int], rank: int) -> Array:

@@ -8,26 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from hlow.analysis.reducers import sole_op
 from hlow.interpreter.casts import dtype_of, narrowed, widened
 from hlow.interpreter.movement import window_elements, window_padded, window_starts, window_tap, window_taps
-from hlow.interpreter.values import Array, Lanewise, Value, one_or_tuple
+from hlow.interpreter.values import Lanewise, Value, one_or_tuple
 from hlow.ir import Dims, Op
 from hlow.ir.attributes import WindowAxis
 from hlow.ir.shapes import other_axes
+from hlow.ir.trees import Array
 
 Combine = Callable[..., list[Array]]
 
 _LONGEST_SERIAL = 32  # longer rows are first combined in pairs
 
 
-def _is_sum(reducer: Lanewise) -> bool:
-    root = reducer.computation.root
-    return root.op is Op.ADD and set(root.operands) == set(reducer.computation.parameters)
-
-
 def _accumulated(run: Callable[..., list[Array]], operands: Sequence[Array], reducer: Lanewise) -> Value:
     """Call `run(inputs, initial values, combine)`. A sum is kept in a wide type, and rounded once."""
-    if _is_sum(reducer):
+    if sole_op(reducer.computation) is Op.ADD:
         x, initial = map(widened, operands)
         return narrowed(run([x], [initial], lambda a, b: [a + b])[0], dtype_of(operands[0]))
     count = len(operands) // 2

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from hlow.interpreter.casts import total_order_key
-from hlow.interpreter.values import Array, Lanewise, Value, one_or_tuple
+from hlow.interpreter.values import Lanewise, Value, one_or_tuple
 from hlow.ir import Dims
+from hlow.ir.trees import Array
 
 
 def sort(*arrays: Array, dimensions: Dims, is_stable: bool, to_apply: Lanewise) -> Value:

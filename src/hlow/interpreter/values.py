@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from numpy.typing import NDArray
-
 from hlow.ir import Computation
+from hlow.ir.trees import Array
 
-Array = NDArray[Any]
 Value = Any  # an array, a tuple of values, or None for a token
 
 

@@ -19,6 +19,10 @@ def parameter(number: int, shape: AnyShape, origin: Origin | None = None) -> Nod
     return Node(Op.PARAMETER, (), {"number": number}, shape, origin)
 
 
+def parameters_like(operands: Iterable[Node]) -> list[Node]:
+    return [parameter(i, x.type) for i, x in enumerate(operands)]
+
+
 def constant(value: Any, dtype: DType | None = None) -> Node:
     with np.errstate(over="ignore"):
         return make(Op.CONSTANT, value=np.asarray(value, dtype and dtype.numpy, order="C"))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hlow.errors import ShapeError, Span
+from hlow.errors import ShapeError, Span, counted
 from hlow.ir.attributes import REQUIRED
 from hlow.ir.cached import cached
 from hlow.ir.dtypes import DType
@@ -177,20 +177,16 @@ def _completed(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
 def _inferred(op: Op, operands: Sequence[Node], attrs: Mapping[str, Any], shape: AnyShape | None) -> AnyShape:
     row, types = op.row, [x.type for x in operands]
     if row.arity is not None and row.arity != len(types):
-        raise ShapeError(f"expected {_operands(row.arity)}, not {len(types)}")
+        raise ShapeError(f"expected {counted(row.arity, 'operand')}, not {len(types)}")
     if not row.tuples:
         for each in types:
             if not isinstance(each, Shape) or each.dtype is DType.TOKEN:
                 raise ShapeError(f"operands must be arrays, not {each}")
     if len(types) < row.least_operands:
-        raise ShapeError(f"expected at least {_operands(row.least_operands)}")
+        raise ShapeError(f"expected at least {counted(row.least_operands, 'operand')}")
     if row.declared and shape is None:
         raise ShapeError("the result's shape must be given")
     return row.rule(*types, result=shape, **attrs) if row.declared else row.rule(*types, **attrs)
-
-
-def _operands(count: int) -> str:
-    return "1 operand" if count == 1 else f"{count} operands"
 
 
 def post_order(roots: Iterable[Node]) -> list[Node]:

@@ -49,7 +49,7 @@ class HostServices:
 
 def request_for(node: Node) -> Computation:
     """A custom call, infeed or outfeed, alone in a computation whose parameters are its operands."""
-    parameters = [build.parameter(i, x.type) for i, x in enumerate(node.operands)]
+    parameters = build.parameters_like(node.operands)
     return Computation("request", parameters, node.with_operands(parameters))
 
 

@@ -22,18 +22,20 @@ def with_axis(x: Node, axis: int) -> Node:
     return build.reshape(x, (*x.dims[:axis], 1, *x.dims[axis:]))
 
 
-def take_many(x: Node, axis: int, indices: Node) -> Node:
-    """The elements at `indices` along an axis, which the axes of `indices` replace."""
-    rank = len(indices.dims)
+def take_many(x: Node, axis: int, indices: Node, batch: int = 0) -> Node:
+    """The elements at `indices` along an axis, which the axes of `indices` replace. Both start with `batch` axes."""
+    picked = len(indices.dims) - batch
     return make(
         Op.GATHER,
         x,
         indices,
-        offset_dims=(*range(axis), *range(axis + rank, len(x.dims) + rank - 1)),
+        offset_dims=(*range(batch, axis), *range(axis + picked, len(x.dims) + picked - 1)),
         collapsed_slice_dims=(axis,),
         start_index_map=(axis,),
-        index_vector_dim=rank,
-        slice_sizes=(*x.dims[:axis], 1, *x.dims[axis + 1 :]),
+        operand_batching_dims=range(batch),
+        start_indices_batching_dims=range(batch),
+        index_vector_dim=len(indices.dims),
+        slice_sizes=[min(n, 1) if d < batch or d == axis else n for d, n in enumerate(x.dims)],
     )
 
 

@@ -10,7 +10,7 @@ from hlow.ir.graph import Computation, Node, make
 from hlow.ir.limits import check_expansion, check_size
 from hlow.ir.module import Module
 from hlow.ir.ops import Op
-from hlow.ir.shape_inference.checks import check_aliases
+from hlow.ir.shape_inference import checks
 from hlow.ir.shapes import TupleShape
 
 
@@ -24,7 +24,7 @@ def verify(program: Module | Computation) -> None:
         for node in computation.nodes:
             _verify_node(node)
     entry = module.entry
-    check_aliases(module.aliases, entry.parameter_shapes, entry.result_shape, "input_output_alias")
+    checks.aliases(module.aliases, entry.parameter_shapes, entry.result_shape, "input_output_alias")
     inputs = TupleShape(entry.parameter_shapes)
     for names, shape in (module.input_names, inputs), (module.output_names, entry.result_shape):
         if names and len(names) != len(list(shape.leaves())):

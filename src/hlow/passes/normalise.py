@@ -14,7 +14,7 @@ run in program order, which is one order that their tokens allow. A barrier that
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,9 +25,10 @@ from hlow.errors import UnsupportedError
 from hlow.ir import AnyShape, Computation, DType, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.host_calls import request_for
 from hlow.ir.rewrite import map_callees
+from hlow.ir.trees import flatten, unflatten
 from hlow.passes.barriers import barrier, drop_idle_barriers
 
-# A value, taken apart: a node for an array, a list for a tuple, and None for a token.
+# A value, taken apart: a node for an array, a tuple for a tuple, and None for a token.
 Tree = Any
 
 _BECOME_LOOPS = (Op.MAP, Op.SCAN)
@@ -51,8 +52,7 @@ class _Normaliser:
         """`old` with a parameter for each array that it takes."""
         own = [(shape, x.origin) for x in old.parameters for shape in x.type.leaves()]
         parameters = [build.parameter(i, _row_major(shape), origin) for i, (shape, origin) in enumerate(own)]
-        leaves = iter(parameters)
-        arguments = [_assembled(x.type, leaves) for x in old.parameters]
+        arguments = unflatten(TupleShape(old.parameter_shapes), parameters)
         return self.traced(old.name, parameters, lambda: self.inline(old, arguments), as_tuple=as_tuple)
 
     def traced(self, name: str, parameters: Sequence[Node], body: Callable[[], Tree], *, as_tuple: bool) -> Computation:
@@ -60,7 +60,7 @@ class _Normaliser:
         barriers = self.barriers
         result = body()
         effects, self.effects = self.effects, outer
-        root = result if isinstance(result, Node) and not as_tuple else build.tuple_of(_leaves(result))
+        root = result if isinstance(result, Node) and not as_tuple else build.tuple_of(flatten(result))
         computation = Computation(name, parameters, root, effects)
         return drop_idle_barriers(computation) if self.barriers > barriers else computation
 
@@ -73,14 +73,14 @@ class _Normaliser:
     def inline(self, computation: Computation, arguments: Sequence[Tree]) -> Tree:
         values: dict[Node, Tree] = dict(zip(computation.parameters, arguments))
         for node in computation.nodes[len(arguments) :]:
-            operands = [values[x] for x in node.operands]
+            operands = tuple([values[x] for x in node.operands])
             if node.op in _PLAIN and isinstance(node.type, Shape):
-                values[node] = Node(node.op, tuple(operands), node.attrs, _row_major(node.type), node.origin)
+                values[node] = Node(node.op, operands, node.attrs, _row_major(node.type), node.origin)
             else:
                 values[node] = self.convert(node, operands)
         return values[computation.root]
 
-    def convert(self, node: Node, operands: list[Tree]) -> Tree:
+    def convert(self, node: Node, operands: tuple[Tree, ...]) -> Tree:
         match node.op:
             case Op.TUPLE:
                 return operands
@@ -90,7 +90,7 @@ class _Normaliser:
                 return operands[0]
             case Op.OPT_BARRIER:
                 self.barriers += 1
-                return self.emit(node, barrier(_leaves(operands)))
+                return self.emit(node, barrier(flatten(operands)))
             case Op.AFTER_ALL:
                 return None
             case Op.CALL | Op.FUSION:
@@ -98,11 +98,11 @@ class _Normaliser:
             case Op.BITCAST:
                 return layouts.bitcast(node, operands[0])
             case Op.SELECT | Op.CLAMP:
-                operands = [operands[1].filled(x) for x in operands]
+                operands = tuple(map(operands[1].filled, operands))
             case Op.WHILE:
                 condition = self.flat(node.attrs["condition"], as_tuple=False)
                 body = self.flat(node.attrs["body"], as_tuple=True)
-                return self.emit(node, make(Op.LOOP, *_leaves(operands), condition=condition, body=body))
+                return self.emit(node, make(Op.LOOP, *flatten(operands), condition=condition, body=body))
             case Op.CONDITIONAL:
                 which = build.convert(~operands[0], DType.S32) if operands[0].dtype is DType.PRED else operands[0]
                 return self.switch(node, which, list(zip(node.callees, operands[1:])))
@@ -110,7 +110,7 @@ class _Normaliser:
                 if not is_size_op(node):
                     return self.external(node, operands)
         shape = _row_major(node.type) if isinstance(node.type, Shape) else _flat_tuple(node.type)
-        new = Node(node.op, tuple(operands), node.attrs, shape, node.origin)
+        new = Node(node.op, operands, node.attrs, shape, node.origin)
         if node.op.callee_attrs and node.op not in _BECOME_LOOPS and any(x.effects for x in node.callees):
             raise UnsupportedError(f"the computation that a {node.op} applies cannot have side effects", node.span)
         return self.emit(node, map_callees(new, self.callee))
@@ -119,11 +119,11 @@ class _Normaliser:
         new.origin = old.origin
         if new.has_effects:
             self.effects.append(new)
-        return _assembled(old.type, iter(build.elements(new)))
+        return unflatten(old.type, build.elements(new))
 
     def switch(self, node: Node, which: Node, cases: Sequence[tuple[Computation, Tree]]) -> Tree:
         """Every branch takes every array. Many branches with arrays of their own are therefore chosen by halves."""
-        used = _leaves([operand for _, operand in cases])
+        used = flatten(tuple(operand for _, operand in cases))
         passed, half = list(dict.fromkeys(used)), len(cases) // 2
         if len(cases) * len(passed) <= 4 * len(used) + _MOST_IDLE_PARAMETERS:
             branches = [self.branch(node, None, [case], passed) for case in cases]
@@ -140,24 +140,24 @@ class _Normaliser:
         """A computation of the `passed` arrays: the only case, or the one that `which` picks."""
         own = {x: build.parameter(i, x.type) for i, x in enumerate(passed)}
         inner = [
-            (callee, _assembled(callee.parameters[0].type, map(own.__getitem__, _leaves(operand))))
+            (callee, unflatten(callee.parameters[0].type, map(own.__getitem__, flatten(operand))))
             for callee, operand in cases
         ]
         callee, operand = inner[0]
         body = partial(self.switch, node, own[which], inner) if which else partial(self.inline, callee, [operand])
         return self.traced(callee.name, list(own.values()), body, as_tuple=True)
 
-    def external(self, node: Node, operands: list[Tree]) -> Tree:
+    def external(self, node: Node, operands: tuple[Tree, ...]) -> Tree:
         if node.op is Op.CUSTOM_CALL:
-            parameters = [build.parameter(i, x.type) for i, x in enumerate(node.operands)]
+            parameters = build.parameters_like(node.operands)
             if (ordinary := decompose(node.with_operands(parameters))) is not None:
                 expansion = Computation("expansion", parameters, ordinary)
                 for each in expansion.nodes:
                     each.origin = each.origin or node.origin
                 return self.inline(expansion, operands)
-            if any(x is None for x in _parts(operands)):  # a token asks for order, even if the call claims no effect
+            if any(x.type.holds_token for x in node.operands):  # a token asks for order, even with no effect claimed
                 node = node.with_attrs(custom_call_has_side_effect=True)
-        call = make(Op.HOST_CALL, *_leaves(operands), shape=_flat_tuple(node.type), request=request_for(node))
+        call = make(Op.HOST_CALL, *flatten(operands), shape=_flat_tuple(node.type), request=request_for(node))
         return self.emit(node, call)
 
 
@@ -167,21 +167,3 @@ def _row_major(shape: Shape) -> Shape:
 
 def _flat_tuple(shape: AnyShape) -> TupleShape:
     return TupleShape(tuple(map(_row_major, shape.leaves())))
-
-
-def _parts(tree: Tree) -> Iterator[Node | None]:
-    if isinstance(tree, list):
-        for each in tree:
-            yield from _parts(each)
-    else:
-        yield tree
-
-
-def _leaves(tree: Tree) -> list[Node]:
-    return [x for x in _parts(tree) if x is not None]
-
-
-def _assembled(shape: AnyShape, leaves: Iterator[Node]) -> Tree:
-    if isinstance(shape, TupleShape):
-        return [_assembled(each, leaves) for each in shape.elements]
-    return None if shape.dtype is DType.TOKEN else next(leaves)

@@ -20,7 +20,7 @@ def dots_after_lowering(shapes, function):
     before = build.trace("main", shapes, function)
     after = lower_dots(before, TARGET, Options())
     check_same_results(after, before)
-    return [node for each in Module("module", after).computations() for node in each.nodes if node.op is Op.DOT]
+    return [node for each in after.call_graph() for node in each.nodes if node.op is Op.DOT]
 
 
 @pytest.mark.parametrize(

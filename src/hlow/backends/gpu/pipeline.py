@@ -22,7 +22,7 @@ from hlow.passes.expanders import expand
 from hlow.passes.expanders.split_complex import split_complex
 from hlow.passes.fma_contraction import contract_to_fma
 from hlow.passes.fusion import fuse
-from hlow.passes.fusion.policy import FusionPolicy
+from hlow.passes.fusion.instruction_fusion import FusionPolicy
 from hlow.passes.runner import Pass
 from hlow.passes.simplify import simplify
 from hlow.system.progress import stage

@@ -16,7 +16,7 @@ from hlow.frontends.surroundings import end_of_code
 from hlow.ir import AnyShape, Computation, Module, Node, Op, Origin, TupleShape, build, make
 from hlow.ir.attributes import Alias, Kind
 from hlow.ir.limits import check_expansion, check_size
-from hlow.ir.shape_inference.checks import check_aliases
+from hlow.ir.shape_inference import checks
 from hlow.ir.shapes import leaf_names
 from hlow.ir.sharding import checked_partitioning
 
@@ -75,7 +75,7 @@ class _HloParser(ValueParser):
                 self.skip_value()
         entry = self._computations()
         try:
-            check_aliases(aliases, entry.parameter_shapes, entry.result_shape, "input_output_alias")
+            checks.aliases(aliases, entry.parameter_shapes, entry.result_shape, "input_output_alias")
         except ShapeError as error:
             raise ShapeError(error.message, self.span(self.text.find("input_output_alias"))) from None
         name = header[1] if header and header[1] else entry.name

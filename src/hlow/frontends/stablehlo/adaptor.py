@@ -11,6 +11,7 @@ from hlow.frontends.mlir.tree import Dense, Operation, Region
 from hlow.ir import AnyShape, Dims, Node, Shape
 from hlow.ir.attributes import REQUIRED
 from hlow.ir.limits import checked_shape
+from hlow.ir.shape_inference.checks import as_array
 from hlow.ir.shapes import tuple_unless_one
 
 # What the generic and pretty forms call an attribute, where HLO's name is another.
@@ -86,9 +87,7 @@ class OpAdaptor:
 
     @property
     def shape(self) -> Shape:
-        if not isinstance(shape := self.type, Shape) or shape.holds_token:
-            raise ShapeError(f"the result must be an array, not {shape}")
-        return shape
+        return as_array(self.type)
 
     def sized(self, shape: Shape, dims: Dims) -> Shape:
         """`shape` with sizes that were computed."""

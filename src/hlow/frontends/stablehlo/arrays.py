@@ -12,7 +12,8 @@ from hlow.frontends.stablehlo.importer import Handler, Site
 from hlow.ir import Dims, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.attributes import ConvAxes, Padding, Range, WindowAxis
 from hlow.ir.dtypes import S32
-from hlow.ir.shapes import UNKNOWN
+from hlow.ir.shapes import UNKNOWN, inverse_permutation
+from hlow.ir.slices import take_many
 
 _FORMAT = re.compile(r"e([0-9]{1,9})m([0-9]{1,9})")
 
@@ -42,7 +43,7 @@ def broadcast_to(x: Node, shape: Shape, axes: Dims) -> Node:
         kept = [i for i, d in enumerate(axes) if x.dims[i] != 1 or shape.dims[d] == 1]
         x, axes = build.reshape(x, [x.dims[i] for i in kept]), tuple(axes[i] for i in kept)
     if len(axes) > 1 and len(axes) == len(x.dims):
-        x, axes = build.transpose(x, sorted(range(len(axes)), key=axes.__getitem__)), tuple(sorted(axes))
+        x, axes = build.transpose(x, inverse_permutation(axes)), tuple(sorted(axes))
     return make(Op.BROADCAST, x, shape=shape, dimensions=axes)
 
 
@@ -121,19 +122,7 @@ def _torch_index_select(site: Site) -> Node:
     batch = batch + indices.shape.rank if batch < 0 else batch
     if not 0 <= batch <= axis < x.shape.rank:
         raise ShapeError(f"dim must be an axis of {x.type} after the batch axes", attr="dim")
-    picked = indices.shape.rank - batch
-    return site.translate(
-        Op.GATHER,
-        x,
-        indices,
-        offset_dims=(*range(batch, axis), *range(axis + picked, x.shape.rank - 1 + picked)),
-        collapsed_slice_dims=(axis,),
-        start_index_map=(axis,),
-        operand_batching_dims=range(batch),
-        start_indices_batching_dims=range(batch),
-        index_vector_dim=indices.shape.rank,
-        slice_sizes=[min(n, 1) if d < batch or d == axis else n for d, n in enumerate(x.dims)],
-    )
+    return take_many(x, axis, indices, batch)
 
 
 def window_of(site: Site, sizes: Dims, padding: Sequence[Dims] | None = None) -> list[WindowAxis]:

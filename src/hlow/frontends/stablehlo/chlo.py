@@ -11,7 +11,7 @@ from hlow.frontends.stablehlo.importer import Handler, Site
 from hlow.frontends.stablehlo.regions import call
 from hlow.ir import Node, Op, build, make
 from hlow.ir.ops import BY_TEXT
-from hlow.ir.shape_inference.checks import check_kind, check_same
+from hlow.ir.shape_inference import checks
 
 # The ops that HLO lacks, with the count and kinds of their operands.
 _DECOMPOSED = dict.fromkeys(["bessel_i1e", "digamma", "erf_inv", "erfc", "lgamma"], (1, "f"))
@@ -33,8 +33,8 @@ def _elementwise(name: str, *operands: Node) -> Node:
     count, kinds = _DECOMPOSED[name]
     if len(operands) != count:
         raise ShapeError(f"expected {counted(count, 'operand')}, not {len(operands)}")
-    check_kind(operands[0].shape, kinds)
-    check_same(*(x.type for x in operands))
+    checks.kind(operands[0].shape, kinds)
+    checks.same(*(x.type for x in operands))
     return DECOMPOSITIONS[name](*operands)
 
 

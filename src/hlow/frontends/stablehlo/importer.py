@@ -17,7 +17,7 @@ from hlow.frontends.mlir.tree import Operation, Region, Tree
 from hlow.frontends.replica_groups import along_mesh_axes
 from hlow.frontends.stablehlo.adaptor import OpAdaptor
 from hlow.frontends.stablehlo.shardy import Shards
-from hlow.ir import AnyShape, Computation, Dims, Module, Node, Op, Origin, Shape, TupleShape, build, make
+from hlow.ir import AnyShape, Computation, Dims, Node, Op, Origin, Shape, TupleShape, build, make
 from hlow.ir.attributes import PYTHON_TYPES, Kind
 from hlow.ir.limits import check_expansion, check_size
 from hlow.ir.shapes import UNKNOWN
@@ -119,7 +119,7 @@ def _is_foldable(node: Node) -> bool:
         return False
     if any(callee.extent[1] > _LARGEST_FOLD for callee in node.callees):
         return False
-    inner = [x for callee in node.callees for each in Module("", callee).computations() for x in each.nodes]
+    inner = [x for callee in node.callees for each in callee.call_graph() for x in each.nodes]
     return all(_is_small_and_pure(x) and (x.op in (Op.CALL, Op.CONDITIONAL) or not x.op.callee_attrs) for x in inner)
 
 

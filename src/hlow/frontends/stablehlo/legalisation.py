@@ -9,7 +9,7 @@ from hlow.frontends.stablehlo import arrays, chlo, communication, custom_calls, 
 from hlow.frontends.stablehlo.importer import Handler, Site
 from hlow.ir import Node, Op, build
 from hlow.ir.attributes import Kind
-from hlow.ir.shape_inference.checks import check_kind
+from hlow.ir.shape_inference import checks
 
 _SIMPLE_KINDS = {Kind.INT, Kind.FLOAT, Kind.BOOL, Kind.WORD, Kind.STRING, Kind.INTS, Kind.GROUPS}
 _ONLY_IN_HLO = {Op.BITCAST, Op.COPY, Op.ADD_DEPENDENCY, Op.OPT_BARRIER, Op.RNG_GET_AND_UPDATE_STATE}
@@ -33,7 +33,7 @@ def _barrier(site: Site) -> list[Node]:
 def _decomposed(decomposition: Callable[[Node], Node]) -> Handler:
     def convert(site: Site) -> Node:
         (x,) = site.arrays(1)
-        check_kind(x.shape, "fc")
+        checks.kind(x.shape, "fc")
         return decomposition(x)
 
     return convert

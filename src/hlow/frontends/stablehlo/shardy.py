@@ -16,7 +16,7 @@ from hlow.errors import ShapeError, Span, UnsupportedError
 from hlow.frontends.lexer import QUOTED
 from hlow.frontends.mlir.tree import Tree
 from hlow.frontends.stablehlo.call_graph import callees_of, operations_in
-from hlow.ir import AnyShape, Computation, Module, Node, Op, Shape, build, make
+from hlow.ir import AnyShape, Computation, Node, Op, Shape, build, make
 from hlow.ir.cached import cached
 from hlow.ir.limits import checked_shape
 from hlow.ir.sharding import MAX_DEVICES, NEEDS_PARTITIONING, MeshAxis, Partitioning, Sharding, checked_partitioning
@@ -132,7 +132,7 @@ class Shards:
         return Computation(entry.name, parameters, new[entry.root], [new[x] for x in entry.effects]), shardings
 
     def _refuse_other_uses(self, entry: Computation) -> None:
-        for computation in Module("", entry).computations():
+        for computation in entry.call_graph():
             for node in computation.nodes:
                 for x in filter(self.sharded.__contains__, (*node.operands, computation.root)):
                     message = f"{x.type} is sharded, and is used outside shard_map; that {NEEDS_PARTITIONING}"

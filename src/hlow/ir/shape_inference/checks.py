@@ -1,4 +1,4 @@
-"""Checks that many rules of shape inference share."""
+"""Checks that many rules of shape inference share. Each raises a ShapeError, and reads as `checks.axes(...)`."""
 
 from __future__ import annotations
 
@@ -27,30 +27,30 @@ class Callee(Protocol):
     def result_shape(self) -> AnyShape: ...
 
 
-def check_kind(x: Shape, kinds: str) -> None:
+def kind(x: Shape, kinds: str) -> None:
     if x.dtype.kind not in kinds:
         wanted = " or ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in kinds))
         raise ShapeError(f"expected {wanted} elements, not {x}")
 
 
-def check_same(*shapes: AnyShape) -> None:
+def same(*shapes: AnyShape) -> None:
     for shape in shapes[1:]:
         if shape != shapes[0]:
             raise ShapeError(f"operands must have one shape, not {shapes[0]} and {shape}")
 
 
-def check_same_dims(*shapes: Shape) -> None:
+def same_dims(*shapes: Shape) -> None:
     for shape in shapes[1:]:
         if shape.dims != shapes[0].dims:
             raise ShapeError(f"operands must have the same sizes, not {shapes[0]} and {shape}")
 
 
-def check_scalar_of(x: Shape, scalar: Shape, role: str) -> None:
+def scalar_of(x: Shape, scalar: Shape, role: str) -> None:
     if scalar != Shape(x.dtype):
         raise ShapeError(f"{role} must be {Shape(x.dtype)}, not {scalar}")
 
 
-def check_axes(x: Shape, axes: Sequence[int], attr: str) -> None:
+def axes(x: Shape, axes: Sequence[int], attr: str) -> None:
     if len(set(axes)) != len(axes) or not all(0 <= d < x.rank for d in axes):
         raise ShapeError(f"{attr} must name distinct axes of {x}, not {list(axes)}", attr=attr)
 
@@ -61,37 +61,37 @@ def only_axis(x: Shape, dimensions: Sequence[int]) -> int:
     return dimensions[0]
 
 
-def check_per_axis(x: Shape, values: Sequence[object], attr: str) -> None:
+def per_axis(x: Shape, values: Sequence[object], attr: str) -> None:
     if len(values) != x.rank:
         raise ShapeError(f"{attr} needs one entry for each axis of {x}, not {len(values)}", attr=attr)
 
 
-def check_amounts(rows: Sequence[Sequence[int]], attr: str) -> None:
+def amounts(rows: Sequence[Sequence[int]], attr: str) -> None:
     """Index arithmetic on strides and paddings has to fit in 64 bits."""
     if any(abs(amount) > MAX_ELEMENTS for row in rows for amount in row):
         raise ShapeError(f"an amount in {attr} is too large; the limit is 2^48", attr=attr)
 
 
-def check_fits_s32(size: int, role: str) -> None:
+def fits_s32(size: int, role: str) -> None:
     if size > S32.max:
         raise ShapeError(f"{role} is an s32, which cannot hold {size}")
 
 
-def check_stretched(dims: Sequence[int], paddings: Iterable[Sequence[int]], attr: str) -> None:
+def stretched(dims: Sequence[int], paddings: Iterable[Sequence[int]], attr: str) -> None:
     """The array that an op works on, padded and dilated but not yet cropped, is within the limit like any other."""
     sizes = [n + max(low, 0) + max(high, 0) + max(n - 1, 0) * gap for n, (low, high, gap) in zip(dims, paddings)]
     if math.prod(filter(None, sizes)) > MAX_ELEMENTS:
         raise ShapeError(f"with this {attr}, the array is too large; the limit is 2^48 elements", attr=attr)
 
 
-def check_window(dims: Sequence[int], window: Sequence[WindowAxis]) -> None:
-    check_amounts(window, "window")
+def window(dims: Sequence[int], window: Sequence[WindowAxis]) -> None:
+    amounts(window, "window")
     if any(w.size < 0 or min(w.stride, w.base_dilation, w.window_dilation) < 1 for w in window):
         raise ShapeError("a window's sizes, strides and dilations must be positive", attr="window")
-    check_stretched(dims, [(w.low, w.high, w.base_dilation - 1) for w in window], "window")
+    stretched(dims, [(w.low, w.high, w.base_dilation - 1) for w in window], "window")
 
 
-def check_call(callee: Callee, arguments: Sequence[AnyShape], result: AnyShape | None, attr: str) -> None:
+def call(callee: Callee, arguments: Sequence[AnyShape], result: AnyShape | None, attr: str) -> None:
     if callee.parameter_shapes != tuple(arguments):
         wanted, found = TupleShape(tuple(arguments)), TupleShape(callee.parameter_shapes)
         raise ShapeError(f"{callee.name} must take {wanted}, not {found}", attr=attr)
@@ -99,7 +99,7 @@ def check_call(callee: Callee, arguments: Sequence[AnyShape], result: AnyShape |
         raise ShapeError(f"{callee.name} must return {result}, not {callee.result_shape}", attr=attr)
 
 
-def check_aliases(aliases: Sequence[Alias], operands: Sequence[AnyShape], result: AnyShape, attr: str) -> None:
+def aliases(aliases: Sequence[Alias], operands: Sequence[AnyShape], result: AnyShape, attr: str) -> None:
     every_operand = TupleShape(tuple(operands))
     for alias in aliases:
         given = _part(every_operand, (alias.operand, *alias.path), attr)

@@ -7,7 +7,8 @@ from typing import Any
 
 from hlow.errors import ShapeError
 from hlow.ir.dtypes import U32
-from hlow.ir.shape_inference.checks import Callee, as_array, check_call, only_axis
+from hlow.ir.shape_inference import checks
+from hlow.ir.shape_inference.checks import Callee, as_array, only_axis
 from hlow.ir.shapes import AnyShape, Dims, Shape, TupleShape, tuple_unless_one
 from hlow.ir.sharding import MAX_DEVICES
 
@@ -22,7 +23,7 @@ def same_arrays(
     _check_distinct([device for group in replica_groups for device in group], "replica_groups")
     if to_apply is not None:
         for each in (x, *others):
-            check_call(to_apply, [Shape(each.dtype)] * 2, Shape(each.dtype), "to_apply")
+            checks.call(to_apply, [Shape(each.dtype)] * 2, Shape(each.dtype), "to_apply")
     return tuple_unless_one([x, *others])
 
 

@@ -9,7 +9,8 @@ from hlow.errors import ShapeError
 from hlow.ir.attributes import Alias
 from hlow.ir.dtypes import PRED, S32, U64
 from hlow.ir.limits import check_tuple
-from hlow.ir.shape_inference.checks import Callee, as_array, check_aliases, check_call, check_kind, check_scalar_of
+from hlow.ir.shape_inference import checks
+from hlow.ir.shape_inference.checks import Callee, as_array
 from hlow.ir.shapes import TOKEN, AnyShape, Shape, TupleShape
 
 
@@ -32,25 +33,25 @@ def tuple_element(x: AnyShape, *, index: int) -> AnyShape:
 
 
 def call(*operands: AnyShape, to_apply: Callee) -> AnyShape:
-    check_call(to_apply, operands, None, "to_apply")
+    checks.call(to_apply, operands, None, "to_apply")
     return to_apply.result_shape
 
 
 def fusion(*operands: AnyShape, calls: Callee, kind: str, rows: int) -> AnyShape:
-    check_call(calls, operands, None, "calls")
+    checks.call(calls, operands, None, "calls")
     return calls.result_shape
 
 
 def while_loop(state: AnyShape, *, condition: Callee, body: Callee) -> AnyShape:
-    check_call(condition, [state], Shape(PRED), "condition")
-    check_call(body, [state], state, "body")
+    checks.call(condition, [state], Shape(PRED), "condition")
+    checks.call(body, [state], state, "body")
     return state
 
 
 def loop(*operands: Shape, condition: Callee, body: Callee, trip_count: int) -> AnyShape:
     state = TupleShape(operands[: len(list(body.result_shape.leaves()))])
-    check_call(condition, operands, Shape(PRED), "condition")
-    check_call(body, operands, state, "body")
+    checks.call(condition, operands, Shape(PRED), "condition")
+    checks.call(body, operands, state, "body")
     return state
 
 
@@ -60,17 +61,17 @@ def conditional(which: AnyShape, *operands: AnyShape, branch_computations: Seque
     if not operands or len(operands) != len(branch_computations):
         raise ShapeError(f"expected one operand for each of {len(branch_computations)} branches, not {len(operands)}")
     for operand, branch in zip(operands, branch_computations):
-        check_call(branch, [operand], branch_computations[0].result_shape, "branch_computations")
+        checks.call(branch, [operand], branch_computations[0].result_shape, "branch_computations")
     return branch_computations[0].result_shape
 
 
 def switch(which: Shape, *operands: Shape, branch_computations: Sequence[Callee]) -> AnyShape:
-    check_scalar_of(Shape(S32), which, "the choice")
+    checks.scalar_of(Shape(S32), which, "the choice")
     if not branch_computations:
         raise ShapeError("expected at least one branch", attr="branch_computations")
     result = TupleShape(tuple(branch_computations[0].result_shape.leaves()))
     for branch in branch_computations:
-        check_call(branch, operands, result, "branch_computations")
+        checks.call(branch, operands, result, "branch_computations")
     return result
 
 
@@ -101,23 +102,23 @@ def custom_call(
 ) -> AnyShape:
     if operand_layout_constraints and tuple(operand_layout_constraints) != operands:
         raise ShapeError(f"expected a layout for each of {list(operands)}", attr="operand_layout_constraints")
-    check_aliases(output_to_operand_aliasing, operands, result, "output_to_operand_aliasing")
+    checks.aliases(output_to_operand_aliasing, operands, result, "output_to_operand_aliasing")
     return result
 
 
 def rng(a: Shape, b: Shape, *, result: AnyShape, distribution: str) -> Shape:
     out = as_array(result)
-    check_kind(out, "f" if distribution == "rng_normal" else "psuf")
+    checks.kind(out, "f" if distribution == "rng_normal" else "psuf")
     for bound in (a, b):
-        check_scalar_of(out, bound, "a distribution's parameter")
+        checks.scalar_of(out, bound, "a distribution's parameter")
     return out
 
 
 def rng_bit_generator(state: Shape, *, result: AnyShape, algorithm: str) -> AnyShape:
     if not isinstance(result, TupleShape) or len(result.elements) != 2 or result.elements[0] != state:
         raise ShapeError(f"the result must be a pair of the state {state} and the bits, not {result}")
-    check_kind(state, "su")
-    check_kind(as_array(result.elements[1]), "suf")
+    checks.kind(state, "su")
+    checks.kind(as_array(result.elements[1]), "suf")
     return result
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from hlow.errors import ShapeError
 from hlow.ir.dtypes import F32, F64, PRED
-from hlow.ir.shape_inference.checks import Callee, as_array, check_call, check_kind, check_same, check_same_dims
+from hlow.ir.shape_inference import checks
+from hlow.ir.shape_inference.checks import Callee, as_array
 from hlow.ir.shapes import AnyShape, Shape
 
 
@@ -14,8 +15,8 @@ def same_shape(kinds: str) -> Callable[..., Shape]:
     """The rule of an op whose operands and result are alike, with elements of these kinds."""
 
     def rule(x: Shape, *others: Shape) -> Shape:
-        check_kind(x, kinds)
-        check_same(x, *others)
+        checks.kind(x, kinds)
+        checks.same(x, *others)
         return x if x.layout is None else x.with_dtype(x.dtype)
 
     return rule
@@ -23,34 +24,34 @@ def same_shape(kinds: str) -> Callable[..., Shape]:
 
 def real_valued(kinds: str) -> Callable[..., Shape]:
     def rule(x: Shape) -> Shape:
-        check_kind(x, kinds)
+        checks.kind(x, kinds)
         return x.with_dtype(x.dtype.real)
 
     return rule
 
 
 def is_finite(x: Shape) -> Shape:
-    check_kind(x, "f")
+    checks.kind(x, "f")
     return x.with_dtype(PRED)
 
 
 def compare(x: Shape, y: Shape, *, direction: str, type: str) -> Shape:
-    check_same(x, y)
+    checks.same(x, y)
     return x.with_dtype(PRED)
 
 
 def complex_pair(real: Shape, imaginary: Shape) -> Shape:
-    check_same(real, imaginary)
+    checks.same(real, imaginary)
     if real.dtype not in (F32, F64):
         raise ShapeError(f"a complex number's parts must be f32 or f64, not {real}")
     return real.with_dtype(real.dtype.complex)
 
 
 def select(which: Shape, x: Shape, y: Shape) -> Shape:
-    check_kind(which, "p")
-    check_same(x, y)
+    checks.kind(which, "p")
+    checks.same(x, y)
     if which.rank:
-        check_same_dims(which, x)
+        checks.same_dims(which, x)
     return x.with_dtype(x.dtype)
 
 
@@ -66,8 +67,8 @@ def convert(x: Shape, *, result: AnyShape) -> Shape:
 
 
 def stochastic_convert(x: Shape, random: Shape, *, result: AnyShape) -> Shape:
-    check_kind(x, "f")
-    check_same_dims(x, random)
+    checks.kind(x, "f")
+    checks.same_dims(x, random)
     if random.dtype.kind != "u" or random.dtype.bits != x.dtype.bits:
         raise ShapeError(f"the random bits must be unsigned and as wide as {x}, not {random}")
     return convert(x, result=result)
@@ -88,14 +89,14 @@ def bitcast_convert(x: Shape, *, result: AnyShape) -> Shape:
 
 
 def reduce_precision(x: Shape, *, exponent_bits: int, mantissa_bits: int) -> Shape:
-    check_kind(x, "f")
+    checks.kind(x, "f")
     if exponent_bits < 1 or mantissa_bits < 0:
         raise ShapeError("exponent_bits must be at least 1 and mantissa_bits at least 0", attr="exponent_bits")
     return x.with_dtype(x.dtype)
 
 
 def mapped(x: Shape, *others: Shape, to_apply: Callee, dimensions: tuple[int, ...]) -> Shape:
-    check_same_dims(x, *others)
+    checks.same_dims(x, *others)
     element = as_array(to_apply.result_shape, f"the result of {to_apply.name}")
-    check_call(to_apply, [Shape(each.dtype) for each in (x, *others)], Shape(element.dtype), "to_apply")
+    checks.call(to_apply, [Shape(each.dtype) for each in (x, *others)], Shape(element.dtype), "to_apply")
     return x.with_dtype(element.dtype)

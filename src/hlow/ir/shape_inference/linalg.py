@@ -8,7 +8,8 @@ from typing import Any
 from hlow.errors import ShapeError
 from hlow.ir.attributes import ConvAxes, WindowAxis
 from hlow.ir.dtypes import F32, F64
-from hlow.ir.shape_inference.checks import as_array, check_axes, check_kind, check_window
+from hlow.ir.shape_inference import checks
+from hlow.ir.shape_inference.checks import as_array
 from hlow.ir.shapes import AnyShape, Dims, Shape, other_axes
 
 
@@ -24,8 +25,8 @@ def dot(
     rhs_group_dims: Dims = (),
     **precision: Any,
 ) -> Shape:
-    check_axes(x, lhs_batch_dims + lhs_contracting_dims, "lhs_contracting_dims")
-    check_axes(y, rhs_batch_dims + rhs_contracting_dims + rhs_group_dims, "rhs_contracting_dims")
+    checks.axes(x, lhs_batch_dims + lhs_contracting_dims, "lhs_contracting_dims")
+    checks.axes(y, rhs_batch_dims + rhs_contracting_dims + rhs_group_dims, "rhs_contracting_dims")
     pairs = {"batch": (lhs_batch_dims, rhs_batch_dims), "contracting": (lhs_contracting_dims, rhs_contracting_dims)}
     for role, (left, right) in pairs.items():
         if [x.dims[d] for d in left] != [y.dims[d] for d in right]:
@@ -37,8 +38,8 @@ def dot(
 
 
 def ragged_dot(x: Shape, y: Shape, group_sizes: Shape, *, lhs_ragged_dims: Dims, **attrs: Any) -> Shape:
-    check_kind(group_sizes, "su")
-    check_axes(x, lhs_ragged_dims, "lhs_ragged_dims")
+    checks.kind(group_sizes, "su")
+    checks.axes(x, lhs_ragged_dims, "lhs_ragged_dims")
     if len(lhs_ragged_dims) != 1 or group_sizes.rank == 0:
         raise ShapeError("expected one ragged axis, and an array of group sizes", attr="lhs_ragged_dims")
     out, groups = dot(x, y, **attrs), group_sizes.dims[-1]
@@ -69,7 +70,7 @@ def convolution(
     labelled = [sorted((*axes[i : i + 2], *axes[i + 2])) for i in (0, 3, 6)]  # type: ignore[misc]
     if labelled != [every_axis] * 3 or not x.rank == kernel.rank == len(every_axis):
         raise ShapeError(f"dim_labels and window must cover each axis of {x} and {kernel} once", attr="dim_labels")
-    check_window([x.dims[d] for d in axes.input_spatial], window)
+    checks.window([x.dims[d] for d in axes.input_spatial], window)
     if [w.size for w in window] != [kernel.dims[d] for d in axes.kernel_spatial]:
         raise ShapeError(f"the window's sizes must be the spatial sizes of {kernel}", attr="window")
     batch, features = x.dims[axes.input_batch], kernel.dims[axes.kernel_output]
@@ -85,7 +86,7 @@ def convolution(
 
 
 def fft(x: Shape, *, fft_type: str, fft_length: Dims) -> Shape:
-    check_kind(x, "f" if fft_type == "RFFT" else "c")
+    checks.kind(x, "f" if fft_type == "RFFT" else "c")
     if x.dtype.real not in (F32, F64):
         raise ShapeError(f"a transform needs 32- or 64-bit floats, not {x}")
     if not 1 <= len(fft_length) <= min(3, x.rank) or min(fft_length) < 0:
@@ -98,7 +99,7 @@ def fft(x: Shape, *, fft_type: str, fft_length: Dims) -> Shape:
 
 
 def cholesky(a: Shape, *, lower: bool = True) -> Shape:
-    check_kind(a, "fc")
+    checks.kind(a, "fc")
     if a.rank < 2 or a.dims[-1] != a.dims[-2]:
         raise ShapeError(f"expected square matrices, not {a}")
     return a.with_dims(a.dims)

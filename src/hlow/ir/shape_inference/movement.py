@@ -8,20 +8,8 @@ from typing import Any
 from hlow.errors import ShapeError
 from hlow.ir.attributes import Padding, Range
 from hlow.ir.dtypes import S32, DType
-from hlow.ir.shape_inference.checks import (
-    Callee,
-    as_array,
-    check_amounts,
-    check_axes,
-    check_call,
-    check_fits_s32,
-    check_kind,
-    check_per_axis,
-    check_same_dims,
-    check_scalar_of,
-    check_stretched,
-    only_axis,
-)
+from hlow.ir.shape_inference import checks
+from hlow.ir.shape_inference.checks import Callee, as_array, only_axis
 from hlow.ir.shapes import AnyShape, Dims, Shape, other_axes, tuple_unless_one
 
 
@@ -30,14 +18,14 @@ def constant(*, value: Any) -> Shape:
 
 
 def iota(*, result: AnyShape, iota_dimension: int) -> Shape:
-    check_axes(as_array(result), [iota_dimension], "iota_dimension")
+    checks.axes(as_array(result), [iota_dimension], "iota_dimension")
     return as_array(result)
 
 
 def broadcast(x: Shape, *, result: AnyShape, dimensions: Dims) -> Shape:
     out = as_array(result)
-    check_per_axis(x, dimensions, "dimensions")
-    check_axes(out, dimensions, "dimensions")
+    checks.per_axis(x, dimensions, "dimensions")
+    checks.axes(out, dimensions, "dimensions")
     if x.dtype is not out.dtype or x.dims != tuple(out.dims[d] for d in dimensions):
         raise ShapeError(f"{x} does not match axes {list(dimensions)} of {out}", attr="dimensions")
     return out
@@ -71,13 +59,13 @@ def transpose(x: Shape, *, dimensions: Dims) -> Shape:
 
 
 def reverse(x: Shape, *, dimensions: Dims) -> Shape:
-    check_axes(x, dimensions, "dimensions")
+    checks.axes(x, dimensions, "dimensions")
     return x.with_dims(x.dims)
 
 
 def sliced(x: Shape, *, slice: Sequence[Range]) -> Shape:
-    check_per_axis(x, slice, "slice")
-    check_amounts(slice, "slice")
+    checks.per_axis(x, slice, "slice")
+    checks.amounts(slice, "slice")
     for (start, limit, stride), size in zip(slice, x.dims):
         if not 0 <= start <= limit <= size or stride < 1:
             raise ShapeError(f"[{start}:{limit}:{stride}] does not lie in an axis of size {size} of {x}", attr="slice")
@@ -85,14 +73,14 @@ def sliced(x: Shape, *, slice: Sequence[Range]) -> Shape:
 
 
 def pad(x: Shape, value: Shape, *, padding: Sequence[Padding]) -> Shape:
-    check_scalar_of(x, value, "the padding value")
-    check_per_axis(x, padding, "padding")
-    check_amounts(padding, "padding")
+    checks.scalar_of(x, value, "the padding value")
+    checks.per_axis(x, padding, "padding")
+    checks.amounts(padding, "padding")
     dims = [low + high + n + max(n - 1, 0) * interior for (low, high, interior), n in zip(padding, x.dims)]
     if any(n < 0 for n in dims) or any(p.interior < 0 for p in padding):
         raise ShapeError(f"this padding of {x} has a negative size or interior", attr="padding")
     if any(low < 0 or high < 0 for low, high, _ in padding):
-        check_stretched(x.dims, padding, "padding")
+        checks.stretched(x.dims, padding, "padding")
     return x.with_dims(dims)
 
 
@@ -131,15 +119,15 @@ def dynamic_update_slice(x: Shape, update: Shape, *starts: Shape) -> Shape:
 
 def _index_batch(x: Shape, indices: Shape, vector_axis: int, indexed: Dims, batching: tuple[Dims, Dims]) -> Dims:
     """Check the indices of a gather or scatter, and give the sizes of all their axes but the vector's."""
-    check_kind(indices, "su")
+    checks.kind(indices, "su")
     if not 0 <= vector_axis <= indices.rank:
         raise ShapeError(f"index_vector_dim must be from 0 to the rank of {indices}", attr="index_vector_dim")
     length = indices.dims[vector_axis] if vector_axis < indices.rank else 1
     if length != len(indexed):
         raise ShapeError(f"each index in {indices} has {length} parts, but {len(indexed)} axes are indexed")
     ours, theirs = batching
-    check_axes(x, indexed + ours, "the indexed and batching axes")
-    check_axes(indices, theirs, "the batching axes")
+    checks.axes(x, indexed + ours, "the indexed and batching axes")
+    checks.axes(indices, theirs, "the batching axes")
     if vector_axis in theirs or [x.dims[d] for d in ours] != [indices.dims[d] for d in theirs]:
         raise ShapeError(f"the batching axes of {x} and {indices} must have the same sizes")
     return tuple(n for d, n in enumerate(indices.dims) if d != vector_axis)
@@ -167,7 +155,7 @@ def gather(
     batch = _index_batch(x, indices, index_vector_dim, start_index_map, batching)
     _check_fits(x, slice_sizes, "slice_sizes")
     dropped = collapsed_slice_dims + operand_batching_dims
-    check_axes(x, dropped, "collapsed_slice_dims")
+    checks.axes(x, dropped, "collapsed_slice_dims")
     if any(slice_sizes[d] > 1 for d in dropped):
         raise ShapeError("a collapsed or batching axis must have slice size 1", attr="slice_sizes")
     window = [slice_sizes[d] for d in other_axes(x.rank, dropped)]
@@ -196,12 +184,12 @@ def scatter(
     if count == 0 or len(operands) % 2 == 0:
         raise ShapeError("expected some arrays, the indices, and an update for each array")
     arrays, indices, updates = operands[:count], operands[count], operands[count + 1 :]
-    check_same_dims(*arrays)
-    check_same_dims(*updates)
+    checks.same_dims(*arrays)
+    checks.same_dims(*updates)
     x, update = arrays[0], updates[0]
     batching = input_batching_dims, scatter_indices_batching_dims
     batch = _index_batch(x, indices, index_vector_dim, scatter_dims_to_operand_dims, batching)
-    check_axes(x, inserted_window_dims + input_batching_dims, "inserted_window_dims")
+    checks.axes(x, inserted_window_dims + input_batching_dims, "inserted_window_dims")
     spanned = other_axes(x.rank, inserted_window_dims, input_batching_dims)
     _check_window_axes(update_window_dims, len(spanned), update.rank, "update_window_dims")
     if tuple(update.dims[d] for d in other_axes(update.rank, update_window_dims)) != batch:
@@ -211,16 +199,16 @@ def scatter(
     if any(array.dtype is not each.dtype for array, each in zip(arrays, updates)):
         raise ShapeError(f"the updates {list(updates)} must have the element types of {list(arrays)}")
     scalars = [Shape(array.dtype) for array in arrays]
-    check_call(to_apply, scalars * 2, tuple_unless_one(scalars), "to_apply")
+    checks.call(to_apply, scalars * 2, tuple_unless_one(scalars), "to_apply")
     return tuple_unless_one([array.with_dims(x.dims) for array in arrays])
 
 
 def get_dimension_size(x: Shape, *, dimensions: Dims) -> Shape:
-    check_fits_s32(x.dims[only_axis(x, dimensions)], "a size")
+    checks.fits_s32(x.dims[only_axis(x, dimensions)], "a size")
     return Shape(S32)
 
 
 def set_dimension_size(x: Shape, size: Shape, *, dimensions: Dims) -> Shape:
-    check_scalar_of(Shape(S32), size, "the size")
+    checks.scalar_of(Shape(S32), size, "the size")
     get_dimension_size(x, dimensions=dimensions)
     return Shape(x.dtype, x.dims, dynamic=tuple(sorted({*x.dynamic, *dimensions})))

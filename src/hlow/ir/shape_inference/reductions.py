@@ -7,20 +7,8 @@ from collections.abc import Sequence
 from hlow.errors import ShapeError
 from hlow.ir.attributes import WindowAxis
 from hlow.ir.dtypes import PRED, S32
-from hlow.ir.shape_inference.checks import (
-    Callee,
-    as_array,
-    check_axes,
-    check_call,
-    check_fits_s32,
-    check_kind,
-    check_per_axis,
-    check_same,
-    check_same_dims,
-    check_scalar_of,
-    check_window,
-    only_axis,
-)
+from hlow.ir.shape_inference import checks
+from hlow.ir.shape_inference.checks import Callee, as_array, only_axis
 from hlow.ir.shapes import AnyShape, Dims, Shape, TupleShape, other_axes, tuple_unless_one
 
 
@@ -29,16 +17,16 @@ def _reduced_inputs(operands: Sequence[Shape], to_apply: Callee) -> Sequence[Sha
     if count == 0 or len(operands) % 2:
         raise ShapeError("expected some arrays, then an initial value for each")
     inputs, initial = operands[:count], operands[count:]
-    check_same_dims(*inputs)
+    checks.same_dims(*inputs)
     for x, value in zip(inputs, initial):
-        check_scalar_of(x, value, "the initial value")
-    check_call(to_apply, [*initial, *initial], tuple_unless_one(initial), "to_apply")
+        checks.scalar_of(x, value, "the initial value")
+    checks.call(to_apply, [*initial, *initial], tuple_unless_one(initial), "to_apply")
     return inputs
 
 
 def _window_counts(x: Shape, window: Sequence[WindowAxis]) -> Dims:
-    check_per_axis(x, window, "window")
-    check_window(x.dims, window)
+    checks.per_axis(x, window, "window")
+    checks.window(x.dims, window)
     if any(w.size == 0 for w in window):
         raise ShapeError("a window's sizes must be positive", attr="window")
     return tuple(w.positions(n) for w, n in zip(window, x.dims))
@@ -46,7 +34,7 @@ def _window_counts(x: Shape, window: Sequence[WindowAxis]) -> Dims:
 
 def reduce(*operands: Shape, dimensions: Dims, to_apply: Callee) -> AnyShape:
     inputs = _reduced_inputs(operands, to_apply)
-    check_axes(inputs[0], dimensions, "dimensions")
+    checks.axes(inputs[0], dimensions, "dimensions")
     kept = [inputs[0].dims[d] for d in other_axes(inputs[0].rank, dimensions)]
     return tuple_unless_one([x.with_dims(kept) for x in inputs])
 
@@ -66,14 +54,14 @@ def cumulative(*operands: Shape, dimensions: Dims, is_reverse: bool, to_apply: C
 def select_and_scatter(
     x: Shape, source: Shape, initial: Shape, *, window: Sequence[WindowAxis], select: Callee, scatter: Callee
 ) -> Shape:
-    check_scalar_of(x, initial, "the initial value")
+    checks.scalar_of(x, initial, "the initial value")
     wanted = x.with_dims(_window_counts(x, window))
     if source != wanted:
         raise ShapeError(f"the source must be {wanted}, one element for each window, not {source}")
     if any(w.base_dilation != 1 or w.window_dilation != 1 for w in window):
         raise ShapeError("this op's window cannot be dilated", attr="window")
-    check_call(select, [initial] * 2, Shape(PRED), "select")
-    check_call(scatter, [initial] * 2, initial, "scatter")
+    checks.call(select, [initial] * 2, Shape(PRED), "select")
+    checks.call(scatter, [initial] * 2, initial, "scatter")
     return x.with_dims(x.dims)
 
 
@@ -89,7 +77,7 @@ def scan(
     if any(x.dims[axis] != length for x in inputs):
         raise ShapeError(f"the inputs {list(inputs)} must have one size along axis {axis}")
     slices = [x.with_dims(x.dims[:axis] + x.dims[axis + 1 :]) for x in inputs]
-    check_call(to_apply, [*slices, *carries], None, "to_apply")
+    checks.call(to_apply, [*slices, *carries], None, "to_apply")
     result = to_apply.result_shape
     parts = result.elements if isinstance(result, TupleShape) else [result]
     returned = [as_array(part, f"a result of {to_apply.name}") for part in parts]
@@ -101,24 +89,24 @@ def scan(
 
 
 def sort(x: Shape, *others: Shape, dimensions: Dims, is_stable: bool, to_apply: Callee) -> AnyShape:
-    check_same_dims(x, *others)
+    checks.same_dims(x, *others)
     only_axis(x, dimensions)
-    check_call(to_apply, [Shape(each.dtype) for each in (x, *others) for _ in range(2)], Shape(PRED), "to_apply")
+    checks.call(to_apply, [Shape(each.dtype) for each in (x, *others) for _ in range(2)], Shape(PRED), "to_apply")
     return tuple_unless_one([each.with_dims(x.dims) for each in (x, *others)])
 
 
 def top_k(x: Shape, *, k: int, largest: bool) -> TupleShape:
-    check_kind(x, "psuf")
+    checks.kind(x, "psuf")
     if x.rank == 0 or not 0 <= k <= x.dims[-1]:
         raise ShapeError(f"k must be from 0 to the size of the last axis of {x}, not {k}", attr="k")
-    check_fits_s32(x.dims[-1] - 1, "an index")
+    checks.fits_s32(x.dims[-1] - 1, "an index")
     dims = (*x.dims[:-1], k)
     return TupleShape((x.with_dims(dims), Shape(S32, dims)))
 
 
 def _per_feature(x: Shape, feature_index: int, *statistics: Shape) -> Shape:
-    check_kind(x, "f")
-    check_axes(x, [feature_index], "feature_index")
+    checks.kind(x, "f")
+    checks.axes(x, [feature_index], "feature_index")
     wanted = statistics[0].with_dims([x.dims[feature_index]])
     for each in statistics:
         if each != wanted or not each.dtype.is_float:
@@ -139,6 +127,6 @@ def batch_norm_training(x: Shape, scale: Shape, offset: Shape, *, epsilon: float
 def batch_norm_grad(
     x: Shape, scale: Shape, mean: Shape, variance: Shape, gradient: Shape, *, epsilon: float, feature_index: int
 ) -> TupleShape:
-    check_same(x, gradient)
+    checks.same(x, gradient)
     features = _per_feature(x, feature_index, scale, mean, variance)
     return TupleShape((x.with_dims(x.dims), features, features))

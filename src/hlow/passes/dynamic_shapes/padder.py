@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from hlow.errors import ShapeError, UnsupportedError
@@ -89,10 +89,6 @@ def _unpacked(nodes: Sequence[Node], axes: Sequence[Dims]) -> list[Padded]:
     return [Padded(x, {d: next(sizes) for d in dynamic}) for x, dynamic in zip(nodes, axes)]
 
 
-def _parameters_like(operands: Iterable[Node]) -> list[Node]:
-    return [build.parameter(i, x.type) for i, x in enumerate(operands)]
-
-
 class _Lowered(NamedTuple):
     results: list[Padded]
     fault: Node | None
@@ -128,7 +124,7 @@ class _Padder:
     def switch(self, node: Node, faults: Faults, operands: list[Padded]) -> tuple[Node, list[Dims]]:
         given, old = _axes_of(operands[1:]), node.attrs["branch_computations"]
         packed = _packed(operands[1:], given)
-        parameters = [_parameters_like(packed) for _ in old]
+        parameters = [build.parameters_like(packed) for _ in old]
         arms = [self.lower(branch, _unpacked(each, given)) for branch, each in zip(old, parameters)]
         axes, may_fault = _axes_of(*[arm.results for arm in arms]), any(arm.fault for arm in arms)
         codes = [[arm.fault or s32(0)] if may_fault else [] for arm in arms]
@@ -153,7 +149,7 @@ class _Padder:
 
         while True:  # until every axis that some iteration makes dynamic is known
             initial = [*_packed(state, axes), faults.code or s32(0)]
-            parameters, end = _parameters_like(initial + invariants), len(initial)
+            parameters, end = build.parameters_like(initial + invariants), len(initial)
             body, test = (lowered(each, parameters[:end], parameters[end:]) for each in (old_body, old_test))
             self.loop_axes[node] = _joined(axes, _axes_of(body.results))
             if self.loop_axes[node] == axes:

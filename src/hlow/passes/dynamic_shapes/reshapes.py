@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from hlow.errors import UnsupportedError
-from hlow.ir import Dims, Node, Op, build, make
+from hlow.ir import Dims, Node, Op, build
 from hlow.ir.shapes import strides_of
+from hlow.ir.slices import take_many
 from hlow.passes.dynamic_shapes.padded import Faults, Padded, product, s32
 
 
@@ -73,7 +73,4 @@ def _refilled(node: Node, faults: Faults, x: Padded, out: Padded, groups: list[t
     flat_index = s32(0)
     for axis, stride in reversed(list(enumerate(strides_of(old)))):
         flat_index, rank = flat_index + rank.apply(Op.REMAINDER, x.size(axis)) * stride, rank / x.size(axis)
-    flat = build.reshape(x.array, [node.shape.size])
-    axes: dict[str, Any] = {"collapsed_slice_dims": (0,), "start_index_map": (0,)}
-    array = make(Op.GATHER, flat, flat_index, offset_dims=(), index_vector_dim=len(new), slice_sizes=(1,), **axes)
-    return Padded(array, out.sizes)
+    return Padded(take_many(build.reshape(x.array, [node.shape.size]), 0, flat_index), out.sizes)

@@ -50,6 +50,5 @@ class DynamicSignature:
 
 
 def _check_fits(x: NDArray[Any], shape: Shape, name: str) -> None:
-    fits = [n <= bound if d in shape.dynamic else n == bound for d, (n, bound) in enumerate(zip(x.shape, shape.dims))]
-    if x.ndim != shape.rank or x.dtype.name != shape.dtype.numpy.name or not all(fits):
+    if x.dtype.name != shape.dtype.numpy.name or not shape.has_room_for(x.shape):
         raise ArgumentError(f"argument {name} must be {shape}, not {x.dtype.name}{list(x.shape)}")

@@ -31,9 +31,8 @@ class _Batch:
         return (variance + float(self.node.attrs["epsilon"])).apply(Op.RSQRT)
 
     def normalised(self, x: Node, scale: Node, offset: Node, mean: Node, variance: Node) -> Node:
-        return (x - self.broadcast(mean)) * self.broadcast(scale * self.inverse_deviation(variance)) + self.broadcast(
-            offset
-        )
+        factor = scale * self.inverse_deviation(variance)
+        return (x - self.broadcast(mean)) * self.broadcast(factor) + self.broadcast(offset)
 
     def result(self, *values: Node) -> Node:
         return build.tuple_unless_one([build.convert(x, out.dtype) for x, out in zip(values, self.node.type.leaves())])

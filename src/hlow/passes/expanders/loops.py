@@ -19,7 +19,7 @@ def _as_loop(
     if length == 0:
         return state
     operands = [build.constant(0, S32 if length <= S32.max else S64), *state, *inputs]
-    parameters = [build.parameter(i, x.type) for i, x in enumerate(operands)]
+    parameters = build.parameters_like(operands)
     count, stacks = parameters[0], parameters[1 : 1 + len(outputs)]
     at = length - 1 - count if back else count
     slices = [take(x, axis, at) for x in parameters[1 + len(state) :]]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from hlow.decompositions import complex_arithmetic, complex_functions
-from hlow.decompositions.casts import complex_as_real, parts_of
 from hlow.decompositions.complex_arithmetic import Pair
 from hlow.ir import AnyShape, Computation, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.graph import post_order
 from hlow.ir.rewrite import map_callees
+from hlow.ir.slices import take
 from hlow.passes.barriers import barrier
 
 _Array = Node | Pair
@@ -116,12 +116,12 @@ class _Splitter:
     def unpacked(self, memory: Node, shape: Shape) -> _Array:
         if not shape.dtype.is_complex:
             return memory
-        pair = Pair(*parts_of(memory))
+        pair = Pair(take(memory, -1, 0), take(memory, -1, 1))
         self.memory[pair] = memory
         return pair
 
     def packed(self, x: _Array) -> Node:
-        return x if isinstance(x, Node) else self.memory.get(x) or complex_as_real(*x)
+        return x if isinstance(x, Node) else self.memory.get(x) or build.stack([*x], len(x.real.dims))
 
     def is_real(self, computation: Computation) -> bool:
         return not any(

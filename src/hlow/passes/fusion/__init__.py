@@ -10,8 +10,7 @@ from hlow.ir import Computation, Op
 from hlow.ir.rewrite import map_callees
 from hlow.ir.subgraphs import replace_uses
 from hlow.passes.fusion.assemble import fusions_for
-from hlow.passes.fusion.instruction_fusion import group
-from hlow.passes.fusion.policy import FusionPolicy
+from hlow.passes.fusion.instruction_fusion import FusionPolicy, group
 from hlow.passes.fusion.row_pipelines import form_pipelines
 from hlow.passes.fusion.sibling_reductions import merge_sibling_reductions
 

@@ -28,7 +28,6 @@ from hlow.analysis.cost_model import FREE, FUSIBLE, CostModel, allows_pieces, si
 from hlow.indexing import Index, MultiIndex, linearize, maps
 from hlow.ir import Computation, Dims, Node, Op
 from hlow.ir.fusions import FusionKind
-from hlow.passes.fusion.policy import FusionPolicy
 
 _MOST_MEMBERS = 1500
 _MOST_DEPTH = 48  # of ops that are not elementwise: the elemental emitter recurses on those
@@ -41,6 +40,16 @@ _TRUNK = object()  # the arm that is outside every choice
 
 _NEEDED = "it must be in memory anyway: as a result, or for control flow, a call or another kernel"
 _TOO_MUCH_CODE = "one kernel would have too much code"
+
+
+class FusionPolicy(NamedTuple):
+    """What a back end tells the fusion passes about its device."""
+
+    most_operands: int  # arrays that one kernel may read and write
+    row_bytes: int  # at most, of the values that pass between a pipeline's stages in one row
+    least_shared_bytes: int = 0  # that stages pass on or both read, for a pipeline to be worth having
+    small_bytes: int = 0  # of a stage's results, up to which saving a launch matters more than having rows to share
+    pipelines_dots: bool = False  # whether a dot may be a stage
 
 
 @dataclass(eq=False)

@@ -24,7 +24,7 @@ from hlow.ir import Computation, Node, Op
 from hlow.ir.fusions import FusionKind, fusion_of
 from hlow.ir.subgraphs import replace_uses
 from hlow.passes.fusion.assemble import nested, redirected
-from hlow.passes.fusion.policy import FusionPolicy
+from hlow.passes.fusion.instruction_fusion import FusionPolicy
 
 _LEAST_ROWS = 16  # or there is too little to share among threads
 _LONGEST_REDUCTION = 1 << 17  # a longer one is better split among threads, and must go in blocks

@@ -21,7 +21,7 @@ from hlow.ir import Computation, Dims, DType, Node, Op, Partitioning, TupleShape
 from hlow.ir.attributes import Alias
 from hlow.ir.dtypes import F32, S32
 from hlow.ir.rewrite import Rebuilder, map_callees
-from hlow.ir.slices import window_at
+from hlow.ir.slices import take
 from hlow.passes.sharding import primitives
 from hlow.passes.sharding.collective_scheduling import combine_all_reduces, overlap_collectives
 from hlow.passes.sharding.primitives import Collective
@@ -138,7 +138,7 @@ class _Expansion:
             message = f"this all-to-all needs {self.count} operands of one type, one for each member of a group"
             raise ShapeError(message, self.node.span)
         pieces = self.primitive("all-to-all", build.stack(operands, 0))
-        return [build.reshape(build.slice_along(pieces, 0, i, i + 1), x.dims) for i, x in enumerate(operands)]
+        return [take(pieces, 0, i) for i in range(self.count)]
 
     def all_reduced(self, x: Node) -> Node:
         op, size = sole_op(self.node.attrs["to_apply"]), x.shape.size
@@ -171,7 +171,7 @@ class _Expansion:
     def own_count(self) -> Node:
         counts = sorted((device, len(group)) for group in self.groups for device in group)
         table = build.constant([count for _, count in counts], S32)
-        return build.reshape(window_at(table, 0, primitives.device_number(self.node)), ())
+        return take(table, 0, primitives.device_number(self.node))
 
 
 def _joined(stacked: Node, axis: int) -> Node:

@@ -5,7 +5,7 @@ Device `replica * partitions + partition` runs that partition of that replica.
 
 from __future__ import annotations
 
-from hlow.errors import ArgumentError, ShapeError, UnsupportedError
+from hlow.errors import ArgumentError, ShapeError, UnsupportedError, counted
 from hlow.ir import Dims, Node, Op, Partitioning
 from hlow.ir.sharding import NEEDS_PARTITIONING
 
@@ -30,8 +30,8 @@ def device_groups(node: Node, partitioning: Partitioning) -> Groups:
     count = len(views[0])
     named = {number for group in written for number in group}
     if max(named, default=0) >= count:
-        counted = f"{count} {noun}s" if count > 1 else f"{count} {noun}"
-        raise ShapeError(f"this {node.op} names {noun} {max(named)}, but the program runs with {counted}", node.span)
+        message = f"this {node.op} names {noun} {max(named)}, but the program runs with {counted(count, noun)}"
+        raise ShapeError(message, node.span)
     if not is_permute:
         written = tuple(filter(None, written)) or (tuple(range(count)),)
         if 0 < len(named) < count and node.op is not Op.COLLECTIVE_BROADCAST:  # which gives the others zeros

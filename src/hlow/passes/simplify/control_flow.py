@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlow.analysis.splats import splat_value
+from hlow.indexing.rounding import ceil_div
 from hlow.ir import Computation, DType, Node, Op, build, make
 from hlow.ir.graph import post_order
 from hlow.ir.rewrite import Rebuilder, map_callees
@@ -113,7 +114,7 @@ def _simplify_loop(node: Node, used: set[int], effects: list[Node]) -> Node:
         return node
 
     def on_new_operands(old: Computation, hoisted: Sequence[Node], results: Sequence[Node] | None) -> Computation:
-        parameters = [build.parameter(i, x.type) for i, x in enumerate(state + invariants)]
+        parameters = build.parameters_like(state + invariants)
         passed = dict(zip(invariants, parameters[len(state) :]))
         known = {old.parameters[i]: passed.get(operands[i], operands[i]) for i in unchanged}
         known |= {old.parameters[i]: parameter for i, parameter in zip(carried, parameters)}
@@ -158,7 +159,7 @@ def _trip_count(node: Node) -> int:
                 case Node(Op.ADD, [x, Node(Op.CONSTANT) as step]) if x is body.parameters[i] and x.dtype.is_integer:
                     first, last, by = (int(c.attrs["value"]) for c in (node.operands[i], limit, step))
                     if by > 0 and last - 1 + by <= min(x.dtype.max, DType.S64.max):
-                        return min(max(0, -((first - last) // by)), DType.S64.max)
+                        return min(max(0, ceil_div(last - first, by)), DType.S64.max)
     return -1
 
 

@@ -9,6 +9,7 @@ from hlow.ir.attributes import Range
 from hlow.ir.dtypes import S32
 from hlow.ir.rewrite import Rules
 from hlow.ir.shapes import inverse_permutation, other_axes
+from hlow.ir.slices import take_many
 
 rules = Rules()
 
@@ -34,7 +35,8 @@ def sliced_sort_as_top_k(node: Node) -> Node | None:
     values = build.inline_elementwise(keys[0].function, lines)
     assert values, "a sort key is elementwise"
     indices = _top_indices(values[0], count, keys[0].is_descending, from_end)
-    kept = build.transpose(_take_along_last_axis(lines[which], indices), inverse_permutation(order))
+    last = len(order) - 1
+    kept = build.transpose(take_many(lines[which], last, indices, batch=last), inverse_permutation(order))
     skipped = length - count if from_end else 0
     within = Range(start - skipped, limit - skipped, stride)
     return make(Op.SLICE, kept, slice=[*ranges[:axis], within, *ranges[axis + 1 :]])
@@ -47,19 +49,3 @@ def _top_indices(keys: Node, count: int, is_descending: bool, from_end: bool) ->
     last = (len(keys.dims) - 1,)
     backwards = _top_indices(make(Op.REVERSE, keys, dimensions=last), count, not is_descending, from_end=False)
     return keys.dims[-1] - 1 - make(Op.REVERSE, backwards, dimensions=last)
-
-
-def _take_along_last_axis(lines: Node, indices: Node) -> Node:
-    last = len(lines.dims) - 1
-    return make(
-        Op.GATHER,
-        lines,
-        indices,
-        offset_dims=(),
-        collapsed_slice_dims=(last,),
-        start_index_map=(last,),
-        operand_batching_dims=tuple(range(last)),
-        start_indices_batching_dims=tuple(range(last)),
-        index_vector_dim=last + 1,
-        slice_sizes=(1,) * (last + 1),
-    )

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from hlow.backends.gpu.runtime.custom_calls import is_ptx
-from hlow.ir import Computation, Node, Op, Shape, TupleShape, build
+from hlow.decompositions.layouts import major_to_minor
+from hlow.ir import Computation, Node, Op, TupleShape, build
 from hlow.ir.host_calls import HostServices, declared_operands
 from hlow.ir.rewrite import CONTROL_FLOW, rebuild
 from hlow.ir.shapes import inverse_permutation
@@ -25,12 +24,8 @@ def in_declared_layouts(entry: Computation, host: HostServices) -> Computation:
 
 def _laid_out(call: Node) -> Node:
     node = call.attrs["request"].root
-    given, made = ([_major_to_minor(x) for x in each.leaves()] for each in (declared_operands(node), node.type))
+    given, made = ([major_to_minor(x) for x in each.leaves()] for each in (declared_operands(node), node.type))
     shapes = [x.with_dims(x.dims[d] for d in order) for x, order in zip(call.type.leaves(), made)]
     operands = tuple(map(build.transpose, call.operands, given))
     new = Node(Op.HOST_CALL, operands, call.attrs, TupleShape(tuple(shapes)), call.origin)
     return build.tuple_of(map(build.transpose, build.elements(new), map(inverse_permutation, made))) if shapes else new
-
-
-def _major_to_minor(shape: Shape) -> Sequence[int]:
-    return range(shape.rank) if shape.layout is None else shape.layout[::-1]
