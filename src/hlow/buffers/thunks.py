@@ -139,3 +139,9 @@ def slices_of(thunk: Thunk) -> list[Slice]:
         case Fill(only) | While(_, only) | Switch(only):
             return [only]
     return []
+
+
+def written_by(thunk: Thunk) -> list[Slice]:
+    if isinstance(thunk, Launch | Call):
+        return thunk.outputs
+    return [thunk.destination] if isinstance(thunk, Copy | Fill) else []

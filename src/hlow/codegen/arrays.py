@@ -148,6 +148,15 @@ class Buffer:
         return bits & -bits  # the lowest that is set
 
 
+def load_all(arrays: Sequence[Buffer], *at: Index | int) -> list[Value]:
+    return [array[at] for array in arrays]
+
+
+def store_all(arrays: Sequence[Buffer], at: Sequence[Index | int], values: Sequence[Value]) -> None:
+    for array, value in zip(arrays, values, strict=True):
+        array[at] = value
+
+
 def _runs(offsets: Offsets, gap: int) -> list[tuple[int, int]]:
     """Cover the offsets with (start, count) runs, breaking where neighbours are more than `gap` apart."""
     runs: list[tuple[int, int]] = []

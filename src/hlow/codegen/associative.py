@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlow.analysis.reducers import monoid_ops
-from hlow.codegen.arrays import Buffer
+from hlow.codegen.arrays import Buffer, store_all
 from hlow.codegen.convert import convert
 from hlow.codegen.elemental import Elemental
 from hlow.codegen.reductions import Reducer
@@ -57,5 +57,4 @@ class Scan(AssociativeReducer):
 
     def store(self, e: Elemental, outputs: Sequence[Buffer], line: Index, step: Index, totals: Values) -> None:
         """The initial value is joined on last, since it may be no identity, and on the left in either direction."""
-        for output, value in zip(outputs, self.rounded(super().combine(e, self.initial(e), totals))):
-            output[self.index(line, step)] = value
+        store_all(outputs, self.index(line, step), self.rounded(super().combine(e, self.initial(e), totals)))

@@ -35,9 +35,9 @@ class Elemental:
         """The element of an array at an index."""
         return self.all(node, at)[0]
 
-    def define(self, node: Node, at: MultiIndex, *values: Value) -> None:
-        """Say what an instruction's element is, as the emitter of a fusion's hero does before the epilogue."""
-        self.known[node, at] = values
+    def assume(self, node: Node, *values: Value) -> None:
+        """From now on these are an instruction's elements, at any index: how a hero meets its epilogue."""
+        self.sources[node] = lambda _: values
 
     def all(self, node: Node, at: MultiIndex) -> Sequence[Value]:
         """The element of each array that an instruction makes."""
@@ -126,9 +126,7 @@ class Elemental:
         """The results of a computation on scalars, such as a reducer or a comparator, in each lane."""
         if any(value.lanes > 1 for value in arguments) and not nested.works_on_lanes(computation):
             return nested.lane_by_lane(self, computation, arguments)
-        inner = Elemental(self.k, dict(zip(computation.parameters, map(_always, arguments), strict=True)))
+        inner = Elemental(self.k, {})
+        for parameter, value in zip(computation.parameters, arguments, strict=True):
+            inner.assume(parameter, value)
         return [value for result in computation.results for value in inner.all(result, ())]
-
-
-def _always(value: Value) -> Source:
-    return lambda _: (value,)

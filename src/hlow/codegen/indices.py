@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from hlow.codegen.integers import unsigned
+from hlow.indexing import MultiIndex
 from hlow.indexing.algebra import Atom, Clamp, Index, Nonlinear, Quotient, Var
 from hlow.indexing.maps import Bound
 from hlow.ir.dtypes import PRED, S32, DType
@@ -57,6 +58,20 @@ def counting(k: Kernel, start: int, stop: int) -> Iterator[Index]:
     else:
         with k.loop(start, stop) as i:
             yield as_index(i, start, stop - 1)
+
+
+@contextmanager
+def between(k: Kernel, start: Value | int, stop: Value | int, limit: int) -> Iterator[Index]:
+    """A loop whose ends are known only at run time; `stop` is at most `limit`."""
+    with k.loop(start, stop) as i:
+        yield as_index(i, 0, limit - 1)
+
+
+@contextmanager
+def loop_nest(k: Kernel, sizes: Iterable[int]) -> Iterator[MultiIndex]:
+    """A loop over every index of an array of these sizes, the last axis innermost."""
+    with ExitStack() as loops:
+        yield tuple([loops.enter_context(counting(k, 0, size)) for size in sizes])
 
 
 def lanes_of(*indices: Index | Atom) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from hlow.codegen.protocol import ElementGenerator
 from hlow.errors import UnsupportedError
 from hlow.ir import Computation, Node, Op
+from hlow.llvm.builder import Variables
 from hlow.llvm.values import Value
 
 _PLUMBING = (Op.PARAMETER, Op.CONSTANT, Op.TUPLE)
@@ -31,19 +32,18 @@ def emit_control_flow(e: ElementGenerator, node: Node) -> list[Value]:
         message = "control flow inside a reducer, comparator or combiner can only pass scalars, with no side effects"
         raise UnsupportedError(message, node.span)
     k, operands = e.k, [e(x, ()) for x in node.operands]
+    results = list(node.type.leaves())
     if node.op is Op.LOOP:
-        state = [k.variable(value) for value, _ in zip(operands, node.type.leaves())]
+        state = Variables(k, operands[: len(results)])
         with k.repeat() as leave_if:
-            current = [variable.get() for variable in state] + operands[len(state) :]
+            current = state.get() + operands[len(results) :]
             leave_if(~e.call(node.attrs["condition"], current)[0])
-            for variable, value in zip(state, e.call(node.attrs["body"], current)):
-                variable.set(value)
+            state.set(e.call(node.attrs["body"], current))
     else:
-        state = [k.variable(k.poison(shape.dtype)) for shape in node.type.leaves()]
+        state = Variables(k, [k.poison(shape.dtype) for shape in results])
         branches, (which, *arguments) = node.attrs["branch_computations"], operands
         which = k.select((which < 0) | (which >= len(branches)), len(branches) - 1, which)
         for i, branch in enumerate(branches):
             with k.when(which.eq(i)):
-                for variable, value in zip(state, e.call(branch, arguments)):
-                    variable.set(value)
-    return [variable.get() for variable in state]
+                state.set(e.call(branch, arguments))
+    return state.get()

@@ -7,19 +7,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 
 from hlow.analysis.reducers import monoid_ops
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.convert import convert
 from hlow.codegen.elementwise import apply, ordered_bits
-from hlow.codegen.indices import as_index, counting, holds, lanes_of, scope_of
+from hlow.codegen.indices import between, holds, lanes_of, loop_nest, scope_of
 from hlow.codegen.protocol import ElementGenerator
 from hlow.indexing import Index, MultiIndex, delinearize, maps
-from hlow.ir import Dims, DType, Node, Op, build
+from hlow.ir import DType, Node, Op, build
 from hlow.ir.graph import post_order
-from hlow.llvm.builder import Variable
+from hlow.llvm.builder import Variables
 from hlow.llvm.values import Value
 
 _MOST_UNROLLED_ITERATIONS = 16
@@ -135,37 +134,26 @@ def _unrolled_loops(node: Node) -> int:
 def emit_reduction(e: ElementGenerator, node: Node, at: MultiIndex) -> list[Value]:
     k, sizes = e.k, maps.reduced_sizes(node)
     looped = len(sizes) - _unrolled_loops(node)
+    reducer = Reducer(e, node)
 
-    def take_unrolled(reducer: Reducer, partial: list[Value], outer: MultiIndex) -> list[Value]:
+    def take_unrolled(partial: list[Value], outer: MultiIndex) -> list[Value]:
         for inner in itertools.product(*map(range, sizes[looped:])):
             partial = reducer.take(partial, at, (*outer, *map(Index.of, inner)))
         return partial
 
-    reducer = Reducer(e, node)
     if not looped:
-        return reducer.finish(take_unrolled(reducer, reducer.start(), ()))
+        return reducer.finish(take_unrolled(reducer.start(), ()))
     # The whole loop is invariant code, and can be hoisted, if all that it reads is at hand from the kernel's start.
     can_hoist = all(isinstance(x, Buffer) and x.pointer.scope is k.root for x in e.sources.values())
     with k.hoisted(scope_of(k, *at) if can_hoist else k.scope):
-        totals = [k.variable(value.splat(lanes_of(*at))) for value in reducer.start()]
-        with ExitStack() as loops:
-            if reducer.ops and math.prod(sizes) > LONGEST_CHAIN:
-                outer, totals_now = loops.enter_context(_in_blocks(reducer, totals, sizes[:looped]))
-            else:
-                outer = tuple([loops.enter_context(counting(k, 0, n)) for n in sizes[:looped]])
-                totals_now = totals
-            for total, value in zip(totals_now, take_unrolled(reducer, [total.get() for total in totals_now], outer)):
-                total.set(value)
-        return reducer.finish([total.get() for total in totals])
-
-
-@contextmanager
-def _in_blocks(reducer: Reducer, totals: list[Variable], sizes: Dims) -> Iterator[tuple[MultiIndex, list[Variable]]]:
-    """Blocked summation: loop over the reduced axes, with accumulators for each block, which then join `totals`."""
-    k, count = reducer.e.k, math.prod(sizes)
-    with k.loop(0, count, LONGEST_CHAIN) as first:
-        block = [k.variable(value.splat(total.lanes)) for value, total in zip(reducer.start(), totals)]
-        with k.loop(first, k.min(first + LONGEST_CHAIN, count)) as step:
-            yield delinearize(as_index(step, 0, count - 1), sizes), block
-        for total, value in zip(totals, reducer.combine([x.get() for x in totals], [x.get() for x in block])):
-            total.set(value)
+        totals, count = Variables(k, reducer.start(), lanes_of(*at)), math.prod(sizes[:looped])
+        if reducer.ops and math.prod(sizes) > LONGEST_CHAIN:  # blocked summation
+            with k.loop(0, count, LONGEST_CHAIN) as first:
+                block = Variables(k, reducer.start(), lanes_of(*at))
+                with between(k, first, k.min(first + LONGEST_CHAIN, count), count) as i:
+                    block.set(take_unrolled(block.get(), delinearize(i, sizes[:looped])))
+                totals.set(reducer.combine(totals.get(), block.get()))
+        else:
+            with loop_nest(k, sizes[:looped]) as outer:
+                totals.set(take_unrolled(totals.get(), outer))
+        return reducer.finish(totals.get())

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from hlow.codegen.elemental import Elemental
-from hlow.codegen.indices import counting, holds, lanes_of, value_of
+from hlow.codegen.indices import holds, lanes_of, loop_nest, value_of
 from hlow.indexing import ZERO, MultiIndex, linearize, maps
 from hlow.ir import Node
 from hlow.ir.dtypes import S32
@@ -32,8 +32,7 @@ def each_tap(k: Kernel, node: Node, window: MultiIndex) -> Iterator[tuple[Value,
     """Loop over the elements of a window that are not padding: each one's number, and its index in the operand."""
     sizes = maps.reduced_sizes(node)
     nowhere = maps.Choice(node.operands[0], (ZERO,) * len(sizes), (maps.Bound(ZERO, 1, 1),))
-    with ExitStack() as scopes:
-        tap = tuple([scopes.enter_context(counting(k, 0, size)) for size in sizes])
+    with loop_nest(k, sizes) as tap:
         _, at, bounds = maps.reduced(node, window, tap) or nowhere
-        scopes.enter_context(k.when(holds(k, bounds)))
-        yield value_of(k, linearize(tap, sizes), S32), at
+        with k.when(holds(k, bounds)):
+            yield value_of(k, linearize(tap, sizes), S32), at

@@ -7,7 +7,7 @@ and phis stay in this file. Expressions, with their CSE and LICM, are in `values
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -212,6 +212,20 @@ class Variable:
     @property
     def _address(self) -> str:
         return f"ptr{self.k.unit.stack_space.lstrip(',')} {self.slot}"
+
+
+class Variables:
+    """Values that change together, such as a variadic reduction's accumulators. Scalars are splat to `lanes`."""
+
+    def __init__(self, k: Kernel, initial: Iterable[Value], lanes: int = 1) -> None:
+        self._each = [Variable(k, x.splat(max(lanes, x.lanes))) for x in initial]
+
+    def get(self) -> list[Value]:
+        return [variable.get() for variable in self._each]
+
+    def set(self, values: Iterable[Value]) -> None:
+        for variable, value in zip(self._each, values, strict=True):
+            variable.set(value)
 
 
 def kernel_of(x: Scoped) -> Kernel:

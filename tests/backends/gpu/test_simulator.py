@@ -9,9 +9,9 @@ import pytest
 from support.gpu_programs import CASES, check, code_for, simulator, strategies_in
 
 import hlow
-from hlow.backends.gpu.dialects.select import dialect_of
 from hlow.backends.gpu.emitters import reduction, strategy
 from hlow.backends.gpu.emitters.atomics import combine_atomically
+from hlow.backends.gpu.emitters.program import dialect_of
 from hlow.backends.gpu.emitters.signature import KernelParameter, KernelSignature
 from hlow.backends.gpu.runtime.driver import DeviceMemory
 from hlow.backends.gpu.simulator.thread import SimulatedThread

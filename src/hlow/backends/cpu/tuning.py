@@ -133,9 +133,7 @@ TOP_K_LONGEST_SELECTION = 4096  # elements of a line, for a selection sort
 FFT_LARGEST_RADIX = 127  # a stage's work grows with its radix; past this, Bluestein's algorithm does less
 FFT_LARGEST_UNROLLED_RADIX = 7  # a larger one's butterfly is a loop
 FFT_SHORTEST_SPLIT = 512  # elements; a shorter transform is done whole, even if no others fill the lanes beside it
-FFT_MOST_SCRATCH_BYTES = (
-    1 << 20
-)  # for each thread; with more, the four-step algorithm, which stays in cache, is quicker
+FFT_MOST_SCRATCH_BYTES = 1 << 20  # a thread's; with more, the four-step algorithm, which stays in cache, is quicker
 FFT_SKEW_LINES = 5  # cache lines between the two buffers. Hardware: sizes that are powers of two share cache sets
 
 # Solvers (emitters/library_calls/, passes/expanders.py). Sizes are a matrix's rows or columns.

@@ -7,24 +7,24 @@ from collections.abc import Iterator
 
 from hlow.analysis.matmuls import Convolution
 from hlow.backends.cpu import tuning
-from hlow.backends.cpu.emitters import gemm
+from hlow.backends.cpu.emitters.gemm.driver import gemm_strategy
 from hlow.backends.cpu.emitters.gemm.epilogue import store_line
 from hlow.backends.cpu.emitters.gemm.spans import IndexSpan, blocks, each, even_block, shifted
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.codegen.convert import convert
-from hlow.codegen.indices import as_index, holds, lane_indices, value_of
+from hlow.codegen.indices import between, holds, lane_indices, value_of
 from hlow.indexing import MultiIndex, delinearize
 from hlow.indexing.maps import Bound
 from hlow.indexing.rounding import ceil_div, power_below
+from hlow.ir import Node
 from hlow.llvm.builder import Variable
 from hlow.llvm.values import Value
 
 
-def strategy(job: Job) -> Strategy:
-    assert job.hero is not None
-    conv = Convolution(job.hero)
+def strategy(job: Job, hero: Node) -> Strategy:
+    conv = Convolution(hero)
     if not conv.is_thin:
-        return gemm.strategy(job, conv)
+        return gemm_strategy(job, conv)
     direct = _Direct(conv, job.target.lanes(conv.accumulator))
     phase = Phase(direct.emit, math.prod(direct.grid), 2 * conv.depth * direct.span / direct.lanes)
     return Strategy("direct convolution", [phase], local_bytes=2 * direct.span * conv.accumulator.itemsize)
@@ -48,8 +48,8 @@ class _Direct:
 
     def emit(self, frame: Frame) -> None:
         k, dtype, sums = frame.k, self.dtype, frame.local.at(self.chunk, self.dtype)
-        with k.loop(frame.begin, frame.end) as unit:
-            *outer, number = delinearize(as_index(unit, 0, math.prod(self.grid) - 1), self.grid)
+        with between(k, frame.begin, frame.end, math.prod(self.grid)) as unit:
+            *outer, number = delinearize(unit, self.grid)
             for index in outer:
                 value_of(k, index)  # or it would be worked out again for each tap, behind the test for padding
             span = IndexSpan.whole(self.length).block(number, self.span)
@@ -98,8 +98,8 @@ class _Direct:
         padded = [d for d, w in zip(axes.input_spatial, conv.node.attrs["window"]) if w.low > 0 or w.high > 0]
         place = terms[0][2]
         with k.when(holds(k, [Bound(place[d], 0, conv.input.dims[d] - 1) for d in padded])):
-            for total, tap, position in terms:
-                add(total, tap, frame.element(conv.input, position))
+            for total, tap, source in terms:
+                add(total, tap, frame.element(conv.input, source))
         if padded:
             with k.otherwise():  # zero times an infinity is NaN
                 for total, tap, _ in terms:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from hlow.analysis.matmuls import Dot
-from hlow.backends.cpu.emitters import gemm
+from hlow.backends.cpu.emitters.gemm.driver import gemm_strategy
 from hlow.backends.cpu.emitters.gemm.epilogue import store_line
 from hlow.backends.cpu.emitters.gemm.microkernel import Word
 from hlow.backends.cpu.emitters.gemm.operands import Operand
@@ -15,20 +15,20 @@ from hlow.backends.cpu.emitters.lines import units
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.buffers.alignment import aligned
 from hlow.indexing import ZERO, Index
+from hlow.ir import Node
 from hlow.ir.dtypes import F32, S32, U8
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
 
-def strategy(job: Job) -> Strategy:
-    assert job.hero is not None
-    dot = Dot(job.hero)
+def strategy(job: Job, hero: Node) -> Strategy:
+    dot = Dot(hero)
     fits_blas = dot.accumulator.is_float and all(x.shape.size <= S32.max for x in (dot.node, *dot.node.operands))
     if job.options.dot_strategy == "blas" and fits_blas and not job.rows:
         blas = _Blas(dot)
         cost = dot.rows * dot.columns * dot.depth / job.target.lanes(dot.accumulator)
         return Strategy("blas", [Phase(blas.emit, dot.batches, cost)], local_bytes=blas.local_bytes)
-    return gemm.strategy(job, dot)
+    return gemm_strategy(job, dot)
 
 
 class _BlasMatrix(NamedTuple):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from hlow.backends.cpu.emitters.strategy import Frame
-from hlow.codegen.indices import as_index, lane_indices
+from hlow.codegen.indices import between, lane_indices
 from hlow.indexing import Index, MultiIndex, delinearize
 from hlow.llvm.builder import Kernel
 from hlow.llvm.values import Value
@@ -14,8 +14,8 @@ from hlow.llvm.values import Value
 
 def units(frame: Frame, *counts: int) -> Iterator[MultiIndex]:
     """Loop over a frame's units, as indices in a grid of these sizes."""
-    with frame.k.loop(frame.begin, frame.end) as unit:
-        yield delinearize(as_index(unit, 0, math.prod(counts) - 1), counts)
+    with between(frame.k, frame.begin, frame.end, math.prod(counts)) as unit:
+        yield delinearize(unit, counts)
 
 
 def vectors(k: Kernel, start: Value | int, stop: Value | int, length: int, lanes: int) -> Iterator[Index]:
@@ -27,8 +27,8 @@ def vectors(k: Kernel, start: Value | int, stop: Value | int, length: int, lanes
     whole, rest = divmod(length, lanes)
     if whole:
         last = min(stop // lanes, whole) if isinstance(stop, int) else k.min(stop // lanes, whole)
-        with k.loop(start // lanes, last) as step:
-            yield as_index(step, 0, whole - 1) * lanes + lane_indices(lanes)[0]
+        with between(k, start // lanes, last, whole) as vector:
+            yield vector * lanes + lane_indices(lanes)[0]
     if rest:
         with k.when((k.as_value(stop, k.index_type) >= length) & (k.as_value(start, k.index_type) < length)):
             yield lane_indices(rest)[0] + whole * lanes

@@ -18,7 +18,7 @@ from hlow.backends.cpu.emitters.kernels import KernelEmitter
 from hlow.backends.cpu.emitters.thunks import ThunkEmitter
 from hlow.backends.cpu.emitters.tiers import cold_functions
 from hlow.backends.cpu.runtime.abi import CpuProgram
-from hlow.buffers.thunks import Call, Copy, Fill, For, Launch, Plan, Slice, Space, Switch, Thunk, While, slices_of, walk
+from hlow.buffers.thunks import For, Plan, Slice, Space, Switch, Thunk, While, slices_of, walk, written_by
 from hlow.ir import Computation, DType
 from hlow.llvm.builder import COLD
 from hlow.llvm.pointers import Pointer
@@ -121,7 +121,7 @@ class _ControlFlowEmitter(ThunkEmitter):
     def in_registers(self, loop: For | While) -> float:
         """Emit a loop with its tiny kernels inlined, and its small slices on the stack."""
         uses = _uses([loop])
-        written = {each for thunk in walk([loop]) for each in _written_by(thunk)}
+        written = {each for thunk in walk([loop]) for each in written_by(thunk)}
         small = [each for each in uses if 0 < each.nbytes <= tuning.STACK_SLICE_BYTES][: tuning.MOST_STACK_SLICES]
         self.on_stack = {each: Pointer.stack(self.k, each.nbytes, 32) for each in small}
         self.inlining_budget = tuning.MOST_INLINED_KERNELS
@@ -153,9 +153,3 @@ def _parts(thunks: Sequence[Thunk]) -> Iterator[Sequence[Thunk]]:
             start, total = i, 0
         total += weight
     yield thunks[start:]
-
-
-def _written_by(thunk: Thunk) -> list[Slice]:
-    if isinstance(thunk, Launch | Call):
-        return thunk.outputs
-    return [thunk.destination] if isinstance(thunk, Copy | Fill) else []

@@ -7,14 +7,14 @@ That bounds a float sum's error, and gives the same bits whether blocks are done
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.lines import units, vectors
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.buffers.alignment import aligned
-from hlow.codegen.arrays import Buffer
+from hlow.codegen.arrays import Buffer, load_all, store_all
 from hlow.codegen.associative import Scan, Values
 from hlow.codegen.indices import counting, lanes_of, value_of
 from hlow.indexing import Index
@@ -22,15 +22,15 @@ from hlow.indexing.rounding import ceil_div, round_up
 from hlow.ir import Node, Shape
 from hlow.ir.dtypes import PRED, S64
 from hlow.llvm import shuffles
+from hlow.llvm.builder import Variables
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
 
-def strategy(job: Job) -> Strategy:
-    assert job.hero is not None
-    scan = _Scan(job.hero, job)
+def strategy(job: Job, hero: Node) -> Strategy:
+    scan = _Scan(hero, job)
     lines, width = scan.lines, scan.lines.stride
-    cost = 4 * len(scan.inputs) * len(job.hero.attrs["to_apply"].nodes) / scan.lanes
+    cost = 4 * len(scan.inputs) * len(hero.attrs["to_apply"].nodes) / scan.lanes
     if width > 1:
         return _across_lanes(scan, width, cost)
     block = scan.lanes * _block_steps(ceil_div(lines.length, scan.lanes))
@@ -56,11 +56,10 @@ class _Scan(Scan):
 
     def onto(self, frame: Frame, exists: Value, earlier: Values, later: Values) -> Values:
         """`later`, joined on to what came earlier, if anything did."""
-        results = [frame.k.variable(x) for x in later]
+        results = Variables(frame.k, later)
         with frame.k.when(exists):
-            for result, x in zip(results, self.combine(frame.element, earlier, later)):
-                result.set(x)
-        return [result.get() for result in results]
+            results.set(self.combine(frame.element, earlier, later))
+        return results.get()
 
     def within_vector(self, frame: Frame, values: Values) -> Values:
         """Sklansky's network: in groups of doubling size, the upper half joins on to the end of the lower."""
@@ -86,19 +85,18 @@ def _run_block(
 ) -> Values:
     """Hand on the running totals within a block, and return the last."""
     k = frame.k
-    carries = [k.variable(k.poison(dtype, scan.lanes)) for dtype in scan.dtypes]
+    carries = Variables(k, [k.poison(dtype, scan.lanes) for dtype in scan.dtypes])
     for step in vectors(k, start, start + size, scan.lines.length, scan.lanes):
         values = scan.within_vector(frame, scan.step(frame, line, step))
         count = values[0].lanes
-        carry = [x.get() for x in carries]
+        carry = carries.get()
         has_carry = value_of(k, step.partition(lambda atom: lanes_of(atom) > 1)[1]) > start
         # The carry has a join of its own, so that no shuffle lies on the chain from one vector to the next.
         ends = [x.lane(count - 1).splat(scan.lanes) for x in values]
-        for variable, x in zip(carries, scan.onto(frame, has_carry, carry, ends)):
-            variable.set(x)
+        carries.set(scan.onto(frame, has_carry, carry, ends))
         if use:
             use(step, scan.onto(frame, has_carry, [shuffles.part(x, 0, count) for x in carry], values))
-    return [x.get().lane(0) for x in carries]
+    return [x.lane(0) for x in carries.get()]
 
 
 def _write_block(scan: _Scan, frame: Frame, line: Index, start: Value, size: int, before: Values) -> Values:
@@ -114,12 +112,11 @@ def _whole_lines(scan: _Scan, block: int, frame: Frame) -> None:
         if length <= block:
             _run_block(scan, frame, line, k.constant(0, S64), block, partial(scan.write, frame, line))
             continue
-        totals = [k.variable(k.poison(dtype)) for dtype in scan.dtypes]
+        totals = Variables(k, map(k.poison, scan.dtypes))
         with k.loop(0, length, block) as start:
-            before = [x.get() for x in totals]
+            before = totals.get()
             own = _write_block(scan, frame, line, start, block, before)
-            for total, x in zip(totals, scan.onto(frame, start > 0, before, own)):
-                total.set(x)
+            totals.set(scan.onto(frame, start > 0, before, own))
 
 
 def _reduce_then_scan(scan: _Scan, block: int, cost: float) -> Strategy:
@@ -129,18 +126,18 @@ def _reduce_then_scan(scan: _Scan, block: int, cost: float) -> Strategy:
     def reduce_blocks(frame: Frame) -> None:
         for line, i in units(frame, *grid):
             own = _run_block(scan, frame, line, value_of(frame.k, i * block), block, None)
-            _store(scan.scratch(frame.shared, *grid), (line, i), own)
+            store_all(scan.scratch(frame.shared, *grid), (line, i), own)
 
     def scan_totals(frame: Frame) -> None:
         totals = scan.scratch(frame.shared, *grid)
         for (line,) in units(frame, grid[0]):
             with counting(frame.k, 1, grid[1]) as i:
-                before, own = ([x[line, j] for x in totals] for j in (i - 1, i))
-                _store(totals, (line, i), scan.combine(frame.element, before, own))
+                before, own = load_all(totals, line, i - 1), load_all(totals, line, i)
+                store_all(totals, (line, i), scan.combine(frame.element, before, own))
 
     def scan_blocks(frame: Frame) -> None:
         for line, i in units(frame, *grid):
-            before = [x[line, (i - 1).clamp(0, grid[1] - 1)] for x in scan.scratch(frame.shared, *grid)]
+            before = load_all(scan.scratch(frame.shared, *grid), line, (i - 1).clamp(0, grid[1] - 1))
             _write_block(scan, frame, line, value_of(frame.k, i * block), block, before)
 
     blocks = math.prod(grid)
@@ -166,18 +163,13 @@ def _across_lanes(scan: _Scan, width: int, cost: float) -> Strategy:
                 place = value_of(k, step % block)
                 for inner in vectors(k, start, start + strip, width, scan.lanes):
                     line, own, before = outer * width + inner, (0, inner % strip), (1, inner % strip)
-                    values = scan.onto(frame, place > 0, [x[own] for x in totals], scan.step(frame, line, step))
-                    _store(totals, own, values)
+                    values = scan.onto(frame, place > 0, load_all(totals, *own), scan.step(frame, line, step))
+                    store_all(totals, own, values)
                     if length > block:
-                        values = scan.onto(frame, value_of(k, step) >= block, [x[before] for x in totals], values)
+                        values = scan.onto(frame, value_of(k, step) >= block, load_all(totals, *before), values)
                         with k.when(place.eq(block - 1), rarely=True):
-                            _store(totals, before, values)
+                            store_all(totals, before, values)
                     scan.write(frame, line, step, values)
 
     phase = Phase(emit, math.prod(grid), length * strip * cost)
     return Strategy("scan across lanes", [phase], local_bytes=scan.scratch_bytes(2 * strip))
-
-
-def _store(buffers: Sequence[Buffer], at: Sequence[Index | int], values: Values) -> None:
-    for buffer, value in zip(buffers, values):
-        buffer[at] = value

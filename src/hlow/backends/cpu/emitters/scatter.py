@@ -7,7 +7,6 @@ of the indices, and do the windows that fall in its band.
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack
 from functools import partial
 
 from hlow.backends.cpu import tuning
@@ -15,16 +14,17 @@ from hlow.backends.cpu.emitters.lines import units
 from hlow.backends.cpu.emitters.loops import axes
 from hlow.backends.cpu.emitters.loops.nest import Nest
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
-from hlow.codegen.indices import as_index, counting, value_of
+from hlow.codegen.arrays import load_all, store_all
+from hlow.codegen.indices import as_index, loop_nest, value_of
 from hlow.codegen.scatter import Scatter
 from hlow.indexing import MultiIndex, delinearize
+from hlow.ir import Node
 from hlow.ir.dtypes import S64
 from hlow.llvm.values import Value
 
 
-def strategy(job: Job) -> Strategy:
-    assert job.hero is not None
-    windows = _Windows(job, Scatter(job.hero))
+def strategy(job: Job, hero: Node) -> Strategy:
+    windows = _Windows(job, Scatter(hero))
     count = math.prod(windows.shared)
     cost = windows.count * (tuning.SCATTER_INDEX_COST + windows.cost)
     # A band is worth having while its windows cost more than looking through the indices does.
@@ -57,9 +57,8 @@ class _Windows:
     def emit(self, frame: Frame) -> None:
         k, sizes = frame.k, self.scatter.batch_sizes
         for outer in units(frame, *self.shared):
-            with ExitStack() as loops:
-                inner = [loops.enter_context(counting(k, 0, size)) for size in sizes[len(self.shared) :]]
-                self._update(frame, (*outer, *inner))
+            with loop_nest(k, sizes[len(self.shared) :]) as inner:
+                self._update(frame, outer + inner)
 
     def emit_bands(self, axis: int, bands: int, frame: Frame) -> None:
         k, scatter = frame.k, self.scatter
@@ -84,9 +83,8 @@ class _Windows:
 
         def update(offsets: MultiIndex) -> None:
             source, destination = scatter.element_indices(batch, offsets, starts)
-            operands = [output[destination] for output in frame.outputs] + [e(x, source) for x in scatter.updates]
-            for output, value in zip(frame.outputs, e.call(scatter.combiner, operands)):
-                output[destination] = value
+            operands = load_all(frame.outputs, *destination) + [e(x, source) for x in scatter.updates]
+            store_all(frame.outputs, destination, e.call(scatter.combiner, operands))
 
         with frame.k.when(inside):
             self.nest.emit(frame.k, None, update, may_repeat=False)

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-from hlow.backends.cpu.emitters import (
-    convolution,
-    dot,
-    library_calls,
-    loops,
-    scan,
-    scatter,
-    select_and_scatter,
-    sort,
-    top_k,
-)
+from hlow.analysis.heroes import long_reduction_of
+from hlow.backends.cpu.emitters import convolution, dot, library_calls, scan, scatter, select_and_scatter, sort, top_k
+from hlow.backends.cpu.emitters.loops.elementwise import loop_strategy
+from hlow.backends.cpu.emitters.loops.reduction import Reduction
 from hlow.backends.cpu.emitters.strategy import Job, Strategy
 from hlow.ir import Op
 
-_EMITTERS = {
-    None: loops.strategy,
-    Op.DYNAMIC_UPDATE_SLICE: loops.strategy,
+_BY_HERO = {
+    Op.DYNAMIC_UPDATE_SLICE: loop_strategy,
     Op.SCATTER: scatter.strategy,
     Op.SELECT_AND_SCATTER: select_and_scatter.strategy,
     Op.SORT: sort.strategy,
@@ -31,4 +23,7 @@ _EMITTERS = {
 
 
 def strategy_for(job: Job) -> Strategy:
-    return _EMITTERS[job.hero.op if job.hero else None](job)
+    if job.hero:
+        return _BY_HERO[job.hero.op](job, job.hero)
+    reduction = long_reduction_of(job.fusion)
+    return Reduction(job, reduction).strategy() if reduction else loop_strategy(job)

@@ -13,9 +13,7 @@ from hlow.ir import Node
 from hlow.ir.attributes import WindowAxis
 
 
-def strategy(job: Job) -> Strategy:
-    node = job.hero
-    assert node is not None
+def strategy(job: Job, node: Node) -> Strategy:
     window, source = node.attrs["window"], node.operands[1]
     # Along these leading axes windows never meet, so threads can share them.
     outer = next((d for d, axis in enumerate(window) if axis != WindowAxis()), max(len(window) - 1, 0))

@@ -63,8 +63,7 @@ class Frame:
     def store_results(self, node: Node, at: MultiIndex, *values: Value) -> None:
         """Given an element of the hero, compute the fusion's epilogue and store its results."""
         # The epilogue wants only this element, though through reshapes it may spell the index another way.
-        self.element.sources[node] = lambda _: values
-        self.element.define(node, at, *values)
+        self.element.assume(node, *values)
         self.store_all(at, next(node.type.leaves()).dims)
 
     def store_all(self, at: MultiIndex, dims: Dims) -> None:

@@ -29,9 +29,8 @@ from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
 
-def strategy(job: Job) -> Strategy:
-    assert job.hero is not None
-    top = _TopK(job.hero)
+def strategy(job: Job, hero: Node) -> Strategy:
+    top = _TopK(hero)
     n, count, dtype = top.lines.length, top.count, top.operand.dtype
     # Cycles for a line. Of elements in random order, about k (1 + log(n / k)) enter the list, and each shifts half.
     by_threshold = 0.6 * n + count * (1 + math.log(n / count)) * (60 + 4 * count / job.target.lanes(S32))
@@ -40,8 +39,8 @@ def strategy(job: Job) -> Strategy:
     by_selection = n + count * (0.4 * n + 20) if may_select else math.inf
     if by_threshold < min(by_sorting, by_selection):
         return top.by_threshold(by_threshold)
-    ordering = None if by_sorting < by_selection else Selection(top.lines, job.target, count)
-    return KeySort(job, top.lines, [dtype], top.keys, top.move, count, ordering).strategy()
+    algorithm = None if by_sorting < by_selection else Selection(top.lines, job.target, count)
+    return KeySort(job, top.lines, [dtype], top.keys, top.move, count, algorithm).strategy()
 
 
 class _TopK:

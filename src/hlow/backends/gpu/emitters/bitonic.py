@@ -14,18 +14,8 @@ from typing import NamedTuple
 
 from hlow.backends.gpu.dialects.thread import ALIGNMENT
 from hlow.backends.gpu.emitters.orderings import ByOrigin, Ordering, Packed
-from hlow.backends.gpu.emitters.strategy import (
-    Frame,
-    Job,
-    Phase,
-    Strategy,
-    below,
-    grid_stride,
-    load_all,
-    store_all,
-    striding,
-)
-from hlow.codegen.arrays import Buffer
+from hlow.backends.gpu.emitters.strategy import Frame, Job, Phase, Strategy, below, grid_stride, striding
+from hlow.codegen.arrays import Buffer, load_all, store_all
 from hlow.codegen.indices import as_index, holds, value_of
 from hlow.indexing import Index, MultiIndex, delinearize
 from hlow.indexing.maps import Bound

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from functools import partial
 
 from hlow.analysis.matmuls import Convolution
 from hlow.backends.gpu.emitters.loop import over_elements
 from hlow.backends.gpu.emitters.strategy import Frame, Job, Strategy
 from hlow.codegen.convert import convert
-from hlow.codegen.indices import counting, holds, lanes_of
+from hlow.codegen.indices import holds, lanes_of, loop_nest
 from hlow.indexing import Index, delinearize
 
 
@@ -20,12 +19,11 @@ def strategy(job: Job, conv: Convolution) -> Strategy:
 def _emit(conv: Convolution, frame: Frame, offset: Index) -> None:
     k, dtype, axes, at = frame.k, conv.accumulator, conv.axes, delinearize(offset, conv.node.dims)
     feature, total = at[axes.output_feature], k.variable(k.constant(0, dtype, lanes_of(offset)))
-    with ExitStack() as loops:
-        reduced = [loops.enter_context(counting(k, 0, conv.kernel.dims[d])) for d in conv.contracting_axes]
+    with loop_nest(k, [conv.kernel.dims[d] for d in conv.contracting_axes]) as reduced:
         tap = (*reduced[: axes.kernel_output], feature, *reduced[axes.kernel_output :])
         x = k.constant(0, dtype)
         if choice := conv.input_element(conv.input_index(at, tap, feature // conv.columns)):
             x = k.select(holds(k, choice.bounds), convert(frame.element(conv.input, choice.at), dtype), x)
         total.set(k.multiply_add(x, convert(frame.element(conv.kernel, tap), dtype), total.get()))
-    frame.assume(conv.node, convert(total.get(), conv.node.dtype))
+    frame.element.assume(conv.node, convert(total.get(), conv.node.dtype))
     frame.store_results(offset, conv.node.shape.size)

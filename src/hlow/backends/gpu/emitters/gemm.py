@@ -132,5 +132,5 @@ class _Gemm:
 
     def _finish(self, frame: Frame, offset: Index, total: Value) -> None:
         hero = self.matmul.node
-        frame.assume(hero, convert(total, hero.dtype))
+        frame.element.assume(hero, convert(total, hero.dtype))
         frame.store_results(offset, hero.shape.size)

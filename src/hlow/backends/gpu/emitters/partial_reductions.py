@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from hlow.backends.gpu.emitters.strategy import below, striding
-from hlow.backends.gpu.emitters.thread_groups import Accumulators, choose
+from hlow.backends.gpu.emitters.thread_groups import choose
 from hlow.codegen.associative import AssociativeReducer, Values
 from hlow.codegen.elemental import Elemental
 from hlow.codegen.indices import counting, lane_indices
@@ -13,6 +13,7 @@ from hlow.indexing import Index
 from hlow.indexing.rounding import ceil_div
 from hlow.ir import build
 from hlow.llvm import shuffles
+from hlow.llvm.builder import Variables
 
 
 def parts_in_use(reducer: AssociativeReducer, length: int, parts: int) -> int:
@@ -23,7 +24,7 @@ def parts_in_use(reducer: AssociativeReducer, length: int, parts: int) -> int:
 def accumulate(
     e: Elemental,
     reducer: AssociativeReducer,
-    totals: Accumulators,
+    totals: Variables,
     read: Callable[[Index], Values],
     length: int,
     part: Index,

@@ -16,7 +16,21 @@ from hlow.backends.gpu.tuning import (
     PERSISTENT_MIN_THREADS,
     Tuning,
 )
-from hlow.buffers.thunks import Call, Copy, Fill, For, Launch, Slice, Space, Switch, Thunk, While, slices_of, walk
+from hlow.buffers.thunks import (
+    Call,
+    Copy,
+    Fill,
+    For,
+    Launch,
+    Slice,
+    Space,
+    Switch,
+    Thunk,
+    While,
+    slices_of,
+    walk,
+    written_by,
+)
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.elemental import Elemental
 from hlow.codegen.indices import counting, lane_indices
@@ -66,7 +80,7 @@ class PersistentLoop:
         )
 
     def emit(self, thread: Thread) -> list[KernelParameter]:
-        written = {x for thunk in self.thunks for x in _written_by(thunk)} | {self.arena}
+        written = {x for thunk in self.thunks for x in written_by(thunk)} | {self.arena}
         pointers = {
             x: thread.buffer(x.nbytes, readonly=x not in written, is_exchanged=x in written) for x in self.slices
         }
@@ -94,12 +108,6 @@ class PersistentLoop:
         yield in_shared.pointer
         with striding(thread.k, thread.id, words.dims[0], thread.threads) as i:
             in_global[i, lane] = in_shared[i, lane]
-
-
-def _written_by(thunk: Thunk) -> list[Slice]:
-    if isinstance(thunk, Launch):
-        return thunk.outputs
-    return [thunk.destination] if isinstance(thunk, Copy | Fill) else []
 
 
 class _ThunkEmitter:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from hlow.analysis.heroes import hero_of
 from hlow.backends.code import Emitted
-from hlow.backends.gpu.dialects.select import dialect_of
+from hlow.backends.gpu.dialects.amdgpu import AmdThread
+from hlow.backends.gpu.dialects.nvptx import NvidiaThread
 from hlow.backends.gpu.dialects.thread import ALIGNMENT, Thread
 from hlow.backends.gpu.emitters.persistent_loop import PersistentLoop
 from hlow.backends.gpu.emitters.select import computation_of, strategy_for
@@ -157,6 +158,10 @@ class GpuCode:
         return KernelSignature(
             name, phase.threads, grid, tuple(parameters), tuple(thread.shared_sizes), phase.is_deterministic, node.span
         )
+
+
+def dialect_of(target: Gpu) -> type[Thread]:
+    return AmdThread if target.triple.startswith("amdgcn") else NvidiaThread
 
 
 def library_call_of(node: Node) -> Node | None:

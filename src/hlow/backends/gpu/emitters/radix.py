@@ -14,26 +14,17 @@ from contextlib import contextmanager
 from hlow.backends.gpu.dialects.thread import Thread
 from hlow.backends.gpu.emitters.atomics import combine_atomically
 from hlow.backends.gpu.emitters.orderings import ByOrigin, Ordering
-from hlow.backends.gpu.emitters.strategy import (
-    Frame,
-    Job,
-    Phase,
-    Strategy,
-    below,
-    between,
-    load_all,
-    store_all,
-    striding,
-)
-from hlow.backends.gpu.emitters.thread_groups import Accumulators, ThreadGroup, choose
+from hlow.backends.gpu.emitters.strategy import Frame, Job, Phase, Strategy, below, striding
+from hlow.backends.gpu.emitters.thread_groups import ThreadGroup, choose
 from hlow.backends.gpu.tuning import RADIX_ITEMS_PER_THREAD, RADIX_RECORD_WORDS
-from hlow.codegen.arrays import Buffer
+from hlow.codegen.arrays import Buffer, load_all, store_all
 from hlow.codegen.associative import Values
-from hlow.codegen.indices import as_index, counting, value_of
+from hlow.codegen.indices import as_index, between, counting, value_of
 from hlow.indexing import Index, delinearize
 from hlow.indexing.rounding import ceil_div, power_above
 from hlow.ir import Op, Shape
 from hlow.ir.dtypes import S32
+from hlow.llvm.builder import Variables
 from hlow.llvm.values import Value
 
 _DIGIT_BITS = 8
@@ -170,7 +161,7 @@ class _Passes:
         """Past the line's end, its last record."""
         k, (number,) = frame.k, frame.numbers
         inside = [i.clamp(0, self.ordering.length - 1) for i in indices]
-        records = [Accumulators(k, [k.poison(dtype) for dtype in self.dtypes]) for _ in indices]
+        records = [Variables(k, [k.poison(dtype) for dtype in self.dtypes]) for _ in indices]
         with k.when(number.eq(0)):
             for record, i in zip(records, inside):
                 record.set(self.ordering.read(frame, line, i))

@@ -19,30 +19,22 @@ from hlow.backends.gpu.dialects.thread import ALIGNMENT
 from hlow.backends.gpu.emitters.atomics import combine_atomically
 from hlow.backends.gpu.emitters.coalescing import bytes_along, widest_lanes
 from hlow.backends.gpu.emitters.partial_reductions import accumulate, parts_in_use
-from hlow.backends.gpu.emitters.strategy import (
-    Frame,
-    Job,
-    Phase,
-    Strategy,
-    below,
-    cost_of,
-    grid_stride,
-    load_all,
-    row_length,
-)
-from hlow.backends.gpu.emitters.thread_groups import Accumulators, ThreadGroup
+from hlow.backends.gpu.emitters.strategy import Frame, Job, Phase, Strategy, below, cost_of, grid_stride, row_length
+from hlow.backends.gpu.emitters.thread_groups import ThreadGroup
 from hlow.backends.gpu.tuning import (
     COLUMN_TILE_WIDTH,
     LIGHT_REDUCTION_COST,
     SPLIT_REDUCTION_MAX_SPLITS,
     SPLIT_REDUCTION_MIN_SHARE,
 )
+from hlow.codegen.arrays import load_all, store_all
 from hlow.codegen.associative import AssociativeReducer, Values
 from hlow.codegen.indices import holds, lane_indices
 from hlow.indexing import Index, MultiIndex, delinearize, linearize, maps
 from hlow.indexing.maps import Bound, Choice
 from hlow.indexing.rounding import ceil_div, power_above, power_below
 from hlow.ir import Node, Shape
+from hlow.llvm.builder import Variables
 
 _LONGEST_CHAIN = 1024  # elements that one thread adds up; rounding errors grow with it
 
@@ -170,7 +162,7 @@ class Reduction:
                 number, rank = frame.thread.id % tiling.groups, frame.thread.id // tiling.groups
             with frame.tiles(math.prod(grid)) as tile:
                 row, split = delinearize(tile, grid)
-                totals = Accumulators(k, self.reducer.initial(frame.element), tiling.result_lanes)
+                totals = Variables(k, self.reducer.initial(frame.element), tiling.result_lanes)
                 with below(k, row * tiling.groups + number, runs) as run:
                     offset, part = run * tiling.result_lanes + lane, split * tiling.group_size + rank
                     self.accumulate(frame, totals, offset, part, tiling.reduced_lanes)
@@ -184,7 +176,7 @@ class Reduction:
 
         return Phase(emit, tiling.threads, self.job.blocks_for(math.prod(grid), tiling.threads))
 
-    def accumulate(self, frame: Frame, totals: Accumulators, offset: Index, part: Index, lanes: int) -> None:
+    def accumulate(self, frame: Frame, totals: Variables, offset: Index, part: Index, lanes: int) -> None:
         def read(reduced: Index) -> Values:
             at, source = self.input_index(offset, reduced), self.reducer.inputs[0].shape
             values = self.reducer.read(frame.element, at)
@@ -199,11 +191,11 @@ class Reduction:
     def finish(self, frame: Frame, offset: Index, totals: Values) -> None:
         """Bring in the initial value, just once, and do the epilogue."""
         reducer, e = self.reducer, frame.element
-        frame.assume(self.node, *reducer.rounded(reducer.combine(e, reducer.initial(e), totals)))
+        frame.element.assume(self.node, *reducer.rounded(reducer.combine(e, reducer.initial(e), totals)))
         if self.is_transposed:
             (result,) = frame.fusion.results
             at = delinearize(offset, result.operands[0].dims)
-            frame.outputs[0][_permuted(at, result)] = e(result.operands[0], at)
+            frame.outputs[0][[at[d] for d in result.attrs["dimensions"]]] = e(result.operands[0], at)
         else:
             frame.store_results(offset, self.count)
 
@@ -216,8 +208,7 @@ class Reduction:
             for i in range(tiling.result_lanes):
                 combine_atomically(frame.thread, frame.outputs[0], first + i, op, total.lane(i))
         else:
-            for array, total in zip(frame.scratch, totals):
-                array[first + lane, split] = total
+            store_all(frame.scratch, (first + lane, split), totals)
 
     def second_stage(self, first: ReductionTiling) -> Phase:
         has_few_results = self.count < self.job.target.multiprocessors
@@ -228,7 +219,7 @@ class Reduction:
         def emit(frame: Frame) -> None:
             k, e, group = frame.k, frame.element, ThreadGroup(frame.thread, size)
             with frame.tiles(tiles) as tile:
-                totals, row = Accumulators(k, self.reducer.initial(e)), tile * groups + group.number
+                totals, row = Variables(k, self.reducer.initial(e)), tile * groups + group.number
                 with below(k, row, self.count) as i:
                     accumulate(e, self.reducer, totals, partial(load_all, frame.scratch, i), first.splits, group.rank)
                 parts = Index.of(parts_in_use(self.reducer, first.splits, size))
@@ -247,13 +238,8 @@ def _transposed(frame: Frame, group: ThreadGroup, values: Values, column: Index,
     padded = columns + 1 if columns > 1 else 1
     tiles = [frame.thread.shared(Shape(x.dtype, (lanes, group.size, padded))) for x in values]
     (lane,) = lane_indices(lanes)
-    for tile, value in zip(tiles, values):
-        tile[lane, rank, column] = value
+    store_all(tiles, (lane, rank, column), values)
     frame.thread.barrier()
-    values = [tile[lane, group.rank, group.number] for tile in tiles]
+    values = load_all(tiles, lane, group.rank, group.number)
     frame.thread.barrier()
     return values
-
-
-def _permuted(at: MultiIndex, transpose: Node) -> MultiIndex:
-    return tuple(at[d] for d in transpose.attrs["dimensions"])

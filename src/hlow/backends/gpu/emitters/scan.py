@@ -13,16 +13,18 @@ from itertools import accumulate as running
 
 from hlow.backends.gpu.emitters.coalescing import widest_lanes
 from hlow.backends.gpu.emitters.partial_reductions import accumulate, parts_in_use
-from hlow.backends.gpu.emitters.strategy import Frame, Job, Phase, Strategy, below, between, load_all, store_all
-from hlow.backends.gpu.emitters.thread_groups import Accumulators, ThreadGroup, choose
+from hlow.backends.gpu.emitters.strategy import Frame, Job, Phase, Strategy, below
+from hlow.backends.gpu.emitters.thread_groups import ThreadGroup, choose
 from hlow.backends.gpu.tuning import SCAN_MIN_CHUNK_TILES, SERIAL_SCAN_LENGTH
+from hlow.codegen.arrays import load_all, store_all
 from hlow.codegen.associative import Scan, Values
-from hlow.codegen.indices import counting, holds, lane_indices, value_of
+from hlow.codegen.indices import between, counting, holds, lane_indices, value_of
 from hlow.indexing import ZERO, Index, delinearize
 from hlow.indexing.maps import Bound
 from hlow.indexing.rounding import ceil_div, power_above
 from hlow.ir import Node, Shape
 from hlow.llvm import shuffles
+from hlow.llvm.builder import Variables
 
 
 def strategy(job: Job, hero: Node) -> Strategy:
@@ -76,7 +78,7 @@ class _TiledScan:
         def read(i: Index) -> Values:
             return scan.read(e, scan.index(line, chunk * length + i))
 
-        totals = Accumulators(k, scan.initial(e))
+        totals = Variables(k, scan.initial(e))
         accumulate(e, scan, totals, read, length, group.rank, self.lanes)
         count = Index.of(parts_in_use(scan, length // self.lanes, self.group_size))
         values = group.reduce(totals.get(), partial(scan.combine, e), count)
@@ -101,10 +103,10 @@ class _TiledScan:
             with k.when(holds(k, [is_real])), below(k, run, runs) as run:
                 scan.store(e, frame.outputs, line, run * self.lanes + lane, values)
 
-    def _carry_into(self, frame: Frame, chunk: Index, line: Index) -> Accumulators:
+    def _carry_into(self, frame: Frame, chunk: Index, line: Index) -> Variables:
         """The total of the chunks before this one; anything, if there are none."""
         k, e = frame.k, frame.element
-        carry = Accumulators(k, load_all(frame.scratch, ZERO, line) or self.scan.initial(e))
+        carry = Variables(k, load_all(frame.scratch, ZERO, line) or self.scan.initial(e))
         if self.chunks > 2:
             with between(k, 1, value_of(k, chunk), self.chunks - 1) as earlier:
                 carry.set(self.scan.combine(e, carry.get(), load_all(frame.scratch, earlier, line)))

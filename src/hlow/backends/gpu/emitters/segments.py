@@ -12,26 +12,16 @@ from collections.abc import Callable, Sequence
 from hlow.backends.gpu.emitters.coalescing import widest_lanes
 from hlow.backends.gpu.emitters.orderings import Ordering, key_type
 from hlow.backends.gpu.emitters.sort import ordered
-from hlow.backends.gpu.emitters.strategy import (
-    Frame,
-    Job,
-    Phase,
-    Strategy,
-    between,
-    grid_stride,
-    load_all,
-    row_length,
-    store_all,
-)
-from hlow.backends.gpu.emitters.thread_groups import Accumulators
+from hlow.backends.gpu.emitters.strategy import Frame, Job, Phase, Strategy, grid_stride, row_length
 from hlow.backends.gpu.emitters.updates import Updates, load_outputs, store_outputs
 from hlow.backends.gpu.tuning import SEGMENT_PREFETCH
-from hlow.codegen.arrays import Buffer
+from hlow.codegen.arrays import Buffer, load_all, store_all
 from hlow.codegen.associative import Values
-from hlow.codegen.indices import as_index, lane_indices, value_of
+from hlow.codegen.indices import as_index, between, lane_indices, value_of
 from hlow.indexing import ZERO, Index, delinearize
 from hlow.ir import Shape
 from hlow.ir.dtypes import S32
+from hlow.llvm.builder import Variables
 from hlow.llvm.values import Value
 
 
@@ -121,7 +111,7 @@ class _Segments(Ordering):
     def _apply(self, frame: Frame, line: Index, key: Index, column: Index, start: Value, stop: Value) -> None:
         k, combiner = frame.k, self.updates.combiner
         offset = key * self.unit + self.updates.column_offset(column)
-        totals = Accumulators(k, load_outputs(frame, offset), self.lanes)
+        totals = Variables(k, load_outputs(frame, offset), self.lanes)
 
         def take(ranks: Sequence[Index]) -> None:
             for update in [self._update(frame, line, rank, column) for rank in ranks]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hlow.analysis.arrays import steps_of
 from hlow.analysis.heroes import hero_of, long_reduction_of
 from hlow.backends.gpu.dialects.thread import PARAMETER_BYTES
 from hlow.backends.gpu.emitters import (
@@ -59,7 +60,7 @@ def strategy_for(node: Node, target: Gpu, options: Options) -> Strategy:
 
 def _chosen(job: Job, kind: FusionKind, rows: int) -> Strategy:
     if kind is FusionKind.HORIZONTAL:
-        members = [strategy_for(x, job.target, job.options) for x in stages.stages_of(job.fusion)]
+        members = [strategy_for(x, job.target, job.options) for x in steps_of(job.fusion)]
         return stages.horizontal_strategy(job, members)
     if kind is FusionKind.SLICES:
         return slices.slices_strategy(job)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from hlow.analysis.sort_keys import Key, sort_keys
 from hlow.backends.gpu.emitters import bitonic, radix, top_k
 from hlow.backends.gpu.emitters.orderings import LONGEST, Ordering, key_type
-from hlow.backends.gpu.emitters.strategy import Frame, Job, Strategy, store_all
+from hlow.backends.gpu.emitters.strategy import Frame, Job, Strategy
+from hlow.codegen.arrays import store_all
 from hlow.codegen.associative import Values
 from hlow.codegen.indices import value_of
 from hlow.codegen.sorting import sortable, sortable_bits

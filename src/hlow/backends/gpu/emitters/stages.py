@@ -6,13 +6,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from hlow.analysis.arrays import HloValue, results_of, value_of
+from hlow.analysis.arrays import HloValue, results_of, steps_of, value_of
 from hlow.analysis.heroes import long_reduction_of
 from hlow.backends.gpu.emitters.coalescing import widest_lanes
 from hlow.backends.gpu.emitters.partial_reductions import parts_in_use
 from hlow.backends.gpu.emitters.reduction import Reduction
 from hlow.backends.gpu.emitters.strategy import Frame, Job, Phase, Strategy, below, row_length, striding
-from hlow.backends.gpu.emitters.thread_groups import Accumulators, ThreadGroup
+from hlow.backends.gpu.emitters.thread_groups import ThreadGroup
 from hlow.backends.gpu.tuning import PIPELINE_ROW_BYTES
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.elemental import Elemental
@@ -20,12 +20,9 @@ from hlow.codegen.indices import counting, holds, lane_indices
 from hlow.indexing import Index
 from hlow.indexing.maps import Bound
 from hlow.indexing.rounding import ceil_div, power_above, power_below
-from hlow.ir import Computation, Node, Op, Shape, build
+from hlow.ir import Computation, Node, Shape, build
+from hlow.llvm.builder import Variables
 from hlow.llvm.values import Value
-
-
-def stages_of(fusion: Computation) -> list[Node]:
-    return [node for node in fusion.nodes if node.op is Op.FUSION]
 
 
 def _outer_arrays(frame: Frame) -> dict[HloValue, Buffer]:
@@ -49,7 +46,7 @@ def horizontal_strategy(job: Job, members: Sequence[Strategy]) -> Strategy:
 
     def emit(frame: Frame) -> None:
         k, arrays = frame.k, _outer_arrays(frame)
-        for i, (stage, phase) in enumerate(zip(stages_of(job.fusion), phases)):
+        for i, (stage, phase) in enumerate(zip(steps_of(job.fusion), phases)):
             with k.when(holds(k, [Bound(frame.block_y, i, i)])), below(k, frame.block, phase.blocks) as block:
                 phase.emit(replace(_inner_frame(frame, stage, arrays), block=block))
 
@@ -80,7 +77,7 @@ class _Intermediate(Buffer):
 
 def pipeline_strategy(job: Job, rows: int) -> Strategy:
     """A thread group takes a row through every stage, so softmax and layer norm are one kernel."""
-    target, stages = job.target, stages_of(job.fusion)
+    target, stages = job.target, steps_of(job.fusion)
     read = {value_of(x) for stage in stages for x in stage.operands}
     passed = [x for stage in stages for x in results_of(stage) if x in read]
     runs = max(elements_of(stage) // _lanes(replace(job, fusion=stage.attrs["calls"])) for stage in stages) // rows
@@ -137,7 +134,7 @@ def _emit_reduction(job: Job, frame: Frame, group: ThreadGroup, row: Index, rows
     subgroups, lanes = group.size // inner.size, tiling.reduced_lanes
     with counting(k, 0, ceil_div(count, subgroups)) as sweep:
         number = sweep * subgroups + group.rank // inner.size
-        totals = Accumulators(k, reduction.reducer.initial(frame.element))
+        totals = Variables(k, reduction.reducer.initial(frame.element))
         with below(k, row, rows) as i, below(k, number, count) as j:
             reduction.accumulate(frame, totals, i * count + j, inner.rank, lanes)
         parts = parts_in_use(reduction.reducer, reduction.length // lanes, inner.size)

@@ -63,10 +63,6 @@ class Frame:
         for (_, output), value in zip(chosen, values):
             output.store(offset, value)
 
-    def assume(self, node: Node, *values: Value) -> None:
-        """From now on, these are an instruction's elements, wherever they are read: how a hero meets its epilogue."""
-        self.element.sources[node] = lambda _: values
-
     def tiles(self, count: int) -> AbstractContextManager[Index]:
         """A loop over this block's share of some tiles."""
         return striding(self.k, self.block, count, self.block.high + 1)
@@ -136,22 +132,6 @@ def striding(k: Kernel, start: Index, stop: int, step: int) -> Iterator[Index]:
         # A test inside the loop would keep the assembler from starting several rounds' loads together.
         with k.loop(value_of(k, start), stop, step) as counter:
             yield as_index(counter, 0, stop - 1)
-
-
-@contextmanager
-def between(k: Kernel, start: Value | int, stop: Value, limit: int) -> Iterator[Index]:
-    """A loop whose ends are known only at run time; `stop` is at most `limit`."""
-    with k.loop(start, stop) as i:
-        yield as_index(i, 0, limit - 1)
-
-
-def load_all(arrays: Sequence[Buffer], *at: Index) -> list[Value]:
-    return [array[at] for array in arrays]
-
-
-def store_all(arrays: Sequence[Buffer], at: Sequence[Index], values: Sequence[Value]) -> None:
-    for array, value in zip(arrays, values, strict=True):
-        array[at] = value
 
 
 def grid_stride(job: Job, count: int, emit: Callable[[Frame, Index], None], threads: int = 0) -> Phase:

@@ -13,7 +13,7 @@ from hlow.indexing import ZERO, Index
 from hlow.indexing.maps import Bound
 from hlow.ir import Shape
 from hlow.llvm import shuffles
-from hlow.llvm.builder import Kernel, Variable
+from hlow.llvm.builder import Kernel
 
 Combine = Callable[[Values, Values], Values]  # associative; the earlier elements are on the left
 
@@ -86,20 +86,6 @@ class ThreadGroup:
 
     def _collect(self, arrays: Sequence[Buffer], warp: Index) -> Values:
         return [array[self.number, warp, *lane_indices(array.shape.dims[-1])] for array in arrays]
-
-
-class Accumulators:
-    """Loop-carried values."""
-
-    def __init__(self, k: Kernel, initial: Values, lanes: int = 1) -> None:
-        self.variables = [Variable(k, x.splat(lanes)) for x in initial]
-
-    def get(self) -> Values:
-        return [variable.get() for variable in self.variables]
-
-    def set(self, values: Values) -> None:
-        for variable, value in zip(self.variables, values, strict=True):
-            variable.set(value)
 
 
 def choose(k: Kernel, test: Index, chosen: Values, others: Values) -> Values:

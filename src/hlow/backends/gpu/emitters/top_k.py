@@ -11,10 +11,9 @@ from functools import partial
 
 from hlow.backends.gpu.emitters import bitonic
 from hlow.backends.gpu.emitters.orderings import ByOrigin, Ordering
-from hlow.backends.gpu.emitters.strategy import Frame, Job, Strategy, grid_stride, load_all, store_all
-from hlow.backends.gpu.emitters.thread_groups import Accumulators
+from hlow.backends.gpu.emitters.strategy import Frame, Job, Strategy, grid_stride
 from hlow.backends.gpu.tuning import TOP_K_MAX_GROUP, TOP_K_MIN_GROUP
-from hlow.codegen.arrays import Buffer
+from hlow.codegen.arrays import Buffer, load_all, store_all
 from hlow.codegen.associative import Values
 from hlow.codegen.indices import as_index, counting, holds
 from hlow.indexing import Index, delinearize
@@ -22,6 +21,7 @@ from hlow.indexing.maps import Bound
 from hlow.indexing.rounding import ceil_div, power_above
 from hlow.ir import Shape
 from hlow.ir.dtypes import S32
+from hlow.llvm.builder import Variables
 
 _LARGEST_TILE = 2048  # candidates of 64-bit keys that fit shared memory
 
@@ -86,7 +86,7 @@ class _Tournament:
         """Find one of a level's candidates."""
         k, groups = frame.k, self.lengths[level]
         line, group = delinearize(number, (self.line.lines, groups))
-        best = Accumulators(k, [k.constant(dtype.max, dtype) for dtype in self.line.dtypes])
+        best = Variables(k, [k.constant(dtype.max, dtype) for dtype in self.line.dtypes])
         with counting(k, 0, self.group) as member:
             old, new = best.get(), self.candidate(frame, level - 1, line, member * groups + group)
             wins = self.line.precedes(frame, new, old)

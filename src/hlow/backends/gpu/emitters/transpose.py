@@ -62,7 +62,7 @@ def _emit_tile(
     with _cells(frame, side, lanes, (top, sizes.rows), (left, sizes.columns)) as (i, j, row, column):
         offset = linearize((outer, row, middle, column), sizes)
         for node, tile in zip(nodes, tiles):
-            frame.assume(node, tile[j % lanes, j // lanes, i])
+            frame.element.assume(node, tile[j % lanes, j // lanes, i])
         frame.store_results(offset, math.prod(sizes))
     frame.thread.barrier()
 

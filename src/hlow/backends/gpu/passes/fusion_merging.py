@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from hlow.analysis.accesses import fresh_index, reads_only_at, trace
-from hlow.analysis.arrays import HloValue, readers_of, results_of, value_of
+from hlow.analysis.arrays import HloValue, readers_of, results_of, steps_of, value_of
 from hlow.analysis.heroes import long_reduction_of
 from hlow.backends.gpu.emitters.select import strategy_for
 from hlow.backends.gpu.emitters.slices import are_slices_of_one
-from hlow.backends.gpu.emitters.stages import elements_of, stages_of
+from hlow.backends.gpu.emitters.stages import elements_of
 from hlow.backends.gpu.targets import Gpu
 from hlow.backends.gpu.tuning import FUSION_MAX_OPERANDS, MERGED_FUSIONS
 from hlow.indexing import linearize
@@ -47,7 +47,7 @@ def _unpacked(node: Node, target: Gpu, options: Options) -> Node:
         return map_callees(node, lambda callee: merge_fusions(callee, target, options))
     if node.op is not Op.FUSION or node.attrs["kind"] is not FusionKind.ROW_PIPELINE:
         return node
-    rows, longest = node.attrs["rows"], max(map(elements_of, stages_of(node.attrs["calls"])))
+    rows, longest = node.attrs["rows"], max(map(elements_of, steps_of(node.attrs["calls"])))
     return _inlined(node) if rows < target.multiprocessors and longest > rows * target.tuning.lone_row else node
 
 

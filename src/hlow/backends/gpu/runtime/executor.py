@@ -8,17 +8,8 @@ from functools import partial
 import numpy as np
 
 from hlow.backends.gpu.emitters.program import GpuCode, KernelSequence, library_call_of
-from hlow.backends.gpu.runtime import custom_calls
-from hlow.backends.gpu.runtime.commands import (
-    BufferRef,
-    Command,
-    ForCommand,
-    SwitchCommand,
-    WhileCommand,
-    Work,
-    WorkCommand,
-    run_each,
-)
+from hlow.backends.gpu.runtime import commands, custom_calls
+from hlow.backends.gpu.runtime.commands import BufferRef, Command, Work, WorkCommand
 from hlow.backends.gpu.runtime.driver import DeviceMemory, Driver, Function, LibraryKernel
 from hlow.backends.gpu.tuning import KEPT_SCRATCH_BYTES
 from hlow.buffers.thunks import Call, Copy, Fill, For, Launch, Slice, Space, Switch, Thunk, While
@@ -53,7 +44,7 @@ class Executor:
         except IndexError:
             scratch = DeviceMemory(self.driver, nbytes)
         bases = [scratch.address, *[memory.address for memory in self._resident], *inputs, *outputs]
-        run_each(self._commands, self.driver.download, bases)
+        commands.run_each(self._commands, self.driver.download, bases)
         if nbytes <= KEPT_SCRATCH_BYTES:
             self._spare_scratch.append(scratch)
 
@@ -79,11 +70,11 @@ class Executor:
             case Fill(destination, pattern):
                 return self._work([destination], lambda at: driver.fill(at[0], destination.nbytes // 4, pattern))
             case For(count, body):
-                return ForCommand(count, self._sequence(body))
+                return commands.ForCommand(count, self._sequence(body))
             case While(condition, predicate, body):
-                return WhileCommand(self._sequence(condition), self._buffer(predicate), self._sequence(body))
+                return commands.WhileCommand(self._sequence(condition), self._buffer(predicate), self._sequence(body))
             case Switch(choice, branches):
-                return SwitchCommand(self._buffer(choice), [self._sequence(branch) for branch in branches])
+                return commands.SwitchCommand(self._buffer(choice), [self._sequence(branch) for branch in branches])
         command = self._launches(thunk, self.code.kernels[thunk]) if thunk in self.code.kernels else self._call(thunk)
         return command._replace(work=driver.named(command.work, _name_of(thunk.node)))
 

@@ -9,7 +9,3 @@
 
 A *step* is an index along K. A *line* runs along K: it is a row of the left operand, or a column of the right.
 """
-
-from hlow.backends.cpu.emitters.gemm.driver import strategy
-
-__all__ = ["strategy"]

@@ -24,7 +24,7 @@ from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
 
 
-def strategy(job: Job, matmul: MatMul) -> Strategy:
+def gemm_strategy(job: Job, matmul: MatMul) -> Strategy:
     b = Blocking(job, matmul)
     gemm = _Gemm(b)
     name = "small gemm" if b.panel_strides else "packed gemm"

@@ -1,4 +1,4 @@
-"""Packing: blocks of a GEMM's operands as the microkernel takes them, in to or copied into micro-panels."""
+"""Packing: blocks of a GEMM's operands as the microkernel takes them, in place or copied into micro-panels."""
 
 from __future__ import annotations
 

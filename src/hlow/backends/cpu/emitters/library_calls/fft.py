@@ -128,7 +128,7 @@ class _Transform:
 
     def copy_columns(self, outside: Sequence[Vectors], x: _Numbers, inwards: bool) -> None:
         width = self.width
-        for i in lanes.steps(x.real.pointer.k, 0, self.n):
+        for i in lanes.loop(x.real.pointer.k, 0, self.n):
             if len(outside) == 2 and inwards:
                 x[i] = Planar(outside[0][i], outside[1][i])
             elif len(outside) == 2:
@@ -143,19 +143,19 @@ class _Transform:
     def invert(self, k: Kernel, x: _Numbers) -> None:
         """The inverse transform is the forward one, reversed and scaled."""
         x[self.n] = x[0]
-        for j in lanes.steps(k, 0, self.n // 2 + 1):
+        for j in lanes.loop(k, 0, self.n // 2 + 1):
             x[self.n - j], x[j] = (z.map(lambda part: part * (1 / self.n)) for z in (x[j], x[self.n - j]))
 
     def untangle(self, k: Kernel, x: _Numbers, roots: _Numbers) -> None:
         x[self.n] = x[0]
-        for j in lanes.steps(k, 0, self.n // 2 + 1):
+        for j in lanes.loop(k, 0, self.n // 2 + 1):
             z, mirror = x[j], x[self.n - j]
             x[j], x[self.n - j] = (each.map(lambda part: part * 0.5) for each in _untangled_pair(z, mirror, roots[j]))
 
     def tangle(self, k: Kernel, x: _Numbers, roots: _Numbers) -> None:
         """Leave what a forward transform takes to the real result: the pairs' transform, reversed and scaled."""
         x.imag[0] = x.imag[self.n] = k.constant(0, self.dtype)
-        for j in lanes.steps(k, 0, self.n // 2 + 1):
+        for j in lanes.loop(k, 0, self.n // 2 + 1):
             pair = _untangled_pair(x[j].conjugate(), x[self.n - j].conjugate(), roots[j])
             x[self.n - j], x[j] = (z.conjugate().map(lambda part: part * (1 / self.length)) for z in pair)
 
@@ -203,8 +203,8 @@ def _stage(k: Kernel, radix: int, dtype: DType, width: int, is_last: bool) -> No
         for readonly, each in ((True, width), (False, width), (True, 1))
     )
     rest, done, step = (k.parameter(S64) for _ in range(3))
-    for j in lanes.steps(k, 0, 1 if is_last else rest):
-        for which in lanes.steps(k, 0, done):
+    for j in lanes.loop(k, 0, 1 if is_last else rest):
+        for which in lanes.loop(k, 0, done):
             given = x.after(j * done).after(which).every(rest * done)
             found = y.after(j * radix * done).after(which).every(done)
             for i, z in _butterfly(k, radix, given, roots.every(step * rest)):
@@ -234,16 +234,16 @@ def _odd_butterfly(k: Kernel, radix: int, x: _Numbers, roots: _Numbers) -> Itera
         _Numbers.packed(Pointer.stack(k, 2 * (half + 1) * width * dtype.itemsize), dtype, width) for _ in range(2)
     )
     total = Planar(k.variable(x[0].real), k.variable(x[0].imag))
-    for j in lanes.steps(k, 1, half + 1, unrolled=unrolled):
+    for j in lanes.loop(k, 1, half + 1, unrolled=unrolled):
         sums[j], differences[j] = x[j] + x[radix - j], x[j] - x[radix - j]
         total.real.set(total.real.get() + sums[j].real)
         total.imag.set(total.imag.get() + sums[j].imag)
     yield 0, Planar(total.real.get(), total.imag.get())
-    for i in lanes.steps(k, 1, half + 1, unrolled=unrolled):
+    for i in lanes.loop(k, 1, half + 1, unrolled=unrolled):
         zero = k.constant(-0.0, dtype, width)
         parts = [k.variable(each) for each in (x[0].real, x[0].imag, zero, zero)]
         power = k.variable(k.constant(0, S64))
-        for j in lanes.steps(k, 1, half + 1, unrolled=unrolled):
+        for j in lanes.loop(k, 1, half + 1, unrolled=unrolled):
             if not unrolled:
                 raised = power.get() + i
                 power.set(k.select(raised < radix, raised, raised - radix))

@@ -48,7 +48,7 @@ def operand_buffers(frame: Frame, hero: Node) -> list[Buffer]:
     return [frame.inputs[frame.fusion.parameters.index(x)] for x in hero.operands]
 
 
-def steps(k: Kernel, start: Int, stop: Int, *, unrolled: bool = False) -> Iterator[Int]:
+def loop(k: Kernel, start: Int, stop: Int, *, unrolled: bool = False) -> Iterator[Int]:
     """For a Python `for`: each number in turn, if `unrolled` or there is at most one; else a loop's counter."""
     if isinstance(start, int) and isinstance(stop, int) and (unrolled or stop - start <= 1):
         yield from range(start, stop)
@@ -59,7 +59,7 @@ def steps(k: Kernel, start: Int, stop: Int, *, unrolled: bool = False) -> Iterat
 
 def units(frame: Frame, count: int) -> Iterator[Int]:
     """This call's share of a phase's `count` units."""
-    return steps(frame.k, *((0, 1) if count == 1 else (frame.begin, frame.end)))
+    return loop(frame.k, *((0, 1) if count == 1 else (frame.begin, frame.end)))
 
 
 def at_most(k: Kernel, x: Int, limit: int) -> Int:
@@ -106,5 +106,5 @@ def lanes_to_rows(source: Vectors, length: int, rows: Sequence[Pointer], *, unro
 def _tiles(vectors: Vectors, length: int, unrolled: bool) -> Iterator[tuple[Int, int]]:
     """The start and width of tiles that cover a row. The last overlaps its neighbour, so that all are alike."""
     k, width = vectors.pointer.k, min(vectors.lanes, length)
-    for tile in steps(k, 0, ceil_div(length, width), unrolled=unrolled):
+    for tile in loop(k, 0, ceil_div(length, width), unrolled=unrolled):
         yield at_most(k, tile * width, length - width) if length % width else tile * width, width

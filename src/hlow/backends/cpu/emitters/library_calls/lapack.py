@@ -135,7 +135,7 @@ def _emit(
     library = "blas" if routine.function == "trsm" else "lapack"
     function = frame.imported(f"{library}.{_PREFIXES[call.dtype]}{routine.function}")
     pointers = {name: scratch.at(offset) for name, offset in offsets.items()}
-    items = lanes.units(frame, call.batch) if is_parallel else lanes.steps(k, 0, call.batch)
+    items = lanes.units(frame, call.batch) if is_parallel else lanes.loop(k, 0, call.batch)
     for item in items:
         for (name, shape), array in zip(call.results.items(), frame.outputs):
             pointers[name] = array.pointer.at(item * shape.nbytes)

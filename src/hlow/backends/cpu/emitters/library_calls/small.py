@@ -85,7 +85,7 @@ class _Solvers:
     unrolled: bool
 
     def range(self, start: Int, stop: Int) -> Iterator[Int]:
-        return lanes.steps(self.k, start, stop, unrolled=self.unrolled)
+        return lanes.loop(self.k, start, stop, unrolled=self.unrolled)
 
     def number(self, i: Int) -> Value:
         return self.k.as_value(i, S64).cast(S32).splat(self.width)

@@ -49,7 +49,7 @@ def _gemm_update(
 ) -> list[Value]:
     """Each row i of a tile, less `factor(i, j)` times each of the first `count` rows j of the panel."""
     sums = [k.variable(row) for row in tile]
-    for j in lanes.steps(k, 0, count):
+    for j in lanes.loop(k, 0, count):
         above = panel[j]
         for i, total in enumerate(sums):
             total.set(multiply_subtract(total.get(), above, factor(i, j)))
@@ -86,7 +86,7 @@ def _solve(hero: Node, call: LibraryCall, width: int, frame: Frame) -> None:
         start = item * n * m + first * m + left
         given, found = (Vectors(x.pointer.at(start, dtype), dtype, width, sign * m) for x in (b, frame.outputs[0]))
         solve_rows(triangle, given, found, 0, n % height)
-        for tile in lanes.steps(k, 0, n // height):
+        for tile in lanes.loop(k, 0, n // height):
             solve_rows(triangle, given, found, tile * height + n % height, height)
 
 
@@ -121,8 +121,8 @@ class _Cholesky:
     def each_piece(self, visit: Callable[[Int, Int, int], None]) -> None:
         """Visit each row's part in each panel that reaches the upper triangle: row, panel, and the columns there."""
         whole, rest = divmod(self.n, self.width)
-        for row in lanes.steps(self.k, 0, self.n):
-            for number in lanes.steps(self.k, row // self.width, whole):
+        for row in lanes.loop(self.k, 0, self.n):
+            for number in lanes.loop(self.k, row // self.width, whole):
                 visit(row, number, self.width)
             if rest:
                 visit(row, whole, rest)
@@ -134,7 +134,7 @@ class _Cholesky:
             self.panel(number)[row] = shuffles.join([piece, *zeros])
 
         self.each_piece(copy)
-        for row in lanes.steps(self.k, self.n, round_up(self.n, _TILE_ROWS)):
+        for row in lanes.loop(self.k, self.n, round_up(self.n, _TILE_ROWS)):
             self.panel(self.n // self.width)[row] = self.k.constant(0, self.dtype)
 
     def unpack(self, a: Pointer, factor: Pointer) -> None:

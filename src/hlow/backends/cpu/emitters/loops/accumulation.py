@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hlow.codegen.indices import Lane, as_index, counting, lane_indices, lanes_of, value_of
+from hlow.codegen.indices import Lane, between, counting, lane_indices, lanes_of, value_of
 from hlow.codegen.reductions import Reducer
 from hlow.indexing import ZERO, Index, MultiIndex, maps
 from hlow.indexing.rounding import round_up
 from hlow.ir import Dims
 from hlow.llvm import shuffles
-from hlow.llvm.builder import Kernel, Variable
+from hlow.llvm.builder import Kernel, Variables
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
@@ -43,7 +43,7 @@ class ReducedLoops:
         k, lanes = reducer.e.k, lanes_of(*at)
         if self.axis is not None and lanes > 1:
             return self._one_result_at_a_time(reducer, at, start, part)
-        totals = [k.variable(value.splat(max(self.width, lanes))) for value in start]
+        totals = Variables(k, start, max(self.width, lanes))
         with ExitStack() as loops:
             step = [
                 ZERO if d == self.axis else loops.enter_context(self._loop(k, d, part)) for d in range(len(self.sizes))
@@ -52,7 +52,7 @@ class ReducedLoops:
                 self._take(reducer, totals, at, step, lanes)
             else:
                 self._take_row(reducer, totals, at, step, part)
-        values = [total.get() for total in totals]
+        values = totals.get()
         return values if self.axis is None else shuffles.reduce_lanes(values, reducer.combine)
 
     def _one_result_at_a_time(
@@ -68,7 +68,7 @@ class ReducedLoops:
         return [result.load(dtype, lanes) for result, dtype in zip(results, reducer.dtypes)]
 
     def _take_row(
-        self, reducer: Reducer, totals: list[Variable], at: MultiIndex, step: list[Index], part: TripRange | None
+        self, reducer: Reducer, totals: Variables, at: MultiIndex, step: list[Index], part: TripRange | None
     ) -> None:
         assert self.axis is not None
         k, d = reducer.e.k, self.axis
@@ -79,33 +79,21 @@ class ReducedLoops:
             # Whole registers, which step back over some elements, compile far sooner than an odd number of lanes.
             lanes = min(round_up(rest, self.register), self.width)
             step[d] = self.sizes[d] - lanes + lane_indices(lanes)[0]
-            with ExitStack() as guard:
-                if part and part.axis == d:
-                    guard.enter_context(k.when(part.last.eq(self.trips[d])))
+            with k.when(part.last.eq(self.trips[d])) if part and part.axis == d else nullcontext():
                 self._take(reducer, totals, at, step, lanes, repeated=lanes - rest)
 
     def _take(
-        self,
-        reducer: Reducer,
-        totals: list[Variable],
-        at: MultiIndex,
-        step: Sequence[Index],
-        lanes: int,
-        repeated: int = 0,
+        self, reducer: Reducer, totals: Variables, at: MultiIndex, step: Sequence[Index], lanes: int, repeated: int = 0
     ) -> None:
         """One step, in the first `lanes` of the accumulators; but the first `repeated` of those stay as they were."""
-        old = [total.get() for total in totals]
+        old = totals.get()
         index = maps.reshaped(tuple(step), self.sizes, self.reduced)
         new = reducer.take([shuffles.part(x, 0, lanes) for x in old], at, index)
-        for total, before, after in zip(totals, old, new):
-            picks = [i if repeated <= i < lanes else total.lanes + i for i in range(total.lanes)]
-            total.set(shuffles.shuffle(shuffles.widened(after.splat(lanes), total.lanes), before, picks))
+        width = old[0].lanes
+        picks = [i if repeated <= i < lanes else width + i for i in range(width)]
+        totals.set(shuffles.shuffle(shuffles.widened(x.splat(lanes), width), y, picks) for x, y in zip(new, old))
 
-    @contextmanager
-    def _loop(self, k: Kernel, axis: int, part: TripRange | None) -> Iterator[Index]:
+    def _loop(self, k: Kernel, axis: int, part: TripRange | None) -> AbstractContextManager[Index]:
         if part and part.axis == axis:
-            with k.loop(part.first, part.last) as i:
-                yield as_index(i, 0, self.trips[axis] - 1)
-        else:
-            with counting(k, 0, self.trips[axis]) as index:
-                yield index
+            return between(k, part.first, part.last, self.trips[axis])
+        return counting(k, 0, self.trips[axis])

@@ -10,11 +10,11 @@ from hlow.backends.cpu.emitters.loops.unrolled import unrolled_strategy
 from hlow.backends.cpu.emitters.loops.vectorisation import cache_blocked, vectorisations
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Strategy
 from hlow.indexing import Index, MultiIndex, linearize, maps
-from hlow.ir import Dims
+from hlow.ir import Dims, Node
 
 
-def loop_strategy(job: Job) -> Strategy:
-    fusion, update = job.fusion, job.hero
+def loop_strategy(job: Job, update: Node | None = None) -> Strategy:
+    fusion = job.fusion
     dims = (update.operands[1] if update else fusion.results[0]).dims
 
     def survey(at: MultiIndex, sizes: Dims) -> tuple[Accesses, list[Index]]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.strategy import Frame, Phase
-from hlow.codegen.indices import as_index, counting, lane_indices
+from hlow.codegen.indices import between, counting, lane_indices, loop_nest
 from hlow.indexing import Index, MultiIndex, delinearize
 from hlow.indexing.rounding import ceil_div
 from hlow.ir import Dims
@@ -89,9 +89,8 @@ class _NestEmitter:
                 self.piece(starts, lanes, low, high)
         elif d in self.shared and self.limits:
             sizes = nest.sizes[d : self.shared.stop]
-            with self.k.loop(*self.limits) as unit:
-                shared = delinearize(as_index(unit, 0, math.prod(sizes) - 1), sizes)
-                self.loops(starts + shared, lanes + (1,) * len(sizes))
+            with between(self.k, *self.limits, math.prod(sizes)) as unit:
+                self.loops(starts + delinearize(unit, sizes), lanes + (1,) * len(sizes))
         else:
             with counting(self.k, 0, nest.sizes[d]) as i:
                 self.loops((*starts, i), (*lanes, 1))
@@ -120,12 +119,12 @@ class _NestEmitter:
         else:
             first, last = (k.min(k.max(limit + (step - 1 - low), 0) // step, count) for limit in self.limits)
             # A pipeline has memory only for this task's rows, so no load may be hoisted out of a loop with no trips.
-            with k.when(first < last) if self.nest.rows else nullcontext(), k.loop(first, last) as trip:
-                yield as_index(trip, 0, count - 1)
+            with k.when(first < last) if self.nest.rows else nullcontext(), between(k, first, last, count) as trip:
+                yield trip
 
     def innermost(self, starts: MultiIndex, lanes: Dims) -> None:
         at = [start + lane for start, lane in zip(starts, lane_indices(*lanes))]
-        with ExitStack() as loops:
-            for d, count in self.nest.blocks.items():
-                at[d] += loops.enter_context(counting(self.k, 0, count)) * lanes[d]
+        with loop_nest(self.k, self.nest.blocks.values()) as trips:
+            for d, trip in zip(self.nest.blocks, trips):
+                at[d] += trip * lanes[d]
             self.body(tuple(at))

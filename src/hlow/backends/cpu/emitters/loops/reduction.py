@@ -20,41 +20,38 @@ from hlow.backends.cpu.emitters.loops.nest import Nest
 from hlow.backends.cpu.emitters.loops.vectorisation import even_width, has_shuffles, vectorisations
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.buffers.alignment import aligned
-from hlow.codegen.arrays import Buffer
+from hlow.codegen.arrays import Buffer, load_all, store_all
 from hlow.codegen.indices import as_index, counting, lanes_of
 from hlow.codegen.reductions import LONGEST_CHAIN, Reducer
 from hlow.indexing import Index, MultiIndex, linearize, maps
 from hlow.indexing.rounding import ceil_div, power_below, round_up
 from hlow.ir import Dims, DType, Node, Shape
 from hlow.ir.graph import post_order
+from hlow.llvm.builder import Variables
 from hlow.llvm.values import Value
 
 
-def reduction_strategy(job: Job, node: Node) -> Strategy:
-    return _Reduction(job, node).strategy()
-
-
-class _Reduction:
+class Reduction:
     def __init__(self, job: Job, node: Node) -> None:
         self.job, self.node, self.lanes = job, node, axes.register_lanes(job.fusion, job.target)
         self.dims, self.reduced = next(node.type.leaves()).dims, maps.reduced_sizes(node)
         # Any other reducer is only regrouped: its operands keep their order.
         self.commutes = monoid_ops(node.attrs["to_apply"]) is not None
         anywhere = fresh_index(self.dims)
-        steps = axes.refine(self.reduced, lambda at, sizes: self.survey(anywhere, self.dims, at, sizes).indices())
+        inner = axes.refine(self.reduced, lambda at, sizes: self.survey(anywhere, self.dims, at, sizes).indices())
         self.sizes = axes.refine(
-            self.dims, lambda at, sizes: self.survey(at, sizes, fresh_reduction_index(steps), steps).indices()
+            self.dims, lambda at, sizes: self.survey(at, sizes, fresh_reduction_index(inner), inner).indices()
         )
-        self.cost, self.nest, self.steps, self.is_wide = self.vectorise(steps)
+        self.cost, self.nest, self.reduced_loops, self.is_wide = self.vectorise(inner)
 
-    def survey(self, at: MultiIndex, sizes: Dims, steps: MultiIndex, step_sizes: Dims) -> Accesses:
-        fusion, own = self.job.fusion, maps.reshaped(steps, step_sizes, self.reduced)
+    def survey(self, at: MultiIndex, sizes: Dims, inner: MultiIndex, inner_sizes: Dims) -> Accesses:
+        fusion, own = self.job.fusion, maps.reshaped(inner, inner_sizes, self.reduced)
         return trace(fusion, results_at(fusion, at, sizes), counters=lambda node: own if node is self.node else None)
 
     def vectorise(self, sizes: Dims) -> tuple[float, Nest, ReducedLoops, bool]:
         """The cost of a result, the loops over kept and over reduced axes, and whether the input has wide rows."""
-        job, lanes, at, steps = self.job, self.lanes, fresh_index(self.sizes), fresh_reduction_index(sizes)
-        found, stores = self.survey(at, self.sizes, steps, sizes), [linearize(at, self.sizes)] * len(job.fusion.results)
+        job, lanes, at, inner = self.job, self.lanes, fresh_index(self.sizes), fresh_reduction_index(sizes)
+        found, stores = self.survey(at, self.sizes, inner, sizes), [linearize(at, self.sizes)] * len(job.fusion.results)
         body = sum(x.op.row.cost for x in post_order(self.node.operands)) + 1
         inputs = len(self.node.operands) // 2
         accumulators = max(1, min(tuning.REDUCE_ACCUMULATORS // inputs, tuning.REDUCE_MOST_OPS // body))
@@ -63,32 +60,32 @@ class _Reduction:
         kept = [x for x in vectorisations(self.sizes, at, found, stores, lanes, job.rows) if len(x.nest.widths) < 2]
         column_cost, nest = min(kept, key=lambda x: x.cost)
         along = [
-            axes.vector_cost(found, [], var, lanes) + tuning.REDUCE_HORIZONTAL_COST for var in axes.variables(steps)
+            axes.vector_cost(found, [], var, lanes) + tuning.REDUCE_HORIZONTAL_COST for var in axes.variables(inner)
         ]
         if self.commutes and (cost := min(along)) < column_cost:
             axis = along.index(cost)
-            row_steps = ReducedLoops(self.reduced, sizes, axis, min(widest, power_below(sizes[axis])), lanes)
+            row_loops = ReducedLoops(self.reduced, sizes, axis, min(widest, power_below(sizes[axis])), lanes)
             # A costly epilogue is worth doing on a vector of results.
             last, epilogue = len(self.sizes) - 1, found.size - body
             in_vectors = next((x.nest for x in kept if last in x.nest.widths), None)
             if in_vectors and epilogue > max(cost / 4, tuning.REDUCE_COSTLY_EPILOGUE):
-                return cost, replace(in_vectors, widths={last: min(lanes, self.sizes[last])}), row_steps, False
-            return cost, Nest(self.sizes, rows=job.rows), row_steps, False
+                return cost, replace(in_vectors, widths={last: min(lanes, self.sizes[last])}), row_loops, False
+            return cost, Nest(self.sizes, rows=job.rows), row_loops, False
         for d in nest.widths:
             if has_shuffles(found, axes.variables(at)[d]):
                 widest = lanes
             elif body <= 4:
                 widest *= 2
             nest = replace(nest, widths={d: even_width(self.sizes[d], lanes, widest)})
-        size, innermost = math.prod(self.sizes) * math.prod(sizes), axes.variables(steps)[-1]
+        size, innermost = math.prod(self.sizes) * math.prod(sizes), axes.variables(inner)[-1]
         streamed = [x.parameter for x in found.loads if x.parameter.shape.size >= size and x.offset.stride(innermost)]
         row_bytes = (self.sizes[-1] * x.dtype.itemsize for x in streamed)
         is_wide = bool(nest.widths) and any(n >= tuning.REDUCE_WIDE_ROW_BYTES for n in row_bytes)
         return column_cost, nest, ReducedLoops(self.reduced, sizes), is_wide
 
     def strategy(self) -> Strategy:
-        name = "column reduce" if self.steps.axis is None else "row reduce"
-        whole, trips = self.nest.phase(self.emit_whole, self.cost), self.steps.trips
+        name = "column reduce" if self.reduced_loops.axis is None else "row reduce"
+        whole, trips = self.nest.phase(self.emit_whole, self.cost), self.reduced_loops.trips
         cost, chain = whole.cost, math.prod(trips)
         tasks = min(tuning.REDUCE_ENOUGH_TASKS, int(cost / tuning.TASK_COST))
         in_passes = self.is_wide and tasks >= 1  # a narrow column of wide rows would be scattered reads
@@ -108,7 +105,7 @@ class _Reduction:
         return Reducer(frame.element, self.node, keyed=self.job.target.is_x86, truths=truths)
 
     def partial(self, reducer: Reducer, at: MultiIndex, start: list[Value], part: TripRange | None) -> list[Value]:
-        return self.steps.reduce(reducer, maps.reshaped(at, self.sizes, self.dims), start, part)
+        return self.reduced_loops.reduce(reducer, maps.reshaped(at, self.sizes, self.dims), start, part)
 
     def emit_whole(self, frame: Frame) -> None:
         self.emit_results(frame, lambda reducer, at: self.partial(reducer, at, reducer.start(), None))
@@ -129,9 +126,9 @@ class _Reduction:
 class _Chunks:
     """Each chunk is `length` trips of a reduced axis, and goes over all the results once for each `pass_length`."""
 
-    def __init__(self, reduction: _Reduction, axis: int, length: int, pass_length: int) -> None:
+    def __init__(self, reduction: Reduction, axis: int, length: int, pass_length: int) -> None:
         self.reduction, self.axis, self.length, self.pass_length = reduction, axis, length, pass_length
-        self.trips = reduction.steps.trips[axis]
+        self.trips = reduction.reduced_loops.trips[axis]
         self.count = ceil_div(self.trips, length)
         # A last vector that steps back over the one before keeps partial results of its own, beyond the end.
         widths = reduction.nest.widths
@@ -160,18 +157,16 @@ class _Chunks:
                     start, slot = reducer.start(), self.slot(as_index(chunk, 0, self.count - 1), at)
                     if self.pass_length < self.length:
                         start = [k.select(first.eq(top), x, buffer[slot]) for x, buffer in zip(start, buffers)]
-                    for buffer, value in zip(buffers, reduction.partial(reducer, at, start, part)):
-                        buffer[slot] = value
+                    store_all(buffers, slot, reduction.partial(reducer, at, start, part))
 
                 reduction.nest.emit(k, None, body, may_repeat=reduction.may_repeat(frame))
 
     def emit_combination(self, frame: Frame) -> None:
         def total(reducer: Reducer, at: MultiIndex) -> list[Value]:
-            totals = [frame.k.variable(value.splat(lanes_of(*at))) for value in reducer.start()]
+            totals = Variables(frame.k, reducer.start(), lanes_of(*at))
             with counting(frame.k, 0, self.count) as chunk:
-                taken = [buffer[self.slot(chunk, at)] for buffer in self.partials(frame, reducer)]
-                for each, value in zip(totals, reducer.combine([each.get() for each in totals], taken)):
-                    each.set(value)
-            return [each.get() for each in totals]
+                taken = load_all(self.partials(frame, reducer), *self.slot(chunk, at))
+                totals.set(reducer.combine(totals.get(), taken))
+            return totals.get()
 
         self.reduction.emit_results(frame, total)

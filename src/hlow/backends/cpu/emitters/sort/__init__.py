@@ -9,23 +9,23 @@ from hlow.analysis.sort_keys import sort_keys
 from hlow.backends.cpu.emitters.sort.by_comparator import sort_by_comparator
 from hlow.backends.cpu.emitters.sort.by_keys import KeySort
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Strategy
+from hlow.codegen.arrays import store_all
 from hlow.codegen.sorting import sortable
 from hlow.indexing import Index
 from hlow.indexing.lines import Lines
+from hlow.ir import Node
 from hlow.llvm.values import Value
 
 
-def strategy(job: Job) -> Strategy:
-    assert job.hero is not None
-    operands, comparator = job.hero.operands, job.hero.attrs["to_apply"]
-    lines = Lines(operands[0].dims, job.hero.attrs["dimensions"][0])
+def strategy(job: Job, hero: Node) -> Strategy:
+    operands, comparator = hero.operands, hero.attrs["to_apply"]
+    lines = Lines(operands[0].dims, hero.attrs["dimensions"][0])
 
     def read(frame: Frame, line: Index, i: Index) -> list[Value]:
         return [frame.element(operand, lines.index(line, i)) for operand in operands]
 
     def move(frame: Frame, line: Index, source: Index, destination: Index) -> None:
-        for output, value in zip(frame.outputs, read(frame, line, source)):
-            output[lines.index(line, destination)] = value
+        store_all(frame.outputs, lines.index(line, destination), read(frame, line, source))
 
     def precedes(frame: Frame, line: Index, i: Index, j: Index) -> Value:
         pairs = zip(read(frame, line, i), read(frame, line, j))

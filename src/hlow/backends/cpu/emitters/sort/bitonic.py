@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hlow.backends.cpu import tuning
 from hlow.ir.dtypes import F64, S64
 from hlow.llvm import shuffles
-from hlow.llvm.builder import Kernel, kernel_of
+from hlow.llvm.builder import Kernel, Variables, kernel_of
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.target import Target
 from hlow.llvm.values import Value
@@ -59,13 +59,12 @@ class BitonicNetworks:
             cursors[1].set(b + 1 - is_left)
             return self._load(source, b + ((a - b) & -is_left))  # a select might become a branch, and be mispredicted
 
-        held = [k.variable(x) for x in take()]
+        held = Variables(k, take())
         with k.loop(left, end - 1) as place:
-            both = _merged([x.get() for x in held], take())
+            both = _merged(held.get(), take())
             self._store(merged, place, both[: self.side])
-            for variable, x in zip(held, both[self.side :]):
-                variable.set(x)
-        self._store(merged, end - 1, [x.get() for x in held])
+            held.set(both[self.side :])
+        self._store(merged, end - 1, held.get())
 
     def _head(self, words: Pointer, i: Value) -> Value:
         return words.at(i * self.block, F64).load(S64)

@@ -14,8 +14,8 @@ import numpy as np
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.lines import units, vectors
+from hlow.backends.cpu.emitters.sort.algorithm import SortAlgorithm
 from hlow.backends.cpu.emitters.sort.by_networks import MergeSort
-from hlow.backends.cpu.emitters.sort.ordering import Ordering
 from hlow.backends.cpu.emitters.sort.radix import RadixSort
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.buffers.alignment import aligned
@@ -43,11 +43,11 @@ def index_type(length: int) -> DType:
 
 
 class KeySort:
-    """Moves the first `kept` elements of each line, by keys of these types. The cheapest ordering is the default."""
+    """Moves the first `kept` elements of each line, by keys of these types. The cheapest algorithm is the default."""
 
     def __init__(
         self, job: Job, lines: Lines, dtypes: Sequence[DType], read: Read, move: Move, kept: int,
-        ordering: Ordering | None = None,
+        algorithm: SortAlgorithm | None = None,
     ) -> None:  # fmt: skip
         self.job, self.lines, self.read, self.move, self.kept = job, lines, read, move, kept
         self.widths = [sortable_bits(dtype) for dtype in dtypes]
@@ -56,46 +56,46 @@ class KeySort:
         total = sum(self.widths)
         # For each round, the bits of a word that hold its share of the keys.
         self.rounds = [range(self.index_bits, _WORD_BITS)[: total - done] for done in range(0, total, self.key_bits)]
-        self.ordering = ordering or min(MergeSort(lines, job.target), RadixSort(lines), key=self._cost)
-        self.stages = [self.ordering.stages(bits) for bits in self.rounds]
-        self.lanes = min(job.target.lanes(S32), self.ordering.block)
-        # Scratch: two arrays of words, the ordering's tables, and two arrays of the order that earlier rounds found.
-        self.words = Shape(U64, (2, self.ordering.blocks * self.ordering.block))
+        self.algorithm = algorithm or min(MergeSort(lines, job.target), RadixSort(lines), key=self._cost)
+        self.stages = [self.algorithm.stages(bits) for bits in self.rounds]
+        self.lanes = min(job.target.lanes(S32), self.algorithm.block)
+        # Scratch: two arrays of words, the algorithm's tables, and two arrays of the order that earlier rounds found.
+        self.words = Shape(U64, (2, self.algorithm.blocks * self.algorithm.block))
         self.orders = Shape(index_type(lines.length), (2, lines.length))
-        self.orders_offset = self.words.nbytes + self.ordering.table_bytes
+        self.orders_offset = self.words.nbytes + self.algorithm.table_bytes
         orders_bytes = self.orders.nbytes if len(self.rounds) > 1 else 0
         self.line_bytes = aligned(self.orders_offset + orders_bytes + U64.itemsize)
 
-    def _cost(self, ordering: Ordering) -> float:
-        steps = [step for bits in self.rounds for stage in ordering.stages(bits) for step in stage]
-        return sum(step.cost for step in steps) / ordering.chunks
+    def _cost(self, algorithm: SortAlgorithm) -> float:
+        steps = [step for bits in self.rounds for stage in algorithm.stages(bits) for step in stage]
+        return sum(step.cost for step in steps) / algorithm.chunks
 
     def strategy(self) -> Strategy:
-        name = self.ordering.name
+        name = self.algorithm.name
         stages = [(n, i) for n, every in enumerate(self.stages) for i in range(len(every))]
-        if self.ordering.chunks == 1:
+        if self.algorithm.chunks == 1:
             return Strategy(name, [self._phase(stages)], local_bytes=self.line_bytes)
         phases = [self._phase([stage]) for stage in stages]
         return Strategy(f"{name} in chunks", phases, shared_bytes=self.lines.count * self.line_bytes)
 
     def _phase(self, stages: Sequence[tuple[int, int]]) -> Phase:
         """A unit is a chunk. Each stage is named by its round and its place in that."""
-        ordering, cost, own_cost = self.ordering, 0.0, 0.0
+        algorithm, cost, own_cost = self.algorithm, 0.0, 0.0
         fused = 1 + sum(node.op.row.cost for node in self.job.fusion.nodes if node is not self.job.hero)
         for number, i in stages:
             every = self.stages[number]
             ends = tuning.SORT_WORD_COST * [0, len(every) - 1].count(i)  # making the words, and collecting them
             cost += ends + sum(step.cost for step in every[i])
             own_cost += ends * tuning.SORT_WORD_SHARE * fused + sum(step.own_cost for step in every[i])
-        units, words = self.lines.count * ordering.chunks, ordering.chunk * ordering.block
+        units, words = self.lines.count * algorithm.chunks, algorithm.chunk * algorithm.block
         return Phase(partial(self._emit, stages), units, words * cost, own_share=own_cost / cost)
 
     def _emit(self, stages: Sequence[tuple[int, int]], frame: Frame) -> None:
-        k, ordering = frame.k, self.ordering
-        for line, which in units(frame, self.lines.count, ordering.chunks):
-            scratch = frame.shared.at(value_of(k, line * self.line_bytes)) if ordering.chunks > 1 else frame.local
-            start = value_of(k, which * ordering.chunk)
-            stop = k.min(start + ordering.chunk, ordering.blocks)
+        k, algorithm = frame.k, self.algorithm
+        for line, which in units(frame, self.lines.count, algorithm.chunks):
+            scratch = frame.shared.at(value_of(k, line * self.line_bytes)) if algorithm.chunks > 1 else frame.local
+            start = value_of(k, which * algorithm.chunk)
+            stop = k.min(start + algorithm.chunk, algorithm.blocks)
             for number, i in stages:
                 every = self.stages[number]
                 if i == 0:
@@ -106,7 +106,7 @@ class KeySort:
                     self._collect(number, frame, line, scratch, start, stop)
 
     def _make_words(self, number: int, frame: Frame, line: Index, scratch: Pointer, start: Value, stop: Value) -> None:
-        k, block, blocks = frame.k, self.ordering.block, self.ordering.blocks
+        k, block, blocks = frame.k, self.algorithm.block, self.algorithm.blocks
         if self.lines.length % block:
             with k.when(stop.eq(blocks)):
                 scratch.at((blocks - 1) * block, F64).store(k.constant(np.inf, F64, block))
@@ -115,9 +115,9 @@ class KeySort:
             Buffer(scratch, self.words)[0, i] = self._key_field(number, keys) | value_of(k, i, U64) | _EXPONENT
 
     def _collect(self, number: int, frame: Frame, line: Index, scratch: Pointer, start: Value, stop: Value) -> None:
-        block, length = self.ordering.block, self.lines.length
+        block, length = self.algorithm.block, self.lines.length
         is_last = number == len(self.rounds) - 1
-        side = self.ordering.passes(self.rounds[number]) % 2
+        side = self.algorithm.passes(self.rounds[number]) % 2
         for i in vectors(frame.k, start * block, stop * block, self.kept if is_last else length, self.lanes):
             index = Buffer(scratch, self.words)[side, i].cast(self.orders.dtype) & ((1 << self.index_bits) - 1)
             source = self._element_at(number, scratch, as_index(index, 0, length - 1))

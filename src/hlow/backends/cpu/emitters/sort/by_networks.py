@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from hlow.backends.cpu import tuning
+from hlow.backends.cpu.emitters.sort.algorithm import SortAlgorithm, SortStep
 from hlow.backends.cpu.emitters.sort.bitonic import BitonicNetworks, lesser
-from hlow.backends.cpu.emitters.sort.ordering import Ordering, SortStep
 from hlow.indexing.lines import Lines
 from hlow.ir.dtypes import F64
 from hlow.llvm import shuffles
@@ -17,7 +17,7 @@ from hlow.llvm.target import Target
 from hlow.llvm.values import Value
 
 
-class MergeSort(Ordering):
+class MergeSort(SortAlgorithm):
     name = "key sort"
 
     def __init__(self, lines: Lines, target: Target) -> None:
@@ -38,7 +38,7 @@ class MergeSort(Ordering):
                 self.networks.merge(self.array(words, level), self.array(words, level + 1), 1 << level, stop)
 
 
-class Selection(Ordering):
+class Selection(SortAlgorithm):
     """For the first few of a short line, whose keys fit in one word: a pass with no branches finds each in turn."""
 
     name = "selection"

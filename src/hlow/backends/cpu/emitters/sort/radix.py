@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from hlow.backends.cpu import tuning
-from hlow.backends.cpu.emitters.sort.ordering import Ordering, SortStep
+from hlow.backends.cpu.emitters.sort.algorithm import SortAlgorithm, SortStep
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.indexing.lines import Lines
 from hlow.indexing.rounding import ceil_div
@@ -22,7 +22,7 @@ from hlow.llvm.values import Value
 _BLOCK = 16  # words
 
 
-class RadixSort(Ordering):
+class RadixSort(SortAlgorithm):
     name = "radix sort"
 
     def __init__(self, lines: Lines) -> None:

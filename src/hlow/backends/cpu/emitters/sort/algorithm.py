@@ -20,7 +20,7 @@ class SortStep(NamedTuple):
     own_cost: float = 0  # of those, outside outlined kernels
 
 
-class Ordering:
+class SortAlgorithm:
     """Words come in blocks, and go back and forth between two arrays, which `table_bytes` follow.
 
     Threads share a line's `chunks`, of `chunk` blocks each.
