@@ -82,13 +82,28 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], anchor
 
 
+def missing_files(text):
+    """A source path may leave out the folders that lead to it, as `emitters/select.py` does."""
+    folders = "src", "tests", "tools", "benchmarks", "examples"
+    paths = [path for folder in folders for path in [ROOT / folder, *(ROOT / folder).rglob("*")]]
+    in_quotes = re.findall(r"`((?:[\w*]+/)*[\w*]+(?:\.py|/))`", text)
+    packages = "|".join(path.name for path in (ROOT / "src/hlow").iterdir() if path.is_dir())
+    anywhere = re.findall(rf"(?<![\w/.-])((?:{'|'.join(folders)}|{packages})/[\w/*]+\.\w+)", text)
+    named = {*in_quotes, *anywhere} - {block.title for block in blocks_of(text)}
+    ours = {name for name in named if not name.endswith("_test.py")}  # as JAX names its tests
+    return {name for name in ours if not any(path.match(name) for path in paths)}
+
+
 @each_page
 def test_the_files_that_it_names_exist(page):
-    made = {block.title for block in blocks_of(read(page))}
-    packages = "|".join(path.name for path in (ROOT / "src/hlow").iterdir() if path.is_dir())
-    named = re.findall(rf"(?<![\w/.-])((?:src|tests|tools|benchmarks|examples|{packages})/[\w/*]+\.\w+)", read(page))
-    for name in set(named) - made:
-        assert [*ROOT.glob(name), *ROOT.glob(f"src/hlow/{name}")], name
+    assert not missing_files(read(page))
+
+
+@pytest.mark.parametrize(
+    "name", ["src/hlow/absent.py", "emitters/absent.py", "passes/absent/", "absent.py", "cpu/ops.py"]
+)
+def test_a_wrong_path_is_found(name):
+    assert missing_files(f"See `{name}`, `ir/ops.py`, `ops.py` and `gpu/emitters/`.") == {name}
 
 
 def test_every_option_is_described():
