@@ -49,7 +49,8 @@ class Platform:
         callbacks: Sequence[Callback],
         chosen: Mapping[str, Any],
         hand_to_jaxlib: Callable[[Any], Any],
-    ) -> Any:
+        saved_code: bytes = b"",
+    ) -> tuple[Any, LoadedExecutable]:
         """Compile a module, while jaxlib makes its executable of a stub that the plug-in will know.
 
         Through jaxlib, the program would be rewritten twice over, lose its CHLO ops and its callbacks, and have its
@@ -63,10 +64,10 @@ class Platform:
                 # An MLIR context is not for two threads at once; from here on, this one has no need of it.
                 stub = stub_module(mlir, f"hlow_compiled_{number}_")
                 with in_background(partial(hand_to_jaxlib, stub), goes_first=True) as executable:
-                    loaded.compile(options)
+                    loaded.compile(options, saved_code)
             finally:
                 del self._ready[number]
-        return executable.result()
+        return executable.result(), loaded
 
     def _load_bytecode(self, code: bytes) -> LoadedExecutable:
         if (mark := _MARK.search(code)) and int(mark[1]) in self._ready:

@@ -19,7 +19,7 @@ from jax._src.interpreters import mlir
 from jax._src.lax import linalg
 from jaxlib import xla_client
 
-from hlow.jax.internals import NAME, wrap
+from hlow.jax.internals import NAME, executables, wrap
 from hlow.jax.platforms import Platform
 from hlow.runtime.devices import choose_device
 
@@ -94,6 +94,7 @@ def prepare_jax() -> None:
     xla_bridge._nonexperimental_plugins.add(NAME)
     wrap(mlir, "lower_jaxpr_to_module", _lower_module)
     wrap(compiler, "backend_compile_and_load", _compile_and_load)
+    executables.install(lambda client: client.platform in _platforms)
     wrap(xla_client, "batched_device_put", _device_put)
     wrap(_export, "default_export_platform", lambda original: "cpu" if original() == NAME else original())
     source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)))  # ops name the user's lines
@@ -137,15 +138,19 @@ def _lower_pallas(rule: Any, *args: Any, interpret: Any, **params: Any) -> Any:
 
 
 def _compile_and_load(
-    original: Any, backend: Any, module: Any, executable_devices: Any, options: Any, host_callbacks: Any
+    original: Any, backend: Any, module: Any, executable_devices: Any, options: Any, host_callbacks: Any, **saved: bytes
 ) -> Any:
     platform = _platforms.get(backend.platform)
     if platform is None:
         return original(backend, module, executable_devices, options, host_callbacks)
-    return platform.compile(
+    chosen = dict(options.env_option_overrides)
+    executable, loaded = platform.compile(
         module,
         [device.id for device in executable_devices],
         host_callbacks,
-        dict(options.env_option_overrides),
+        chosen,
         lambda stub: original(backend, stub, executable_devices, options, ()),
+        **saved,
     )
+    executables.remember(executable, loaded, module, chosen, has_callbacks=bool(host_callbacks))
+    return executable

@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hlow.analysis.dynamic_shapes import has_dynamic_shapes
 from hlow.api.executable import Executable, replica_on
 from hlow.backends.backend import Runner
+from hlow.backends.cpu.backend import Image
 from hlow.backends.cpu.runtime.allocator import LARGEST
 from hlow.backends.cpu.runtime.loader import array_at
 from hlow.driver import Build, Input
@@ -23,10 +25,15 @@ from hlow.jax.pjrt.storage import Storage, decref, from_python, incref, make_sto
 from hlow.llvm.runtime_functions import WORD, address_in, c_string
 from hlow.llvm.structs import Words, words_at
 from hlow.options import Options
+from hlow.runtime.cache import images, keys, store
 from hlow.runtime.collectives.replicas import Replicas
 from hlow.runtime.collectives.threads import run_together
 from hlow.runtime.devices import backend_of
 from hlow.runtime.host import Host
+from hlow.system.compiling import compiling
+
+if TYPE_CHECKING:
+    from hlow.backends.code import Code
 
 MEMORY_KIND = "device"
 _MEMORY_KIND = c_string(MEMORY_KIND)
@@ -40,19 +47,25 @@ class LoadedExecutable:
         self.lowered = lowered
         self._devices = [device.name for device in devices]
         self._memory: list[object] = []
+        self._image: Image | None = None
         self._arrays = _arrays_among(lowered.arguments), _arrays_among(lowered.results)
         self.native = PjrtExecutable.new(argument_count=len(lowered.arguments), result_count=len(lowered.results))
         self._describe(devices)
 
-    def compile(self, options: Options) -> None:
+    def compile(self, options: Options, saved_code: bytes = b"") -> None:
+        """`saved_code` is used only if this very hlow made it, for this processor and these options."""
         lowered, native = self.lowered, self.native
         inputs, outputs = self._arrays
         donated = frozenset(place for place, number in enumerate(inputs) if number in lowered.donated)
         donations: dict[int, int] = {}
+        self._options, self._donated = options, donated
         if self._devices == ["cpu"] and not has_dynamic_shapes(lowered.module):
-            host = Host("cpu")
-            image = Build(Input.of(lowered.module), options, host, donated).cpu_image()
-            program, donations = image.linked(options, host), image.donations
+            build = self._build()
+            saved = store.unpacked(self._code_key(), saved_code) if saved_code and not options.dump else None
+            image = images.from_entry(saved, lambda: build.compilation.normal_form) or build.cpu_image()
+            program, donations = image.linked(options, build.host), image.donations
+            self._image = image._replace(program=replace(image.program, text=""))
+            self._caller = build.compilation.normal_form if image.program.requests else lowered.module.entry
             native.fill(settings=program.settings.address, scratch_bytes=program.settings.scratch_bytes)
             self._memory.append(program)
         else:
@@ -63,6 +76,22 @@ class LoadedExecutable:
         native.aliased_bytes = sum(lowered.results[number].nbytes for number in donors)
         new_bytes = native.result_bytes - native.aliased_bytes
         native.peak_bytes = native.argument_bytes + new_bytes + native.scratch_bytes
+
+    def saved_code(self) -> bytes:
+        """Empty if there is no machine code that can be kept."""
+        entry = self._image and keys.compiler_digest() and images.as_entry(self._image, lambda: self._caller)
+        return b"".join(store.packed(self._code_key(), entry)) if entry else b""
+
+    def text(self) -> str:
+        """The HLO that the passes leave."""
+        code = self._code()
+        return str(Module(self.lowered.module.name, code.fused) if code else self.lowered.module)
+
+    def costs(self) -> dict[str, float]:
+        from hlow.tools.inspection.xla_costs import costs_of
+
+        code = self._code()
+        return costs_of(self.lowered.module, code.plan if code else None)
 
     def new_handle(self) -> int:
         storage = make_storage(0)
@@ -80,6 +109,20 @@ class LoadedExecutable:
             # After one replica fails, another may outlast this call; so each has references of its own.
             by_device = [_References(storage[i * count :][:count]) for i in range(len(self._devices))]
             run_together([partial(self._run_on, device, its) for device, its in zip(self._devices, by_device)])
+
+    def _build(self) -> Build:
+        module, count = self.lowered.module, len(self._devices)
+        replicas = Replicas(module, count, None) if count > 1 else None
+        return Build(Input.of(module), self._options, Host(self._devices[0]), self._donated, replicas)
+
+    def _code(self) -> Code | None:
+        """The pipeline is run again, since what it leaves is too large to keep."""
+        device = self._devices[0]
+        with compiling():
+            return None if device == "interpreter" else backend_of(device).generate(self._build().compilation)
+
+    def _code_key(self) -> str:
+        return images.key_for("", self._options, self._donated)
 
     def _run_on(self, device: str, storage: Sequence[Storage]) -> None:
         arguments = self.lowered.arguments

@@ -26,13 +26,21 @@ def key_for(digest: str, options: Options, donated: frozenset[int]) -> str:
 
 
 def save(key: str, image: Image, entry: Computation) -> None:
+    fits = sum(constant.nbytes for constant in image.program.constants) <= store.largest_entry()
+    if fits and (found := as_entry(image, lambda: entry)):
+        store.write(key, found)
+
+
+def lookup(key: str, entry: Callable[[], Computation]) -> Image | None:
+    return from_entry(store.read(key), entry)
+
+
+def as_entry(image: Image, entry: Callable[[], Computation]) -> store.CacheEntry | None:
     """A host call is kept as its index among the computations, so it is always served as today's text says."""
     program = image.program
-    indices = {id(each): i for i, each in enumerate(Module("", entry).computations() if program.requests else ())}
+    indices = {id(each): i for i, each in enumerate(Module("", entry()).computations() if program.requests else ())}
     if any(id(request) not in indices for request in program.requests):
-        return
-    if sum(constant.nbytes for constant in program.constants) > store.largest_entry():
-        return
+        return None
     plain = {each.name: getattr(program, each.name) for each in dataclasses.fields(program)}
     header = {
         "program": {name: value for name, value in plain.items() if name not in _NOT_IN_JSON},
@@ -42,11 +50,11 @@ def save(key: str, image: Image, entry: Computation) -> None:
         "inputs": shapes_as_json(image.inputs),
         "outputs": shapes_as_json(image.outputs),
     }
-    store.write(key, store.CacheEntry(header, [*image.objects, *map(keys.bytes_of, program.constants)]))
+    return store.CacheEntry(header, [*image.objects, *map(keys.bytes_of, program.constants)])
 
 
-def lookup(key: str, entry: Callable[[], Computation]) -> Image | None:
-    if (found := store.read(key)) is None:
+def from_entry(found: store.CacheEntry | None, entry: Callable[[], Computation]) -> Image | None:
+    if found is None:
         return None
     header, parts = found
     computations = Module("", entry()).computations() if header["requests"] else []

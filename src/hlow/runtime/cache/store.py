@@ -65,11 +65,22 @@ def read(key: str) -> CacheEntry | None:
             data = file.read()
     except OSError:
         return None
-    body = memoryview(data)[_CHECKSUM:]
-    if data[:_CHECKSUM] != _checksum(key, [body]):
+    if entry := unpacked(key, data):
+        with suppress(OSError):
+            os.utime(path)  # so that it is evicted last
+    return entry
+
+
+def packed(key: str, entry: CacheEntry) -> list[Bytes]:
+    """The pieces of an entry's file."""
+    pieces = [json.dumps([entry.header, list(map(len, entry.parts))]).encode() + b"\n", *entry.parts]
+    return [_checksum(key, pieces), *pieces]
+
+
+def unpacked(key: str, data: bytes) -> CacheEntry | None:
+    """None if it is damaged, or was packed under another key."""
+    if data[:_CHECKSUM] != _checksum(key, [memoryview(data)[_CHECKSUM:]]):
         return None
-    with suppress(OSError):
-        os.utime(path)  # so that it is evicted last
     start = data.index(b"\n", _CHECKSUM) + 1
     header, sizes = json.loads(data[_CHECKSUM:start])
     return CacheEntry(header, [memoryview(data)[a:b] for a, b in pairwise(accumulate(sizes, initial=start))])
@@ -77,7 +88,7 @@ def read(key: str) -> CacheEntry | None:
 
 def write(key: str, entry: CacheEntry) -> None:
     """Keep an entry if that can be done, and warn if not."""
-    pieces = [json.dumps([entry.header, list(map(len, entry.parts))]).encode() + b"\n", *entry.parts]
+    pieces = packed(key, entry)
     nbytes, home = max(sum(map(len, pieces)), _BLOCK), folder()
     if nbytes > largest_entry():
         return
@@ -85,7 +96,7 @@ def write(key: str, entry: CacheEntry) -> None:
     try:
         home.mkdir(0o700, parents=True, exist_ok=True)
         with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.writelines([_checksum(key, pieces), *pieces])
+            file.writelines(pieces)
         os.replace(draft, _path_of(key))
         # Eviction looks at every file, so it is done only so often, by lot, which needs no count shared by processes.
         if secrets.randbelow(limit()) < nbytes * _EVICTIONS_PER_FILL:
