@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +15,10 @@ class Source:
 
     path: str
     text: str = field(repr=False)
+    made_at: Callable[[Span], list[str]] | None = None  # the lines of code that may have generated a part of the text
+
+    def __reduce__(self) -> tuple[type[Source], tuple[str, str]]:
+        return Source, (self.path, self.text)
 
 
 class Span(NamedTuple):
@@ -29,6 +34,9 @@ class Span(NamedTuple):
 
     def render(self, message: str) -> str:
         text = self.source.text
+        places = self.source.made_at(self) if self.source.made_at else []
+        if places and not any(f"(from {place})" in message for place in places):
+            message += f" (from {' or '.join(places)})"
         line_start = text.rfind("\n", 0, self.start) + 1
         line_end = text.find("\n", self.start)
         line_end = len(text) if line_end < 0 else line_end

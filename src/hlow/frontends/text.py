@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from hlow.errors import ArgumentError, ParseError, Source
+from hlow.errors import ArgumentError, ParseError, Source, Span
 from hlow.frontends.lexer import BLANK, Lexer
 from hlow.frontends.literals import StandIns
 from hlow.frontends.mlir.parser import parse_tree
@@ -26,16 +26,19 @@ def parse(
     platform: int = 0,
     resources: Mapping[str, Any] | None = None,
     partitions: int = 1,
+    made_at: Callable[[Span], list[str]] | None = None,
 ) -> Module:
     """The module in HLO or StableHLO text. `path` is what errors call the text.
 
     Given a `seed`, constants that were elided get random values. `platform` picks among those of a JAX export.
     `resources` holds the raw bytes of any `dense_resource<name>` that the text does not. With several `partitions`, the
-    module is that of one, as it always is if StableHLO has manual computations on a mesh.
+    module is that of one, as it always is if StableHLO has manual computations on a mesh. `made_at` names, for an
+    error, the lines of code that generated a part of the text.
     """
     if not isinstance(text, str):
         raise ArgumentError(f"expected a program's text, not {type(text).__name__}; hlow.load reads a file")
     source, start = find_program(text, path)
+    source = Source(path, source.text, made_at)
     stand_ins = StandIns(seed)
     if not _MLIR.match(source.text, start):
         from hlow.frontends.hlo.parser import parse_hlo  # JAX's programs never need it

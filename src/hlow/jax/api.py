@@ -19,7 +19,7 @@ except ImportError as error:
 check_support()
 
 from hlow.jax.internals import backends, calls  # noqa: E402
-from hlow.jax.modules import Lowered, naming_source_lines  # noqa: E402
+from hlow.jax.modules import Lowered  # noqa: E402
 
 
 def lower(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Module:
@@ -35,8 +35,7 @@ def lower(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Module:
     if any(jax.export.is_symbolic_dim(n) for x in traced.jaxpr.in_avals for n in getattr(x, "shape", ())):
         raise UnsupportedError("hlow.lower needs fixed sizes; for symbolic ones, compile jax.export's mlir_module()")
     mlir, callbacks = backends.lower(traced)
-    with naming_source_lines(mlir):
-        return Lowered(mlir, callbacks, with_locations=True).module
+    return Lowered(mlir, callbacks, with_locations=True).module
 
 
 def jit(function: Callable[..., Any] | None = None, /, *, device: Any = None, **arguments: Any) -> Any:

@@ -6,18 +6,20 @@ import io
 import itertools
 import math
 import re
+import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
-from hlow.errors import HlowError
 from hlow.frontends import parse
-from hlow.ir import AnyShape, Shape, TupleShape
+from hlow.ir import AnyShape, Module, Shape, TupleShape
 from hlow.ir.dtypes import BY_MLIR
+from hlow.jax.source_lines import source_lines
 from hlow.runtime.custom_calls.registry import register_custom_call
 
 Callback = Callable[..., Sequence[Any]]
@@ -25,7 +27,6 @@ Callback = Callable[..., Sequence[Any]]
 _MOST_PRINTED = 1024  # elements of a constant
 _ELIDED = "dense_resource<__elided__>"
 _CALLBACK_TARGET = re.compile(r"@xla_ffi(?:_partitioned)?_python_cpu_callback\b")
-_SOURCE_LINE = re.compile(r'"([^"\n]+)":(\d+):\d+')
 _DENSE_ELEMENTS = 18  # the builtin dialect's code for that attribute
 _DONATION_MARKS = "tf.aliasing_output", "jax.buffer_donor"
 _numbers = itertools.count()
@@ -37,11 +38,11 @@ class Lowered:
     def __init__(
         self, mlir: Any, callbacks: Sequence[Callback] = (), *, with_locations: bool = False, partitions: int = 1
     ) -> None:
-        text, resources = _text_and_constants(mlir, with_locations)
-        target = f"jax_callbacks_{next(_numbers)}"
-        if callbacks:
-            text = _CALLBACK_TARGET.sub(f"@{target}", text)
-        self.module = parse(text, "<jax>", resources=resources, partitions=partitions)
+        self.read_at = time.perf_counter()
+        self.mlir, self._partitions = mlir, partitions
+        self.callbacks = callbacks = list(callbacks)
+        self.callback_target = target = f"jax_callbacks_{next(_numbers)}"
+        self.module = self.parse(with_locations=with_locations)
         if callbacks:
             register_custom_call(target, lambda *operands, index: tuple(callbacks[index](*operands)))
             weakref.finalize(self.module, register_custom_call, target, None)
@@ -51,19 +52,12 @@ class Lowered:
         described = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else ()  # noqa: SIM401
         self.donated = frozenset(i for i, each in enumerate(described) if any(m in each for m in _DONATION_MARKS))
 
-
-@contextmanager
-def naming_source_lines(mlir: Any) -> Iterator[None]:
-    """Add to an error in the module's text the line of Python that it came from. Only then are locations printed."""
-    try:
-        yield
-    except HlowError as error:
-        if error.span is None:
-            raise
-        text = mlir.operation.get_asm(large_elements_limit=_MOST_PRINTED, enable_debug_info=True, use_local_scope=True)
-        if place := _SOURCE_LINE.search(text.split("\n", error.span.line - 1)[-1]):
-            error.message += f" (from {place[1]}:{place[2]})"
-        raise
+    def parse(self, *, with_locations: bool) -> Module:
+        text, resources = _text_and_constants(self.mlir, with_locations)
+        if self.callbacks:
+            text = _CALLBACK_TARGET.sub(f"@{self.callback_target}", text)
+        made_at = partial(source_lines, partial(_printed, self.mlir, with_locations=True))
+        return parse(text, "<jax>", resources=resources, partitions=self._partitions, made_at=made_at)
 
 
 def stub_module(mlir: Any, mark: str) -> Any:
@@ -94,15 +88,21 @@ def _elements(shape: AnyShape) -> list[Shape]:
     return [shape] if isinstance(shape, Shape) else [leaf for each in shape.elements for leaf in _elements(each)]
 
 
+def _printed(mlir: Any, with_locations: bool, most_elements: int | None = _MOST_PRINTED) -> str:
+    text: str = mlir.operation.get_asm(
+        large_elements_limit=most_elements, enable_debug_info=with_locations, use_local_scope=True, assume_verified=True
+    )
+    return text
+
+
 def _text_and_constants(mlir: Any, with_locations: bool) -> tuple[str, dict[str, bytes]]:
     """The module's text, and the large constants that it refers to by name."""
-    flags = {"enable_debug_info": with_locations, "use_local_scope": True, "assume_verified": True}
-    first, *rest = mlir.operation.get_asm(large_elements_limit=_MOST_PRINTED, **flags).split(_ELIDED)
+    first, *rest = _printed(mlir, with_locations).split(_ELIDED)
     if not rest:
         return first, {}
     constants = _large_constants(mlir)
     if len(constants) != len(rest):  # something else was elided too
-        return mlir.operation.get_asm(**flags), {}
+        return _printed(mlir, with_locations, None), {}
     text = "".join([first, *(f"dense_resource<constant{i}>{part}" for i, part in enumerate(rest))])
     return text, {f"constant{i}": value for i, value in enumerate(constants)}
 

@@ -13,7 +13,7 @@ from jax.errors import JaxRuntimeError
 from jax.extend.mlir import deserialize_portable_artifact
 from jax.interpreters.mlir import make_ir_context
 
-from hlow.jax.modules import Callback, Lowered, naming_source_lines, stub_module
+from hlow.jax.modules import Callback, Lowered, stub_module
 from hlow.jax.pjrt.c_api import make_api
 from hlow.jax.pjrt.devices import new_devices
 from hlow.jax.pjrt.executables import LoadedExecutable
@@ -58,7 +58,7 @@ class Platform:
         """
         options = _options_among(chosen)
         number = next(self._numbers)
-        with naming_source_lines(mlir), compiling():
+        with compiling():
             loaded = self._ready[number] = self._read(mlir, device_ids, callbacks, options)
             try:
                 # An MLIR context is not for two threads at once; from here on, this one has no need of it.
@@ -74,7 +74,7 @@ class Platform:
             return self._ready[int(mark[1])]
         with make_ir_context() as context:
             mlir, options = deserialize_portable_artifact(code, context), Options.resolve()
-            with naming_source_lines(mlir), compiling():
+            with compiling():
                 loaded = self._read(mlir, [0], (), options)
                 loaded.compile(options)
         return loaded

@@ -22,7 +22,7 @@ from hlow.analysis.dynamic_shapes import is_size_op
 from hlow.decompositions import layouts
 from hlow.decompositions.custom_calls import decompose
 from hlow.errors import UnsupportedError
-from hlow.ir import AnyShape, Computation, DType, Node, Op, Shape, TupleShape, build, make
+from hlow.ir import AnyShape, Computation, DType, Node, Op, Origin, Shape, TupleShape, build, make
 from hlow.ir.host_calls import request_for
 from hlow.ir.rewrite import map_callees
 from hlow.ir.trees import flatten, unflatten
@@ -46,6 +46,7 @@ class _Normaliser:
     def __init__(self) -> None:
         self.effects: list[Node] = []  # of the computation being built
         self.barriers = 0  # so far
+        self.caller: Origin | None = None  # of the innermost call being inlined that has a source line
         self.callees: dict[int, tuple[Computation, Computation]] = {}
 
     def flat(self, old: Computation, *, as_tuple: bool) -> Computation:
@@ -75,10 +76,24 @@ class _Normaliser:
         for node in computation.nodes[len(arguments) :]:
             operands = tuple([values[x] for x in node.operands])
             if node.op in _PLAIN and isinstance(node.type, Shape):
-                values[node] = Node(node.op, operands, node.attrs, _row_major(node.type), node.origin)
+                values[node] = Node(node.op, operands, node.attrs, _row_major(node.type), self.origin(node))
             else:
                 values[node] = self.convert(node, operands)
         return values[computation.root]
+
+    def origin(self, node: Node) -> Origin | None:
+        """An instruction with no source line, as in a function of JAX's or a library's, takes its call's."""
+        if self.caller and node.origin and not node.origin.source_file:
+            return node.origin._replace(source_file=self.caller.source_file, source_line=self.caller.source_line)
+        return node.origin
+
+    def call(self, node: Node, operands: tuple[Tree, ...]) -> Tree:
+        outer = self.caller
+        if node.origin and node.origin.source_file:
+            self.caller = node.origin
+        result = self.inline(next(node.callees), operands)
+        self.caller = outer
+        return result
 
     def convert(self, node: Node, operands: tuple[Tree, ...]) -> Tree:
         match node.op:
@@ -94,7 +109,7 @@ class _Normaliser:
             case Op.AFTER_ALL:
                 return None
             case Op.CALL | Op.FUSION:
-                return self.inline(next(node.callees), operands)
+                return self.call(node, operands)
             case Op.BITCAST:
                 return layouts.bitcast(node, operands[0])
             case Op.SELECT | Op.CLAMP:
@@ -116,7 +131,7 @@ class _Normaliser:
         return self.emit(node, map_callees(new, self.callee))
 
     def emit(self, old: Node, new: Node) -> Tree:
-        new.origin = old.origin
+        new.origin = self.origin(old)
         if new.has_effects:
             self.effects.append(new)
         return unflatten(old.type, build.elements(new))

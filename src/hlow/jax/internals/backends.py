@@ -17,10 +17,12 @@ from jax._src import compiler, dtypes, source_info_util, xla_bridge
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.lax import linalg
-from jaxlib import xla_client
+from jaxlib import _profiler, xla_client
 
 from hlow.jax.internals import NAME, executables, wrap
+from hlow.jax.internals.lowering_notes import lower_with_notes
 from hlow.jax.platforms import Platform
+from hlow.jax.profiler import make_profiler_api
 from hlow.runtime.devices import choose_device
 
 # Primitives whose CPU rule works around XLA, or calls a library of its; hlow does better with the general rule.
@@ -97,6 +99,7 @@ def prepare_jax() -> None:
     executables.install(lambda client: client.platform in _platforms)
     wrap(xla_client, "batched_device_put", _device_put)
     wrap(_export, "default_export_platform", lambda original: "cpu" if original() == NAME else original())
+    _profiler.register_plugin_profiler(make_profiler_api())
     source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)))  # ops name the user's lines
 
 
@@ -115,8 +118,9 @@ def _lower_module(original: Any, *args: Any, **kwargs: Any) -> Any:
     if len(platforms) == 1 and (platforms[0] == NAME or platforms[0] in _platforms):
         parameters = kwargs["lowering_parameters"]
         rules = (*(parameters.override_lowering_rules or ()), *_own_rules())
-        parameters = dataclasses.replace(parameters, override_lowering_rules=rules)
-        kwargs.update(platforms=("cpu",), backend=None, lowering_parameters=parameters)
+        with_rules = dataclasses.replace(parameters, override_lowering_rules=rules)
+        kwargs.update(platforms=("cpu",), backend=None, lowering_parameters=with_rules)
+        return lower_with_notes(original, *args, jax_parameters=parameters, **kwargs)
     return original(*args, **kwargs)
 
 

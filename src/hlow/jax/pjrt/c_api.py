@@ -18,6 +18,7 @@ from hlow.jax.pjrt.storage import decref, incref
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, addresses_of, c_string, immortal
 from hlow.llvm.structs import Bytes, Field, Struct, Words
 from hlow.llvm.values import Value
+from hlow.system.capsules import new_capsule
 
 _MINOR_VERSION = 80  # from some later one on, jaxlib looks inside handles
 _SLOTS = 512  # jaxlib does not always check how many there are, so there are plenty
@@ -58,7 +59,6 @@ def make_api(platform: str, devices: Sequence[PjrtDevice], load: Callable[[bytes
     slots = dict(zip(functions, addresses))
     head = [(5 + _SLOTS) * WORD, 0, 3 * WORD, 0, _MINOR_VERSION << 32]
     table = immortal(Words(head + [slots.get(slot, unimplemented) for slot in range(_SLOTS)]))
-    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
     return immortal(new_capsule(table.address, c_string("pjrt_c_api"), None))
 
 

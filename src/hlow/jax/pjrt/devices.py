@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from hlow.ir import Shape
 from hlow.ir.dtypes import DType
 from hlow.ir.sharding import Partitioning, Sharding
+from hlow.jax.pjrt.protobuf import encoded
 from hlow.llvm.runtime_functions import c_string
 from hlow.llvm.structs import Field, Struct
 from hlow.runtime.devices import backend_of
@@ -42,16 +43,7 @@ def new_devices(names: Sequence[str]) -> list[PjrtDevice]:
 
 def device_assignment(devices: Sequence[PjrtDevice]) -> bytes:
     """A serialised DeviceAssignmentProto: one replica, with a partition on each device."""
-    partitions = b"".join(_field(3, _field(1, _varint(device.number))) for device in devices)
-    return b"\x08\x01\x10" + _varint(len(devices)) + partitions
-
-
-def _field(number: int, data: bytes) -> bytes:
-    return bytes([number << 3 | 2]) + _varint(len(data)) + data
-
-
-def _varint(n: int) -> bytes:
-    return bytes([n]) if n < 128 else bytes([n & 127 | 128]) + _varint(n >> 7)
+    return encoded({1: 1, 2: len(devices), 3: [{1: device.number} for device in devices]})
 
 
 def partitioned_signature(arguments: Sequence[Shape], results: Sequence[Shape], partitioning: Partitioning) -> bytes:

@@ -22,6 +22,7 @@ from hlow.jax.pjrt.buffers import ELEMENT_TYPES, set_contents
 from hlow.jax.pjrt.devices import PjrtDevice, device_assignment, partitioned_signature
 from hlow.jax.pjrt.execution import NOWHERE, Leaf, PjrtExecutable
 from hlow.jax.pjrt.storage import Storage, decref, from_python, incref, make_storage, object_at, own
+from hlow.jax.watching import Program
 from hlow.llvm.runtime_functions import WORD, address_in, c_string
 from hlow.llvm.structs import Words, words_at
 from hlow.options import Options
@@ -67,9 +68,10 @@ class LoadedExecutable:
             self._image = image._replace(program=replace(image.program, text=""))
             self._caller = build.compilation.normal_form if image.program.requests else lowered.module.entry
             native.fill(settings=program.settings.address, scratch_bytes=program.settings.scratch_bytes)
-            self._memory.append(program)
+            self._watchable = Program(lowered, self._devices, donated, options, program)
         else:
             self._runners = _runners(lowered.module, self._devices, donated, options)
+            self._watchable = Program(lowered, self._devices, donated, options, self._runners)
         donors = {outputs[output]: inputs[given] for output, given in donations.items()}
         native.arguments = self._leaves(lowered.arguments, lowered.donated, {})
         native.results = self._leaves(lowered.results, frozenset(), donors)

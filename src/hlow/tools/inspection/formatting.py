@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
 
 
@@ -33,6 +34,15 @@ def ranges(numbers: Sequence[int]) -> list[str]:
     present = set(numbers)
     ends = zip((n for n in numbers if n - 1 not in present), (n for n in numbers if n + 1 not in present))
     return [str(first) if first == last else f"{first}-{last}" for first, last in ends]
+
+
+def places(sources: Iterable[str]) -> str:
+    """Files and lines, as model.py:5-7,12 train.py:3."""
+    lines: dict[str, list[int]] = {}
+    for source in sources:
+        path, _, line = source.rpartition(":")
+        lines.setdefault(path, []).append(int(line))
+    return " ".join(f"{os.path.basename(path)}:{','.join(ranges(numbers))}" for path, numbers in lines.items())
 
 
 def amount(number: float, unit: str = "") -> str:

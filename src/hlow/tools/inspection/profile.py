@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlow.backends.cpu import pipeline
 from hlow.backends.cpu.runtime.entry import EntryPoint
-from hlow.backends.cpu.runtime.loader import LoadedProgram
-from hlow.buffers.thunks import Thunk
 from hlow.driver import Build
-from hlow.ir import Shape
-from hlow.ir.dtypes import S32, S64
-from hlow.ir.trees import Array
-from hlow.llvm.builder import Kernel
-from hlow.llvm.pointers import Pointer
-from hlow.llvm.processors import host_target
-from hlow.llvm.values import Value
+from hlow.ir.trees import Array, shape_of
 from hlow.tools.inspection import html_report
+from hlow.tools.inspection.clocks import ClockedProgram
 from hlow.tools.inspection.explain import Explanation, origin_of
 from hlow.tools.inspection.formatting import duration, few, printable, table
 from hlow.tools.inspection.roofline import measure_roofline, quickest, timed
-from hlow.tools.inspection.steps import leaves_of
-
-_MOST_EVENTS = 100_000  # in a trace; the totals count every one
 
 
 class Timing(NamedTuple):
@@ -92,78 +79,28 @@ class Profile:
 
 def profile(build: Build, arguments: Sequence[Array]) -> Profile:
     """A program with side effects is run just once."""
-    compilation, options, donated = build.compilation, build.options, build.donated
+    compilation, donated = build.compilation, build.donated
     has_effects = bool(compilation.normal_form.effects)
     arguments = compilation.dynamic.pad_arguments(arguments) if compilation.dynamic else arguments
-    target, clocks = host_target(options.cpu), _Clocks(len(arguments))
-    code = pipeline.generate(compilation, target, clocks.around)
-    loaded = LoadedProgram(code.program, target, options, build.host)
-    clocked = EntryPoint(loaded, [*code.plan.inputs, clocks.shape], code.plan.outputs, code.plan.donations).trusting()
+    clocked = ClockedProgram(build)
+    plan, record = clocked.code.plan, clocked.new_record()
+    record.words.fill(0)  # so that its pages are mapped before the call
+    run = EntryPoint(clocked.loaded, [*plan.inputs, shape_of(record.words)], plan.outputs, plan.donations).trusting()
+    all_totals = []
 
     def fresh() -> list[Array]:
         return [x.copy() if i in donated else x for i, x in enumerate(arguments)]
 
-    record = np.full(clocks.shape.dims, 0, np.int64)  # with its pages already mapped
-    events, totals = record[1 : 1 + 3 * _MOST_EVENTS].reshape(-1, 3), record[1 + 3 * _MOST_EVENTS :].reshape(-1, 2)
-    all_totals = []
-
     def clocked_call() -> float:
-        record[0] = totals[:] = 0
-        seconds = timed(clocked, *fresh(), record)
-        all_totals.append(totals.copy())
+        record.clear()
+        seconds = timed(run, *fresh(), record.words)
+        all_totals.append(record.totals.copy())
         return seconds
 
     seconds = clocked_call()
     if not has_effects:
         quickest(clocked_call)
-        plain = replace(build).cpu_image().loaded(options, build.host, donated).run
+        plain = replace(build).cpu_image().loaded(build.options, build.host, donated).run
         seconds = quickest(lambda: timed(plain, *fresh()))
-    assert list(clocks.numbers) == leaves_of(code.plan)
     # Each step has its own best time, since a busy machine spoils some step of every call.
-    explanation = Explanation(compilation.module.name, code, options)
-    return Profile(explanation, seconds, np.min(all_totals, 0), events[: record[0]])
-
-
-class _Clocks:
-    """They write to one more input: a count of events, each event's step, start and end, and each step's totals."""
-
-    def __init__(self, input_number: int) -> None:
-        self.input_number = input_number
-        self.numbers: dict[Thunk, int] = {}
-
-    @property
-    def shape(self) -> Shape:
-        return Shape(S64, [1 + 3 * _MOST_EVENTS + 2 * len(self.numbers)])
-
-    @contextmanager
-    def around(self, thunk: Thunk, inputs: Pointer) -> Iterator[None]:
-        k, number = inputs.k, self.numbers.setdefault(thunk, len(self.numbers))
-        moments = Pointer.stack(k, 32, 8)  # two timespecs
-        _read_clock(k, moments)
-        _read_clock(k, moments.at(16))
-        yield
-        arguments = inputs.load_pointer(self.input_number), k.constant(number, S64), moments
-        k.do(k.call_text("void", k.unit.outline("record", _record), *arguments))
-
-
-def _record(k: Kernel) -> None:
-    """The clock was read twice before the step, which tells how much of the time is the clock's own."""
-    record, number, moments = Pointer.parameter(k), k.parameter(S64), Pointer.parameter(k)
-    now = Pointer.stack(k, 16, 8)
-    _read_clock(k, now)
-    before, start, end = map(_nanoseconds, (moments, moments.at(16), now))
-    totals, count = record.at(number * 2 + (1 + 3 * _MOST_EVENTS), S64), record.load(S64)
-    totals.store(totals.load(S64) + 1)
-    totals.at(8).store(totals.at(8).load(S64) + (end - start) - k.min(start - before, end - start))
-    with k.when(count < _MOST_EVENTS):
-        record.store(count + 1)
-        for i, value in enumerate((number, start, end), 1):
-            record.at(count * 3 + i, S64).store(value)
-
-
-def _read_clock(k: Kernel, timespec: Pointer) -> None:
-    k.here(S32, 1, k.call_text("i32", "@clock_gettime", k.constant(time.CLOCK_MONOTONIC, S32), timespec))
-
-
-def _nanoseconds(timespec: Pointer) -> Value:
-    return timespec.load(S64) * 1_000_000_000 + timespec.at(8).load(S64)
+    return Profile(clocked.explanation, seconds, np.min(all_totals, 0), record.events)

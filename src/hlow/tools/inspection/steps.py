@@ -46,6 +46,7 @@ class PlanStep:
     bytes: int
     flops: int = 0
     ops: list[str] = field(default_factory=list)
+    primitives: list[str] = field(default_factory=list)  # of JAX's that the ops came from, if the program says
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)  # of the program's text
@@ -95,9 +96,10 @@ def instructions_of(thunk: Leaf) -> list[Node]:
 
 
 def _add_instructions(step: PlanStep, thunk: Launch | Call) -> None:
-    nodes = instructions_of(thunk)
+    nodes = sorted(instructions_of(thunk), key=_weight, reverse=True)
     origins = [x.origin for x in nodes if x.origin]
-    step.ops = list(dict.fromkeys(map(cost_analysis.name_of, sorted(nodes, key=_weight, reverse=True))))
+    step.ops = list(dict.fromkeys(map(cost_analysis.name_of, nodes)))
+    step.primitives = list(dict.fromkeys(x.op_name.rpartition("/")[2].rstrip(":") for x in origins if x.op_name))
     step.inputs, step.outputs = [str(x.type) for x in thunk.node.operands], list(map(str, thunk.node.type.leaves()))
     step.flops = cost_analysis.flops_of(thunk.node.attrs["calls"]) if isinstance(thunk, Launch) else 0
     step.lines = sorted({line_of(x.span) for x in origins if x.span})

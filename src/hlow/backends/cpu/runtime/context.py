@@ -22,6 +22,7 @@ class ProgramSettings(Struct):
     threads = Field()
     flushes = Field()  # whether subnormals count as zero
     server = Field()  # the Python function that does its host calls
+    interceptor = Field()  # the Python function that runs in its place, while a tool watches it
     random_state = Bytes(16, align=16)
 
 

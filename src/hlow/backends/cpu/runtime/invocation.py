@@ -57,10 +57,10 @@ def invoke(k: RuntimeFunction, address: Value, inputs: Value, outputs: Value) ->
 
 
 def call_host(k: RuntimeFunction, context: Value, request: Value, addresses: Value) -> Value:
-    return _status_of_python(k, settings_of(k, context).server, request, addresses)
+    return status_of_python(k, settings_of(k, context).server, request, addresses)
 
 
-def _status_of_python(k: RuntimeFunction, function: Word, *numbers: Word) -> Value:
+def status_of_python(k: RuntimeFunction, function: Word, *numbers: Word) -> Value:
     with _flushing(k, 0), holding_gil(k):
         result = call_python(k, function, *numbers)
         k.call("Py_DecRef", result)
@@ -70,7 +70,7 @@ def _status_of_python(k: RuntimeFunction, function: Word, *numbers: Word) -> Val
 def poll(k: RuntimeFunction, context: Value) -> Value:
     """Run Python's signal handlers, and set the alarm again. So it ticks only while some loop is running."""
     with k.when(~_is_main_thread(k)):
-        k.return_(_status_of_python(k, id(immortal(cancellation.check))))
+        k.return_(status_of_python(k, id(immortal(cancellation.check))))
     alarm = ALARM.seen_by(k)
     alarm.is_due = 0
     with k.when(~start_thread(k, _ring_later, 0)):
