@@ -272,7 +272,7 @@ def test_lower_uses_no_other_platforms_library():
 def test_a_program_that_comes_straight_from_jaxlib_is_compiled():
     x = hlow.jit(jnp.negative)(X)
     code = jax.export.export(jax.jit(jnp.square))(X).mlir_module_serialized
-    loaded = backends._platforms[x.device.platform]._load_bytecode(code)
+    loaded = backends._platforms[x.device.client]._load_bytecode(code)
     assert hlow.compile(loaded.lowered.module)(X)[0].tolist() == (X * X).tolist() and loaded.native.settings
 
 

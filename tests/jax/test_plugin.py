@@ -60,13 +60,78 @@ def test_a_rule_registered_for_hlow_comes_first():
     assert run_script(script).split() == ["1", "-1"]
 
 
-@pytest.mark.parametrize(("default", "other"), [("hlow", "cpu"), ("cpu", "hlow")])
-def test_the_other_platform_starts_on_the_first_request_with_no_setting_changed(default, other):
-    script = f"""
-        import jax
-        print(jax.devices({other!r})[0].platform, jax.default_backend(), jax.config.jax_platforms)
-    """
-    assert run_script(script, JAX_PLATFORMS=default).split() == [other, default, default]
+WHO = """
+import os, jax, jax.extend.backend, jax.numpy as jnp, numpy as np
+
+def who(x):
+    return "hlow" if np.asarray(x * 0.25).tobytes().strip(b"\\0") else "xla"  # which flushes subnormals
+
+def tiny(platform=None):
+    return jax.device_put(np.float32(2e-38), platform and jax.devices(platform)[0])
+"""
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"JAX_PLATFORMS": "hlow"}, "cpu hlow hlow True"),
+        ({"JAX_PLATFORM_NAME": "hlow"}, "cpu hlow hlow True"),
+        ({"JAX_PLATFORMS": "hlow", "HLOW_DEVICE": "cuda-sim"}, "cpu hlow hlow True"),
+        ({"JAX_PLATFORMS": "hlow,cpu"}, "hlow hlow xla False"),
+        ({"JAX_PLATFORMS": "cpu,hlow"}, "cpu xla xla False"),
+        ({"JAX_PLATFORMS": "cpu"}, "cpu xla xla False"),
+    ],
+)
+def test_hlow_is_the_cpu_platform_unless_that_is_listed_too(variables, expected):
+    script = """
+print(jax.default_backend(), who(tiny()), who(tiny("cpu")), jax.devices("hlow") == jax.devices("cpu"))
+assert who(tiny("hlow")) == "hlow" and "hlow" in jax.devices("hlow")[0].device_kind
+assert jax.config.jax_platforms == os.environ.get("JAX_PLATFORMS")
+twice = jax.jit(lambda x: jax.pure_callback(lambda x: x + x, x, x))
+assert twice(tiny("hlow")).item() > 3e-38
+"""
+    assert run_script(WHO + script, **variables).strip() == expected
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "import jax; jax.config.update('jax_platforms', 'cpu')",
+        "import jax; jax.config.update('jax_platforms', None)",
+        "import jax; jax.config.update('jax_platform_name', 'cpu')",
+        "import os; os.environ['JAX_PLATFORMS'] = 'cpu'",
+    ],
+)
+def test_a_script_that_chooses_the_cpu_stays_on_hlow(choice):
+    script = """
+print(who(tiny()))
+jax.extend.backend.clear_backends()
+print(who(tiny()), jax.devices("hlow") == jax.devices())
+"""
+    assert run_script(choice + WHO + script, JAX_PLATFORMS="hlow").split() == ["hlow", "hlow", "True"]
+
+
+def test_settings_are_heeded_again_after_the_back_ends_are_cleared():
+    script = """
+print(who(tiny()), who(tiny("hlow")))
+jax.extend.backend.clear_backends()
+jax.config.update("jax_platforms", "hlow")
+jax.config.update("jax_num_cpu_devices", 3)
+print(who(tiny()), jax.default_backend(), jax.device_count())
+"""
+    assert run_script(WHO + script).splitlines() == ["xla hlow", "hlow cpu 3"]
+
+
+def test_xla_stays_within_reach_and_its_devices_have_the_same_names():
+    script = """
+from hlow.jax.internals.backends import xla_cpu_client
+
+theirs = xla_cpu_client().devices()
+print(who(jax.device_put(tiny(), theirs[1])), who(tiny()), len(theirs), str(theirs[1]) == str(jax.devices()[1]))
+print(jax.device_count())
+"""
+    flags = "--xla_force_host_platform_device_count=2 --xla_force_host_platform_device_count=3"
+    assert run_script(WHO + script, JAX_PLATFORMS="hlow", XLA_FLAGS=flags).splitlines() == ["xla hlow 3 True", "3"]
 
 
 def test_only_waiting_for_a_result_waits_for_a_device_that_queues():
@@ -107,7 +172,7 @@ def test_an_unmodified_program_runs_is_interrupted_and_exits():
             print("stopped", endless(-2))
     """
     lines = run_script(script, JAX_PLATFORMS="hlow", JAX_ENABLE_X64="1").splitlines()
-    assert lines == ["hlow float64 [ 0.  3. 12.]", "[1. 2. 3.]", "[-1. -2. -3.]", "[0. 1. 4.]", "stopped 0"]
+    assert lines == ["cpu float64 [ 0.  3. 12.]", "[1. 2. 3.]", "[-1. -2. -3.]", "[0. 1. 4.]", "stopped 0"]
 
 
 def test_a_hundred_processes_in_a_row_exit_cleanly():
@@ -123,7 +188,7 @@ def test_a_hundred_processes_in_a_row_exit_cleanly():
                 step = jax.jit(lambda x: x + 1)
                 kept = step(np.zeros(3, np.float32))
                 view = np.asarray(step(kept))
-                sys.exit(int(view[0] != 2 or kept.device.platform != "hlow"))
+                sys.exit(int(view[0] != 2 or kept.device.device_kind != "hlow cpu"))
             print(os.wait()[1], flush=True)
     """
     assert run_script(script, JAX_PLATFORMS="hlow").split() == ["0"] * 100

@@ -43,5 +43,5 @@ def jit(function: Callable[..., Any] | None = None, /, *, device: Any = None, **
     if function is None:
         return functools.partial(jit, device=device, **arguments)
     if isinstance(device, jax.Device):  # as for `jax.jit`, it is where the results go
-        arguments["device"], device = device, backends.device_of(device.platform)
+        arguments["device"], device = device, backends.device_of(device)
     return calls.jit(function, choose_device(device), arguments)

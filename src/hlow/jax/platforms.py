@@ -1,4 +1,4 @@
-"""hlow's devices as JAX's platforms: `hlow` for the one that `HLOW_DEVICE` names, and `hlow_<device>` for others."""
+"""One of hlow's kinds of device as a platform of JAX's."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Platform:
         else:
             names = [device]
         self.device = device
-        self._devices = new_devices(names)
+        self._devices = new_devices(name, names)
         self._ready: dict[int, LoadedExecutable] = {}
         self._numbers = itertools.count()
         self.api = make_api(name, self._devices, self._load_bytecode)

@@ -18,15 +18,15 @@ def seconds_on_xla(module: Module, arguments: Sequence[Array]) -> float:
     except ImportError as error:
         raise UnsupportedError('a race against XLA needs JAX: pip install ".[jax]" in hlow\'s folder') from error
     check_support()
-    from jax.extend.backend import get_backend, get_compile_options
+    from jax.extend.backend import get_compile_options
 
-    from hlow.jax.internals.backends import mlir_of_hlo
+    from hlow.jax.internals.backends import mlir_of_hlo, xla_cpu_client
 
     if module.entry.effects:
         raise UnsupportedError("a program with side effects cannot be raced, since that takes many calls")
     try:
         # Without its aliases, since XLA would use up the arguments.
-        text, backend = mlir_of_hlo(str(Module(module.name, module.entry))), get_backend("cpu")
+        text, backend = mlir_of_hlo(str(Module(module.name, module.entry))), xla_cpu_client()
         with jax.enable_x64():
             executable = backend.compile_and_load(text, backend.devices()[:1], get_compile_options(1, 1))
             placed = [jax.device_put(x, backend.devices()[0]) for x in arguments]

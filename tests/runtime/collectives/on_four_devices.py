@@ -32,7 +32,7 @@ def collectives(x, w):
 
 
 def test_arrays_live_on_each_device():
-    assert [(device.platform, device.id) for device in DEVICES] == [("hlow", i) for i in range(4)]
+    assert [(device.platform, device.id) for device in DEVICES] == [("cpu", i) for i in range(4)]
     y = jax.device_put(X, DEVICES[2]) + 1
     moved = jax.device_put(y, DEVICES[3])
     assert (y.devices(), moved.devices()) == ({DEVICES[2]}, {DEVICES[3]})

@@ -6,10 +6,12 @@ Each JAX process runs it, whatever its release, so it relies on next to nothing 
 from __future__ import annotations
 
 import functools
+import os
 import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from hlow.errors import UnsupportedError
@@ -17,22 +19,30 @@ from hlow.system import installation
 
 NAME = "hlow"
 OLDEST, NEWEST = (0, 10), (0, 12)
+_requests: set[frozenset[str]] = set()  # each list of platforms that this process has been given with hlow in it
 
 
 def initialize() -> None:
     """What JAX calls as it starts. Unless hlow is asked for, all that this does is to note its name."""
-    from jax import config
     from jax._src import xla_bridge
 
     # A release that lacks any of these is one that hlow refuses, by whichever of them it has.
     with suppress(AttributeError):
         # The first call for a back end is already under way, and this is the next function that it looks up.
         wrap(xla_bridge, "canonicalize_platform", _start_on_request)
+    with suppress(AttributeError):
+        wrap(xla_bridge, "_init_backend", _init_backend)
     with suppress(AttributeError, TypeError):
-        settings: Any = config
-        if NAME in (settings.jax_platforms or "").split(",") or settings.read("jax_platform_name") == NAME:
-            xla_bridge.register_backend_factory(NAME, _start_default, priority=-1, fail_quietly=False)
+        _note_requests()
+        if _requests:
+            priority = 1000 if stands_in_for("cpu") else -1
+            xla_bridge.register_backend_factory(NAME, _start, priority=priority, fail_quietly=False)
         xla_bridge._nonexperimental_plugins.add(NAME)  # so that lowering rules can be registered for it
+
+
+def stands_in_for(platform: str) -> bool:
+    """Whether hlow takes the place of XLA's `cpu` or `cuda`: it does for good once it is asked for without that one."""
+    return platform in ("cpu", "cuda") and any(platform not in request for request in _requests)
 
 
 def check_support() -> None:
@@ -52,11 +62,30 @@ def wrap(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
         setattr(module, name, functools.partial(wrapper, original))
 
 
-def _start_default() -> Any:
+def _note_requests() -> None:
+    from jax import config
+
+    settings: Any = config
+    lists = [settings.jax_platforms, settings.read("jax_platform_name"), os.environ.get("JAX_PLATFORMS")]
+    with suppress(OSError):  # many scripts set the variable to `cpu` themselves; this is what they were started with
+        lists += re.findall(r"(?:^|\0)JAX_PLATFORMS=([^\0]*)", os.fsdecode(Path("/proc/self/environ").read_bytes()))
+    _requests.update(names for each in lists if NAME in (names := frozenset((each or "").split(","))))
+
+
+def _init_backend(original: Any, platform: str) -> Any:
+    from jax._src import xla_bridge
+
+    if not xla_bridge._backends:  # JAX heeds its settings only as it starts, or after `clear_backends`
+        with suppress(AttributeError):
+            _note_requests()
+    return _start(platform) if platform == NAME or stands_in_for(platform) else original(platform)
+
+
+def _start(platform: str = NAME) -> Any:
     check_support()
     from hlow.jax.internals import backends
 
-    return backends.start()
+    return backends.client_for(backends.device_behind(platform))
 
 
 def _start_on_request(original: Any, platform: str) -> Any:

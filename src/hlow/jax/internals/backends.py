@@ -9,17 +9,19 @@ import re
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import compiler, dtypes, source_info_util, xla_bridge
+from jax._src import compiler, distributed, dtypes, source_info_util, xla_bridge
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.lax import linalg
 from jaxlib import _profiler, xla_client
 
-from hlow.jax.internals import NAME, executables, wrap
+from hlow.errors import UnsupportedError
+from hlow.jax.internals import NAME, executables, stands_in_for, wrap
 from hlow.jax.internals.lowering_notes import lower_with_notes
 from hlow.jax.platforms import Platform
 from hlow.jax.profiler import make_profiler_api
@@ -32,36 +34,53 @@ _GENERAL_RULES = frozenset(
 )
 # Its CUDA rule is one custom call, which hlow makes a few selects; the general rule is a loop of scatters.
 _PIVOTS = linalg.lu_pivots_to_permutation_p
-_platforms: dict[str, Platform] = {}
+_platforms: weakref.WeakKeyDictionary[Any, Platform] = weakref.WeakKeyDictionary()  # by client
 _lock = threading.RLock()
 
 
 def jax_device(device: str | None) -> Any:
     """The JAX device for one of hlow's. Its platform is started if need be, whatever `JAX_PLATFORMS` says."""
-    device = choose_device(device)
-    default = _platforms[NAME].device if NAME in _platforms else choose_device()
-    name = NAME if device == default else re.sub(r"\W", "_", f"{NAME}_{device}")
-    backends = xla_bridge.backends()
+    xla_bridge.backends()
+    return client_for(choose_device(device)).devices()[0]
+
+
+def device_of(device: Any) -> str | None:
+    """The name of the device that a JAX device's platform was started for, if that is one of hlow's."""
+    platform = _platforms.get(device.client)
+    return platform and platform.device
+
+
+def device_behind(platform: str) -> str:
+    """Which of hlow's devices `hlow`, `cpu` or `cuda` means."""
+    started = xla_bridge._backends.get(NAME)
+    default = _platforms[started].device if started else choose_device()
+    return default if platform in (NAME, _xla_name_of(default)) else choose_device(platform)
+
+
+def client_for(device: str) -> Any:
+    """JAX's client for a device, which is listed among JAX's back ends under each of its names."""
     with _lock:
-        if name not in backends:
-            backends[name] = start(name, device)
-    return backends[name].devices()[0]
+        names = [NAME if device == device_behind(NAME) else re.sub(r"\W", "_", f"{NAME}_{device}")]
+        if stands_in_for(theirs := _xla_name_of(device)) and device == device_behind(theirs):
+            names = [theirs, NAME] if names == [NAME] else [theirs]
+        if names[0] not in xla_bridge._backends:
+            xla_bridge._backends.update(dict.fromkeys(names, _new_client(names[0], device)))
+        return xla_bridge._backends[names[0]]
 
 
-def device_of(platform: str) -> str | None:
-    """The device behind a JAX platform, if it is one of hlow's."""
-    return _platforms[platform].device if platform in _platforms else None
+def xla_cpu_client() -> Any:
+    """XLA's own CPU client, even where hlow has taken its place. JAX computes there on arrays put on its devices."""
+    xla_bridge.backends()
+    return _unlisted_xla_client() if stands_in_for("cpu") else xla_bridge.get_backend("cpu")
 
 
 def start_if_missing(platform: str) -> None:
     """Start hlow when it is first asked for; and beside it JAX's `cpu`, where callbacks get their arguments."""
-    if platform == NAME and NAME not in xla_bridge.backends():
-        jax_device(None)
-    elif platform == "cpu" and _platforms:
+    if platform == NAME or (platform == "cpu" and _platforms):
         backends = xla_bridge.backends()
         with _lock:
-            if "cpu" not in backends:
-                backends["cpu"] = xla_bridge._init_backend("cpu")
+            if platform not in backends:
+                backends[platform] = xla_bridge._init_backend(platform)
 
 
 def mlir_of_hlo(text: str) -> Any:
@@ -82,13 +101,38 @@ def lower(traced: Any) -> tuple[Any, Sequence[Any]]:
     return lowered.compiler_ir(), lowered._lowering.compile_args["host_callbacks"]
 
 
-def start(name: str = NAME, device: str | None = None) -> Any:
+_unlisted_xla_client = functools.cache(xla_bridge.make_cpu_client)
+
+
+def _xla_name_of(device: str) -> str:
+    """The platform that libraries should take it for. The simulator's memory, for one, is the host's."""
+    return "cuda" if device.startswith("cuda:") else "cpu"
+
+
+def _new_client(name: str, device: str) -> Any:
+    if stands_in_for(name) and distributed.global_state.num_processes > 1:
+        raise UnsupportedError("hlow does not run under jax.distributed; for several processes, use mpiexec")
     prepare_jax()
-    if name not in _platforms:
-        _platforms[name] = Platform(name, choose_device(device), max(xla_bridge.num_cpu_devices.value, 1))
+    plugin, platform = _load_plugin(name, device, _host_device_count())
+    client = xla_bridge.make_pjrt_c_api_client(plugin)
+    _platforms[client] = platform
+    return client
+
+
+@functools.cache
+def _load_plugin(name: str, device: str, count: int) -> tuple[str, Platform]:
+    """jaxlib never unloads one, and knows each by a name that need not be its platform's."""
+    plugin, platform = f"{NAME}/{name}/{device}/{count}", Platform(name, device, count)
+    if name.startswith(NAME):
         xla_bridge._nonexperimental_plugins.add(name)
-        xla_client.load_pjrt_plugin_with_c_api(name, _platforms[name].api)
-    return xla_bridge.make_pjrt_c_api_client(name)
+    xla_client.load_pjrt_plugin_with_c_api(plugin, platform.api)
+    return plugin, platform
+
+
+def _host_device_count() -> int:
+    flags = re.findall(r"--xla_force_host_platform_device_count=[\"']?(\d+)", os.environ.get("XLA_FLAGS", ""))
+    count: int = xla_bridge.num_cpu_devices.value
+    return max(int(flags[-1]) if flags and count < 0 else count, 1)
 
 
 @functools.cache
@@ -96,27 +140,31 @@ def prepare_jax() -> None:
     xla_bridge._nonexperimental_plugins.add(NAME)
     wrap(mlir, "lower_jaxpr_to_module", _lower_module)
     wrap(compiler, "backend_compile_and_load", _compile_and_load)
-    executables.install(lambda client: client.platform in _platforms)
+    executables.install(lambda client: client in _platforms)
     wrap(xla_client, "batched_device_put", _device_put)
-    wrap(_export, "default_export_platform", lambda original: "cpu" if original() == NAME else original())
+    wrap(_export, "default_export_platform", _export_platform)
     _profiler.register_plugin_profiler(make_profiler_api())
     source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)))  # ops name the user's lines
+
+
+def _export_platform(original: Any) -> Any:
+    return "cpu" if xla_bridge.get_backend() in _platforms else original()
 
 
 def _device_put(original: Any, aval: Any, sharding: Any, shards: Any, devices: Any, *args: Any, **kwargs: Any) -> Any:
     """Keep a 64-bit array whole on its way to or from hlow. Between clients jaxlib would cut it, when x64 is off."""
     if dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True) != aval.dtype:
         sources = [device for shard in shards if isinstance(shard, jax.Array) for device in shard.devices()]
-        if any(device_of(device.platform) for device in (*sources, *devices)):
+        if any(device_of(device) for device in (*sources, *devices)):
             kwargs["enable_x64"] = True
     return original(aval, sharding, shards, devices, *args, **kwargs)
 
 
 def _lower_module(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Lower for hlow as for the CPU, for which JAX and its users' libraries have a rule for everything."""
-    platforms = tuple(kwargs["platforms"])
-    if len(platforms) == 1 and (platforms[0] == NAME or platforms[0] in _platforms):
-        parameters = kwargs["lowering_parameters"]
+    platforms, backend, parameters = tuple(kwargs["platforms"]), kwargs["backend"], kwargs["lowering_parameters"]
+    is_to_run_here = backend in _platforms and platforms == (backend._raw_platform,) and not parameters.for_export
+    if is_to_run_here or (len(platforms) == 1 and platforms[0].startswith(NAME)):
         rules = (*(parameters.override_lowering_rules or ()), *_own_rules())
         with_rules = dataclasses.replace(parameters, override_lowering_rules=rules)
         kwargs.update(platforms=("cpu",), backend=None, lowering_parameters=with_rules)
@@ -144,7 +192,7 @@ def _lower_pallas(rule: Any, *args: Any, interpret: Any, **params: Any) -> Any:
 def _compile_and_load(
     original: Any, backend: Any, module: Any, executable_devices: Any, options: Any, host_callbacks: Any, **saved: bytes
 ) -> Any:
-    platform = _platforms.get(backend.platform)
+    platform = _platforms.get(backend)
     if platform is None:
         return original(backend, module, executable_devices, options, host_callbacks)
     chosen = dict(options.env_option_overrides)

@@ -105,7 +105,7 @@ def _lower(original: Any, jaxpr: Any, api: str, name: str, ins: Any, outs: Any, 
         # What is computed from hlow's arrays runs on hlow, also where they meet another back end's, as in a gradient.
         refs = [x.sharding for x in jaxpr.consts if isinstance(x, core.Ref)]
         places = set(filter(None, map(devices_of, (*ins, *refs))))
-        ours = [devices for devices in places if device_of(devices[0].platform)]
+        ours = [devices for devices in places if device_of(devices[0])]
         if len(ours) != 1 or len(places) == 1:
             raise
     return _lower_on(ours[0][0], lower, jaxpr, ins, outs, mesh)
@@ -188,8 +188,7 @@ def _compile_and_deliver(compile: Any, outs: Sequence[Any], home: Devices, *args
 def _crosses(array: Any, sharding: Any) -> bool:
     """Whether to put it there is to move it between one of hlow's platforms and another."""
     devices = devices_of(getattr(array, "sharding", None)) + devices_of(sharding)
-    platforms = {device.platform for device in devices}
-    return len(platforms) > 1 and any(map(device_of, platforms))
+    return len({device.client for device in devices}) > 1 and any(map(device_of, devices))
 
 
 def _check_arguments(original: Any, arrays: Sequence[Any], shardings: Sequence[Any], *rest: Any) -> None:
@@ -206,5 +205,5 @@ def _move_refs(original: Any, refs: Sequence[Any], shardings: Sequence[Any], *re
 def move_ref(ref: Any, sharding: Any) -> None:
     """A `Ref` is updated in place, so it goes to the device that updates it, and stays."""
     source, target = devices_of(ref.sharding), devices_of(sharding)
-    if source != target and any(device_of(device.platform) for device in (*source, *target)):
+    if source != target and any(map(device_of, (*source, *target))):
         ref._refs._buf = jax.device_put(ref._refs._buf, sharding)

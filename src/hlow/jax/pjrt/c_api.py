@@ -65,10 +65,13 @@ def make_api(platform: str, devices: Sequence[PjrtDevice], load: Callable[[bytes
 def _client_functions(platform: str, devices: Sequence[PjrtDevice]) -> dict[int, Function]:
     handles = immortal(Words(device.address for device in devices)).address
 
-    def look_up(k: RuntimeFunction, arguments: Value) -> None:
-        call = LookupArgs(arguments)
-        k.return_if((call.number < 0) | (call.number >= len(devices)), _NO_SUCH_DEVICE)
-        call.device = k.load(handles + call.number * WORD)
+    def look_up(first: int) -> Function:
+        def function(k: RuntimeFunction, arguments: Value) -> None:
+            call = LookupArgs(arguments)
+            k.return_if((call.number < first) | (call.number >= first + len(devices)), _NO_SUCH_DEVICE)
+            call.device = k.load(handles + (call.number - first) * WORD)
+
+        return function
 
     return {
         10: _constant(handles, skipping=6),  # Client_Create
@@ -76,7 +79,8 @@ def _client_functions(platform: str, devices: Sequence[PjrtDevice]) -> dict[int,
         14: _constant_string(f"hlow {__version__}"),  # Client_PlatformVersion
         # Client_{Devices,AddressableDevices,AddressableMemories}
         **dict.fromkeys((15, 16, 19), _constant(handles, len(devices))),
-        **dict.fromkeys((17, 18), look_up),  # Client_Lookup{,Addressable}Device
+        17: look_up(0),  # Client_LookupDevice
+        18: look_up(devices[0].hardware_id),  # Client_LookupAddressableDevice
         26: _constant_string(f"hlow {devices[0].name}"),  # DeviceDescription_Kind
     }
 
@@ -182,13 +186,14 @@ _COMMON_FUNCTIONS: dict[int, Function] = {
     11: _nothing,  # Client_Destroy
     13: _constant(0),  # Client_ProcessIndex
     22: buffers.from_host,  # Client_BufferFromHostBuffer
-    **dict.fromkeys((23, 31, 35), _getter(PjrtDevice, "number")),  # {DeviceDescription_,Device_LocalHardware,Memory_}Id
+    **dict.fromkeys((23, 35), _getter(PjrtDevice, "number")),  # {DeviceDescription,Memory}_Id
     24: _constant(0),  # DeviceDescription_ProcessIndex
     25: _constant(0, 0),  # DeviceDescription_Attributes
-    # {DeviceDescription,Memory}_{DebugString,ToString}
-    **dict.fromkeys((27, 28, 37, 38), _getter(PjrtDevice, "text", "text_length")),
+    **dict.fromkeys((27, 37), _getter(PjrtDevice, "label", "label_length")),  # {DeviceDescription,Memory}_DebugString
+    **dict.fromkeys((28, 38), _getter(PjrtDevice, "text", "text_length")),  # {DeviceDescription,Memory}_ToString
     **dict.fromkeys((29, 33), _getter(PjrtDevice, "itself")),  # Device_{GetDescription,DefaultMemory}
     30: _constant(True),  # Device_IsAddressable
+    31: _getter(PjrtDevice, "hardware_id"),  # Device_LocalHardwareId
     # Device_AddressableMemories, Memory_AddressableByDevices
     **dict.fromkeys((32, 39), _getter(PjrtDevice, "list_of_itself", "one")),
     36: _constant_string(MEMORY_KIND),  # Memory_Kind

@@ -21,7 +21,10 @@ class PjrtDevice(Struct):
     list_of_itself = Field()
     one = Field()
     number = Field()
-    text = Field()
+    hardware_id = Field()
+    label = Field()  # its `str`
+    label_length = Field()
+    text = Field()  # its `repr`
     text_length = Field()
     wait = Field()  # see `Backend.waiter`; or 0
     wait_argument = Field()
@@ -29,11 +32,15 @@ class PjrtDevice(Struct):
     name: str  # hlow's
 
 
-def new_devices(names: Sequence[str]) -> list[PjrtDevice]:
+def new_devices(platform: str, names: Sequence[str]) -> list[PjrtDevice]:
     devices = []
     for number, name in enumerate(names):
         text = f"HlowDevice({name})" if len(names) == 1 else f"HlowDevice({name}, id={number})"
         device = PjrtDevice.forever(one=1, number=number, text=c_string(text), text_length=len(text))
+        hardware_id = int(name.partition(":")[2] or number)
+        # Checkpoints name a device by its `str`, so one that stands in for XLA's has the same.
+        label = text if platform.startswith("hlow") else f"{platform}:{hardware_id}"
+        device.fill(hardware_id=hardware_id, label=c_string(label), label_length=len(label))
         device.fill(itself=device.address, list_of_itself=device.field_address("itself"))
         device.wait, device.wait_argument = backend_of(name).waiter(name) or (0, 0)
         device.name = name
