@@ -39,7 +39,8 @@ class Lowered:
         self, mlir: Any, callbacks: Sequence[Callback] = (), *, with_locations: bool = False, partitions: int = 1
     ) -> None:
         self.read_at = time.perf_counter()
-        self.mlir, self._partitions = mlir, partitions
+        # JAX caches an executable for as long as its module lasts, so only a copy of that may be held.
+        self.mlir, self._partitions = mlir.operation.clone(False), partitions
         self.callbacks = callbacks = list(callbacks)
         self.callback_target = target = f"jax_callbacks_{next(_numbers)}"
         self.module = self.parse(with_locations=with_locations)

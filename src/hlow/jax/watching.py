@@ -62,7 +62,7 @@ class Watcher:
 
 
 WATCHERS: list[Watcher] = []
-LOWERINGS: weakref.WeakKeyDictionary[Any, Lowering] = weakref.WeakKeyDictionary()  # by MLIR module, until it compiles
+LOWERINGS: weakref.WeakKeyDictionary[Any, Lowering] = weakref.WeakKeyDictionary()  # by each module's own MLIR context
 _programs: dict[int, weakref.ref[Program]] = {}  # unlike a WeakSet, it can be copied while another thread adds to it
 
 
@@ -98,7 +98,7 @@ class Program:
         self.name = lowered.module.name
         self.build = Build(Input.of(lowered.module), options, Host(devices[0]), donated)
         self.compile_seconds = time.perf_counter() - lowered.read_at
-        self.lowering = LOWERINGS.pop(lowered.mlir, Lowering())
+        self.lowering = LOWERINGS.pop(lowered.mlir.context, Lowering())
         self._runners = dict(code) if isinstance(code, dict) else {}
         self._interception: interception.Interception | None = None
         self._compiling = threading.Lock()

@@ -204,5 +204,5 @@ def _compile_and_load(
         lambda stub: original(backend, stub, executable_devices, options, ()),
         **saved,
     )
-    executables.remember(executable, loaded, module, chosen, has_callbacks=bool(host_callbacks))
+    executables.remember(executable, loaded, chosen)
     return executable

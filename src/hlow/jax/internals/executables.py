@@ -31,19 +31,14 @@ class _Origin:
     """What one of jaxlib's executables was made from."""
 
     loaded: LoadedExecutable
-    module: Any  # of MLIR
     chosen: dict[str, Any]  # its compiler options
-    has_callbacks: bool
 
 
 _origins: weakref.WeakValueDictionary[int, _Origin] = weakref.WeakValueDictionary()  # by the executable's `id`
 
 
-def remember(
-    executable: Any, loaded: LoadedExecutable, module: Any, chosen: dict[str, Any], *, has_callbacks: bool
-) -> None:
-    # JAX caches the executable for as long as the module lasts, so only a copy of that may be held.
-    origin = _origins[id(executable)] = _Origin(loaded, module.operation.clone(False), chosen, has_callbacks)
+def remember(executable: Any, loaded: LoadedExecutable, chosen: dict[str, Any]) -> None:
+    origin = _origins[id(executable)] = _Origin(loaded, chosen)
     executable.keep_alive(origin)  # it takes no weak references itself
 
 
@@ -83,9 +78,9 @@ def _costs_of_lowering(lowering: Any) -> dict[str, float]:
 def _serialise(executable: Any) -> bytes:
     """The program as MLIR's bytecode, and any machine code as an entry of the compilation cache."""
     origin, bytecode = _origins[id(executable)], io.BytesIO()
-    if origin.has_callbacks:
+    if origin.loaded.lowered.callbacks:
         raise UnsupportedError("a program that calls back into Python cannot be serialised")
-    origin.module.write_bytecode(bytecode)
+    origin.loaded.lowered.mlir.write_bytecode(bytecode)
     code = origin.loaded.saved_code()
     header = {"devices": [device.id for device in executable.local_devices()], "options": origin.chosen}
     return b"".join(store.packed(_FORMAT, store.CacheEntry(header, [bytecode.getvalue(), code])))

@@ -34,7 +34,7 @@ def lower_with_notes(lower: Any, name: str, jaxpr: Any, *, jax_parameters: Any, 
         info = getattr(jaxpr, "jaxpr", jaxpr).debug_info
         is_users = info.func_filename and not _INSTALLED.search(info.func_filename)
         defined_at = f"{info.func_filename}:{info.func_lineno}" if is_users else ""
-        LOWERINGS[result.module] = Lowering(defined_at, settings.get("arg_names") or (), for_xla)
+        LOWERINGS[result.module.context] = Lowering(defined_at, settings.get("arg_names") or (), for_xla)
     return result
 
 
