@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hlow.analysis.matmuls import Dot
 from hlow.indexing import maps
 from hlow.indexing.algebra import Index, MultiIndex, Var, linearize
 from hlow.ir import Computation, Dims, Node, Op
-from hlow.ir.shapes import other_axes
 
 
 def fresh_index(dims: Iterable[int]) -> MultiIndex:
@@ -72,19 +72,16 @@ class Reader:
     def updated(self, node: Node, at: MultiIndex) -> tuple[MultiIndex, list[maps.Choice]]:
         """Where a dynamic-update-slice writes the element of its update at `at`, and what it reads to do so."""
         self.lookups = []
-        update = node.operands[1]
-        starts = maps.window_starts(node.operands[2:], node.dims, update.dims, self.lookup)
-        return tuple([i + start for i, start in zip(at, starts)]), [maps.Choice(update, at), *self.lookups]
+        return maps.updated(node, at, self.lookup), [maps.Choice(node.operands[1], at), *self.lookups]
 
 
 def _dot_reads(node: Node, at: MultiIndex) -> list[maps.Choice]:
-    attrs, batch = node.attrs, len(node.attrs["lhs_batch_dims"])
-    counters = fresh_reduction_index(node.operands[0].dims[d] for d in attrs["lhs_contracting_dims"])
+    dot = Dot(node)
+    batch, counters = len(dot.lhs.batch), fresh_reduction_index(dot.lhs.sizes(dot.lhs.contracting))
     free, found = iter(at[batch:]), []
-    for x, side in zip(node.operands, ("lhs", "rhs")):
-        named = attrs[f"{side}_batch_dims"] + attrs[f"{side}_contracting_dims"]
-        index = dict(zip(named, at[:batch] + counters)) | {d: next(free) for d in other_axes(len(x.dims), named)}
-        found.append(maps.Choice(x, tuple([index[d] for d in range(len(x.dims))])))
+    for x in (dot.lhs, dot.rhs):
+        index = dict(zip(x.batch + x.contracting, at[:batch] + counters)) | {d: next(free) for d in x.free}
+        found.append(maps.Choice(x.node, tuple([index[d] for d in sorted(index)])))
     return found
 
 

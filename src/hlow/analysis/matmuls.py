@@ -159,6 +159,12 @@ class Convolution(MatMul):
             at[d] = output[o] * w.stride + (w.size - 1 - tap[t] if w.reversed else tap[t]) * w.window_dilation - w.low
         return tuple(at[d] for d in range(len(at)))
 
+    def term(self, output: MultiIndex, taps: MultiIndex) -> tuple[MultiIndex, MultiIndex]:
+        """The indices in the kernel and the input of one term of a result. `taps` is along `contracting_axes`."""
+        axis, feature = self.axes.kernel_output, output[self.axes.output_feature]
+        tap = (*taps[:axis], feature, *taps[axis:])
+        return tap, self.input_index(output, tap, feature // self.columns)
+
     def input_element(self, at: MultiIndex) -> Choice | None:
         """What is at such an index: an element of the input if its bounds hold, and otherwise a zero of padding."""
         assert not self.is_dilated

@@ -5,6 +5,11 @@ from __future__ import annotations
 from hlow.ir import Computation, Op, build
 
 
+def is_elementwise(computation: Computation) -> bool:
+    """Whether a reducer, comparator or combiner works as well on vectors as on scalars."""
+    return all(node.op.elementwise or node.op in (Op.PARAMETER, Op.CONSTANT, Op.TUPLE) for node in computation.nodes)
+
+
 def sole_op(reducer: Computation) -> Op | None:
     """The op that a reducer of one array applies to its two parameters, if that is all that it does."""
     is_plain = reducer.root.op.elementwise and set(reducer.root.operands) == set(reducer.parameters)

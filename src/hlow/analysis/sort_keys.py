@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from hlow.analysis.reducers import is_elementwise
 from hlow.ir import Computation, Node, Op, build
 
 _LEFT, _RIGHT = frozenset({0}), frozenset({1})
@@ -24,7 +25,7 @@ def sort_keys(comparator: Computation) -> list[Key] | None:
     Any `<` may be `>`. A plain comparison of floats counts, though it is no order where they are NaN: the result
     of sorting those is unspecified.
     """
-    if not all(node.op.elementwise or node.op in (Op.PARAMETER, Op.CONSTANT) for node in comparator.nodes):
+    if not is_elementwise(comparator):
         return None
     sides, strict, rest = _Sides(comparator), [], comparator.root
     while (parts := sides.tie_break(rest)) is not None:

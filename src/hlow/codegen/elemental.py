@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from hlow.analysis.reducers import is_elementwise
 from hlow.codegen import nested, reductions
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.convert import convert
@@ -124,7 +125,7 @@ class Elemental:
 
     def call(self, computation: Computation, arguments: Sequence[Value]) -> list[Value]:
         """The results of a computation on scalars, such as a reducer or a comparator, in each lane."""
-        if any(value.lanes > 1 for value in arguments) and not nested.works_on_lanes(computation):
+        if any(value.lanes > 1 for value in arguments) and not is_elementwise(computation):
             return nested.lane_by_lane(self, computation, arguments)
         inner = Elemental(self.k, {})
         for parameter, value in zip(computation.parameters, arguments, strict=True):

@@ -10,12 +10,6 @@ from hlow.ir import Computation, Node, Op
 from hlow.llvm.builder import Variables
 from hlow.llvm.values import Value
 
-_PLUMBING = (Op.PARAMETER, Op.CONSTANT, Op.TUPLE)
-
-
-def works_on_lanes(computation: Computation) -> bool:
-    return all(node.op.elementwise or node.op in _PLUMBING for node in computation.nodes)
-
 
 def lane_by_lane(e: ElementGenerator, computation: Computation, arguments: Sequence[Value]) -> list[Value]:
     k, lanes = e.k, max(value.lanes for value in arguments)

@@ -63,7 +63,7 @@ def moved(node: Node, at: MultiIndex, lookup: Lookup) -> MultiIndex:
         case Op.SLICE:
             return tuple([index * stride + start for index, (start, _, stride) in zip(at, node.attrs["slice"])])
         case Op.DYNAMIC_SLICE:
-            starts = window_starts(node.operands[1:], source.dims, node.dims, lookup)
+            starts = _window_starts(node.operands[1:], source.dims, node.dims, lookup)
             return tuple([index + start for index, start in zip(at, starts)])
     return _gathered(node, at, lookup)
 
@@ -95,7 +95,13 @@ def reshaped(at: MultiIndex, dims: Dims, new_dims: Dims) -> MultiIndex:
     return tuple(new_at)
 
 
-def window_starts(starts: Sequence[Node], dims: Dims, sizes: Dims, lookup: Lookup) -> MultiIndex:
+def updated(node: Node, at: MultiIndex, lookup: Lookup) -> MultiIndex:
+    """Where a dynamic-update-slice writes the element of its update at `at`."""
+    starts = _window_starts(node.operands[2:], node.dims, node.operands[1].dims, lookup)
+    return tuple([index + start for index, start in zip(at, starts)])
+
+
+def _window_starts(starts: Sequence[Node], dims: Dims, sizes: Dims, lookup: Lookup) -> MultiIndex:
     """The corner of a dynamic slice, clamped so that the slice fits."""
     return tuple([_start(start, (), n - size, lookup) for start, n, size in zip(starts, dims, sizes)])
 
@@ -147,7 +153,7 @@ def choices(node: Node, at: MultiIndex, lookup: Lookup) -> list[Choice]:
         options = [undilated(first, dilated), Choice(node.operands[1], ())]
     elif node.op is Op.DYNAMIC_UPDATE_SLICE:
         update = node.operands[1]
-        starts = window_starts(node.operands[2:], node.dims, update.dims, lookup)
+        starts = _window_starts(node.operands[2:], node.dims, update.dims, lookup)
         options = [undilated(update, [(index - start, 1) for index, start in zip(at, starts)]), Choice(first, at)]
     else:
         (axis,) = attrs["dimensions"]

@@ -11,7 +11,7 @@ import numpy as np
 from hlow.decompositions import casts, collectives, custom_calls, layouts, random
 from hlow.errors import UnsupportedError
 from hlow.interpreter import batch_norm, dots, elementwise, movement, reductions, sorting
-from hlow.interpreter.values import Value, one_or_tuple
+from hlow.interpreter.values import Value, tuple_unless_one
 from hlow.ir import Computation, DType, Node, Op, build
 from hlow.ir.host_calls import HostServices, request_for
 from hlow.ir.trees import Array, flatten, map_leaves, unflatten
@@ -200,7 +200,7 @@ class _Evaluator:
             for output, result in zip(outputs, results):
                 output[at] = result
             carries = tuple(results[len(outputs) :])
-        return one_or_tuple([*outputs, *carries])
+        return tuple_unless_one([*outputs, *carries])
 
     def call_host(self, node: Node, request: Computation, *operands: Value) -> Value:
         outputs = [np.zeros(shape.dims, shape.dtype.numpy) for shape in node.type.leaves()]

@@ -11,7 +11,7 @@ import numpy as np
 from hlow.analysis.reducers import sole_op
 from hlow.interpreter.casts import dtype_of, narrowed, widened
 from hlow.interpreter.movement import window_elements, window_padded, window_starts, window_tap, window_taps
-from hlow.interpreter.values import Lanewise, Value, one_or_tuple
+from hlow.interpreter.values import Lanewise, Value, tuple_unless_one
 from hlow.ir import Dims, Op
 from hlow.ir.attributes import WindowAxis
 from hlow.ir.shapes import other_axes
@@ -28,7 +28,7 @@ def _accumulated(run: Callable[..., list[Array]], operands: Sequence[Array], red
         x, initial = map(widened, operands)
         return narrowed(run([x], [initial], lambda a, b: [a + b])[0], dtype_of(operands[0]))
     count = len(operands) // 2
-    return one_or_tuple(map(np.asarray, run(operands[:count], operands[count:], reducer)))
+    return tuple_unless_one(map(np.asarray, run(operands[:count], operands[count:], reducer)))
 
 
 def _in_series(initial: Sequence[Array], dims: Dims, terms: Iterable[Sequence[Array]], combine: Combine) -> list[Array]:
@@ -133,7 +133,7 @@ def scatter(
     linear = window_elements(starts, dims, spanned, update_dims, update_window_dims)
     by_window = (*other_axes(len(update_dims), update_window_dims), *update_window_dims)
     linear, *updates_kept = (x.transpose(by_window)[fits.transpose(by_window)] for x in (linear, *updates))
-    return one_or_tuple(_updated(arrays, linear, updates_kept, to_apply))
+    return tuple_unless_one(_updated(arrays, linear, updates_kept, to_apply))
 
 
 def select_and_scatter(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from hlow.interpreter.casts import total_order_key
-from hlow.interpreter.values import Lanewise, Value, one_or_tuple
+from hlow.interpreter.values import Lanewise, Value, tuple_unless_one
 from hlow.ir import Dims
 from hlow.ir.trees import Array
 
@@ -16,7 +16,7 @@ def sort(*arrays: Array, dimensions: Dims, is_stable: bool, to_apply: Lanewise) 
     while width < rows[0].shape[-1]:
         rows = _merged(rows, width, to_apply)
         width *= 2
-    return one_or_tuple(np.moveaxis(x, -1, dimensions[0]) for x in rows)
+    return tuple_unless_one(np.moveaxis(x, -1, dimensions[0]) for x in rows)
 
 
 def _merged(rows: list[Array], width: int, precedes: Lanewise) -> list[Array]:

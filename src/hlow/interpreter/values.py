@@ -20,7 +20,7 @@ class Lanewise(Protocol):
     def __call__(self, *arrays: Array) -> list[Array]: ...
 
 
-def one_or_tuple(arrays: Iterator[Array] | list[Array]) -> Value:
+def tuple_unless_one(arrays: Iterator[Array] | list[Array]) -> Value:
     """The result of a variadic op."""
     results = tuple(arrays)
     return results[0] if len(results) == 1 else results

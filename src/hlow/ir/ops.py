@@ -109,12 +109,9 @@ _CUSTOM_CALL = {
     "called_computations": Attr(Kind.COMPUTATIONS, ()),
     "api_version": Attr(Kind.WORD, "API_VERSION_ORIGINAL", API_VERSIONS),
     "backend_config": Attr(Kind.CONFIG, ""),
-    # XLA's calls of cuDNN describe their convolution.
-    "window": WINDOW,
+    **_CONVOLUTION,  # XLA's calls of cuDNN describe theirs
     "dim_labels": Attr(Kind.DIM_LABELS, None),
-    "feature_group_count": Attr(Kind.INT, 1),
-    "batch_group_count": Attr(Kind.INT, 1),
-} | _PRECISION
+}
 _LIBRARY_CALL = {
     "name": Attr(Kind.WORD),
     "batch": Attr(Kind.INT, 1),

@@ -55,7 +55,6 @@ class Struct:
             getattr(type(self), name).__set__(self, value)
 
     def field_address(self, name: str) -> Any:
-        """A field's address."""
         return self.address + getattr(type(self), name).offset
 
     def clear(self) -> None:

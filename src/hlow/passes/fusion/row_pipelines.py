@@ -47,7 +47,15 @@ class _RowLimits(NamedTuple):
 
 
 def form_pipelines(computation: Computation, policy: FusionPolicy) -> Computation:
-    return _Former(computation, policy).run()
+    former = _Former(computation, policy)
+    for node in reversed(computation.nodes):
+        if node.op is Op.FUSION and not former.join(node):
+            former.pipeline_of[node] = _Pipeline(former.place[node], 0, [node])
+    replacements: dict[Node, Node] = {}
+    for pipeline in dict.fromkeys(former.pipeline_of.values()):
+        if len(pipeline.stages) > 1:
+            replacements |= former.replacements_for(pipeline)
+    return replace_uses(computation, replacements)
 
 
 class _Former:
@@ -57,16 +65,6 @@ class _Former:
         self.pipeline_of: dict[Node, _Pipeline] = {}
         self.readers = readers_of(computation)
         self.row_limits = cache(_row_limits)
-
-    def run(self) -> Computation:
-        for node in reversed(self.computation.nodes):
-            if node.op is Op.FUSION and not self.join(node):
-                self.pipeline_of[node] = _Pipeline(self.place[node], 0, [node])
-        replacements: dict[Node, Node] = {}
-        for pipeline in dict.fromkeys(self.pipeline_of.values()):
-            if len(pipeline.stages) > 1:
-                replacements |= self.replacements_for(pipeline)
-        return replace_uses(self.computation, replacements)
 
     def runs_at(self, node: Node) -> int:
         return self.pipeline_of[node].place if node in self.pipeline_of else self.place[node]

@@ -84,11 +84,7 @@ class _Direct:
 
     def _add_term(self, frame: Frame, totals: dict[MultiIndex, Variable], taps: MultiIndex) -> None:
         k, conv, axes = frame.k, self.conv, self.conv.axes
-        terms = []
-        for at, total in totals.items():
-            feature = at[axes.output_feature]
-            tap = (*taps[: axes.kernel_output], feature, *taps[axes.kernel_output :])
-            terms.append((total, tap, conv.input_index(at, tap, feature // conv.columns)))
+        terms = [(total, *conv.term(at, taps)) for at, total in totals.items()]
 
         def add(total: Variable, tap: MultiIndex, x: Value) -> None:
             weight = convert(frame.element(conv.kernel, tap), self.dtype)

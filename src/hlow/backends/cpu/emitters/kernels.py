@@ -51,7 +51,7 @@ class KernelEmitter:
         rows = rows or node.attrs["rows"]
         key = fusion, rows, is_pipeline
         if key not in self.strategies:
-            job = Job(fusion, None if is_pipeline else hero_of(fusion), self.unit.target, self.options, rows)
+            job = Job(fusion, self.unit.target, self.options, rows)
             self.strategies[key] = self._pipeline(job) if is_pipeline else strategy_for(job)
         return self.strategies[key]
 

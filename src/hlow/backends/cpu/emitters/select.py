@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hlow.analysis.heroes import long_reduction_of
+from hlow.analysis.heroes import hero_of, long_reduction_of
 from hlow.backends.cpu.emitters import convolution, dot, library_calls, scan, scatter, select_and_scatter, sort, top_k
 from hlow.backends.cpu.emitters.loops.elementwise import loop_strategy
 from hlow.backends.cpu.emitters.loops.reduction import Reduction
@@ -23,7 +23,7 @@ _BY_HERO = {
 
 
 def strategy_for(job: Job) -> Strategy:
-    if job.hero:
-        return _BY_HERO[job.hero.op](job, job.hero)
+    if hero := hero_of(job.fusion):
+        return _BY_HERO[hero.op](job, hero)
     reduction = long_reduction_of(job.fusion)
     return Reduction(job, reduction).strategy() if reduction else loop_strategy(job)

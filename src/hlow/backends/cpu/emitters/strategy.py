@@ -27,7 +27,6 @@ class Job:
     """A fusion to emit. Its parameters are the kernel's inputs, and its results the outputs."""
 
     fusion: Computation
-    hero: Node | None  # the instruction, within the fusion, that picks the emitter
     target: Target
     options: Options
     # If not 0, the kernel is a stage of a row pipeline. Each output is then this many equal ranges of memory,

@@ -76,8 +76,8 @@ class _Transforms:
     def along(self, z: Planar[Node], axis: int, kind: str) -> Planar[Node]:
         """The transform along one axis of any array."""
         dims = z.real.dims
-        folded = math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :])
-        return _reshaped(self.complex(_reshaped(z, folded), kind), dims)
+        merged = math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :])
+        return _reshaped(self.complex(_reshaped(z, merged), kind), dims)
 
     def complex(self, z: Planar[Node], kind: str = "FFT") -> Planar[Node]:
         outer, n, inner = dims = z.real.dims

@@ -17,12 +17,12 @@ def strategy(job: Job, conv: Convolution) -> Strategy:
 
 
 def _emit(conv: Convolution, frame: Frame, offset: Index) -> None:
-    k, dtype, axes, at = frame.k, conv.accumulator, conv.axes, delinearize(offset, conv.node.dims)
-    feature, total = at[axes.output_feature], k.variable(k.constant(0, dtype, lanes_of(offset)))
+    k, dtype, at = frame.k, conv.accumulator, delinearize(offset, conv.node.dims)
+    total = k.variable(k.constant(0, dtype, lanes_of(offset)))
     with loop_nest(k, [conv.kernel.dims[d] for d in conv.contracting_axes]) as reduced:
-        tap = (*reduced[: axes.kernel_output], feature, *reduced[axes.kernel_output :])
+        tap, source = conv.term(at, reduced)
         x = k.constant(0, dtype)
-        if choice := conv.input_element(conv.input_index(at, tap, feature // conv.columns)):
+        if choice := conv.input_element(source):
             x = k.select(holds(k, choice.bounds), convert(frame.element(conv.input, choice.at), dtype), x)
         total.set(k.multiply_add(x, convert(frame.element(conv.kernel, tap), dtype), total.get()))
     frame.element.assume(conv.node, convert(total.get(), conv.node.dtype))

@@ -47,11 +47,11 @@ def slices_strategy(job: Job) -> Strategy:
 
 def update_strategy(job: Job, hero: Node) -> Strategy:
     """A dynamic-update-slice whose output already holds its operand: only the update is touched."""
-    _, update, *starts = hero.operands
+    update = hero.operands[1]
 
     def emit(frame: Frame, offset: Index) -> None:
         at = delinearize(offset, update.dims)
-        corner = maps.window_starts(starts, hero.dims, update.dims, frame.element.lookup)
-        frame.outputs[0][[i + start for i, start in zip(at, corner)]] = frame.element(update, at)
+        written = maps.updated(hero, at, frame.element.lookup)
+        frame.outputs[0][written] = frame.element(update, at)
 
     return Strategy("update in place", [over_elements(job, update.dims, emit)])

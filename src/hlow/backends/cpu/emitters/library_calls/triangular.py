@@ -115,7 +115,6 @@ class _Cholesky:
         return Vectors.packed(self.memory, self.dtype, self.width).after(number * self.size)
 
     def column(self, number: Int, lane: Int) -> Vectors:
-        """One column of a panel."""
         return Vectors(self.panel(number).pointer.at(lane, self.dtype), self.dtype, 1, self.width)
 
     def each_piece(self, visit: Callable[[Int, Int, int], None]) -> None:

@@ -43,8 +43,8 @@ def loop_strategy(job: Job, update: Node | None = None) -> Strategy:
                 frame.store_all(at, sizes)
                 return
             at = maps.reshaped(at, sizes, dims)
-            starts = maps.window_starts(update.operands[2:], update.dims, dims, frame.element.lookup)
-            frame.outputs[0][[i + start for i, start in zip(at, starts)]] = frame.element(update.operands[1], at)
+            written = maps.updated(update, at, frame.element.lookup)
+            frame.outputs[0][written] = frame.element(update.operands[1], at)
 
         # An element that is overwritten in place cannot be computed a second time.
         may_repeat = not frame.reads_outputs

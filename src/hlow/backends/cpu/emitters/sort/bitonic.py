@@ -29,7 +29,6 @@ class BitonicNetworks:
         return self.side**2
 
     def sort_blocks(self, words: Pointer, total: Value) -> None:
-        """Sort within each block."""
         self._call("sort_blocks", self._emit_sort_blocks, words, total)
 
     def merge(self, source: Pointer, merged: Pointer, width: Value, total: Value) -> None:

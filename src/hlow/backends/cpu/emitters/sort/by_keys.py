@@ -81,7 +81,7 @@ class KeySort:
     def _phase(self, stages: Sequence[tuple[int, int]]) -> Phase:
         """A unit is a chunk. Each stage is named by its round and its place in that."""
         algorithm, cost, own_cost = self.algorithm, 0.0, 0.0
-        fused = 1 + sum(node.op.row.cost for node in self.job.fusion.nodes if node is not self.job.hero)
+        fused = 1 + sum(node.op.row.cost for node in self.job.fusion.nodes)
         for number, i in stages:
             every = self.stages[number]
             ends = tuning.SORT_WORD_COST * [0, len(every) - 1].count(i)  # making the words, and collecting them
