@@ -11,6 +11,7 @@ from hlow.analysis.heroes import hero_of, updated_operands
 from hlow.indexing import linearize
 from hlow.ir import Computation, Node, Op
 from hlow.ir.fusions import FusionKind
+from hlow.ir.host_calls import aliased_leaves
 
 
 class AliasAnalysis:
@@ -62,6 +63,8 @@ class AliasAnalysis:
 def _updates_of(step: Node) -> dict[int, int]:
     if step.op is Op.LOOP:
         return {result.number: result.number for result in results_of(step)}
+    if step.op is Op.HOST_CALL:
+        return aliased_leaves(step.attrs["request"].root)
     if step.op is Op.FUSION and step.attrs["kind"] is FusionKind.CUSTOM and (hero := hero_of(step.attrs["calls"])):
         return {i: x.attrs["number"] for i, x in enumerate(updated_operands(hero))}
     return {}

@@ -171,7 +171,8 @@ class _Sequence:
         if step.op is Op.SWITCH:
             return Switch(inputs[0], [self.nested(branch, inputs[1:], outputs, outputs) for branch in step.callees])
         if step.op is not Op.FUSION:
-            return Call(step, inputs, outputs)
+            updated = {operand: outputs[result] for result, operand in self.aliasing.updates(step).items()}
+            return Call(step, [updated.get(i, each) for i, each in enumerate(inputs)], outputs)
         if (pattern := fill_pattern(step)) is not None:
             return Fill(outputs[0], pattern)
         return Launch(step, inputs, outputs, Slice(self.shared.workspace(step)))

@@ -1,7 +1,8 @@
 """Copy insertion: the copies that make it safe for values to share memory. In XLA: CopyInsertion.
 
-A loop, a scatter or a dynamic-update-slice changes an operand in place, so that is copied first if it is read-only or
-still live. A result is copied last if it could not be made in its destination. A copy is a thunk, not an instruction.
+A loop, a scatter, a dynamic-update-slice or a custom call with an alias changes an operand in place, so that is copied
+first if it is read-only or still live. A result is copied last if it could not be made in its destination. A copy is a
+thunk, not an instruction.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ def find_copies(live: LiveRanges, read_only: Container[HloValue], aliasing: Alia
             is_spare = times[operand] == 1 and operand not in read_only and live.last_use[operand] == i
             if is_spare and (step.op is not Op.FUSION or aliasing.may_overwrite(step, number, result)):
                 found.in_place[HloValue(step, result)] = operand
+                times[operand] += 1  # a custom call may name it for a second result
             elif step.op is not Op.SWITCH:  # a branch makes its own copies
                 found.copied[HloValue(step, result)] = operand
     return found

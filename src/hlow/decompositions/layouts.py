@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 from hlow.errors import UnsupportedError
-from hlow.ir import Dims, Node, Op, Shape, build, make
+from hlow.ir import Node, Op, Shape, build, make
 from hlow.ir.dtypes import PRED, U8
 from hlow.ir.shapes import inverse_permutation
-
-
-def major_to_minor(shape: Shape) -> Dims:
-    return tuple(range(shape.rank)) if shape.layout is None else shape.layout[::-1]
 
 
 def bitcast(node: Node, operand: Node) -> Node:
@@ -19,9 +15,9 @@ def bitcast(node: Node, operand: Node) -> Node:
     narrow, wide = sorted((old.bits, new.bits))
     if narrow < 8 and narrow != wide:  # such an element fills only part of its byte
         raise UnsupportedError(f"a bitcast between {operand.dtype} and {node.dtype} is not supported", node.span)
-    stored = build.transpose(build.convert(operand, old), major_to_minor(node.operands[0].shape))
+    stored = build.transpose(build.convert(operand, old), node.operands[0].shape.major_to_minor)
     elements = build.convert(_as_elements(stored, node.shape.with_dtype(new)), node.dtype)
-    order = major_to_minor(node.shape)
+    order = node.shape.major_to_minor
     return build.transpose(build.reshape(elements, [node.dims[d] for d in order]), inverse_permutation(order))
 
 

@@ -13,7 +13,7 @@ from hlow.errors import UnsupportedError
 from hlow.interpreter import batch_norm, dots, elementwise, movement, reductions, sorting
 from hlow.interpreter.values import Value, tuple_unless_one
 from hlow.ir import Computation, DType, Node, Op, build
-from hlow.ir.host_calls import HostServices, request_for
+from hlow.ir.host_calls import CallSite, HostServices, laid_out, request_for
 from hlow.ir.trees import Array, flatten, map_leaves, unflatten
 from hlow.system import cancellation
 
@@ -155,8 +155,7 @@ class _Evaluator:
                 return partial(self.scan, node)
             case Op.CUSTOM_CALL | Op.INFEED | Op.OUTFEED | Op.HOST_CALL:
                 request = attrs["request"] if op is Op.HOST_CALL else request_for(node)
-                self.host.check(request)
-                return partial(self.call_host, node, request)
+                return partial(_call_host, node, self.host.bind(request))
             case Op.RNG_GET_AND_UPDATE_STATE:
                 return partial(self.host.advance_rng, **attrs)
             case Op.CHOLESKY | Op.TRIANGULAR_SOLVE | Op.LIBRARY_CALL:
@@ -202,10 +201,16 @@ class _Evaluator:
             carries = tuple(results[len(outputs) :])
         return tuple_unless_one([*outputs, *carries])
 
-    def call_host(self, node: Node, request: Computation, *operands: Value) -> Value:
-        outputs = [np.zeros(shape.dims, shape.dtype.numpy) for shape in node.type.leaves()]
-        self.host.call(request, flatten(operands), outputs)
-        return unflatten(node.type, outputs)
+
+def _call_host(node: Node, site: CallSite, *operands: Value) -> Value:
+    # A pass has already put a HOST_CALL's arrays in their layouts.
+    shapes = [*(x.shape for x in node.operands), *node.type.leaves()] if node.op is Op.HOST_CALL else site.shapes
+    buffers = site.new_buffers()
+    arrays = list(map(laid_out, shapes, buffers))
+    for array, operand in zip(arrays, flatten(operands)):
+        array[...] = operand
+    site(buffers)
+    return unflatten(node.type, arrays[len(site.operands) :])
 
 
 class _Lanewise:

@@ -3,15 +3,49 @@
 from __future__ import annotations
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
 
-from hlow.ir import AnyShape, Computation, Node, TupleShape, build
+from hlow.ir import AnyShape, Computation, Node, Shape, TupleShape, build
 from hlow.ir.attributes import Config
+from hlow.ir.shapes import inverse_permutation
 from hlow.ir.trees import Array
 
 INITIAL_RNG_STATE = 0x7012395  # as in XLA
+_ALIGNMENT = 64  # XLA's buffers have it, so C code may count on it
+
+
+class CallSite(ABC):
+    """A request, bound to what serves it.
+
+    It is served on *buffers*: the bytes of each array of its operands and then of its result, depth first, in the
+    layouts that it declares. An aliased result and its operand are one buffer.
+    """
+
+    # If it needs no Python: `i64 (argument, ptr buffers, ptr run_id)`, and that argument. This gives 0, or an error
+    # for `raise_error`. The buffers must be aligned, and the id is a word that is 0 when a run begins.
+    native = 0, 0
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.operands, self.results = list(declared_operands(node).leaves()), list(node.type.leaves())
+        self.shapes, self.aliases = self.operands + self.results, aliased_leaves(node)
+
+    @abstractmethod
+    def __call__(self, buffers: Sequence[Array]) -> None: ...
+
+    def raise_error(self, error: int) -> None:
+        raise NotImplementedError
+
+    def new_buffers(self) -> list[Array]:
+        """For a device that serves it on copies."""
+        memory = [np.zeros(shape.nbytes + _ALIGNMENT, np.uint8) for shape in self.shapes]
+        buffers = [x[-x.ctypes.data % _ALIGNMENT :][: shape.nbytes] for x, shape in zip(memory, self.shapes)]
+        for result, operand in self.aliases.items():
+            buffers[len(self.operands) + result] = buffers[operand]
+        return buffers
 
 
 class HostServices:
@@ -23,20 +57,16 @@ class HostServices:
         self._rng_state = INITIAL_RNG_STATE
         self._rng_lock = threading.Lock()
 
-    def check(self, request: Computation) -> None:
-        """Refuse a request that cannot be served, while compiling."""
-        raise NotImplementedError
-
-    def call(self, request: Computation, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        """Serve a request. The arrays are its operands' and its result's, depth first; `outputs` are written."""
+    def bind(self, request: Computation) -> CallSite:
+        """Find what serves a request, as a program is loaded; or refuse it."""
         raise NotImplementedError
 
     def takes_device_memory(self, request: Computation) -> bool:
-        """Whether a request is for `call_on_stream`."""
+        """Whether a request is for `call_on_stream`, and not for `bind`."""
         raise NotImplementedError
 
     def call_on_stream(self, request: Computation, stream: int, addresses: Sequence[int]) -> None:
-        """Let a request queue its own work on a GPU, on the addresses of those arrays."""
+        """Let a request queue its own work on a GPU, on the addresses of its buffers."""
         raise NotImplementedError
 
     def advance_rng(self, delta: int) -> Array:
@@ -54,18 +84,26 @@ def request_for(node: Node) -> Computation:
 
 
 def declared_operands(node: Node) -> TupleShape:
-    """A custom call's operands, in the layouts that it wants them in."""
-    return TupleShape(node.attrs["operand_layout_constraints"] or tuple(x.type for x in node.operands))
+    """A request's operands, in the layouts that it wants them in."""
+    return TupleShape(node.attrs.get("operand_layout_constraints") or tuple(x.type for x in node.operands))
 
 
-def aliased_leaves(node: Node) -> list[tuple[int, int]]:
-    """Each array of a custom call's result that shares memory with an array of its operands, and that one."""
+def laid_out(shape: Shape, buffer: Array) -> Array:
+    """A view of bytes as an array of this shape and layout."""
+    if shape.layout is None:
+        return np.ndarray(shape.dims, shape.dtype.numpy, buffer)
+    stored = np.ndarray([shape.dims[d] for d in shape.major_to_minor], shape.dtype.numpy, buffer)
+    return stored.transpose(inverse_permutation(shape.major_to_minor))
+
+
+def aliased_leaves(node: Node) -> dict[int, int]:
+    """For each array of a request's result that shares memory with an array of its operands, that one."""
     operands = declared_operands(node)
-    return [
+    return dict(
         pair
-        for alias in node.attrs["output_to_operand_aliasing"]
+        for alias in node.attrs.get("output_to_operand_aliasing", ())
         for pair in zip(_leaves_at(node.type, alias.output), _leaves_at(operands, (alias.operand, *alias.path)))
-    ]
+    )
 
 
 def _leaves_at(shape: AnyShape, path: Sequence[int]) -> range:

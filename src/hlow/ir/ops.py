@@ -55,6 +55,7 @@ NO_INTS, FLAG, TEXT = Attr(Kind.INTS, ()), Attr(Kind.BOOL, False), Attr(Kind.STR
 WINDOW = Attr(Kind.WINDOW, ())
 
 _AXES = {"dimensions": INTS}
+_HOST_CALL = {"request": COMPUTATION, "layouts": Attr(Kind.GROUPS, ())}
 _REDUCER = {"to_apply": COMPUTATION}
 _BRANCHES = {"branch_computations": Attr(Kind.COMPUTATIONS)}
 _LOOP = {"condition": COMPUTATION, "body": COMPUTATION}
@@ -307,7 +308,8 @@ class Op(Enum):
     CUSTOM_CALL = OpDef("custom-call", VARIADIC, control.custom_call, _CUSTOM_CALL, declared=True, tuples=True)
     # A custom call or feed, flattened: arrays in, a flat tuple out. `request` is the original instruction,
     # alone in a computation whose parameters are its operands, with their tuples, tokens and layouts.
-    HOST_CALL = OpDef("host-call", VARIADIC, control.declared, {"request": COMPUTATION}, declared=True, own=True)
+    # The arrays are transposed into those layouts. Shapes compare without them, so `layouts` keeps CSE honest.
+    HOST_CALL = OpDef("host-call", VARIADIC, control.declared, _HOST_CALL, declared=True, own=True)
 
     # Several devices.
     REPLICA_ID = OpDef("replica-id", 0, collectives.device_number)

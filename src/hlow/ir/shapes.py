@@ -51,6 +51,11 @@ class Shape:
     def holds_token(self) -> bool:
         return self.dtype is DType.TOKEN
 
+    @property
+    def major_to_minor(self) -> Dims:
+        """Its axes in the order that they have in memory."""
+        return tuple(range(self.rank)) if self.layout is None else self.layout[::-1]
+
     def with_dtype(self, dtype: DType) -> Shape:
         return Shape(dtype, self.dims, dynamic=self.dynamic)
 

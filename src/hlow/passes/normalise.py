@@ -23,8 +23,9 @@ from hlow.decompositions import layouts
 from hlow.decompositions.custom_calls import decompose
 from hlow.errors import UnsupportedError
 from hlow.ir import AnyShape, Computation, DType, Node, Op, Origin, Shape, TupleShape, build, make
-from hlow.ir.host_calls import request_for
+from hlow.ir.host_calls import declared_operands, request_for
 from hlow.ir.rewrite import map_callees
+from hlow.ir.shapes import inverse_permutation
 from hlow.ir.trees import flatten, unflatten
 from hlow.passes.barriers import barrier, drop_idle_barriers
 
@@ -172,8 +173,26 @@ class _Normaliser:
                 return self.inline(expansion, operands)
             if any(x.type.holds_token for x in node.operands):  # a token asks for order, even with no effect claimed
                 node = node.with_attrs(custom_call_has_side_effect=True)
-        call = make(Op.HOST_CALL, *flatten(operands), shape=_flat_tuple(node.type), request=request_for(node))
-        return self.emit(node, call)
+        return self.host_call(node, flatten(operands))
+
+    def host_call(self, node: Node, arrays: list[Node]) -> Tree:
+        """Transposes around it give each array the layout that it names. In XLA: LayoutAssignment."""
+        given, made = list(declared_operands(node).leaves()), list(node.type.leaves())
+        layouts = tuple(x.layout or () for x in given + made)
+        call = make(
+            Op.HOST_CALL,
+            *(build.transpose(x, shape.major_to_minor) for x, shape in zip(arrays, given)),
+            shape=TupleShape(tuple(map(_as_stored, made))),
+            request=request_for(node),
+            layouts=layouts if any(layouts) else (),
+        )
+        stored = zip(flatten(self.emit(node, call)), made)
+        return unflatten(node.type, (build.transpose(x, inverse_permutation(s.major_to_minor)) for x, s in stored))
+
+
+def _as_stored(shape: Shape) -> Shape:
+    order = shape.major_to_minor
+    return Shape(shape.dtype, [shape.dims[d] for d in order], dynamic=tuple(sorted(map(order.index, shape.dynamic))))
 
 
 def _row_major(shape: Shape) -> Shape:

@@ -11,11 +11,16 @@ import numpy as np
 from hlow.errors import ExecutionError
 from hlow.ir import Computation, Node, Op, TupleShape
 from hlow.ir.attributes import Config
-from hlow.ir.host_calls import HostServices, opaque_of
+from hlow.ir.host_calls import CallSite, HostServices, laid_out, opaque_of
 from hlow.ir.trees import Array, store, unflatten
 from hlow.passes.trap_nans import TRAP_TARGET
-from hlow.runtime.custom_calls.c_calls import call_c, call_c_on_stream
-from hlow.runtime.custom_calls.registry import CustomCallTarget, find_target, register_custom_call
+from hlow.runtime.custom_calls.registry import (
+    PYTHON_CONVENTIONS,
+    CustomCallTarget,
+    find_target,
+    name_of,
+    register_custom_call,
+)
 from hlow.runtime.feeds import Feed
 
 
@@ -34,38 +39,63 @@ class Host(HostServices):
         other.device = device
         return other
 
-    def check(self, request: Computation) -> None:
-        if request.root.op is Op.CUSTOM_CALL:
-            find_target(request.root, self.device)
+    def bind(self, request: Computation) -> CallSite:
+        node = request.root
+        if node.op is not Op.CUSTOM_CALL:
+            return _FeedSite(node, self.infeed if node.op is Op.INFEED else self.outfeed)
+        target = find_target(node, self.device)
+        if target.convention in PYTHON_CONVENTIONS:
+            return _PythonSite(node, target)
+        from hlow.runtime.custom_calls import c_calls, ffi  # they need LLVM, which the interpreter does without
+
+        if target.convention == "ffi":
+            return ffi.TypedSite(node, target.addresses, _device_number)
+        return c_calls.UntypedSite(node, target.addresses["execute"], str(target.convention))
 
     def takes_device_memory(self, request: Computation) -> bool:
         node = request.root
         return node.op is Op.CUSTOM_CALL and find_target(node, self.device).convention == "stream"
 
     def call_on_stream(self, request: Computation, stream: int, addresses: Sequence[int]) -> None:
-        call_c_on_stream(find_target(request.root, self.device).address or 0, request.root, stream, addresses)
+        from hlow.runtime.custom_calls.c_calls import call_on_stream
 
-    def call(self, request: Computation, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        node = request.root
-        if node.op is Op.CUSTOM_CALL:
-            target = find_target(node, self.device)
-            if target.convention == "views":
-                _call_on_views(target, node, inputs, outputs)
-            elif target.address is None:
-                _call_python(target, node, inputs, list(outputs))
-            else:
-                call_c(target.address, str(target.convention), node, inputs, outputs)
-            return
+        call_on_stream(find_target(request.root, self.device).addresses["execute"], request.root, stream, addresses)
+
+
+def _device_number() -> int:
+    from hlow.runtime.collectives.communicator import device_number
+
+    return device_number()
+
+
+class _FeedSite(CallSite):
+    def __init__(self, node: Node, feed: Feed) -> None:
+        super().__init__(node)
+        self.feed = feed
+
+    def __call__(self, buffers: Sequence[Array]) -> None:
+        node, arrays = self.node, list(map(laid_out, self.shapes, buffers))
         try:
             if node.op is Op.INFEED:
-                store(self.infeed.get(), list(outputs), node, "the infeed queue")
+                store(self.feed.get(), arrays, node, "the infeed queue")
             else:
-                self.outfeed.put(unflatten(node.operands[0].type, inputs))
+                self.feed.put(unflatten(node.operands[0].type, arrays))
         except ExecutionError as error:
             raise ExecutionError(error.message, node.span) from None
 
 
-def _call_on_views(target: CustomCallTarget, node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+class _PythonSite(CallSite):
+    def __init__(self, node: Node, target: CustomCallTarget) -> None:
+        super().__init__(node)
+        self.target = target
+
+    def __call__(self, buffers: Sequence[Array]) -> None:
+        arrays, count = list(map(laid_out, self.shapes, buffers)), len(self.operands)
+        call = _call_on_views if self.target.convention == "views" else _call_on_copies
+        call(self.target, self.node, arrays[:count], arrays[count:])
+
+
+def _call_on_views(target: CustomCallTarget, node: Node, inputs: Sequence[Array], outputs: list[Array]) -> None:
     try:
         target.function(inputs, outputs, **_keywords(node))
     except ExecutionError as error:
@@ -74,20 +104,16 @@ def _call_on_views(target: CustomCallTarget, node: Node, inputs: Sequence[Array]
         raise _failure(node, error) from error
 
 
-def _name(node: Node) -> str:
-    return f'the custom call "{node.attrs["custom_call_target"]}"'
-
-
 def _failure(node: Node, error: Exception) -> ExecutionError:
-    return ExecutionError(f"{_name(node)} raised {type(error).__name__}: {error}", node.span)
+    return ExecutionError(f"{name_of(node)} raised {type(error).__name__}: {error}", node.span)
 
 
-def _call_python(target: CustomCallTarget, node: Node, inputs: Sequence[Array], outputs: list[Array]) -> None:
-    # Copies, since the function may keep or change them, and the program reuses its memory.
+def _call_on_copies(target: CustomCallTarget, node: Node, inputs: Sequence[Array], outputs: list[Array]) -> None:
+    # The function may keep or change its arrays, and the program reuses its memory.
     arrays = [np.array(x, order="C") for x in inputs]
     try:
         if target.convention == "buffers":
-            results = tuple(np.zeros_like(x) for x in outputs)
+            results = tuple(np.zeros_like(x, order="C") for x in outputs)
             target.function(arrays, list(results), **_keywords(node))
         else:
             operands = unflatten(TupleShape(tuple(x.type for x in node.operands)), arrays)
@@ -95,7 +121,7 @@ def _call_python(target: CustomCallTarget, node: Node, inputs: Sequence[Array], 
     except Exception as error:
         raise _failure(node, error) from error
     is_listed = isinstance(results, list) and isinstance(node.type, TupleShape)
-    store(tuple(results) if is_listed else results, outputs, node, _name(node))
+    store(tuple(results) if is_listed else results, outputs, node, name_of(node))
 
 
 def _keywords(node: Node) -> dict[str, Any]:

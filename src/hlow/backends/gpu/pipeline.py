@@ -9,7 +9,6 @@ from hlow.backends.compilation import Compilation
 from hlow.backends.gpu.descriptions import ProblemDescription
 from hlow.backends.gpu.dialects.thread import Thread
 from hlow.backends.gpu.emitters.program import GpuCode
-from hlow.backends.gpu.passes.custom_call_layouts import in_declared_layouts
 from hlow.backends.gpu.passes.dots import lower_dots
 from hlow.backends.gpu.passes.expanders import GPU_EXPANDERS
 from hlow.backends.gpu.passes.fusion_merging import merge_fusions
@@ -41,7 +40,6 @@ def passes(compilation: Compilation, target: Gpu, libraries: VendorLibraries) ->
     policy = FusionPolicy(FUSION_MAX_OPERANDS, PIPELINE_ROW_BYTES, small_bytes=PIPELINE_SMALL_BYTES)
     return [
         *compilation.first_passes,
-        Pass("custom-call-layouts", lambda x: in_declared_layouts(x, compilation.host)),
         # While an FFT is still HLO's own op.
         Pass("suit-libraries", suited_to_libraries),
         Pass("expand", lambda x: expand(x, GPU_EXPANDERS)),

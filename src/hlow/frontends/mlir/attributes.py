@@ -186,6 +186,9 @@ class AttributeParser(Lexer):
         return name, self.config() if name in _CONFIGS and self.at("{") else self.attribute()
 
     def _number(self, found: re.Match[str]) -> int | float:
+        return self._number_and_type(found)[0]
+
+    def _number_and_type(self, found: re.Match[str]) -> tuple[int | float, DType | None]:
         text, after = found[1], self.pos
         # In a pretty form, the colon after a number may be the one before the op's own types.
         named = self.accept(":") and self.match(_ELEMENT)
@@ -193,8 +196,8 @@ class AttributeParser(Lexer):
         if dtype is None:
             self.pos = after
         elif dtype.is_float:
-            return float(literals.parse_array(text, Shape(dtype), self.span(found.start())))
-        return float(text) if found[2] else int(text, 16 if "x" in text else 10)
+            return float(literals.parse_array(text, Shape(dtype), self.span(found.start()))), dtype
+        return float(text) if found[2] else int(text, 16 if "x" in text else 10), dtype
 
     def _keyword_attribute(self) -> Any:
         start = self.pos

@@ -86,6 +86,11 @@ class _PerThread(threading.local):
 _CURRENT = _PerThread()
 
 
+def device_number() -> int:
+    """Which of its program's devices this thread is running."""
+    return _CURRENT.communicator.number if _CURRENT.communicator else 0
+
+
 def _current() -> Communicator:
     if _CURRENT.communicator is None:
         raise ExecutionError("only a program that is compiled for several devices can make this call")

@@ -1,1 +1,1 @@
-"""Custom calls: the registry of targets, and XLA's C conventions for calling one."""
+"""Custom calls: the registry of targets, and XLA's typed and untyped conventions for calling one in C."""

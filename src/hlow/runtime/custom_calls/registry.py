@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hlow.errors import ArgumentError, UnsupportedError
@@ -13,23 +14,27 @@ from hlow.system.capsules import pointer_in
 
 DEVICES = ("cpu", "cuda", "cuda-sim", "interpreter")
 PYTHON_CONVENTIONS = ("python", "buffers", "views")
-C_CONVENTIONS = ("original", "status", "unified", "stream")
+C_CONVENTIONS = ("original", "status", "unified", "ffi", "stream")
+STAGES = ("instantiate", "prepare", "initialize", "execute")  # of a typed handler, in the order of XLA's numbers
 
 _C_POINTERS: Any = (ctypes.CFUNCTYPE(None).__base__, ctypes.c_void_p)
 _BY_API_VERSION = {
     "API_VERSION_ORIGINAL": "original",
     "API_VERSION_STATUS_RETURNING": "status",
     "API_VERSION_STATUS_RETURNING_UNIFIED": "unified",
+    "API_VERSION_TYPED_FFI": "ffi",
 }
 
 
 class CustomCallTarget(NamedTuple):
     function: Any  # held for a C function too, whose code may live only as long as this object
     convention: str | None
-    address: int | None
+    addresses: dict[str, int]  # of a C function, by stage
 
 
 _TARGETS: dict[tuple[str, str | None], CustomCallTarget] = {}
+# Each finds a C function in another library's registry, by its name and whether the call is typed; or gives None.
+FALLBACKS: list[Callable[[str, bool], Any]] = []
 
 
 def register_custom_call(name: str, target: Any, *, device: str | None = None, convention: str | None = None) -> None:
@@ -44,6 +49,7 @@ def register_custom_call(name: str, target: Any, *, device: str | None = None, c
     - "original": `void target(void* out, const void** in)`.
     - "status": the same, and then `XlaCustomCallStatus* status`.
     - "unified": the same, with `const char* opaque, size_t opaque_len` before the status.
+    - "ffi": a handler of XLA's typed FFI. `target` may also be a dictionary of handlers, by stage.
     - "stream": `void target(CUstream, void** buffers, const char* opaque, size_t opaque_len)`, and then the status if
       it wants one. The buffers are device memory, so `device` must be "cuda" or "cuda-sim".
 
@@ -57,31 +63,47 @@ def register_custom_call(name: str, target: Any, *, device: str | None = None, c
     if target is None:
         _TARGETS.pop(key, None)
         return
-    if isinstance(target, os.PathLike):
-        target = _load(target, name)
-    address = _address_of(target)
-    if address == 0 or (address is None and not callable(target)):
-        raise ArgumentError(f"the target of {name} must be a function or a pointer to one, not {target!r}")
-    language, allowed = ("Python", PYTHON_CONVENTIONS) if address is None else ("C", C_CONVENTIONS)
-    if convention not in (None, *allowed):
-        raise ArgumentError(f"a {language} function's convention is one of {', '.join(allowed)}, not {convention!r}")
     if convention == "stream" and key[1] not in ("cuda", "cuda-sim"):
         raise ArgumentError(f'the convention "stream" needs the device "cuda" or "cuda-sim", not {device!r}')
-    _TARGETS[key] = CustomCallTarget(target, convention or (None if address else "python"), address)
+    _TARGETS[key] = _checked(name, _load(target, name) if isinstance(target, os.PathLike) else target, convention)
+
+
+def _checked(name: str, target: Any, convention: str | None) -> CustomCallTarget:
+    allowed: tuple[str, ...]
+    if isinstance(target, dict):
+        if "execute" not in target or not target.keys() <= set(STAGES):
+            raise ArgumentError(f"the stages of {name} must be among {', '.join(STAGES)}, and include the last")
+        functions, kind, allowed, default = target, "a dictionary of stages", ("ffi",), "ffi"
+    elif _address_of(target) is None and callable(target):
+        functions, kind, allowed, default = {}, "a Python function", PYTHON_CONVENTIONS, "python"
+    else:
+        functions, kind, allowed, default = {"execute": target}, "a C function", C_CONVENTIONS, None
+    addresses = {stage: _address_of(function) or 0 for stage, function in functions.items()}
+    if not all(addresses.values()):
+        raise ArgumentError(f"the target of {name} must be a function or a pointer to one, not {target!r}")
+    if convention not in (None, *allowed):
+        raise ArgumentError(f"the convention of {kind} is one of {', '.join(allowed)}, not {convention!r}")
+    return CustomCallTarget(target, convention or default, addresses)
 
 
 def find_target(node: Node, device: str) -> CustomCallTarget:
     """The target of a custom call, with its convention settled."""
     name, version = node.attrs["custom_call_target"], node.attrs["api_version"]
+    asked = _BY_API_VERSION.get(version)
     # The interpreter is there to check the other devices, so it borrows the CPU's target if it must.
     kinds = (_kind_of(device), None, "cpu") if device == "interpreter" else (_kind_of(device), None)
-    target = next((_TARGETS[name, kind] for kind in kinds if (name, kind) in _TARGETS), None)
-    if target is None:
-        message = f'the custom call "{name}" has no target on {device}; give it one with hlow.register_custom_call'
+    own = (_TARGETS[name, kind] for kind in kinds if (name, kind) in _TARGETS)
+    others = (_checked(name, found, None) for find in FALLBACKS if (found := find(name, asked == "ffi")))
+    if (target := next(own, None) or next(others, None)) is None:
+        message = f"{name_of(node)} has no target on {device}; give it one with hlow.register_custom_call"
         raise UnsupportedError(message, node.span)
-    if target.convention is None and version not in _BY_API_VERSION:
-        raise UnsupportedError(f'the custom call "{name}" has {version}, which no C function can serve', node.span)
-    return target._replace(convention=target.convention or _BY_API_VERSION[version])
+    if target.convention is None and asked is None:
+        raise UnsupportedError(f"{name_of(node)} has {version}, so its target must name a convention", node.span)
+    return target._replace(convention=target.convention or asked)
+
+
+def name_of(node: Node) -> str:
+    return f'the custom call "{node.attrs["custom_call_target"]}"'
 
 
 def _kind_of(device: str) -> str:

@@ -18,7 +18,8 @@ from hlow.backends.cpu.emitters.kernels import KernelEmitter
 from hlow.backends.cpu.emitters.thunks import ThunkEmitter
 from hlow.backends.cpu.emitters.tiers import cold_functions
 from hlow.backends.cpu.runtime.abi import CpuProgram
-from hlow.buffers.thunks import For, Plan, Slice, Space, Switch, Thunk, While, slices_of, walk, written_by
+from hlow.buffers.alignment import ALIGNMENT
+from hlow.buffers.thunks import Call, For, Plan, Slice, Space, Switch, Thunk, While, slices_of, walk, written_by
 from hlow.ir import Computation, DType
 from hlow.llvm.builder import COLD
 from hlow.llvm.pointers import Pointer
@@ -50,6 +51,9 @@ def emit_program(plan: Plan, kernels: KernelEmitter, probe: Probe | None = None)
         local_bytes=max((strategy.local_bytes for strategy in kernels.strategies.values()), default=0),
         is_parallel="@task" in kernels.unit.globals,
         is_brief=cost <= tuning.BRIEF_PROGRAM_COST,
+        exposed=tuple(
+            (x.space.name, x.number, x.nbytes) for x in _exposed(plan.thunks) if x.space is not Space.SCRATCH
+        ),
     )
 
 
@@ -123,7 +127,8 @@ class _ControlFlowEmitter(ThunkEmitter):
         uses = _uses([loop])
         written = {each for thunk in walk([loop]) for each in written_by(thunk)}
         small = [each for each in uses if 0 < each.nbytes <= tuning.STACK_SLICE_BYTES][: tuning.MOST_STACK_SLICES]
-        self.on_stack = {each: Pointer.stack(self.k, each.nbytes, 32) for each in small}
+        exposed = _exposed([loop])
+        self.on_stack = {x: Pointer.stack(self.k, x.nbytes, ALIGNMENT if x in exposed else 32) for x in small}
         self.inlining_budget = tuning.MOST_INLINED_KERNELS
         # Only these have memory of their own all through the loop; the others' may be shared.
         lasting = [x for x in small if x.space is not Space.SCRATCH or uses[x] < self.shared.uses[x]]
@@ -137,6 +142,11 @@ class _ControlFlowEmitter(ThunkEmitter):
 
 def _uses(thunks: Sequence[Thunk]) -> Counter[Slice]:
     return Counter(each for thunk in walk(thunks) for each in slices_of(thunk))
+
+
+def _exposed(thunks: Sequence[Thunk]) -> Counter[Slice]:
+    """The slices that C code may see, and count on the alignment of."""
+    return _uses([thunk for thunk in walk(thunks) if isinstance(thunk, Call)])
 
 
 def _weight(thunks: Sequence[Thunk]) -> int:

@@ -31,6 +31,7 @@ class Slot(IntEnum):
     POLL = 6  # i32 (ptr context): returns a RunStatus, and the program stops unless that is OK
     RANDOM_STATE = 7  # the address of the executable's 128-bit counter
     PROGRAM = 8  # the runtime's `ProgramSettings` for the executable
+    RUN_ID = 9  # 0, until a custom call asks for one
 
 
 class RunStatus(IntEnum):
@@ -52,3 +53,5 @@ class CpuProgram:
     local_bytes: int
     is_parallel: bool  # whether it uses PARALLEL_FOR
     is_brief: bool  # whether it surely ends within microseconds, so that a caller need not drop the GIL
+    # The inputs, outputs and constants that its requests see: the name of each one's Space, its number and its bytes.
+    exposed: tuple[tuple[str, int, int], ...] = ()

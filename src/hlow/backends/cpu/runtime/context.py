@@ -21,7 +21,9 @@ class ProgramSettings(Struct):
     local_bytes = Field()  # of each thread; theirs lie one after another
     threads = Field()
     flushes = Field()  # whether subnormals count as zero
-    server = Field()  # the Python function that does its host calls
+    natives = Field()  # for each request, the two words of its `CallSite.native`
+    server = Field()  # the Python function that does the other requests, and raises the errors of these
+    realignment = Field()  # for `run_aligned`
     interceptor = Field()  # the Python function that runs in its place, while a tool watches it
     random_state = Bytes(16, align=16)
 

@@ -1,4 +1,4 @@
-"""One call of a program: its context and arena, its calls back into Python, and Ctrl-C.
+"""One call of a program: its context and arena, its host calls, and Ctrl-C.
 
 A Python exception is left set on the calling thread, and the status says that there is one.
 """
@@ -57,7 +57,13 @@ def invoke(k: RuntimeFunction, address: Value, inputs: Value, outputs: Value) ->
 
 
 def call_host(k: RuntimeFunction, context: Value, request: Value, addresses: Value) -> Value:
-    return status_of_python(k, settings_of(k, context).server, request, addresses)
+    settings, error = settings_of(k, context), k.variable(k.word(0))
+    native = settings.natives + request * (2 * WORD)
+    with k.when(k.load(native).ne(0)):
+        with _flushing(k, 0):
+            error.set(k.call(k.load(native), k.load(native + WORD), addresses, context + Slot.RUN_ID * WORD))
+        k.return_if(error.get().eq(0), RunStatus.OK)
+    return status_of_python(k, settings.server, request, addresses, error.get())
 
 
 def status_of_python(k: RuntimeFunction, function: Word, *numbers: Word) -> Value:

@@ -15,10 +15,11 @@ from hlow.backends.cpu.runtime.abi import CpuProgram, Slot
 from hlow.backends.cpu.runtime.allocator import LARGEST
 from hlow.backends.cpu.runtime.context import ProgramSettings
 from hlow.backends.cpu.runtime.invocation import call_host, invoke, poll
+from hlow.backends.cpu.runtime.realignment import realign
 from hlow.backends.cpu.runtime.thread_pool import MOST_THREADS, parallel_for
 from hlow.buffers.alignment import ALIGNMENT, aligned
-from hlow.ir import Computation, Shape
-from hlow.ir.host_calls import INITIAL_RNG_STATE, HostServices
+from hlow.ir import Shape
+from hlow.ir.host_calls import INITIAL_RNG_STATE, CallSite, HostServices
 from hlow.ir.trees import Array
 from hlow.llvm.linker import Library, link
 from hlow.llvm.machine_code import initialise_llvm
@@ -37,13 +38,16 @@ class LoadedProgram:
         self, program: CpuProgram, target: Target, options: Options, host: HostServices, objects: Sequence[bytes] = ()
     ) -> None:
         """`objects` are the program's machine code, if that has been generated already."""
-        for request in program.requests:
-            host.check(request)
+        # A loop's body may be emitted twice, but each of its calls has one state.
+        by_id = {number: host.bind(request) for number, request in {id(x): x for x in program.requests}.items()}
+        sites = [by_id[id(request)] for request in program.requests]
+        exposed = program.exposed if any(site.native[0] for site in sites) else ()
         initialise_llvm()
         library = Library(objects, ["run"]) if objects else link(program.text, target, ["run"])
-        constants = [_aligned(constant) for constant in program.constants]
+        seen = {number for space, number, _ in exposed if space == "CONSTANT"}
+        constants = [_aligned(constant, is_needed=i in seen) for i, constant in enumerate(program.constants)]
         addresses, imports = Words(map(address_in, constants)), Words(map(_imported, program.imports))
-        server = functools.partial(_serve, host, program.requests)
+        natives, server = Words(word for site in sites for word in site.native), functools.partial(_serve, sites)
         self.is_brief = program.is_brief
         self.settings = settings = ProgramSettings.new(
             run=library.address("run"),
@@ -51,8 +55,10 @@ class LoadedProgram:
             local_bytes=_padded(program.local_bytes),
             threads=min(options.threads or usable_threads(), MOST_THREADS) if program.is_parallel else 1,
             flushes=options.flush_subnormals,
+            natives=natives.address,
             server=id(server),
         )
+        realignment = realign(settings, exposed)
         ctypes.c_int64.from_address(settings.random_state).value = INITIAL_RNG_STATE
         services = addresses_of(parallel_for, call_host, poll, invoke)
         context = {
@@ -64,7 +70,7 @@ class LoadedProgram:
         }
         for slot, word in context.items():
             ctypes.c_int64.from_address(settings.context + slot * WORD).value = word
-        self._memory = library, constants, addresses, imports, server
+        self._memory = library, constants, addresses, imports, natives, server, realignment
 
 
 def array_at(address: int, shape: Shape) -> Array:
@@ -79,12 +85,12 @@ class _Bytes:
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": (address, False)}
 
 
-def _serve(host: HostServices, requests: Sequence[Computation], number: int, addresses: int) -> None:
-    request = requests[number]
-    operands = [leaf for shape in request.parameter_shapes for leaf in shape.leaves()]
-    shapes = [*operands, *request.result_shape.leaves()]
-    arrays = [array_at(address, shape) for address, shape in zip(words_at(addresses, len(shapes)), shapes)]
-    host.call(request, arrays[: len(operands)], arrays[len(operands) :])
+def _serve(sites: Sequence[CallSite], number: int, addresses: int, error: int) -> None:
+    site = sites[number]
+    if error:
+        site.raise_error(error)
+    places = zip(words_at(addresses, len(site.shapes)), site.shapes)
+    site([np.asarray(_Bytes(address, shape.nbytes)) for address, shape in places])
 
 
 def _imported(name: str) -> int:
@@ -92,9 +98,9 @@ def _imported(name: str) -> int:
     return pointer_in(importlib.import_module(f"scipy.linalg.cython_{library}").__pyx_capi__[function])
 
 
-def _aligned(constant: np.ndarray[Any, Any]) -> Array:
+def _aligned(constant: np.ndarray[Any, Any], *, is_needed: bool) -> Array:
     """The constant, starting on a cache line, so that no vector load straddles two."""
-    is_worth_aligning = ALIGNMENT < constant.nbytes <= tuning.LARGEST_REALIGNED_BYTES
+    is_worth_aligning = is_needed or ALIGNMENT < constant.nbytes <= tuning.LARGEST_REALIGNED_BYTES
     if not is_worth_aligning or address_in(constant) % ALIGNMENT == 0:
         return np.require(constant, requirements=["C", "A"])
     memory = np.empty(constant.nbytes + ALIGNMENT, np.uint8)

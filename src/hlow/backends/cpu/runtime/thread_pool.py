@@ -23,7 +23,7 @@ from hlow.llvm.values import Value
 
 MOST_THREADS = 256
 _STACK_BYTES = 8 << 20
-_PTHREAD_OBJECT = 128  # bytes: enough for a mutex, a condition or a thread's attributes anywhere
+PTHREAD_OBJECT = 128  # bytes: enough for a mutex, a condition or a thread's attributes anywhere
 # A task range is one word, so that one instruction claims a task: [slots in the job | end | first].
 _BITS = 27
 _MOST_TASKS = (1 << _BITS) - 1
@@ -38,8 +38,8 @@ class WorkerSlot(Struct):
 class ThreadPool(Struct):
     is_taken = Field(atomic=True)
     workers = Field()
-    mutex = Bytes(_PTHREAD_OBJECT)
-    wakeup = Bytes(_PTHREAD_OBJECT)
+    mutex = Bytes(PTHREAD_OBJECT)
+    wakeup = Bytes(PTHREAD_OBJECT)
     # The job. It cannot end while a claimed task is unfinished, so a thread reads it only after claiming one.
     task = Field(align=CACHE_LINE)
     arguments = Field()
@@ -80,7 +80,7 @@ def parallel_for(k: RuntimeFunction, context: Value, task: Value, arguments: Val
 
 def start_thread(k: RuntimeFunction, main: Function, argument: Word) -> Value:
     """Emit the start of a detached thread, and tell whether it started."""
-    attributes, thread = k.stack(_PTHREAD_OBJECT // WORD), k.stack(1)
+    attributes, thread = k.stack(PTHREAD_OBJECT // WORD), k.stack(1)
     k.call("pthread_attr_init", attributes)
     k.call("pthread_attr_setstacksize", attributes, _STACK_BYTES)
     has_started = k.call("pthread_create", thread, attributes, k.address_of(main), argument, returns=S32).eq(0)

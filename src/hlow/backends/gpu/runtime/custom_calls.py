@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,8 @@ from hlow.backends.gpu.runtime.commands import Work
 from hlow.backends.gpu.runtime.driver import Driver, HostArray, PtxKernel
 from hlow.errors import ShapeError
 from hlow.frontends.hlo.values import as_dictionary
-from hlow.ir import Computation, Node, Op, Shape
-from hlow.ir.host_calls import HostServices, aliased_leaves, declared_operands
+from hlow.ir import Computation, Node
+from hlow.ir.host_calls import HostServices, declared_operands
 
 PTX_TARGET = "__gpu$xla.gpu.ptx"
 
@@ -21,55 +20,34 @@ PTX_TARGET = "__gpu$xla.gpu.ptx"
 def for_request(request: Computation, driver: Driver, host: HostServices) -> Work:
     """The work of a host call, on the addresses of its operands and then its results."""
     node = request.root
-    if is_ptx(node):
+    if node.attrs.get("custom_call_target") == PTX_TARGET:
         kernel, order = _read_ptx_config(node)
         launch = driver.load_ptx(kernel)
-        return _with_aliases(node, driver, lambda addresses: launch([addresses[i] for i in order], ()))
-    host.check(request)
+        return lambda addresses: launch([addresses[i] for i in order], ())
     if host.takes_device_memory(request):
-        return _with_aliases(node, driver, lambda addresses: host.call_on_stream(request, driver.stream, addresses))
-    inputs = [leaf for x in node.operands for leaf in x.type.leaves()]
-    return partial(_through_host, driver, inputs, list(node.type.leaves()), partial(host.call, request))
+        return lambda addresses: host.call_on_stream(request, driver.stream, addresses)
+    site = host.bind(request)
+    return lambda addresses: _through_host(driver, site.new_buffers(), len(site.operands), site, addresses)
 
 
 def library_call_on_host(driver: Driver, call: Node, run: Callable[..., Iterable[Any]]) -> Work:
     """The work of a library call, done on copies by `run(*operands)`, which gives the results."""
+    shapes, count = [*(x.shape for x in call.operands), *call.type.leaves()], len(call.operands)
 
-    def compute(inputs: Sequence[HostArray], outputs: Sequence[HostArray]) -> None:
-        for output, result in zip(outputs, run(*inputs), strict=True):
+    def compute(arrays: Sequence[HostArray]) -> None:
+        for output, result in zip(arrays[count:], run(*arrays[:count]), strict=True):
             output[...] = result
 
-    return partial(_through_host, driver, [x.shape for x in call.operands], list(call.type.leaves()), compute)
+    return lambda at: _through_host(driver, [np.zeros(x.dims, x.dtype.numpy) for x in shapes], count, compute, at)
 
 
-def _through_host(
-    driver: Driver, inputs: Sequence[Shape], outputs: Sequence[Shape], call: Any, at: Sequence[int]
-) -> None:
-    """Run `call(input arrays, output arrays)` on copies."""
-    given, made = ([np.zeros(shape.dims, shape.dtype.numpy) for shape in shapes] for shapes in (inputs, outputs))
-    for array, address in zip(given, at):
+def _through_host(driver: Driver, arrays: Sequence[HostArray], operands: int, call: Any, at: Sequence[int]) -> None:
+    """Download the first few arrays, run `call(arrays)`, and upload the rest."""
+    for array, address in zip(arrays[:operands], at):
         driver.download(array, address)
-    call(given, made)
-    for array, address in zip(made, at[len(given) :]):
+    call(arrays)
+    for array, address in zip(arrays[operands:], at[operands:]):
         driver.upload(address, array)
-
-
-def is_ptx(node: Node) -> bool:
-    return node.op is Op.CUSTOM_CALL and node.attrs["custom_call_target"] == PTX_TARGET
-
-
-def _with_aliases(node: Node, driver: Driver, work: Work) -> Work:
-    """A result that aliases an operand starts as a copy of it, and the call sees that one address for both."""
-    operands, pairs = list(declared_operands(node).leaves()), aliased_leaves(node)
-
-    def run(addresses: Sequence[int]) -> None:
-        addresses = list(addresses)
-        for result, operand in pairs:
-            driver.copy(addresses[len(operands) + result], addresses[operand], operands[operand].nbytes)
-            addresses[operand] = addresses[len(operands) + result]
-        work(addresses)
-
-    return run
 
 
 def _read_ptx_config(node: Node) -> tuple[PtxKernel, list[int]]:
