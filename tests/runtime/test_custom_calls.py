@@ -169,6 +169,27 @@ def test_an_aliased_output_of_another_type_starts_as_its_operands_bytes(device):
     assert hlow.compile(text, device=device)(x)[0].tobytes() == x.tobytes()
 
 
+def test_two_results_may_alias_one_operand(device):
+    hlow.register_custom_call("f", ctypes.CFUNCTYPE(None, POINTER, POINTER)(lambda out, operands: None))
+    text = """x = f32[2] parameter(0)
+        y = (f32[2], f32[2]) custom-call(negate(x)), custom_call_target="f",
+            output_to_operand_aliasing={{0}: (0, {}), {1}: (0, {})}"""
+    assert [y.tolist() for y in hlow.compile(text, device=device)(np.float32([1, 2]))] == [[-1, -2]] * 2
+
+
+@pytest.mark.parametrize("device", ["interpreter", "cpu", "cuda-sim"])
+def test_python_sees_no_layout_even_in_calls_that_differ_in_nothing_else(device):
+    hlow.register_custom_call("f", lambda x, empty: x + np.float32([10, 20]))
+    text = """x = f32[2,2] parameter(0)  e = f32[0] constant({})  t = transpose(x), dimensions={1,0}
+        a = f32[2,2]{0,1} custom-call(x, e), custom_call_target="f"
+        b = f32[2,2] custom-call(x, e), custom_call_target="f", operand_layout_constraints={f32[2,2]{0,1}, f32[0]}
+        c = f32[2,2] custom-call(x, e), custom_call_target="f"
+        d = f32[2,2] custom-call(t, e), custom_call_target="f"
+        all = tuple(a, b, c, d)"""
+    results = hlow.compile(text, device=device)(np.float32([[1, 2], [3, 4]]))
+    assert [np.asarray(y).tolist() for y in results] == [[[11, 22], [13, 24]]] * 3 + [[[11, 23], [12, 24]]]
+
+
 def test_c_can_fill_the_status_itself(device):
     @ctypes.CFUNCTYPE(None, POINTER, POINTER, POINTER, ctypes.c_size_t, POINTER)
     def target(out, operands, opaque, length, address):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import itertools
 import math
@@ -19,6 +20,7 @@ from jax.extend.mlir.dialects import func, stablehlo
 from hlow.frontends import parse
 from hlow.ir import AnyShape, Module, Shape, TupleShape
 from hlow.ir.dtypes import BY_MLIR
+from hlow.jax.buffer_callbacks import call_on_buffers
 from hlow.jax.source_lines import source_lines
 from hlow.runtime.custom_calls.registry import register_custom_call
 
@@ -27,6 +29,7 @@ Callback = Callable[..., Sequence[Any]]
 _MOST_PRINTED = 1024  # elements of a constant
 _ELIDED = "dense_resource<__elided__>"
 _CALLBACK_TARGET = re.compile(r"@xla_ffi(?:_partitioned)?_python_cpu_callback\b")
+_BUFFER_CALLBACK_TARGET = "@xla_buffer_python_cpu_callback("
 _DENSE_ELEMENTS = 18  # the builtin dialect's code for that attribute
 _DONATION_MARKS = "tf.aliasing_output", "jax.buffer_donor"
 _numbers = itertools.count()
@@ -46,7 +49,9 @@ class Lowered:
         self.module = self.parse(with_locations=with_locations)
         if callbacks:
             register_custom_call(target, lambda *operands, index: tuple(callbacks[index](*operands)))
-            weakref.finalize(self.module, register_custom_call, target, None)
+            register_custom_call(f"buffer_{target}", functools.partial(call_on_buffers, callbacks), convention="views")
+            for name in target, f"buffer_{target}":
+                weakref.finalize(self.module, register_custom_call, name, None)
         main = _main_of(mlir)
         self.arguments = _elements(TupleShape(self.module.entry.parameter_shapes))
         self.results = _elements(self.module.entry.result_shape)
@@ -57,6 +62,7 @@ class Lowered:
         text, resources = _text_and_constants(self.mlir, with_locations)
         if self.callbacks:
             text = _CALLBACK_TARGET.sub(f"@{self.callback_target}", text)
+            text = text.replace(_BUFFER_CALLBACK_TARGET, f"@buffer_{self.callback_target}(")
         made_at = partial(source_lines, partial(_printed, self.mlir, with_locations=True))
         return parse(text, "<jax>", resources=resources, partitions=self._partitions, made_at=made_at)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class Host(HostServices):
         self.device = device
         self.infeed = Feed("infeed")
         self.outfeed = Feed("outfeed")
+        self._sites: WeakValueDictionary[tuple[Node, str], CallSite] = WeakValueDictionary()
 
     def on(self, device: str) -> Host:
         """A host with the same feeds, for the same program on another device."""
@@ -40,7 +42,10 @@ class Host(HostServices):
         return other
 
     def bind(self, request: Computation) -> CallSite:
-        node = request.root
+        key = request.root, self.device  # a loop's body may be emitted twice, but each of its calls has one state
+        return self._sites.get(key) or self._sites.setdefault(key, self._new_site(request.root))
+
+    def _new_site(self, node: Node) -> CallSite:
         if node.op is not Op.CUSTOM_CALL:
             return _FeedSite(node, self.infeed if node.op is Op.INFEED else self.outfeed)
         target = find_target(node, self.device)

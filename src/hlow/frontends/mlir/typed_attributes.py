@@ -20,7 +20,7 @@ def typed_attributes(text: str) -> dict[str, Any] | None:
     """An MLIR dictionary, in which numbers and dense arrays are NumPy's; None if the text is not one."""
     try:
         return _TypedParser(Source("backend_config", text)).dictionary()
-    except ParseError:
+    except (ParseError, OverflowError):
         return None
 
 

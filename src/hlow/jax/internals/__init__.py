@@ -23,7 +23,7 @@ _requests: set[frozenset[str]] = set()  # each list of platforms that this proce
 
 
 def initialize() -> None:
-    """What JAX calls as it starts. Unless hlow is asked for, all that this does is to note its name."""
+    """What JAX calls as it starts. Unless hlow is asked for, all that this does is to note its name and the FFI's."""
     from jax._src import xla_bridge
 
     # A release that lacks any of these is one that hlow refuses, by whichever of them it has.
@@ -38,6 +38,10 @@ def initialize() -> None:
             priority = 1000 if stands_in_for("cpu") else -1
             xla_bridge.register_backend_factory(NAME, _start, priority=priority, fail_quietly=False)
         xla_bridge._nonexperimental_plugins.add(NAME)  # so that lowering rules can be registered for it
+    with suppress(AttributeError, ImportError):
+        from hlow.jax.internals import ffi
+
+        ffi.watch()
 
 
 def stands_in_for(platform: str) -> bool:
@@ -46,7 +50,7 @@ def stands_in_for(platform: str) -> bool:
 
 
 def check_support() -> None:
-    """Call this before importing any other file of this package."""
+    """Call this before importing any other file of this package but `ffi`."""
     import jax
 
     installation.check_system()

@@ -21,10 +21,11 @@ from jax._src.lax import linalg
 from jaxlib import _profiler, xla_client
 
 from hlow.errors import UnsupportedError
-from hlow.jax.internals import NAME, executables, stands_in_for, wrap
+from hlow.jax.internals import NAME, executables, ffi, stands_in_for, wrap
 from hlow.jax.internals.lowering_notes import lower_with_notes
 from hlow.jax.platforms import Platform
 from hlow.jax.profiler import make_profiler_api
+from hlow.runtime.custom_calls.registry import FALLBACKS
 from hlow.runtime.devices import choose_device
 
 # Primitives whose CPU rule works around XLA, or calls a library of its; hlow does better with the general rule.
@@ -144,6 +145,8 @@ def prepare_jax() -> None:
     wrap(xla_client, "batched_device_put", _device_put)
     wrap(_export, "default_export_platform", _export_platform)
     _profiler.register_plugin_profiler(make_profiler_api())
+    ffi.watch()
+    FALLBACKS.append(ffi.find_handler)
     source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)))  # ops name the user's lines
 
 

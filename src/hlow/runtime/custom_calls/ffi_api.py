@@ -58,8 +58,8 @@ ctypes.CDLL(None).pthread_key_create(ctypes.c_void_p(_GLOBALS.field_address("esc
 
 
 @functools.cache
-def register_type(id_address: int, info_address: int) -> None:
-    """Take a type for state, as its XLA_FFI_TypeId and its XLA_FFI_TypeInfo or 0. XLA may have given it an id."""
+def register_type(id_address: int, info_address: int = 0) -> None:
+    """Take a type for state, as its XLA_FFI_TypeId and perhaps its XLA_FFI_TypeInfo. XLA may have given it an id."""
     type_id = ctypes.c_int64.from_address(id_address)
     type_id.value = type_id.value or id_address  # unlike any that XLA counts up to
     deleter = words_at(info_address, 3)[2] if info_address else 0

@@ -95,8 +95,8 @@ def find_target(node: Node, device: str) -> CustomCallTarget:
     own = (_TARGETS[name, kind] for kind in kinds if (name, kind) in _TARGETS)
     others = (_checked(name, found, None) for find in FALLBACKS if (found := find(name, asked == "ffi")))
     if (target := next(own, None) or next(others, None)) is None:
-        message = f"{name_of(node)} has no target on {device}; give it one with hlow.register_custom_call"
-        raise UnsupportedError(message, node.span)
+        advice = 'give it one with hlow.register_custom_call, or with jax.ffi for the platform "cpu"'
+        raise UnsupportedError(f"{name_of(node)} has no target on {device}; {advice}", node.span)
     if target.convention is None and asked is None:
         raise UnsupportedError(f"{name_of(node)} has {version}, so its target must name a convention", node.span)
     return target._replace(convention=target.convention or asked)

@@ -38,9 +38,7 @@ class LoadedProgram:
         self, program: CpuProgram, target: Target, options: Options, host: HostServices, objects: Sequence[bytes] = ()
     ) -> None:
         """`objects` are the program's machine code, if that has been generated already."""
-        # A loop's body may be emitted twice, but each of its calls has one state.
-        by_id = {number: host.bind(request) for number, request in {id(x): x for x in program.requests}.items()}
-        sites = [by_id[id(request)] for request in program.requests]
+        sites = list(map(host.bind, program.requests))
         exposed = program.exposed if any(site.native[0] for site in sites) else ()
         initialise_llvm()
         library = Library(objects, ["run"]) if objects else link(program.text, target, ["run"])
