@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import hlow
+from hlow.cli import arrays
 from hlow.ir import DType
 
 PROGRAM = """
@@ -160,6 +161,22 @@ def test_results_with_one_name_are_all_kept(command):
 def test_what_is_sent_to_the_outfeed_is_printed(command):
     Path("out.hlo").write_text("x = f32[2] parameter(0)\no = token[] outfeed(x, token[] after-all())")
     assert command("run out.hlo w.npy") == (0, "outfeed 0: f32[2]\n[1., 2.]\n", "")
+
+
+@pytest.mark.parametrize("name", ["out.npz", "out.safetensors"])
+def test_what_is_sent_to_the_outfeed_is_saved_whole(command, name):
+    Path(
+        "out.mlir"
+    ).write_text("""func.func @main(%x: tensor<2xf32>) -> (tensor<2xf32> {jax.result_info = "outfeed 0"}) {
+      %i = stablehlo.iota dim = 0 : tensor<2000xi32>
+      %t = stablehlo.create_token : !stablehlo.token
+      %u = "stablehlo.outfeed"(%i, %t) : (tensor<2000xi32>, !stablehlo.token) -> !stablehlo.token
+      %v = "stablehlo.outfeed"(%x, %i, %u) : (tensor<2xf32>, tensor<2000xi32>, !stablehlo.token) -> !stablehlo.token
+      return %x : tensor<2xf32>
+    }""")
+    assert command(f"run out.mlir w.npy -o {name}")[0] == 0
+    saved, count = {key: x.tolist() for key, x in arrays.load(Path(name)).items()}, list(range(2000))
+    assert saved == {"outfeed 0": [1, 2], "outfeed 0_": count, "outfeed 1.0": [1, 2], "outfeed 1.1": count}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")

@@ -91,19 +91,32 @@ def _outputs(out: Path | None, file: str, paths: list[Path], count: int, rank: R
 def _deliver(program: hlow.Executable, results: list[tuple[Array, ...]], outputs: Outputs, first: int) -> None:
     """Save before printing, which ends early if the reader does. `first` is the number of the first replica."""
     named = [{spec.name: np.asarray(x) for spec, x in zip(program.outputs, values)} for values in results]
-    with outputs.replacing() as drafts:
-        for draft, values in zip(drafts, named):
+    sent = _drained(program.outfeed)
+    with outputs.replacing() as drafts:  # replicas on threads share one queue, which goes with the first
+        for draft, values in zip(drafts, [_with_outfeed(named[0], sent), *named[1:]]):
             arrays.save(draft, values)
-    _show_outfeed(program.outfeed)
+    for name, value in sent.items():
+        output.show_result(name, value)
     for number, values in enumerate(named, first):
         for name, value in values.items():
             output.show_result(f"replica {number}: {name}" if program.replicas > 1 else name, value)
 
 
-def _show_outfeed(feed: Feed) -> None:
+def _drained(feed: Feed) -> dict[str, Array]:
+    sent: dict[str, Array] = {}
     for number in range(len(feed)):
-        for array in flatten(feed.get()):
-            output.show_result(f"outfeed {number}", array)
+        leaves = list(flatten(feed.get()))
+        sent |= {f"outfeed {number}" + f".{i}" * (len(leaves) > 1): x for i, x in enumerate(leaves)}
+    return sent
+
+
+def _with_outfeed(results: dict[str, Array], sent: dict[str, Array]) -> dict[str, Array]:
+    saved = dict(results)
+    for name, array in sent.items():
+        while name in saved:  # a program may give a result any name
+            name += "_"
+        saved[name] = array
+    return saved
 
 
 def _numbered(path: Path, number: int) -> Path:
