@@ -76,6 +76,12 @@ def test_any_layout_and_grouping(seed):
     check_every_way(Module("m", entry), WAYS[seed % 2 :: 2])
 
 
+def test_a_depthwise_input_gradient_is_one_kernel():
+    module = convolution((2, 5, 6, 24), (3, 3, 1, 24), [WindowAxis(3, 1, 2, 1, 2), WindowAxis(3, 1, -1, 4, 3)], 24)
+    assert sum(x.op is Op.FUSION for x in fused(module).nodes) == 1
+    check_every_way(module, WAYS[:1])
+
+
 def test_a_large_transposed_convolution():
     check_every_way(convolution((2, 32, 32, 32), (3, 3, 32, 32), [WindowAxis(3, 1, 2, 1, 2)] * 2), WAYS[:1])
 

@@ -124,7 +124,7 @@ class Convolution(MatMul):
 
     Groups are batches and output points are rows. K follows the kernel's memory, and rows the result's.
 
-    Spatial indices into the input may lie in the padding. A kernel never sees a base dilation: see `dilations`.
+    Spatial indices into the input may lie in the padding, or in the holes of a base dilation, which a GEMM never sees.
     """
 
     def __init__(self, node: Node) -> None:

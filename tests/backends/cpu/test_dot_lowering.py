@@ -65,14 +65,15 @@ def test_only_operands_read_in_place_join_a_pipeline(spec, rows):
     assert pipeline_rows(einsum(spec, x, y)) == rows
 
 
-def test_a_dilated_input_is_split_into_phases():
+def test_a_dilated_input_is_split_into_phases_unless_depthwise():
     split = 0
     for seed in range(200):
         before = build.trace("main", *random_convolution(np.random.default_rng(seed), F32, F32))
         after, arrays = lower_dots(before, TARGET, Options()), with_specials(operands_for(before), seed)
         np.testing.assert_array_equal(evaluate(after, arrays), evaluate(before, arrays))
-        assert not any(Convolution(x).is_dilated for x in after.nodes if x.op is Op.CONVOLUTION)
-        split += Convolution(before.root).is_dilated
+        kept = [conv for x in after.nodes if x.op is Op.CONVOLUTION and (conv := Convolution(x)).is_dilated]
+        assert all(conv.is_thin and conv.batches >= 4 for conv in kept)
+        split += Convolution(before.root).is_dilated and not kept
     assert split > 50
 
 

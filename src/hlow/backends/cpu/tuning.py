@@ -92,6 +92,7 @@ SWAP_MOST_ROWS = 16  # of a wide dot that swaps its operands, so as not to trans
 PREPACK_MOST_PADDED_ROWS = 64  # of a dot whose last micro-panel is padded: cropping keeps the epilogue from fusing
 
 # Direct convolution (emitters/convolution.py, passes/convolution_layouts.py)
+CONVOLUTION_FEW_PHASES = 16  # up to this many, a depthwise kernel tests each tap for a hole
 CONVOLUTION_SHORT_AXIS = 8  # elements; fewer do not fill a vector
 CONVOLUTION_ACCUMULATORS = 12  # vectors. Hardware: with their operands they fit in 16 registers
 CONVOLUTION_LONGEST_SPAN = 2048  # results in a unit of work

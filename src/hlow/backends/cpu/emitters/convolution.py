@@ -90,12 +90,14 @@ class _Direct:
             weight = convert(frame.element(conv.kernel, tap), self.dtype)
             total.set(k.multiply_add(convert(x, self.dtype), weight, total.get()))
 
-        # Where there is padding the vectors run along features, so one test serves them all.
-        padded = [d for d, w in zip(axes.input_spatial, conv.node.attrs["window"]) if w.low > 0 or w.high > 0]
-        place = terms[0][2]
-        with k.when(holds(k, [Bound(place[d], 0, conv.input.dims[d] - 1) for d in padded])):
+        # Where there are holes or padding the vectors run along features, so one test serves them all.
+        window, place = dict(zip(axes.input_spatial, conv.node.attrs["window"])), terms[0][2]
+        gaps = [window[d].base_dilation if d in window else 1 for d in range(len(place))]
+        padded = [d for d, w in window.items() if w.low > 0 or w.high > 0]
+        inside = [Bound(place[d], 0, (conv.input.dims[d] - 1) * gaps[d]) for d in padded]
+        with k.when(holds(k, inside)), k.when(holds(k, [Bound(place[d] % gaps[d], 0, 0) for d in window])):
             for total, tap, source in terms:
-                add(total, tap, frame.element(conv.input, source))
+                add(total, tap, frame.element(conv.input, tuple(x // gap for x, gap in zip(source, gaps))))
         if padded:
             with k.otherwise():  # zero times an infinity is NaN
                 for total, tap, _ in terms:

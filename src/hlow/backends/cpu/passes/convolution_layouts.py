@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
+import math
+
 from hlow.analysis.matmuls import Convolution, minor_axis
 from hlow.backends.cpu import tuning
 from hlow.ir import Dims, Node, Op, build, make
 from hlow.ir.attributes import ConvAxes
 from hlow.ir.shapes import inverse_permutation, other_axes
 from hlow.passes.dots.canonical import widened, with_explicit_padding
+from hlow.passes.dots.dilations import by_phases
 
 
-def in_kernel_layout(conv: Convolution) -> Node:
+def for_kernels(conv: Convolution) -> Node:
+    """A kernel whose vectors run along groups skips a few holes for less than it costs to interleave phases."""
+    phases = math.prod(w.base_dilation for w in conv.node.attrs["window"])
+    if conv.is_thin and _runs_along_groups(conv) and phases <= tuning.CONVOLUTION_FEW_PHASES:
+        return _in_kernel_layout(conv)
+    return by_phases(conv, _in_kernel_layout)
+
+
+def _runs_along_groups(conv: Convolution) -> bool:
+    spatial, minor = conv.axes.output_spatial, minor_axis(conv.node.dims)
+    has_long_rows = minor in spatial and conv.node.dims[minor] >= tuning.CONVOLUTION_SHORT_AXIS
+    return not spatial or (conv.batches >= 4 and not has_long_rows)
+
+
+def _in_kernel_layout(conv: Convolution) -> Node:
     """The convolution with the axis that vectors run along last, and with no padding unless whole vectors lie in it."""
     axes, node = conv.axes, conv.node
     if not conv.is_thin:
         return _with_last(widened(with_explicit_padding(conv)), None, axes.kernel_output, axes.output_feature)
-    minor = minor_axis(node.dims)
-    has_long_rows = minor in axes.output_spatial and node.dims[minor] >= tuning.CONVOLUTION_SHORT_AXIS
-    if not axes.output_spatial or (conv.batches >= 4 and not has_long_rows):
+    if _runs_along_groups(conv):
         grouped = axes.input_batch if conv.groups_batch else axes.input_feature
         return _with_last(conv, grouped, axes.kernel_output, axes.output_feature)
     long = [i for i, d in enumerate(axes.output_spatial) if node.dims[d] >= tuning.CONVOLUTION_SHORT_AXIS]

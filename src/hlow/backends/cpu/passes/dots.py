@@ -9,7 +9,7 @@ from hlow.analysis.dot_fusion import has_short_side
 from hlow.analysis.matmuls import LONG_CONTRACTION, Convolution, Dot, DotOperand, is_wanted_transposed
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.gemm.tiles import choose_tile
-from hlow.backends.cpu.passes.convolution_layouts import in_kernel_layout
+from hlow.backends.cpu.passes.convolution_layouts import for_kernels
 from hlow.ir import Computation, Node, Op, build
 from hlow.ir.rewrite import map_callees, rebuild
 from hlow.llvm.target import Target
@@ -32,7 +32,7 @@ class _DotLowering:
     def computation(self, within: Computation, varying: int) -> Computation:
         """Parameters past the first `varying` are the same from one run to the next."""
         changing = set(within.parameters[:varying])
-        convolution = convolution_as_reduction if self.options.dot_strategy == "naive" else in_kernel_layout
+        is_naive = self.options.dot_strategy == "naive"
 
         def lower(old: Node, node: Node) -> Node:
             if old.has_effects or not changing.isdisjoint(old.operands):
@@ -41,7 +41,8 @@ class _DotLowering:
                 is_invariant = [x not in changing and old in changing for x in old.operands]
                 return self.dot(with_transposes_folded(node), is_invariant, within.users[old])
             if old.op is Op.CONVOLUTION:
-                return by_phases(Convolution(of_one_kind(node)), convolution)
+                conv = Convolution(of_one_kind(node))
+                return by_phases(conv, convolution_as_reduction) if is_naive else for_kernels(conv)
             return self.callees(node) if old.op.callee_attrs else node
 
         return rebuild(within, lower)
