@@ -251,3 +251,23 @@ def test_cudnn_convolutions():
         attributes=attributes,
         cudnn_conv_backend_config=fused,
     )
+
+
+def lu_in_layouts(a, operand, result):
+    shapes = [jax.ShapeDtypeStruct(a.shape[:n], t) for n, t in ((3, np.float32), (2, np.int32), (1, np.int32))]
+    call = jax.ffi.ffi_call("lapack_sgetrf_ffi", shapes, input_layouts=[operand], output_layouts=[result, None, None])
+    return hlow.compile(hlow.lower(call, a), "interpreter")(a)[0]
+
+
+@pytest.mark.parametrize(
+    ("operand", "result", "role"),
+    [((0, 1, 2), (0, 2, 1), "operand"), ((2, 1, 0), (0, 2, 1), "operand"), ((0, 2, 1), (0, 1, 2), "result")],
+)
+def test_lapack_is_refused_a_layout_that_it_would_misread(operand, result, role):
+    with pytest.raises(hlow.UnsupportedError, match=rf"sgetrf_ffi: {role} 0, .* must have the layout \{{1,2,0\}}"):
+        lu_in_layouts(np.ones((2, 3, 3), np.float32), operand, result)
+
+
+def test_an_axis_of_one_element_may_be_anywhere_in_a_layout():
+    a = np.float32([[[4, 2], [1, 3]]])
+    assert lu_in_layouts(a, (2, 1, 0), (0, 2, 1)).tolist() == [[[4, 2], [0.25, 2.5]]]

@@ -116,7 +116,7 @@ def test_an_inverse_real_transform_ignores_what_no_real_signal_has(lengths, cuda
 @pytest.mark.parametrize("uplo", "LU")
 def test_a_batch_of_cholesky_factors_keeps_its_other_triangles(uplo, cuda):
     results = jax.ShapeDtypeStruct((3, 10, 10), "f4"), jax.ShapeDtypeStruct((3,), "i4")
-    potrf = jax.ffi.ffi_call("lapack_spotrf_ffi", results)
+    potrf = jax.ffi.ffi_call("lapack_spotrf_ffi", results, input_layouts=[(0, 2, 1)], output_layouts=[(0, 2, 1), None])
     check(lambda a: potrf(hermitian(a), uplo=np.uint8(ord(uplo))), matrices("f4", 3, 10, 14))
 
 
