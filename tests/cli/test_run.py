@@ -222,6 +222,15 @@ def test_raw_bytes_are_not_taken_for_another_type(command, dtype, array, message
     assert (status, out) == (1, "") and name in err and message in err
 
 
+@pytest.mark.parametrize("name", ["value.npy", "value.npz"])
+@pytest.mark.parametrize("order", "<>")
+def test_bf16_is_read_in_either_byte_order(command, name, order):
+    Path("same.hlo").write_text("x = bf16[2,2] parameter(0)")
+    array = np.asfortranarray(np.array([[1, 2], [3, 100]], ml_dtypes.bfloat16))
+    (np.save if name.endswith("y") else np.savez)(name, array.astype(array.dtype.newbyteorder(order)))
+    assert command(f"run same.hlo {name}") == (0, "out0: bf16[2,2]\n[[  1.,   2.],\n [  3., 100.]]\n", "")
+
+
 @pytest.mark.parametrize("dtype", [each for each in DType if each.numpy.kind == "V"])
 def test_raw_bytes_stand_for_a_type_that_numpy_cannot_name(command, dtype):
     Path("same.hlo").write_text(f"x = {dtype}[] parameter(0)\ny = f32[] convert(x)")

@@ -31,15 +31,26 @@ def load(path: Path) -> Array | dict[str, Array]:
     """One array, or several by name. The content says which kind of file it is."""
     data = read_bytes(path)
     try:
-        if data.startswith((b"\x93NUMPY", b"PK")):
-            loaded = np.load(io.BytesIO(data), allow_pickle=False)
-            return loaded if isinstance(loaded, np.ndarray) else {name: np.asarray(x) for name, x in loaded.items()}
+        if data.startswith(b"\x93NUMPY"):
+            return _load_npy(data)
+        if data.startswith(b"PK"):
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                return {name.removesuffix(".npy"): _load_npy(archive.read(name)) for name in archive.namelist()}
         if data[8:9] == b"{":
             return _load_safetensors(data)
     except Exception as error:  # each library has errors of its own for a damaged file
         hint = f"; NumPy cannot read the f8e5m2 that it writes, so {WIDEN}" if "'<f1'" in str(error) else ""
         raise ArgumentError(f"cannot read {path}: {error}{hint}") from None
     raise ArgumentError(f"{path} is not a .npy, .npz or .safetensors file")
+
+
+def _load_npy(data: bytes) -> Array:
+    """NumPy writes the byte order of a type that it cannot name, but ignores it on reading."""
+    if not data.startswith(b"\x93NUMPY"):  # a zip file may hold anything
+        return np.asarray(data)
+    array: Array = np.load(io.BytesIO(data), allow_pickle=False)
+    is_big_endian_bf16 = data.startswith(b"{'descr': '>V2'", data.index(b"{", 10))
+    return array.view(np.uint16).byteswap().view(array.dtype) if is_big_endian_bf16 else array
 
 
 def _load_safetensors(data: bytes) -> dict[str, Array]:
