@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 
 from hlow.decompositions.custom_calls.registry import CustomCall
-from hlow.decompositions.layouts import major_to_minor
 from hlow.errors import UnsupportedError
 from hlow.ir import Shape
 
@@ -31,5 +30,5 @@ def check_layouts(call: CustomCall) -> None:
 
 
 def _is_stored_in(order: list[int], shape: Shape) -> bool:
-    stated, wanted = ([d for d in axes if shape.dims[d] > 1] for axes in (major_to_minor(shape), order))
+    stated, wanted = ([d for d in axes if shape.dims[d] > 1] for axes in (shape.major_to_minor, order))
     return stated == wanted or not shape.size
