@@ -17,6 +17,7 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
+from hlow.errors import UnsupportedError
 from hlow.frontends import parse
 from hlow.ir import AnyShape, Module, Shape, TupleShape
 from hlow.ir.dtypes import BY_MLIR
@@ -57,6 +58,8 @@ class Lowered:
         self.results = _elements(self.module.entry.result_shape)
         described = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else ()  # noqa: SIM401
         self.donated = frozenset(i for i, each in enumerate(described) if any(m in each for m in _DONATION_MARKS))
+        self.argument_memories = _memories_of(main, "arg_attrs", self.arguments)
+        self.result_memories = _memories_of(main, "res_attrs", self.results)
 
     def parse(self, *, with_locations: bool) -> Module:
         text, resources = _text_and_constants(self.mlir, with_locations)
@@ -88,6 +91,19 @@ def stub_module(mlir: Any, mark: str) -> Any:
 
 def _main_of(mlir: Any) -> Any:
     return ir.SymbolTable(mlir.operation)["main"]
+
+
+def _memories_of(main: Any, name: str, shapes: Sequence[Shape]) -> list[str]:
+    """The kind of memory that each argument or result is to be in. Any layout that is asked for must be row-major."""
+    kinds = ["device"] * len(shapes)
+    for i, (notes, shape) in enumerate(zip(main.attributes[name] if name in main.attributes else (), shapes)):  # noqa: SIM401
+        if "mhlo.memory_kind" in notes:
+            kinds[i] = notes["mhlo.memory_kind"].value
+        if "mhlo.layout_mode" in notes:
+            layout, row_major = notes["mhlo.layout_mode"].value, ",".join(map(str, reversed(range(shape.rank))))
+            if layout not in ("auto", "default", f"{{{row_major}}}"):
+                raise UnsupportedError(f"hlow's arrays are row-major, and the layout {layout} is asked for {shape}")
+    return kinds
 
 
 def _elements(shape: AnyShape) -> list[Shape]:

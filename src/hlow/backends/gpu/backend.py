@@ -18,7 +18,7 @@ from hlow.backends.gpu.dialects.thread import ALIGNMENT
 from hlow.backends.gpu.emitters.program import GpuCode
 from hlow.backends.gpu.passes.library_calls import as_program
 from hlow.backends.gpu.runtime import array, dlpack
-from hlow.backends.gpu.runtime.array import Array, from_host
+from hlow.backends.gpu.runtime.array import Array, copy_of, from_host
 from hlow.backends.gpu.runtime.custom_calls import library_call_on_host
 from hlow.backends.gpu.runtime.driver import Driver, HostArray, LibraryKernel
 from hlow.backends.gpu.runtime.executor import Executor
@@ -28,7 +28,6 @@ from hlow.errors import DeviceError
 from hlow.ir import Dims, Module, Node, Op, Shape, build, make
 from hlow.ir.dtypes import S64
 from hlow.ir.host_calls import HostServices
-from hlow.ir.shapes import strides_of
 from hlow.options import Options
 
 
@@ -75,6 +74,17 @@ class Gpus(Backend):
         with driver.current():
             foreign = dlpack.borrow(value, driver)
             return foreign and _row_major(driver, foreign)
+
+    def take(self, foreign: dlpack.Foreign, device: str, *, copy: bool) -> Array:
+        """Another library's array, which that has made ready on the default stream."""
+        driver = self.driver_of(device)
+        with driver.current():
+            driver.follow(dlpack.DEFAULT_STREAM)
+            array = _row_major(driver, foreign)
+            if copy and foreign.is_row_major:
+                array = copy_of(array)
+                driver.hold(foreign.owner)
+            return array
 
 
 def load(driver: Driver, compilation: Compilation) -> Compiled:
@@ -145,7 +155,7 @@ def _copy_aliased_donations(inputs: list[Array], donated: Collection[int]) -> No
 def _row_major(driver: Driver, foreign: dlpack.Foreign) -> Array:
     """Another library's array as it is; or, if it has other strides, a copy that a kernel gathers."""
     shape, address, strides, owner = foreign
-    if not shape.size or all(n == 1 or a == b for n, a, b in zip(shape.dims, strides, strides_of(shape.dims))):
+    if foreign.is_row_major:
         return Array(driver, shape, address, owner)
     before = sum((1 - n) * stride for n, stride in zip(shape.dims, strides) if stride < 0)
     span = shape.with_dims([1 + sum((n - 1) * abs(stride) for n, stride in zip(shape.dims, strides))])

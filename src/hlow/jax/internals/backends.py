@@ -21,7 +21,7 @@ from jax._src.lax import linalg
 from jaxlib import _profiler, xla_client
 
 from hlow.errors import UnsupportedError
-from hlow.jax.internals import NAME, executables, ffi, stands_in_for, wrap
+from hlow.jax.internals import NAME, dlpack, executables, ffi, stands_in_for, wrap
 from hlow.jax.internals.lowering_notes import lower_with_notes
 from hlow.jax.platforms import Platform
 from hlow.jax.profiler import make_profiler_api
@@ -142,6 +142,7 @@ def prepare_jax() -> None:
     wrap(mlir, "lower_jaxpr_to_module", _lower_module)
     wrap(compiler, "backend_compile_and_load", _compile_and_load)
     executables.install(lambda client: client in _platforms)
+    dlpack.install(device_of)
     wrap(xla_client, "batched_device_put", _device_put)
     wrap(_export, "default_export_platform", _export_platform)
     _profiler.register_plugin_profiler(make_profiler_api())

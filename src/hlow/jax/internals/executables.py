@@ -1,4 +1,4 @@
-"""What JAX asks of a compiled program: its text, its costs and its serialised form. Nothing is done until it asks.
+"""What JAX asks of a compiled program: its text, costs, layouts and serialised form. Nothing is done until it asks.
 
 jaxlib would want XLA's protobufs of these, so its methods are wrapped, and hand anything of XLA's back to it.
 """
@@ -47,6 +47,8 @@ def install(is_hlows: Callable[[Any], bool]) -> None:
     executable, client = xla_client.LoadedExecutable, xla_client.Client
     _answer(executable, "get_hlo_text", _is_known, lambda x: _origins[id(x)].loaded.text())
     _answer(executable, "cost_analysis", _is_known, lambda x: _origins[id(x)].loaded.costs())
+    _answer(executable, "get_parameter_layouts", _is_known, lambda x: _layouts(x, "arguments"))
+    _answer(executable, "get_output_layouts", _is_known, lambda x: _layouts(x, "results"))
     _answer(executable, "serialize", _is_known, _serialise)
     _answer(client, "serialize_executable", is_hlows, lambda _, x: x.serialize())
     _answer(client, "deserialize_executable", is_hlows, _deserialise)
@@ -65,6 +67,12 @@ def _answer(kind: Any, name: str, applies: Callable[[Any], bool], ours: Callable
 
 def _is_known(executable: Any) -> bool:
     return id(executable) in _origins
+
+
+def _layouts(executable: Any, which: str) -> list[Any]:
+    """Each is the default one, row-major."""
+    device, shapes = executable.local_devices()[0], getattr(_origins[id(executable)].loaded.lowered, which)
+    return [device.client.get_default_layout(np.dtype(np.float32), shape.dims, device) for shape in shapes]
 
 
 def _costs_of_lowering(lowering: Any) -> dict[str, float]:

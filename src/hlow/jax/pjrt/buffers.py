@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from hlow.jax.pjrt.storage import Storage, decref, incref, new_storage, object_a
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, address_in, immortal
 from hlow.llvm.structs import Bytes, Field, Struct, Words, words_at
 from hlow.llvm.values import Value
+from hlow.runtime.devices import backend_of
 
 READY = 1  # the only event, since everything is done before it returns
 _BUSY = 1  # in place of a buffer's storage, while a thread takes a reference to it
@@ -39,7 +42,7 @@ class BufferShape(Struct):
 
 class PjrtBuffer(BufferShape):
     storage = Field(atomic=True)  # 0 once deleted
-    device = Field()
+    device = Field()  # the memory that it is in
     external = Field()  # the storage that external references hold
     own_dims = Bytes(0)
 
@@ -235,7 +238,7 @@ def drop_external_reference(k: RuntimeFunction, arguments: Value) -> None:
 
 @dataclass
 class DeviceContents:
-    """The Python side of storage: an array on some device, and its copy on the host once that has been asked for."""
+    """The Python side of storage: an array on some device, and its copy on the host. Either may be missing."""
 
     on_device: Any
     on_host: Array | None = None
@@ -251,6 +254,42 @@ def set_contents(storage: Storage, on_device: Any) -> None:
             own(storage, DeviceContents(on_device))
 
 
+def on_device(storage: Storage, shape: Shape, device: str, *, stays: bool = True) -> Any:
+    """Its contents as that device takes them. A copy made for this is kept there if it `stays`."""
+    if device == "cpu":
+        return array_at(storage.data, shape)
+    if not storage.owned and stays:
+        set_contents(storage, backend_of(device).put(array_at(storage.data, shape), device))
+    array = object_at(storage.owned).on_device if storage.owned else None
+    return backend_of(device).put(array_at(storage.data, shape), device) if array is None else array
+
+
+def move_to_host(storage: Storage) -> None:
+    _download(storage.address)
+    object_at(storage.owned).on_device = None
+
+
+def shape_of(buffer: BufferShape) -> Shape:
+    dtype = ELEMENT_TYPES[buffer.type]
+    assert dtype is not None
+    return Shape(dtype, words_at(buffer.dims, buffer.rank))
+
+
+def strided_array_at(address: int, shape: Shape, strides: Sequence[int], owner: object = None) -> Array:
+    """A view whose elements are mere bytes. The strides are in bytes too."""
+    kind = f"|V{shape.dtype.itemsize}"
+    if not shape.size:
+        return np.empty(shape.dims, kind)
+    interface = {
+        "version": 3,
+        "typestr": kind,
+        "shape": shape.dims,
+        "strides": tuple(strides),
+        "data": (address, False),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
 def _download(address: int) -> None:
     storage = Storage(address)
     contents: DeviceContents = object_at(storage.owned)
@@ -262,9 +301,6 @@ def _download(address: int) -> None:
 
 def _copy_strided(address: int, data: int, strides: int) -> None:
     buffer = PjrtBuffer(address)
-    dtype = ELEMENT_TYPES[buffer.type]
-    assert dtype is not None
-    shape = Shape(dtype, words_at(buffer.dims, buffer.rank))
-    first = array_at(data, Shape(shape.dtype, (1,))).view(f"V{shape.dtype.itemsize}")
-    source = np.lib.stride_tricks.as_strided(first, shape.dims, words_at(strides, shape.rank))
-    array_at(Storage(buffer.storage).data, shape).view(first.dtype)[...] = source
+    shape = shape_of(buffer)
+    source = strided_array_at(data, shape, words_at(strides, shape.rank))
+    array_at(Storage(buffer.storage).data, shape).view(source.dtype)[...] = source

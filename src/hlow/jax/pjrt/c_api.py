@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 
 from hlow import __version__
 from hlow.ir.dtypes import S32
-from hlow.jax.pjrt import buffers
+from hlow.jax.pjrt import buffers, sharing
 from hlow.jax.pjrt.buffers import READY, PjrtBuffer, QueryArgs
 from hlow.jax.pjrt.devices import PjrtDevice
 from hlow.jax.pjrt.errors import UNIMPLEMENTED, Args, ErrorCode, PjrtError, ask_python, destroy_error, fixed_error
-from hlow.jax.pjrt.executables import MEMORY_KIND, LoadedExecutable
+from hlow.jax.pjrt.executables import LoadedExecutable
 from hlow.jax.pjrt.execution import executable_of, execute
 from hlow.jax.pjrt.storage import decref, incref
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, addresses_of, c_string, immortal
-from hlow.llvm.structs import Bytes, Field, Struct, Words
+from hlow.llvm.structs import Bytes, Field, Struct, Words, words_at
 from hlow.llvm.values import Value
 from hlow.system.capsules import new_capsule
 
@@ -64,6 +64,7 @@ def make_api(platform: str, devices: Sequence[PjrtDevice], load: Callable[[bytes
 
 def _client_functions(platform: str, devices: Sequence[PjrtDevice]) -> dict[int, Function]:
     handles = immortal(Words(device.address for device in devices)).address
+    memories = [memory for device in devices for memory in words_at(device.memories, device.memory_count)]
 
     def look_up(first: int) -> Function:
         def function(k: RuntimeFunction, arguments: Value) -> None:
@@ -77,10 +78,10 @@ def _client_functions(platform: str, devices: Sequence[PjrtDevice]) -> dict[int,
         10: _constant(handles, skipping=6),  # Client_Create
         12: _constant_string(platform),  # Client_PlatformName
         14: _constant_string(f"hlow {__version__}"),  # Client_PlatformVersion
-        # Client_{Devices,AddressableDevices,AddressableMemories}
-        **dict.fromkeys((15, 16, 19), _constant(handles, len(devices))),
+        **dict.fromkeys((15, 16), _constant(handles, len(devices))),  # Client_{,Addressable}Devices
         17: look_up(0),  # Client_LookupDevice
         18: look_up(devices[0].hardware_id),  # Client_LookupAddressableDevice
+        19: _constant(immortal(Words(memories)).address, len(memories)),  # Client_AddressableMemories
         26: _constant_string(f"hlow {devices[0].name}"),  # DeviceDescription_Kind
     }
 
@@ -186,7 +187,7 @@ _COMMON_FUNCTIONS: dict[int, Function] = {
     11: _nothing,  # Client_Destroy
     13: _constant(0),  # Client_ProcessIndex
     22: buffers.from_host,  # Client_BufferFromHostBuffer
-    **dict.fromkeys((23, 35), _getter(PjrtDevice, "number")),  # {DeviceDescription,Memory}_Id
+    23: _getter(PjrtDevice, "number"),  # DeviceDescription_Id
     24: _constant(0),  # DeviceDescription_ProcessIndex
     25: _constant(0, 0),  # DeviceDescription_Attributes
     **dict.fromkeys((27, 37), _getter(PjrtDevice, "label", "label_length")),  # {DeviceDescription,Memory}_DebugString
@@ -194,9 +195,10 @@ _COMMON_FUNCTIONS: dict[int, Function] = {
     **dict.fromkeys((29, 33), _getter(PjrtDevice, "itself")),  # Device_{GetDescription,DefaultMemory}
     30: _constant(True),  # Device_IsAddressable
     31: _getter(PjrtDevice, "hardware_id"),  # Device_LocalHardwareId
-    # Device_AddressableMemories, Memory_AddressableByDevices
-    **dict.fromkeys((32, 39), _getter(PjrtDevice, "list_of_itself", "one")),
-    36: _constant_string(MEMORY_KIND),  # Memory_Kind
+    32: _getter(PjrtDevice, "memories", "memory_count"),  # Device_AddressableMemories
+    35: _getter(PjrtDevice, "memory_id"),  # Memory_Id
+    36: _getter(PjrtDevice, "kind", "kind_length"),  # Memory_Kind
+    39: _getter(PjrtDevice, "list_of_itself", "one"),  # Memory_AddressableByDevices
     40: _drop_handle,  # Executable_Destroy
     41: _getter(executable_of, "name", "name_length"),  # Executable_Name
     42: _constant(1),  # Executable_NumReplicas
@@ -216,7 +218,8 @@ _COMMON_FUNCTIONS: dict[int, Function] = {
     **dict.fromkeys((60, 61), _getter(PjrtBuffer, "dims", "rank")),  # Buffer_{,Unpadded}Dimensions
     62: _constant(0, 0),  # Buffer_DynamicDimensionIndices
     64: _getter(PjrtBuffer, "size"),  # Buffer_OnDeviceSizeInBytes
-    **dict.fromkeys((65, 66), _getter(PjrtBuffer, "device")),  # Buffer_{Device,Memory}
+    65: _getter(lambda handle: PjrtDevice(PjrtBuffer(handle).device), "itself"),  # Buffer_Device
+    66: _getter(PjrtBuffer, "device"),  # Buffer_Memory
     67: buffers.delete,  # Buffer_Delete
     68: buffers.is_deleted,  # Buffer_IsDeleted
     **dict.fromkeys((69, 92), buffers.copy),  # Buffer_CopyTo{Device,Memory}
@@ -224,11 +227,13 @@ _COMMON_FUNCTIONS: dict[int, Function] = {
     # Said of a GPU's buffers too, which are copied when viewed: jaxlib's other way to the host is not safe from Python.
     71: _constant(True),  # Buffer_IsOnCpu
     72: _ready_event,  # Buffer_ReadyEvent
-    **dict.fromkeys((73, 76), buffers.pointer),  # Buffer_{UnsafePointer,OpaqueDeviceMemoryDataPointer}
+    73: sharing.device_pointer,  # Buffer_UnsafePointer
     74: buffers.add_external_reference,  # Buffer_IncreaseExternalReferenceCount
     75: buffers.drop_external_reference,  # Buffer_DecreaseExternalReferenceCount
+    76: buffers.pointer,  # Buffer_OpaqueDeviceMemoryDataPointer
+    93: sharing.view,  # Client_CreateViewOfDeviceBuffer
     96: _getter(executable_of, *_MEMORY_USE, *_HOST_MEMORY_USE, "peak_bytes"),  # Executable_GetCompiledMemoryStats
-    97: _constant(0),  # Memory_Kind_Id
+    97: _getter(PjrtDevice, "kind_id"),  # Memory_Kind_Id
     117: _assignment,  # LoadedExecutable_GetDeviceAssignment
     128: _constant(0, 0, 0, _nothing),  # Device_GetAttributes
     130: _getter(executable_of, "logical_ids", "device_count"),  # LoadedExecutable_AddressableDeviceLogicalIds

@@ -9,16 +9,26 @@ from hlow.ir import Shape
 from hlow.ir.dtypes import DType
 from hlow.ir.sharding import Partitioning, Sharding
 from hlow.jax.pjrt.protobuf import encoded
-from hlow.llvm.runtime_functions import c_string
-from hlow.llvm.structs import Field, Struct
+from hlow.llvm.runtime_functions import c_string, immortal
+from hlow.llvm.structs import Field, Struct, Words
 from hlow.runtime.devices import backend_of
+
+MEMORY_KINDS = "device", "pinned_host", "unpinned_host"
+MEMORY_NAMES = {kind: c_string(kind) for kind in MEMORY_KINDS}
 
 
 class PjrtDevice(Struct):
-    """One handle serves as a device, its description and its memory."""
+    """One of a device's memories. The handle of the first serves as the device and its description too."""
 
-    itself = Field()
+    itself = Field()  # the device
     list_of_itself = Field()
+    memories = Field()  # the device's, in the order of `MEMORY_KINDS`
+    memory_count = Field()
+    memory_id = Field()
+    kind = Field()
+    kind_length = Field()
+    kind_id = Field()
+    is_gpu_memory = Field()
     one = Field()
     number = Field()
     hardware_id = Field()
@@ -35,15 +45,24 @@ class PjrtDevice(Struct):
 def new_devices(platform: str, names: Sequence[str]) -> list[PjrtDevice]:
     devices = []
     for number, name in enumerate(names):
-        text = f"HlowDevice({name})" if len(names) == 1 else f"HlowDevice({name}, id={number})"
-        device = PjrtDevice.forever(one=1, number=number, text=c_string(text), text_length=len(text))
         hardware_id = int(name.partition(":")[2] or number)
+        text = f"HlowDevice({name})" if len(names) == 1 else f"HlowDevice({name}, id={number})"
         # Checkpoints name a device by its `str`, so one that stands in for XLA's has the same.
         label = text if platform.startswith("hlow") else f"{platform}:{hardware_id}"
-        device.fill(hardware_id=hardware_id, label=c_string(label), label_length=len(label))
-        device.fill(itself=device.address, list_of_itself=device.field_address("itself"))
-        device.wait, device.wait_argument = backend_of(name).waiter(name) or (0, 0)
-        device.name = name
+        wait, wait_argument = backend_of(name).waiter(name) or (0, 0)
+        device, *_ = memories = [
+            PjrtDevice.forever(one=1, number=number, hardware_id=hardware_id) for _ in MEMORY_KINDS
+        ]
+        listed = immortal(Words(memory.address for memory in memories))
+        for i, (memory, kind) in enumerate(zip(memories, MEMORY_KINDS)):
+            suffix = f":{kind}" if i else ""
+            memory.fill(itself=device.address, list_of_itself=device.field_address("itself"))
+            memory.fill(memories=listed.address, memory_count=len(memories), memory_id=number * len(memories) + i)
+            memory.fill(kind=MEMORY_NAMES[kind], kind_length=len(kind), kind_id=i)
+            memory.fill(text=c_string(text + suffix), text_length=len(text + suffix))
+            memory.fill(label=c_string(label + suffix), label_length=len(label + suffix))
+            memory.fill(wait=wait, wait_argument=wait_argument)
+        device.name, device.is_gpu_memory = name, name.startswith("cuda:")
         devices.append(device)
     return devices
 

@@ -7,23 +7,22 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hlow.analysis.dynamic_shapes import has_dynamic_shapes
 from hlow.api.executable import Executable, replica_on
 from hlow.backends.backend import Runner
 from hlow.backends.cpu.backend import Image
 from hlow.backends.cpu.runtime.allocator import LARGEST
-from hlow.backends.cpu.runtime.loader import array_at
 from hlow.driver import Build, Input
 from hlow.ir import DType, Module, Shape
 from hlow.jax.modules import Lowered
-from hlow.jax.pjrt.buffers import ELEMENT_TYPES, set_contents
-from hlow.jax.pjrt.devices import PjrtDevice, device_assignment, partitioned_signature
+from hlow.jax.pjrt.buffers import ELEMENT_TYPES, move_to_host, on_device, set_contents
+from hlow.jax.pjrt.devices import MEMORY_KINDS, MEMORY_NAMES, PjrtDevice, device_assignment, partitioned_signature
 from hlow.jax.pjrt.execution import NOWHERE, Leaf, PjrtExecutable
-from hlow.jax.pjrt.storage import Storage, decref, from_python, incref, make_storage, object_at, own
+from hlow.jax.pjrt.storage import Storage, decref, from_python, incref, make_storage, own
 from hlow.jax.watching import Program
-from hlow.llvm.runtime_functions import WORD, address_in, c_string
+from hlow.llvm.runtime_functions import WORD, address_in
 from hlow.llvm.structs import Words, words_at
 from hlow.options import Options
 from hlow.runtime.cache import images, keys, store
@@ -36,8 +35,6 @@ from hlow.system.compiling import compiling
 if TYPE_CHECKING:
     from hlow.backends.code import Code
 
-MEMORY_KIND = "device"
-_MEMORY_KIND = c_string(MEMORY_KIND)
 _TOKEN_SHAPE = Shape(DType.PRED, (0,))
 
 
@@ -73,8 +70,8 @@ class LoadedExecutable:
             self._runners = _runners(lowered.module, self._devices, donated, options)
             self._watchable = Program(lowered, self._devices, donated, options, self._runners)
         donors = {outputs[output]: inputs[given] for output, given in donations.items()}
-        native.arguments = self._leaves(lowered.arguments, lowered.donated, {})
-        native.results = self._leaves(lowered.results, frozenset(), donors)
+        native.arguments = self._leaves(lowered.arguments, lowered.argument_memories, lowered.donated, {})
+        native.results = self._leaves(lowered.results, lowered.result_memories, frozenset(), donors)
         native.aliased_bytes = sum(lowered.results[number].nbytes for number in donors)
         new_bytes = native.result_bytes - native.aliased_bytes
         native.peak_bytes = native.argument_bytes + new_bytes + native.scratch_bytes
@@ -129,13 +126,18 @@ class LoadedExecutable:
     def _run_on(self, device: str, storage: Sequence[Storage]) -> None:
         arguments = self.lowered.arguments
         inputs, outputs = self._arrays
-        values = self._runners[device](*[_on_device(storage[i], arguments[i], device) for i in inputs])
+        stays = [kind == "device" for kind in self.lowered.argument_memories]
+        values = self._runners[device](*[on_device(storage[i], arguments[i], device, stays=stays[i]) for i in inputs])
         for number, value in zip(outputs, values, strict=True):
             result = storage[len(arguments) + number]
             result.data = address_in(value) if device == "cpu" else 0
             set_contents(result, value)
+            if self.lowered.result_memories[number] != "device":
+                move_to_host(result)
 
-    def _leaves(self, shapes: Sequence[Shape], donated: frozenset[int], donors: dict[int, int]) -> int:
+    def _leaves(
+        self, shapes: Sequence[Shape], memories: Sequence[str], donated: frozenset[int], donors: dict[int, int]
+    ) -> int:
         memory = self._kept([0] * (len(shapes) * Leaf.nbytes // WORD))
         places = {number: place for place, number in enumerate(_arrays_among(shapes))}
         for number, shape in enumerate(shapes):
@@ -143,6 +145,7 @@ class LoadedExecutable:
             leaf = Leaf.nth(memory, number)
             leaf.fill(type=ELEMENT_TYPES.index(shape.dtype), size=min(shape.nbytes, LARGEST + 1), rank=shape.rank)
             leaf.fill(dims=self._kept(shape.dims), place=places.get(number, NOWHERE))
+            leaf.memory = MEMORY_KINDS.index(memories[number])
             leaf.fill(is_donated=number in donated, donor=donors.get(number, NOWHERE))
         return memory
 
@@ -158,8 +161,8 @@ class LoadedExecutable:
             native.signature, native.signature_length = self._kept_bytes(signature)
         native.name, native.name_length = self._kept_bytes(module.name.encode())
         native.fill(
-            memory_kinds=self._kept([_MEMORY_KIND] * len(results)),
-            memory_kind_lengths=self._kept([len(MEMORY_KIND)] * len(results)),
+            memory_kinds=self._kept([MEMORY_NAMES[kind] for kind in self.lowered.result_memories]),
+            memory_kind_lengths=self._kept([len(kind) for kind in self.lowered.result_memories]),
             argument_bytes=sum(shape.nbytes for shape in arguments),
             result_bytes=sum(shape.nbytes for shape in results),
         )
@@ -191,14 +194,6 @@ def _runners(module: Module, devices: Sequence[str], donated: frozenset[int], op
         return {devices[0]: Executable(Input.of(module), devices[0], donated, options)}
     replicas = Replicas(module, len(devices), None)
     return {device: replica_on(module, device, donated, options, replicas) for device in dict.fromkeys(devices)}
-
-
-def _on_device(storage: Storage, shape: Shape, device: str) -> Any:
-    if device == "cpu":
-        return array_at(storage.data, shape)
-    if not storage.owned:
-        set_contents(storage, backend_of(device).put(array_at(storage.data, shape), device))
-    return object_at(storage.owned).on_device
 
 
 def _arrays_among(shapes: Sequence[Shape]) -> list[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from hlow.backends.cpu.runtime.abi import RunStatus
 from hlow.backends.cpu.runtime.invocation import holding_gil, invoke
 from hlow.jax.pjrt.buffers import READY, BufferShape, PjrtBuffer, borrow, discard, duplicate, empty, new_buffer
+from hlow.jax.pjrt.devices import PjrtDevice
 from hlow.jax.pjrt.errors import (
     DELETED,
     INTERRUPTED,
@@ -28,6 +29,7 @@ class Leaf(BufferShape):
     """An argument or a result."""
 
     place = Field()  # among the program's own inputs or outputs; NOWHERE for a token
+    memory = Field()  # its place among `MEMORY_KINDS`
     is_donated = Field()
     donor = Field()  # the argument whose memory a result takes over, or NOWHERE
 
@@ -129,7 +131,8 @@ def _take_donations(k: RuntimeFunction, address: Value, held: Value, device: Val
         buffer, storage = _argument(k, address, device, i), Storage(k.load(held + i * WORD))
         with k.when(storage.references.eq(2) & k.call(_is_kept, call.options, i).eq(0)):
             k.call(empty, buffer.address)
-        with k.when(storage.references.ne(1)):
+        may_be_borrowed = native.settings.ne(0) & storage.data.ne(storage.inline)  # through DLPack
+        with k.when(storage.references.ne(1) | may_be_borrowed):
             error = k.call(duplicate, buffer.address, storage.address, held + i * WORD)
             k.return_if(error.ne(0), error)
             k.call(decref, storage.address)
@@ -173,10 +176,10 @@ def _return_results(k: RuntimeFunction, address: Value, held: Value, device: Val
     call = ExecuteArgs(address)
     native = executable_of(call.handle)
     buffers = k.load(call.result_lists + device * WORD)
-    home = k.load(native.devices + device * WORD)
+    memories = PjrtDevice(k.load(native.devices + device * WORD)).memories
     with k.loop(0, native.result_count) as i:
-        place = _result_place(native, held, i)
-        buffer = k.call(new_buffer, Leaf.nth(native.results, i).address, k.load(place), home)
+        leaf, place = Leaf.nth(native.results, i), _result_place(native, held, i)
+        buffer = k.call(new_buffer, leaf.address, k.load(place), k.load(memories + leaf.memory * WORD))
         k.store(place, 0)
         k.store(buffers + i * WORD, buffer)
         with k.when(buffer.eq(0)):

@@ -48,9 +48,16 @@ class Foreign(NamedTuple):
     strides: Dims  # in elements
     owner: object
 
+    @property
+    def is_row_major(self) -> bool:
+        dims = self.shape.dims
+        return not self.shape.size or all(n == 1 or a == b for n, a, b in zip(dims, self.strides, strides_of(dims)))
+
 
 def _tensor_in(capsule: object) -> _Tensor:
     is_versioned = _capsule_name(capsule) == b"dltensor_versioned"
+    if not is_versioned and _capsule_name(capsule) != b"dltensor":
+        raise ArgumentError("this capsule is not DLPack's, or has been consumed already")
     return _Tensor.from_address(pointer_in(capsule) + (_VERSIONED_HEADER if is_versioned else 0))
 
 
@@ -84,6 +91,15 @@ def _from_dlpack(value: Any, driver: Driver) -> Foreign:
         capsule = value.__dlpack__(stream=driver.stream)
     except (BufferError, RuntimeError, TypeError) as error:
         raise ArgumentError(f"a {type(value).__name__} cannot be shared through DLPack: {error}") from error
+    return foreign_in(capsule)
+
+
+def device_in(capsule: object) -> tuple[int, int]:
+    kind, number = _tensor_in(capsule).device
+    return kind, number
+
+
+def foreign_in(capsule: object) -> Foreign:
     tensor = _tensor_in(capsule)  # the capsule is held, not consumed, so dropping it calls its deleter
     if (dtype := _TYPES.get((tensor.code, tensor.bits, tensor.lanes))) is None:
         raise ArgumentError(f"hlow has no element type for DLPack's code {tensor.code} with {tensor.bits} bits")
