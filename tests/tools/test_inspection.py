@@ -1,16 +1,13 @@
 import html
 import json
-import os
 import random
-import re
-import shutil
-import subprocess
 from itertools import pairwise
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.browser import browse
 from support.gpu_programs import code_for
 from support.pipeline import cpu_code
 from support.random_programs import random_program
@@ -211,28 +208,15 @@ def test_names_cannot_command_a_terminal():
 
 
 def test_the_page_shows_names_as_text_and_answers_clicks(tmp_path):
-    if not (browser := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs Chromium")
     report = hostile_report()
     number = next(step.number for step in report.steps if "dot" in step.ops)
-    clicks = f"""<script>
+    clicks = f"""
         const box = document.querySelector('#graph [data-step="{number}"] rect');
         box.dispatchEvent(new MouseEvent("click", {{bubbles: true}}));
-        document.body.dataset.seen = JSON.stringify([...document.querySelectorAll("#tabs button")].map(
-            button => (button.click(), document.getElementById("text").textContent)));
-    </script>"""
-    (tmp_path / "page.html").write_text(report.html() + clicks, encoding="utf-8")
-    quiet = ["--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    flags = ["--headless", "--disable-gpu", *quiet, *["--no-sandbox"] * (os.geteuid() == 0)]
-    command = [
-        browser,
-        *flags,
-        f"--user-data-dir={tmp_path / 'profile'}",
-        "--dump-dom",
-        (tmp_path / "page.html").as_uri(),
-    ]
-    dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout
-    hlo, source, code = json.loads(html.unescape(re.search(r'data-seen="([^"]*)"', dom)[1]))
+        return [...document.querySelectorAll("#tabs button")].map(
+            button => (button.click(), document.getElementById("text").textContent));
+    """
+    (hlo, source, code), dom = browse(report.html(), clicks, tmp_path)
     assert "dot(" in hlo and f"{HOSTILE}:7" in source and "d = f32[64,128] dot(x, w)" in source and "define " in code
     assert f'<h1 id="name">{html.escape(HOSTILE, quote=False)}</h1>' in dom
     assert dom.count("<circle") == sum(step.flops > 0 for step in report.steps)

@@ -9,10 +9,10 @@ import numpy as np
 import typer
 
 import hlow
-from hlow.cli import spec_tests
+from hlow.cli import scripts, spec_tests
 from hlow.cli.inputs import gather_inputs
 from hlow.cli.output import show_notice, show_verdict
-from hlow.cli.parameters import Device, Inputs, ProgramFile, Seed, read_program
+from hlow.cli.parameters import Device, Inputs, ProgramOrScript, Seed, read_program
 from hlow.errors import counted
 from hlow.frontends.files import holds_bytecode, parse_bytes, text_in
 from hlow.ir import Module
@@ -23,6 +23,7 @@ from hlow.tools.check.bisection import Bisection, Runner
 EXAMPLES = """Examples:
 
 \b
+  hlow check train.py -- --steps 10        a script's results and times, against XLA's
   hlow check model.mlir                    on random inputs
   hlow check model.mlir inputs.npz --device cuda
   hlow check stablehlo/tests/interpret/*.mlir
@@ -37,17 +38,19 @@ Tolerance = Annotated[
 
 
 def check(
-    file: ProgramFile, inputs: Inputs = None, device: Device = None, seed: Seed = None, tolerance: Tolerance = None
+    file: ProgramOrScript, inputs: Inputs = None, device: Device = None, seed: Seed = None, tolerance: Tolerance = None
 ) -> None:
-    """Compare a device's results with the interpreter's.
+    """Compare a device's results with the interpreter's, or a script's on hlow with XLA's.
 
-    If they differ, name the first instruction that does. A StableHLO test file, with check ops, is run on
+    If a program's differ, name the first instruction that does. A StableHLO test file, with check ops, is run on
     the device instead; several may be given.
     """
+    if scripts.is_script(file, {"--random": seed}):
+        scripts.check(file, inputs or [], device, tolerance)
     data, path = read_program(file)
     is_interpreter = choose_device(device) == "interpreter"  # an unknown device is one error, not one for each test
     if not holds_bytecode(data) and spec_tests.is_test_file(text_in(data, path)):
-        files = [(data, path), *(read_program(str(each)) for each in inputs or [])]
+        files = [(data, path), *(read_program(each) for each in inputs or [])]
         texts = [(text_in(data, path), path) for data, path in files]
         passed = spec_tests.run_files(texts, lambda module: _compiled(module, device)([]))
     else:

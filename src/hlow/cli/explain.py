@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
+from hlow.cli import scripts
 from hlow.cli.inputs import gather_inputs
-from hlow.cli.parameters import Html, Inputs, Json, ProgramFile, files_in_use, parsed, save_texts
+from hlow.cli.parameters import Html, Inputs, Json, ProgramOrScript, files_in_use, parsed, save_texts
 from hlow.errors import ArgumentError
 from hlow.options import Options
 from hlow.system.files import Outputs
@@ -16,6 +17,7 @@ from hlow.system.files import Outputs
 EXAMPLES = """Examples:
 
 \b
+  hlow explain train.py -- --steps 1
   hlow explain model.mlir
   hlow explain model.mlir --html model.html
   hlow explain model.mlir --emit asm --target neoverse-n1
@@ -24,7 +26,7 @@ EXAMPLES = """Examples:
 
 
 def explain(
-    file: ProgramFile,
+    file: ProgramOrScript,
     inputs: Inputs = None,
     target: Annotated[
         str, typer.Option(metavar="T", help="A processor, such as x86-64-v4, apple-m1 or sm_90. Default: this one.")
@@ -36,13 +38,15 @@ def explain(
         int | None, typer.Option(metavar="N", min=1, help="Show what each of N copies runs. Default: as it declares.")
     ] = None,
 ) -> None:
-    """Show a program's kernels, copies and memory.
+    """Show a program's kernels, copies and memory, or those of a script's programs.
 
     Inputs are needed only to settle symbolic sizes.
     """
     from hlow.runtime.collectives.replicas import replicas_for
     from hlow.tools.inspection.explain import explain_for
 
+    if scripts.is_script(file, {"--target": target or None, "--emit": emit or None, "--replicas": replicas}):
+        scripts.inspect(file, inputs or [], as_json, html, is_timed=False)
     if emit and as_json:
         raise ArgumentError("--emit and --json both say what to print; give one of them")
     outputs = Outputs(filter(None, [html]), inputs=files_in_use(file, inputs))

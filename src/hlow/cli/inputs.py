@@ -36,9 +36,9 @@ class _Given(NamedTuple):
     source: str
 
 
-def gather_inputs(module: Module, paths: Sequence[Path], seed: int | None) -> tuple[Module, list[Array]]:
+def gather_inputs(module: Module, paths: Sequence[Path | str], seed: int | None) -> tuple[Module, list[Array]]:
     """The arguments, and the module for them: a program with symbolic sizes is specialised to theirs."""
-    parameters, loaded = _parameters(module), [(path, arrays.load(path)) for path in paths]
+    parameters, loaded = _parameters(module), [(path, arrays.load(path)) for path in map(Path, paths)]
     given = _by_name(parameters, [(path, each) for path, each in loaded if isinstance(each, dict)])
     free = [i for i in range(len(parameters)) if i not in given]
     positional = [_Given(each, str(path)) for path, each in loaded if not isinstance(each, dict)]

@@ -15,6 +15,7 @@ from hlow.errors import HlowError
 _EXAMPLES = """Examples:
 
 \b
+  hlow check train.py -- --steps 10
   hlow run model.mlir x.npy weights.safetensors -o results.npz
   hlow run dump.hlo --random 0 --device interpreter
   hlow check model.mlir

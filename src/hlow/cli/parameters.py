@@ -19,8 +19,11 @@ from hlow.system.progress import stage
 ProgramFile = Annotated[
     str, typer.Argument(metavar="FILE", help="An HLO or StableHLO program; - reads standard input.")
 ]
+ProgramOrScript = Annotated[
+    str, typer.Argument(metavar="FILE", help="An HLO or StableHLO program (- reads standard input), or a .py script.")
+]
 Inputs = Annotated[
-    list[Path] | None,
+    list[str] | None,  # not paths, since a script must get its arguments as they were typed
     typer.Argument(metavar="INPUT", help=".npy files by position; .npz and .safetensors files by name."),
 ]
 Device = Annotated[
@@ -42,7 +45,7 @@ def read_program(file: str) -> tuple[bytes, str]:
     return sys.stdin.buffer.read(), "<stdin>"
 
 
-def files_in_use(file: str, inputs: Iterable[Path] | None) -> list[InputFile]:
+def files_in_use(file: str, inputs: Iterable[Path | str] | None) -> list[InputFile]:
     """What a command must not overwrite. Standard input and output may be files, too."""
     files: list[InputFile] = [*(inputs or ()), STANDARD_OUTPUT]
     with suppress(AttributeError, OSError, ValueError):  # it is closed, or has no descriptor

@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 import hlow
+from hlow.cli import scripts
 from hlow.cli.inputs import gather_inputs
-from hlow.cli.parameters import Html, Inputs, Json, ProgramFile, Seed, files_in_use, parsed, save_texts
+from hlow.cli.parameters import Html, Inputs, Json, ProgramOrScript, Seed, files_in_use, parsed, save_texts
 from hlow.errors import ArgumentError
 from hlow.system.files import Outputs
 from hlow.tools.inspection.formatting import duration
@@ -18,6 +19,7 @@ from hlow.tools.inspection.formatting import duration
 EXAMPLES = """Examples:
 
 \b
+  hlow profile train.py --html train.html -- --steps 100
   hlow profile model.mlir                  on random inputs
   hlow profile model.mlir inputs.npz --trace trace.json
   hlow profile model.mlir --against xla
@@ -25,7 +27,7 @@ EXAMPLES = """Examples:
 
 
 def profile(
-    file: ProgramFile,
+    file: ProgramOrScript,
     inputs: Inputs = None,
     seed: Seed = None,
     trace: Annotated[Path | None, typer.Option(metavar="OUT", help="Write a trace that Perfetto opens.")] = None,
@@ -33,7 +35,9 @@ def profile(
     as_json: Json = False,
     html: Html = None,
 ) -> None:
-    """Time each kernel of a program on the CPU."""
+    """Time each kernel of a program on the CPU, or of every program of a script."""
+    if scripts.is_script(file, {"--random": seed, "--trace": trace, "--against": against or None}):
+        scripts.inspect(file, inputs or [], as_json, html, is_timed=True)
     if against not in ("", "xla"):
         raise ArgumentError(f"--against takes only xla, not {against!r}")
     outputs = Outputs(filter(None, [html, trace]), inputs=files_in_use(file, inputs))

@@ -10,9 +10,9 @@ import numpy as np
 import typer
 
 import hlow
-from hlow.cli import arrays, output
+from hlow.cli import arrays, output, scripts
 from hlow.cli.inputs import gather_inputs
-from hlow.cli.parameters import Device, Inputs, ProgramFile, Seed, files_in_use, parsed
+from hlow.cli.parameters import Device, Inputs, ProgramOrScript, Seed, files_in_use, parsed
 from hlow.errors import ArgumentError
 from hlow.ir.trees import Array, flatten
 from hlow.runtime.collectives.joining import own_rank
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 EXAMPLES = """Examples:
 
 \b
+  hlow run train.py -- --steps 100         a script, with its arguments
   hlow run model.mlir x.npy y.npy          inputs by position
   hlow run model.mlir inputs.npz -o y.npz  inputs by name; save the results
   cat dump.hlo | hlow run - --random 0     made-up inputs
@@ -43,15 +44,17 @@ ReplicaCount = Annotated[
 
 
 def run(
-    file: ProgramFile,
+    file: ProgramOrScript,
     inputs: Inputs = None,
     device: Device = None,
     seed: Seed = None,
     out: Out = None,
     replicas: ReplicaCount = None,
 ) -> None:
-    """Compile a program, run it, and print its results."""
-    rank, paths = own_rank(), inputs or []
+    """Compile a program, run it, and print its results. Or run a JAX script on hlow."""
+    if scripts.is_script(file, {"--random": seed, "--output": out, "--replicas": replicas}):
+        scripts.run(file, inputs or [], device)
+    rank, paths = own_rank(), list(map(Path, inputs or []))
     with rank.in_use() if rank else nullcontext():  # if this rank fails, the others are told why
         count = replicas or (rank.count if rank else None)
         _outputs(out, file, paths, count or 1, rank)

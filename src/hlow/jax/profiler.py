@@ -94,7 +94,7 @@ class _Profiler:
 
     def collect(self, call: _Args) -> None:
         self._data = encoded(self._trace.space()) if self._trace else b""
-        call.fill(data=ctypes.cast(self._data, ctypes.c_void_p).value or 0, length=len(self._data))
+        call.fill(data=ctypes.cast(ctypes.c_char_p(self._data), ctypes.c_void_p).value or 0, length=len(self._data))
 
     def forget(self, call: _Args) -> None:
         self.stop(call)

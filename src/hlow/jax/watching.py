@@ -5,6 +5,7 @@ This does not import JAX, since a script may want to configure it first.
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
 import weakref
@@ -44,6 +45,7 @@ class Call:
 
     arguments: Callable[[], Sequence[Any]]
     results: Callable[[], Sequence[Any]] = tuple
+    is_first_device: bool = True  # true once for each call of a program that runs on several
     start: int = 0
     end: int = 0
     record: Record | None = None  # of its kernels
@@ -53,6 +55,7 @@ class Watcher:
     sees_calls = False
     times_kernels = False
     needs_xla = False
+    program_count = 0  # compiled while it watched
 
     def add(self, program: Program) -> None:
         """It has just been compiled."""
@@ -101,15 +104,23 @@ class Program:
         self.lowering = LOWERINGS.pop(lowered.mlir.context, Lowering())
         self._runners = dict(code) if isinstance(code, dict) else {}
         self._interception: interception.Interception | None = None
+        self._turns = itertools.count()
         self._compiling = threading.Lock()
         _programs[id(self)] = weakref.ref(self, partial(_programs.pop, id(self)))
         for watcher in WATCHERS:
+            watcher.program_count += 1
             watcher.add(self)
         self.follow_watchers()
 
     @cached
     def inputs(self) -> list[Shape]:
         return [leaf for shape in self.lowered.module.entry.parameter_shapes for leaf in shape.leaves()]
+
+    @property
+    def arguments(self) -> list[str]:
+        """Each one's shape, after its name if JAX gave it one."""
+        names = self.lowering.argument_names if len(self.lowering.argument_names) == len(self.inputs) else ()
+        return [f"{name}: {x}" if name else str(x) for x, name in itertools.zip_longest(self.inputs, names)]
 
     def with_source_lines(self) -> Build:
         return replace(self.build, input=Input.of(self.lowered.parse(with_locations=True)))
@@ -134,7 +145,7 @@ class Program:
             self._interception.switch(is_watched)
 
     def _call_runner(self, run: Runner, *arguments: Any) -> tuple[Any, ...]:
-        call = Call(lambda: arguments)
+        call = Call(lambda: arguments, is_first_device=next(self._turns) % len(self.devices) == 0)
         with self._watched(call):
             results = run(*arguments)
             call.results = lambda: results

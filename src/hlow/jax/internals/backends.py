@@ -18,7 +18,7 @@ from jax._src import compiler, distributed, dtypes, source_info_util, xla_bridge
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.lax import linalg
-from jaxlib import _profiler, xla_client
+from jaxlib import _profiler, xla_client  # type: ignore[attr-defined]
 
 from hlow.errors import UnsupportedError
 from hlow.jax.internals import NAME, dlpack, executables, ffi, stands_in_for, wrap

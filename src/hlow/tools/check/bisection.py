@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from hlow.ir import Computation, Module, Node, Op, TupleShape, build
 from hlow.ir.trees import Array, flatten, shape_of, unflatten
 from hlow.tools.check.rounding import run_with_errors
-from hlow.tools.check.tolerances import Comparison, describe_mismatch
+from hlow.tools.check.tolerances import Comparison, describe_mismatch, excuse_rounding
 
 Runner = Callable[[Sequence[Array]], list[Array]]
 
-_TRIALS = 12  # runs with other roundings, at most
 _MOST_ITERATIONS = 10_000  # searched for the first at which a loop's body differs
 
 
@@ -44,10 +44,8 @@ class Bisection:
                 return f"got {shape_of(got)}, expected {shape_of(wanted)}"
             results.append(Comparison(got, wanted, self.tolerance))
         self.excused = sum(int(each.wrong.sum()) for each in results)
-        for seed in range(_TRIALS if self.tolerance is None else 0):
-            if any(each.wrong.any() for each in results):
-                for each, trial in zip(results, run_with_errors(module, arguments, seed)):
-                    each.excuse(trial)
+        if self.tolerance is None:
+            excuse_rounding(results, partial(run_with_errors, module, arguments))
         return next(filter(None, (describe_mismatch(each.wrong, each.got, each.wanted) for each in results)), None)
 
     def first_divergence(self, computation: Computation, arguments: Sequence[Array]) -> Divergence | None:

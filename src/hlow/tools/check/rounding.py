@@ -6,6 +6,8 @@ size that docs/numerics.md allows it. Cancellation then magnifies those errors a
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Sequence
 from functools import partial
 from itertools import count
@@ -15,6 +17,7 @@ import numpy as np
 
 from hlow.analysis.dynamic_shapes import has_dynamic_shapes
 from hlow.backends.compilation import Compilation
+from hlow.errors import ExecutionError
 from hlow.interpreter import prepare
 from hlow.interpreter.evaluator import Function
 from hlow.ir import DType, Module, Node, Op, TupleShape
@@ -32,16 +35,30 @@ _REDUCTIONS = frozenset({Op.REDUCE, Op.REDUCE_WINDOW, Op.CUMULATIVE, Op.SCATTER,
 _DECOMPOSED_IF_COMPLEX = frozenset({Op.DIVIDE, Op.SQRT, Op.ABS, Op.SIGN})
 
 
-def run_with_errors(module: Module, arguments: Sequence[Array], seed: int) -> list[Array]:
+def run_with_errors(
+    module: Module, arguments: Sequence[Array], seed: int | None, deadline: float = math.inf
+) -> list[Array]:
+    """With no `seed`, it adds no errors. It gives up once `time.monotonic` passes the `deadline`."""
     host = Host("interpreter")
     host.infeed.close()  # nothing here would ever feed it
     compilation = Compilation(module, Options(), host)
     entry = compilation.normal_form if has_dynamic_shapes(module) else module.entry
     if dynamic := compilation.dynamic:
         arguments = dynamic.pad_arguments(arguments, [f"arg{i}" for i in range(len(arguments))])
-    function = prepare(entry, host, partial(_with_errors, np.random.default_rng(seed)))
+    random = np.random.default_rng(seed)
+
+    def wrapper(node: Node, function: Function) -> Function:
+        return partial(_unless_late, deadline, function if seed is None else _with_errors(random, node, function))
+
+    function = prepare(entry, host, wrapper)
     results = flatten(function(*unflatten(TupleShape(entry.parameter_shapes), arguments)))
     return list(dynamic.crop_results(results)) if dynamic else results
+
+
+def _unless_late(deadline: float, function: Function, *operands: Any) -> Any:
+    if time.monotonic() > deadline:
+        raise ExecutionError("it takes too long")
+    return function(*operands)
 
 
 def _with_errors(random: np.random.Generator, node: Node, function: Function) -> Function:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from hlow.ir import DType
 from hlow.ir.trees import Array, in_numpy_type, shape_of
 
 _TOLERANCES = {DType.F32: 1e-4, DType.F64: 1e-9}
+_TRIALS = 12  # runs with other roundings, at most
 
 
 def describe_mismatch(wrong: Array, got: Array, wanted: Array) -> str | None:
@@ -62,3 +64,11 @@ class Comparison:
                 )
         is_beyond = further_than(self.got, self.wanted, self.allowed + 2 * deviation)
         self.wrong = np.asarray(self.wrong & is_beyond & further_than(self.got, trial, self.allowed))
+
+
+def excuse_rounding(results: Sequence[Comparison], run_with_errors: Callable[[int], Sequence[Array]]) -> None:
+    """`run_with_errors` takes a seed, and gives another rounding of each result."""
+    for seed in range(_TRIALS):
+        if any(each.wrong.any() for each in results):
+            for each, trial in zip(results, run_with_errors(seed)):
+                each.excuse(trial)

@@ -68,7 +68,7 @@ class Explanation:
         """A page that needs no other file."""
         is_here = self.code.target == host_target(self.options.cpu)
         limits = {"limits": measure_roofline(self.options)._asdict()} if is_here else {}
-        return html_report.render(self.data() | limits, self.code)
+        return html_report.page(self.data() | limits | html_report.details(self.code))
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())

@@ -24,8 +24,14 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     return ["  ".join(row).rstrip() for row in zip(*columns)]
 
 
-def few(items: Sequence[str], most: int) -> str:
-    shown = " ".join(items[:most])
+def first_rows(lines: list[str], most: int = 15) -> list[str]:
+    """Of a table."""
+    rest = len(lines) - 1 - most
+    return [*lines[: 1 + most], f"and {rest} more"] if rest > 1 else lines
+
+
+def few(items: Sequence[str], most: int, separator: str = " ") -> str:
+    shown = separator.join(items[:most])
     return f"{shown} +{len(items) - most}" if len(items) > most else shown
 
 

@@ -15,9 +15,16 @@ from hlow.tools.inspection.steps import Leaf, excerpt_of, instructions_of, leave
 _FUNCTION = re.compile(r"^define [^@\n]*(@[\w.]+)\(.*?^}", re.MULTILINE | re.DOTALL)
 
 
-def render(data: dict[str, Any], code: Code) -> str:
+def page(data: dict[str, Any]) -> str:
+    """`data` is a program's report with its `details`, or a script's report with those of its programs."""
+    text = json.dumps(data).replace("<", "\\u003c")
+    return resources.files(__package__).joinpath("html_report.html").read_text("utf-8").replace("{{data}}", text)
+
+
+def details(code: Code) -> dict[str, Any]:
+    """What a page shows of the step that is chosen."""
     emitted = code.emitted()
-    details = [
+    steps = [
         {
             "hlo": print_computation(thunk.node.attrs["calls"]) if isinstance(thunk, Launch) else "",
             "source": _source_of(thunk),
@@ -25,9 +32,7 @@ def render(data: dict[str, Any], code: Code) -> str:
         }
         for thunk in leaves_of(code.plan)
     ]
-    functions = {found[1]: found[0] for found in _FUNCTION.finditer(code.text)}
-    text = json.dumps(data | {"details": details, "functions": functions}).replace("<", "\\u003c")
-    return resources.files(__package__).joinpath("html_report.html").read_text("utf-8").replace("{{data}}", text)
+    return {"details": steps, "functions": {found[1]: found[0] for found in _FUNCTION.finditer(code.text)}}
 
 
 def _source_of(thunk: Leaf) -> str:

@@ -47,7 +47,7 @@ class Profile:
         return data | {"steps": steps, "seconds": self.seconds, "limits": self.roofline._asdict()}
 
     def html(self) -> str:
-        return html_report.render(self.data(), self.explanation.code)
+        return html_report.page(self.data() | html_report.details(self.explanation.code))
 
     def trace(self) -> dict[str, Any]:
         """One call, in the JSON form that Perfetto opens."""

@@ -85,6 +85,9 @@ def describe(plan: Plan, emitted: Mapping[Thunk, Emitted]) -> list[PlanStep]:
                 step.inputs, step.reason = step.outputs, thunk.reason
         writers |= dict.fromkeys(written_by(thunk), number)
         steps.append(step)
+    for step in reversed(steps):  # one that the compiler made up, such as packing, is there for the step that reads it
+        for number in step.after:
+            steps[number].sources = steps[number].sources or step.sources
     return steps
 
 

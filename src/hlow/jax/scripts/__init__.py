@@ -1,0 +1,1 @@
+"""The watchers behind `hlow explain`, `profile` and `check` on a script."""
