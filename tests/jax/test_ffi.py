@@ -62,6 +62,20 @@ def test_handlers_are_found_whenever_they_are_registered_and_do_as_on_xla(tmp_pa
     assert printed.splitlines() == REPORT * (2 if platforms == "cpu" else 1) + ["True"]
 
 
+def test_each_device_of_a_shard_map_has_its_own_ordinal(tmp_path_factory):
+    script = """
+        import ctypes, os, jax, numpy as np
+
+        jax.ffi.register_ffi_target("context", jax.ffi.pycapsule(ctypes.CDLL(os.environ["LIBRARY"]).context))
+        call = jax.ffi.ffi_call("context", jax.ShapeDtypeStruct((1, 4), np.int32))
+        mesh = jax.sharding.Mesh(jax.devices(), "i")
+        run = jax.jit(jax.shard_map(call, mesh=mesh, in_specs=(), out_specs=jax.P("i"), check_vma=False))
+        print(np.asarray(run())[:, 1])
+    """
+    library = str(built_handlers(tmp_path_factory))
+    assert run_script(script, JAX_PLATFORMS="hlow", JAX_NUM_CPU_DEVICES="3", LIBRARY=library).strip() == "[0 1 2]"
+
+
 @pytest.mark.parametrize("device", ["cpu", "interpreter", "cuda-sim"])
 def test_a_buffer_callback_works_in_place(device):
     def add(context, out, x, *, step):

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
+from jax.errors import JaxRuntimeError
 from jax.experimental.buffer_callback import ExecutionStage
 
-from hlow.errors import UnsupportedError
 from hlow.ir.trees import Array
 
 
@@ -17,7 +17,9 @@ class ExecutionContext:
 
     @property
     def stream(self) -> NoReturn:
-        raise UnsupportedError("hlow runs a buffer callback on the host, where there is no stream")
+        raise JaxRuntimeError(
+            "XLA FFI GPU context is not available: hlow runs this on the host, where there is no stream"
+        )
 
 
 class Buffer:

@@ -124,11 +124,11 @@ def define(
     return defined[function]
 
 
-def addresses_of(*functions: Function) -> list[int]:
+def addresses_of(*functions: Function, optimise: bool = False) -> list[int]:
     """Where these functions are. Those that are new are compiled together, which is quicker than one by one."""
     # Two threads may both compile a function. That does no harm, since they keep no state of their own.
     if new := [function for function in functions if function not in _ADDRESSES]:
-        _compile(new)
+        _compile(new, optimise)
     return [_ADDRESSES[function] for function in functions]
 
 
@@ -136,13 +136,13 @@ def address_of(function: Function) -> int:
     return addresses_of(function)[0]
 
 
-def _compile(functions: list[Function]) -> None:
+def _compile(functions: list[Function], optimise: bool) -> None:
     unit = Unit(host_target())
     defined: dict[Function, str] = {}
     for function in functions:
         define(unit, function, defined)
     # Optimising takes five times as long, to save tens of nanoseconds a call.
-    library = link(unit.text(), unit.target, defined.values(), optimise=False)
+    library = link(unit.text(), unit.target, defined.values(), optimise=optimise)
     _LIBRARIES.append(library)
     _ADDRESSES.update({function: library.address(symbol) for function, symbol in defined.items()})
 

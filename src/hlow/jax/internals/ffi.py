@@ -16,6 +16,7 @@ from jaxlib import xla_client
 
 from hlow.jax.internals import wrap
 
+xla: Any = xla_client
 _HOST = "Host"
 _targets: list[tuple[Any, ...]] = []
 _types: list[tuple[Any, ...]] = []
@@ -31,7 +32,6 @@ def find_handler(name: str, is_typed: bool) -> Any:
     """The latest target of this name: a capsule, or a dictionary of them by stage. None if there is none."""
     from hlow.runtime.custom_calls.registry import STAGES
 
-    xla: Any = xla_client
     with xla._custom_callback_lock:  # it is held while they move from one list to the other
         targets = [*_targets, *xla._custom_callback.get(_HOST, ())]
         types = [*_types, *xla._custom_type_id.get(_HOST, ())]
@@ -60,7 +60,7 @@ def _noting_targets(original: Callable[..., None], platform: str, handler: Calla
     if platform == "cpu":
         # jaxlib does this next, which is too late for a handler with state: the client would refuse to start.
         with suppress(AttributeError):
-            xla_client.register_custom_type_handler(platform, xla_client._xla.register_custom_type)
+            xla.register_custom_type_handler(platform, xla._xla.register_custom_type)
     original(platform, register if platform == "cpu" else handler)
 
 

@@ -74,7 +74,8 @@ def delete_state(state: State) -> None:
 @functools.cache
 def table() -> int:
     """The address of XLA_FFI_Api."""
-    internal, *functions = addresses_of(
+    _, internal, *functions = addresses_of(
+        _call_or_escape,  # here, so that it is never optimised or inlined
         _escape,
         *(_create_error, _describe_error, _destroy_error),
         _refusing("a handler cannot register another"),

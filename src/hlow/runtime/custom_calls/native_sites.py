@@ -14,7 +14,7 @@ from hlow.errors import ExecutionError
 from hlow.ir import AnyShape, Node, Shape
 from hlow.ir.host_calls import CallSite
 from hlow.ir.trees import Array
-from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, address_in, address_of
+from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, address_in, addresses_of
 from hlow.llvm.structs import Bytes, Field, Struct, Words
 from hlow.llvm.values import Value
 from hlow.runtime.custom_calls.registry import name_of
@@ -121,8 +121,8 @@ class NativeSite(CallSite):
         self.frame = Frame()
 
     def native_for(self, function: Function, *words: int) -> tuple[int, int]:
-        """A runtime function, and the address of these words as its first argument."""
-        return address_of(function), self.frame.constant(words)
+        """A runtime function, and the address of these words as its first argument. Loops call it, so it is hot."""
+        return addresses_of(function, optimise=True)[0], self.frame.constant(words)
 
     def __call__(self, buffers: Sequence[Array]) -> None:
         self.invoke(self.native, map(address_in, buffers))
