@@ -141,3 +141,6 @@ def test_jaxs_persistent_cache_is_shared_with_xla_and_never_mixed_up(tmp_path):
     settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     assert run_script(script, JAX_PLATFORMS="cpu", **settings).splitlines() == ["4.0 False 0", "4.0 True 0"]
     assert run_script(script, JAX_PLATFORMS="cpu", **settings).splitlines() == ["4.0 False 1", "4.0 True 2"]
+    for _ in range(2):  # hlow is now called `cpu` too
+        printed = run_script(script, JAX_PLATFORMS="hlow", **settings)
+    assert printed.splitlines() == ["4.0 True 1", "4.0 True 2"]

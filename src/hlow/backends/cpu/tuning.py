@@ -32,6 +32,12 @@ MOST_STACK_SLICES = 256  # in one loop
 BRIEF_PROGRAM_COST = 20_000  # at most, of a program whose call keeps the GIL
 MOST_UNPOLLED_COST = 1e8  # of a whole loop that does not poll for Ctrl-C
 
+# Asynchronous dispatch of JAX's calls (jax/pjrt/executables.py)
+LEAST_QUEUED_COST = 6e6  # of a program that is worth waking a thread for, and then its caller: some 2 milliseconds
+MOST_QUEUED_COST = 1e9  # of the calls behind the running one; and of a queued loop, which Ctrl-C cannot stop
+MOST_QUEUED_BYTES = 1 << 28  # of results and scratch, for the calls behind the running one
+MOST_QUEUED_CALLS = 64
+
 # Fusion and row pipelines (pipeline.py, emitters/kernels.py)
 FUSION_MOST_OPERANDS = 96  # arrays that one kernel may read and write
 PIPELINE_ROW_BYTES = 1 << 20  # at most, of the values that pass between the stages in one row

@@ -16,12 +16,12 @@ from hlow.ir.dtypes import BY_TEXT, S32, U8
 from hlow.ir.trees import Array
 from hlow.jax.pjrt.errors import DELETED, OUT_OF_MEMORY, UNIMPLEMENTED, Args, ask_python
 from hlow.jax.pjrt.storage import Storage, decref, incref, new_storage, object_at, own
+from hlow.jax.pjrt.work_queue import READY, is_busy, wait_for
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, address_in, immortal
 from hlow.llvm.structs import Bytes, Field, Struct, Words, words_at
 from hlow.llvm.values import Value
 from hlow.runtime.devices import backend_of
 
-READY = 1  # the only event, since everything is done before it returns
 _BUSY = 1  # in place of a buffer's storage, while a thread takes a reference to it
 
 # By PJRT's number for each.
@@ -117,12 +117,22 @@ def duplicate(k: RuntimeFunction, address: Value, storage: Value, result: Value)
     """Put a copy of a buffer's storage in the word at `result`. Gives an error or 0."""
     error = k.call(_bring_to_host, address, storage)
     k.return_if(error.ne(0), error)
+    k.call(wait_for, Storage(storage).written_by)
     size = PjrtBuffer(address).size
     copy = k.call(new_storage, size)
     k.return_if(copy.eq(0), OUT_OF_MEMORY)
     k.call("memcpy", Storage(copy).data, Storage(storage).data, size)
     k.store(result, copy)
     return 0
+
+
+def ready_event(k: RuntimeFunction, address: Value) -> Value:
+    k.return_if(~is_busy(k), READY)
+    storage = Storage(k.call(borrow, address))
+    k.return_if(storage.address.eq(0), READY)
+    event: Value = storage.written_by + READY
+    k.call(decref, storage.address)
+    return event
 
 
 def _claim(k: RuntimeFunction, address: Value) -> None:
@@ -188,6 +198,7 @@ def to_host(k: RuntimeFunction, arguments: Value) -> None:
         given.fill(size=size, event=READY)
         k.return_(0)
     storage = _borrow_on_host(k, given.handle)
+    k.call(wait_for, storage.written_by)
     k.call("memcpy", given.destination, storage.data, k.min(size, given.size))
     k.call(decref, storage.address)
     given.event = READY

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 from hlow import __version__
 from hlow.ir.dtypes import S32
-from hlow.jax.pjrt import buffers, sharing
-from hlow.jax.pjrt.buffers import READY, PjrtBuffer, QueryArgs
+from hlow.jax.pjrt import buffers, sharing, work_queue
+from hlow.jax.pjrt.buffers import PjrtBuffer, QueryArgs
 from hlow.jax.pjrt.devices import PjrtDevice
 from hlow.jax.pjrt.errors import UNIMPLEMENTED, Args, ErrorCode, PjrtError, ask_python, destroy_error, fixed_error
 from hlow.jax.pjrt.executables import LoadedExecutable
@@ -46,16 +46,12 @@ class LookupArgs(Args):
     device = Field()
 
 
-class OnReadyArgs(Args):
-    callback = Field()
-    argument = Field()
-
-
 def make_api(platform: str, devices: Sequence[PjrtDevice], load: Callable[[bytes], LoadedExecutable]) -> object:
     """A capsule with the table. `load` compiles MLIR bytecode."""
     functions = _COMMON_FUNCTIONS | _client_functions(platform, devices)
     functions[20] = _compile_function(load)  # Client_Compile
-    unimplemented, *addresses = addresses_of(_unimplemented, *functions.values())
+    unimplemented, *addresses, _ = addresses_of(_unimplemented, *functions.values(), work_queue.pause)
+    work_queue.open_queue()
     slots = dict(zip(functions, addresses))
     head = [(5 + _SLOTS) * WORD, 0, 3 * WORD, 0, _MINOR_VERSION << 32]
     table = immortal(Words(head + [slots.get(slot, unimplemented) for slot in range(_SLOTS)]))
@@ -100,7 +96,7 @@ def _ready_event(k: RuntimeFunction, arguments: Value) -> None:
     device = PjrtDevice(PjrtBuffer(query.handle).device)
     with k.when(device.wait.ne(0)):
         k.return_if(k.call(device.wait, device.wait_argument, returns=S32).ne(0), _DEVICE_FAILED)
-    query.answer = READY
+    query.answer = k.call(buffers.ready_event, query.handle)
 
 
 def _assignment(k: RuntimeFunction, arguments: Value) -> None:
@@ -156,11 +152,6 @@ def _unimplemented(k: RuntimeFunction, arguments: Value) -> Word:
     return UNIMPLEMENTED
 
 
-def _on_ready(k: RuntimeFunction, arguments: Value) -> None:
-    call = OnReadyArgs(arguments)
-    k.call(call.callback, 0, call.argument)
-
-
 def _drop_handle(k: RuntimeFunction, arguments: Value) -> None:
     k.call(decref, Args(arguments).handle)
 
@@ -181,9 +172,10 @@ _COMMON_FUNCTIONS: dict[int, Function] = {
     2: _getter(PjrtError, "code"),  # Error_GetCode
     3: _nothing,  # Plugin_Initialize
     4: _constant(0, 0, skipping=0),  # Plugin_Attributes
-    **dict.fromkeys((5, 7, 8), _nothing),  # Event_{Destroy,Error,Await}
-    6: _constant(True),  # Event_IsReady
-    9: _on_ready,  # Event_OnReady
+    **dict.fromkeys((5, 7), _nothing),  # Event_{Destroy,Error}
+    6: work_queue.is_ready,  # Event_IsReady
+    8: work_queue.await_event,  # Event_Await
+    9: work_queue.on_ready,  # Event_OnReady
     11: _nothing,  # Client_Destroy
     13: _constant(0),  # Client_ProcessIndex
     22: buffers.from_host,  # Client_BufferFromHostBuffer

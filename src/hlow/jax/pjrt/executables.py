@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+import jax
+
 from hlow.analysis.dynamic_shapes import has_dynamic_shapes
 from hlow.api.executable import Executable, replica_on
 from hlow.backends.backend import Runner
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.backend import Image
+from hlow.backends.cpu.runtime.abi import CpuProgram
 from hlow.backends.cpu.runtime.allocator import LARGEST
 from hlow.driver import Build, Input
 from hlow.ir import DType, Module, Shape
@@ -21,6 +26,7 @@ from hlow.jax.pjrt.buffers import ELEMENT_TYPES, move_to_host, on_device, set_co
 from hlow.jax.pjrt.devices import MEMORY_KINDS, MEMORY_NAMES, PjrtDevice, device_assignment, partitioned_signature
 from hlow.jax.pjrt.execution import NOWHERE, Leaf, PjrtExecutable
 from hlow.jax.pjrt.storage import Storage, decref, from_python, incref, make_storage, own
+from hlow.jax.pjrt.work_queue import ROOM
 from hlow.jax.watching import Program
 from hlow.llvm.runtime_functions import WORD, address_in
 from hlow.llvm.structs import Words, words_at
@@ -62,6 +68,8 @@ class LoadedExecutable:
             saved = store.unpacked(self._code_key(), saved_code) if saved_code and not options.dump else None
             image = images.from_entry(saved, lambda: build.compilation.normal_form) or build.cpu_image()
             program, donations = image.linked(options, build.host), image.donations
+            if _may_be_queued(image.program):
+                native.queued_run = program.settings.run
             self._image = image._replace(program=replace(image.program, text=""))
             self._caller = build.compilation.normal_form if image.program.requests else lowered.module.entry
             native.fill(settings=program.settings.address, scratch_bytes=program.settings.scratch_bytes)
@@ -75,6 +83,10 @@ class LoadedExecutable:
         native.aliased_bytes = sum(lowered.results[number].nbytes for number in donors)
         new_bytes = native.result_bytes - native.aliased_bytes
         native.peak_bytes = native.argument_bytes + new_bytes + native.scratch_bytes
+        if self._image and native.queued_run:
+            cost, nbytes = self._image.program.cost, new_bytes + native.scratch_bytes
+            share = max(cost / tuning.MOST_QUEUED_COST, nbytes / tuning.MOST_QUEUED_BYTES, 1 / tuning.MOST_QUEUED_CALLS)
+            native.fill(is_long=cost >= tuning.LEAST_QUEUED_COST, weight=int(min(share, 2) * ROOM))
 
     def saved_code(self) -> bytes:
         """Empty if there is no machine code that can be kept."""
@@ -185,6 +197,13 @@ class _References(list[Storage]):
         for address in filter(None, (each.address for each in storage)):
             from_python(incref)(address)
             weakref.finalize(self, from_python(decref), address).atexit = False
+
+
+def _may_be_queued(program: CpuProgram) -> bool:
+    """Ctrl-C could not stop a long loop there, and BLAS's threads might be taken away from under it."""
+    is_bounded = program.cost < (tuning.MOST_QUEUED_COST if program.has_loops else math.inf)
+    is_wanted = bool(jax.config.read("jax_cpu_enable_async_dispatch"))
+    return is_wanted and is_bounded and not program.requests and not program.imports
 
 
 def _runners(module: Module, devices: Sequence[str], donated: frozenset[int], options: Options) -> dict[str, Runner]:

@@ -1,10 +1,18 @@
-"""PJRT's Execute. A CPU program is run with no Python at all; any other is handed to Python."""
+"""PJRT's Execute. A CPU program is run with no Python at all; any other is handed to Python.
+
+A call is queued (see `work_queue`) if its program may be, and it is long or must wait for an argument anyway.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from hlow.backends.cpu.runtime.abi import RunStatus
-from hlow.backends.cpu.runtime.invocation import holding_gil, invoke
-from hlow.jax.pjrt.buffers import READY, BufferShape, PjrtBuffer, borrow, discard, duplicate, empty, new_buffer
+from hlow.backends.cpu.runtime.allocator import allocate, release
+from hlow.backends.cpu.runtime.context import ProgramSettings
+from hlow.backends.cpu.runtime.invocation import arena_bytes, holding_gil, invoke, run_program
+from hlow.jax.pjrt.buffers import BufferShape, PjrtBuffer, borrow, discard, duplicate, empty, new_buffer, ready_event
 from hlow.jax.pjrt.devices import PjrtDevice
 from hlow.jax.pjrt.errors import (
     DELETED,
@@ -17,6 +25,7 @@ from hlow.jax.pjrt.errors import (
     take_exception,
 )
 from hlow.jax.pjrt.storage import Storage, decref, incref, new_storage, object_at
+from hlow.jax.pjrt.work_queue import READY, Job, is_busy, is_pending, submit, wait_for, wait_for_room
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word
 from hlow.llvm.structs import Bytes, Field, Struct
 from hlow.llvm.values import Value
@@ -38,6 +47,9 @@ class PjrtExecutable(Struct):
     """Its handle is Storage, with this as the data and a `LoadedExecutable` as the object."""
 
     settings = Field()  # for `invoke`; or 0, if Python runs it
+    queued_run = Field()  # the program's `run`, if its calls may be queued
+    is_long = Field()
+    weight = Field()  # in the queue
     devices = Field()
     device_count = Field()
     assignment = Field()  # of the devices, serialised
@@ -60,6 +72,12 @@ class PjrtExecutable(Struct):
     scratch_bytes = Field()
     peak_bytes = Field()
     zero = Field()
+
+
+class QueuedCall(Job):
+    handle = Field()  # of the executable
+    arena = Field()
+    held = Bytes(0)  # the storage of each argument and each result
 
 
 class ExecuteArgs(Args):
@@ -85,8 +103,10 @@ def execute(k: RuntimeFunction, address: Value) -> Value:
     call = ExecuteArgs(address)
     native = executable_of(call.handle)
     k.return_if(call.argument_count.ne(native.argument_count) | call.device_count.ne(native.device_count), _MISMATCHED)
+    with k.when(native.is_long.ne(0)):
+        k.call(wait_for_room, native.weight)  # before it takes any memory
     # For each device, the storage of each argument and then of each result. This holds a reference to each.
-    count = (native.argument_count + native.result_count) * native.device_count
+    count = _count(native) * native.device_count
     held = k.stack(count)
     k.call("memset", held, 0, count * WORD)
     error = k.variable(k.word(0))
@@ -109,7 +129,7 @@ def _on_each_device(k: RuntimeFunction, step: Function, address: Value, held: Va
     native = executable_of(ExecuteArgs(address).handle)
     error = k.variable(k.word(0))
     with k.loop(0, native.device_count) as device, k.when(error.get().eq(0)):
-        error.set(k.call(step, address, held + device * (native.argument_count + native.result_count) * WORD, device))
+        error.set(k.call(step, address, held + device * _count(native) * WORD, device))
     return error.get()
 
 
@@ -129,6 +149,7 @@ def _take_donations(k: RuntimeFunction, address: Value, held: Value, device: Val
     native = executable_of(call.handle)
     with k.loop(0, native.argument_count) as i, k.when(Leaf.nth(native.arguments, i).is_donated.ne(0)):
         buffer, storage = _argument(k, address, device, i), Storage(k.load(held + i * WORD))
+        k.call(wait_for, storage.used_by)
         with k.when(storage.references.eq(2) & k.call(_is_kept, call.options, i).eq(0)):
             k.call(empty, buffer.address)
         may_be_borrowed = native.settings.ne(0) & storage.data.ne(storage.inline)  # through DLPack
@@ -159,16 +180,73 @@ def _make_results(k: RuntimeFunction, address: Value, held: Value, device: Value
 def _run(k: RuntimeFunction, address: Value, held: Value) -> Value:
     handle = ExecuteArgs(address).handle
     native = executable_of(handle)
+    with k.when(native.is_long.ne(0) | is_busy(k)):
+        k.return_if(k.call(_queue_or_wait, handle, held).ne(0), 0)
     with k.when(native.settings.eq(0)):
         k.return_(ask_python(k, _run_in_python, handle, held))
-    inputs = _addresses(k, native.arguments, native.argument_count, held)
-    outputs = _addresses(k, native.results, native.result_count, _result_place(native, held, 0))
-    status = k.call(invoke, native.settings, inputs, outputs)
+    status = k.call(invoke, native.settings, *_inputs_and_outputs(k, native, held))
     k.return_if(status.eq(RunStatus.OK), 0)
     k.return_if(status.eq(RunStatus.OUT_OF_MEMORY), OUT_OF_MEMORY)
     with holding_gil(k):
         error = k.call(take_exception, status.eq(RunStatus.INTERRUPTED))
     return error
+
+
+def _queue_or_wait(k: RuntimeFunction, handle: Value, held: Value) -> None:
+    """Queue the call and give its ticket; or else wait for its arguments, and give 0."""
+    native, needed, may_queue = executable_of(handle), k.variable(k.word(0)), k.variable(k.word(1))
+    with _each_storage(k, held, _count(native) * native.device_count) as (storage, _):
+        needed.set(k.max(needed.get(), storage.written_by))
+        with k.when(storage.data.ne(storage.inline)):  # its owner may overwrite it as soon as the call returns
+            may_queue.set(0)
+    is_wanted = native.is_long.ne(0) | is_pending(k, needed.get())
+    with k.when(is_wanted & may_queue.get().ne(0) & native.queued_run.ne(0)):
+        ticket = k.call(_queue, handle, held)
+        k.return_if(ticket.ne(0), ticket)
+    k.call(wait_for, needed.get())
+
+
+def _queue(k: RuntimeFunction, handle: Value, held: Value) -> Value:
+    """The call's ticket, or 0."""
+    native = executable_of(handle)
+    count, settings = _count(native), ProgramSettings(native.settings)
+    k.return_if(settings.run.ne(native.queued_run), 0)  # a tool is watching it, from Python
+    job = QueuedCall(k.call("malloc", count * WORD + QueuedCall.nbytes))
+    k.return_if(job.address.eq(0), 0)
+    job.fill(function=k.address_of(_run_queued), weight=native.weight, handle=handle)
+    job.arena = k.call(allocate, arena_bytes(settings))
+    with k.when(job.arena.ne(0)):
+        k.call("memcpy", job.held, held, count * WORD)
+        incref(k, handle)
+        with _each_storage(k, held, count) as (storage, _):
+            incref(k, storage.address)
+        ticket = k.call(submit, job.address)
+        with k.when(ticket.ne(0)):  # the job may be gone already, but this call has references of its own
+            with _each_storage(k, held, count) as (storage, number):
+                storage.used_by = ticket
+                with k.when(number >= native.argument_count):
+                    storage.written_by = ticket
+            k.return_(ticket)
+        k.call(_let_go, job.address)
+    k.call("free", job.address)
+    return k.word(0)
+
+
+def _run_queued(k: RuntimeFunction, address: Value) -> None:
+    job = QueuedCall(address)
+    native = executable_of(job.handle)
+    inputs, outputs = _inputs_and_outputs(k, native, job.held)
+    never = native.field_address("zero")  # to poll would take the GIL
+    run_program(k, ProgramSettings(native.settings), native.queued_run, never, inputs, outputs, job.arena)
+    k.call(_let_go, address)
+
+
+def _let_go(k: RuntimeFunction, address: Value) -> None:
+    job = QueuedCall(address)
+    k.call(release, job.arena)
+    with _each_storage(k, job.held, _count(executable_of(job.handle))) as (storage, _):
+        k.call(decref, storage.address)
+    k.call(decref, job.handle)
 
 
 def _return_results(k: RuntimeFunction, address: Value, held: Value, device: Value) -> None:
@@ -188,6 +266,8 @@ def _return_results(k: RuntimeFunction, address: Value, held: Value, device: Val
             k.return_(OUT_OF_MEMORY)
     with k.when(call.events.ne(0)):
         k.store(call.events + device * WORD, READY)
+        with k.when(native.result_count.ne(0) & is_busy(k)):
+            k.store(call.events + device * WORD, k.call(ready_event, k.load(buffers)))
 
 
 def _drop_unfinished(k: RuntimeFunction, address: Value, held: Value, device: Value) -> None:
@@ -195,6 +275,25 @@ def _drop_unfinished(k: RuntimeFunction, address: Value, held: Value, device: Va
     with k.loop(0, native.result_count) as i, k.when(Leaf.nth(native.results, i).place.ne(NOWHERE)):
         k.call(decref, k.load(_result_place(native, held, i)))
         k.store(_result_place(native, held, i), 0)
+
+
+@contextmanager
+def _each_storage(k: RuntimeFunction, held: Value, count: Value) -> Iterator[tuple[Storage, Value]]:
+    """Emit a loop over storage, with its number. A token may have none."""
+    with k.loop(0, count) as number:
+        storage = Storage(k.load(held + number * WORD))
+        with k.when(storage.address.ne(0)):
+            yield storage, number
+
+
+def _count(native: PjrtExecutable) -> Value:
+    count: Value = native.argument_count + native.result_count
+    return count
+
+
+def _inputs_and_outputs(k: RuntimeFunction, native: PjrtExecutable, held: Value) -> tuple[Value, Value]:
+    inputs = _addresses(k, native.arguments, native.argument_count, held)
+    return inputs, _addresses(k, native.results, native.result_count, _result_place(native, held, 0))
 
 
 def _addresses(k: RuntimeFunction, leaves: Value, count: Value, held: Value) -> Value:

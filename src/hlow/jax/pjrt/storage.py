@@ -24,6 +24,8 @@ class Storage(Struct):
     data = Field()  # `inline`, memory of the owned object's, or 0 while the contents are only on a GPU
     owned = Field()  # a Python object, or 0
     next = Field()  # among the pending releases
+    written_by = Field()  # the ticket of the last queued job to write it, or 0
+    used_by = Field()  # and of the last to read or write it
     inline = Bytes(0, align=ALIGNMENT)
 
 
@@ -39,7 +41,7 @@ def new_storage(k: RuntimeFunction, nbytes: Value) -> Value:
     storage = Storage(k.call(allocate, nbytes + Storage.nbytes))
     k.return_if(storage.address.eq(0), 0)
     k.store(storage.field_address("references"), 1)
-    storage.fill(data=storage.inline, owned=0)
+    storage.fill(data=storage.inline, owned=0, written_by=0, used_by=0)
     return k.word(storage.address)
 
 

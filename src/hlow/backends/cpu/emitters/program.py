@@ -54,6 +54,8 @@ def emit_program(plan: Plan, kernels: KernelEmitter, probe: Probe | None = None)
         exposed=tuple(
             (x.space.name, x.number, x.nbytes) for x in _exposed(plan.thunks) if x.space is not Space.SCRATCH
         ),
+        cost=cost,
+        has_loops=any(isinstance(thunk, For | While) for thunk in walk(plan.thunks)),
     )
 
 

@@ -7,6 +7,7 @@ address: all that it needs is in the context, an array of 8-byte slots that belo
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -55,3 +56,5 @@ class CpuProgram:
     is_brief: bool  # whether it surely ends within microseconds, so that a caller need not drop the GIL
     # The inputs, outputs and constants that its requests see: the name of each one's Space, its number and its bytes.
     exposed: tuple[tuple[str, int, int], ...] = ()
+    cost: float = math.inf  # roughly its instructions; infinite if it has requests, or a loop of unknown length
+    has_loops: bool = True

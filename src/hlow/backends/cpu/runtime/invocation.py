@@ -37,22 +37,35 @@ _STOP_FLAG = ctypes.addressof(immortal(cancellation.IS_ANY_ASKED))  # what a loo
 
 def invoke(k: RuntimeFunction, address: Value, inputs: Value, outputs: Value) -> Value:
     """Run the program whose ProgramSettings are at `address`, and give its RunStatus. The GIL may be held or not."""
-    settings, context = ProgramSettings(address), k.stack(len(Slot))
+    settings = ProgramSettings(address)
     small = k.stack(tuning.STACK_ARENA_BYTES // WORD, ALIGNMENT)
-    nbytes = settings.scratch_bytes + settings.threads * settings.local_bytes
+    nbytes = arena_bytes(settings)
     arena = k.variable(small)
     with k.when(nbytes > tuning.STACK_ARENA_BYTES):
         arena.set(k.call(allocate, nbytes))
     scratch = arena.get()
     k.return_if(scratch.eq(0), RunStatus.OUT_OF_MEMORY)
-
-    k.call("memcpy", context, settings.context, len(Slot) * WORD)
-    k.store(context + Slot.LOCAL * WORD, scratch + settings.scratch_bytes)
-    k.store(context + Slot.CANCEL * WORD, _flag_to_watch(k))
-    with _flushing(k, settings.flushes):
-        status = k.call(settings.run, context, inputs, outputs, scratch, returns=S32)
+    status = run_program(k, settings, settings.run, _flag_to_watch(k), inputs, outputs, scratch)
     with k.when(scratch.ne(small)):
         k.call(release, scratch)
+    return status
+
+
+def arena_bytes(settings: ProgramSettings) -> Word:
+    nbytes: Word = settings.scratch_bytes + settings.threads * settings.local_bytes
+    return nbytes
+
+
+def run_program(
+    k: RuntimeFunction, settings: ProgramSettings, run: Value, flag: Word, inputs: Value, outputs: Value, arena: Value
+) -> Value:
+    """Emit a call of `run`, whose loops poll while the `flag` is set."""
+    context = k.stack(len(Slot))
+    k.call("memcpy", context, settings.context, len(Slot) * WORD)
+    k.store(context + Slot.LOCAL * WORD, arena + settings.scratch_bytes)
+    k.store(context + Slot.CANCEL * WORD, flag)
+    with _flushing(k, settings.flushes):
+        status = k.call(run, context, inputs, outputs, arena, returns=S32)
     return status
 
 
