@@ -13,7 +13,7 @@ import hlow
 
 jax = pytest.importorskip("jax")
 
-from jax.experimental.layout import Format, Layout  # noqa: E402
+from jax.experimental.layout import Format, Layout, with_layout_constraint  # noqa: E402
 
 X = np.arange(24, dtype=np.float32).reshape(4, 6)
 increment = jax.jit(lambda x: x + 1, donate_argnums=0)
@@ -120,8 +120,11 @@ def test_formats_are_row_major_and_any_other_is_refused(cpu):
     compiled = jax.jit(lambda x: x.T, in_shardings=free, out_shardings=rows).lower(jax.typeof(x)).compile()
     assert compiled.input_formats[0][0] == compiled.output_formats == x.format
     assert x.format.layout.major_to_minor == (0, 1) and np.array_equal(compiled(x), X.T)
+    assert np.array_equal(jax.jit(lambda x: with_layout_constraint(x, rows.layout))(x), X)
     for ask in (
         lambda: jax.device_put(x, columns),
+        lambda: jax.jit(lambda x: with_layout_constraint(x, columns.layout))(x),
+        lambda: jax.jit(lambda x: jax.lax.with_sharding_constraint(x, columns))(x),
         lambda: jax.jit(abs, out_shardings=columns)(x),
         lambda: jax.jit(abs, in_shardings=columns).lower(jax.typeof(x)).compile(),
     ):

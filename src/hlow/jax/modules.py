@@ -31,6 +31,7 @@ _MOST_PRINTED = 1024  # elements of a constant
 _ELIDED = "dense_resource<__elided__>"
 _CALLBACK_TARGET = re.compile(r"@xla_ffi(?:_partitioned)?_python_cpu_callback\b")
 _BUFFER_CALLBACK_TARGET = "@xla_buffer_python_cpu_callback("
+_LAYOUT_CONSTRAINT = re.compile(r"@LayoutConstraint\(.*?result_layouts = \[dense<\[([\d, ]+)\]>")
 _DENSE_ELEMENTS = 18  # the builtin dialect's code for that attribute
 _DONATION_MARKS = "tf.aliasing_output", "jax.buffer_donor"
 _numbers = itertools.count()
@@ -63,6 +64,8 @@ class Lowered:
 
     def parse(self, *, with_locations: bool) -> Module:
         text, resources = _text_and_constants(self.mlir, with_locations)
+        for layout in _LAYOUT_CONSTRAINT.findall(text):
+            _check_layout(f"{{{layout.replace(' ', '')}}}", layout.count(",") + 1)
         if self.callbacks:
             text = _CALLBACK_TARGET.sub(f"@{self.callback_target}", text)
             text = text.replace(_BUFFER_CALLBACK_TARGET, f"@buffer_{self.callback_target}(")
@@ -100,10 +103,13 @@ def _memories_of(main: Any, name: str, shapes: Sequence[Shape]) -> list[str]:
         if "mhlo.memory_kind" in notes:
             kinds[i] = notes["mhlo.memory_kind"].value
         if "mhlo.layout_mode" in notes:
-            layout, row_major = notes["mhlo.layout_mode"].value, ",".join(map(str, reversed(range(shape.rank))))
-            if layout not in ("auto", "default", f"{{{row_major}}}"):
-                raise UnsupportedError(f"hlow's arrays are row-major, and the layout {layout} is asked for {shape}")
+            _check_layout(notes["mhlo.layout_mode"].value, shape.rank)
     return kinds
+
+
+def _check_layout(layout: str, rank: int) -> None:
+    if layout not in ("auto", "default", "{" + ",".join(map(str, reversed(range(rank)))) + "}"):
+        raise UnsupportedError(f"hlow's arrays are row-major, and the layout {layout} (minor to major) is asked for")
 
 
 def _elements(shape: AnyShape) -> list[Shape]:

@@ -59,14 +59,14 @@ def device_behind(platform: str) -> str:
 
 
 def client_for(device: str) -> Any:
-    """JAX's client for a device, which is listed among JAX's back ends under each of its names."""
+    """JAX's client for a device. One that is started here is listed among JAX's back ends."""
     with _lock:
-        names = [NAME if device == device_behind(NAME) else re.sub(r"\W", "_", f"{NAME}_{device}")]
-        if stands_in_for(theirs := _xla_name_of(device)) and device == device_behind(theirs):
-            names = [theirs, NAME] if names == [NAME] else [theirs]
-        if names[0] not in xla_bridge._backends:
-            xla_bridge._backends.update(dict.fromkeys(names, _new_client(names[0], device)))
-        return xla_bridge._backends[names[0]]
+        name = _xla_name_of(device)
+        if not stands_in_for(name) or device != device_behind(name):
+            name = NAME if device == device_behind(NAME) else re.sub(r"\W", "_", f"{NAME}_{device}")
+        if name not in xla_bridge._backends:
+            xla_bridge._backends[name] = _new_client(name, device)
+        return xla_bridge._backends[name]
 
 
 def xla_cpu_client() -> Any:
