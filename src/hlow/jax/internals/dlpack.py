@@ -45,8 +45,8 @@ def install(device_of: DeviceOf) -> None:
             raise AttributeError("__cuda_array_interface__ is only defined for GPU buffers.")
         return gpu_array_of(x).__cuda_array_interface__
 
-    def export(original: Any, x: Any, stream: int | None = None) -> Any:
-        return _export(x, place, stream) if (place := place_of(x)) else original(x, stream=stream)
+    def export(original: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _export(x, place, *args, **kwargs) if (place := place_of(x)) else original(x, *args, **kwargs)
 
     def import_(original: Any, capsule: Any, device: Any, stream: Any, copy: Any = None, *rest: Any) -> Any:
         if not device_of(device):
@@ -59,13 +59,18 @@ def install(device_of: DeviceOf) -> None:
     wrap(_jax, "dlpack_managed_tensor_to_buffer", import_)
 
 
-def _export(x: Any, place: tuple[DLDeviceType, int], stream: int | None) -> Any:
+def _export(
+    x: Any, place: tuple[DLDeviceType, int], stream: int | None = None, max_version: Any = None, copied: bool = False
+) -> Any:
     from hlow.backends.gpu.runtime import dlpack
 
     if place[0] == DLDeviceType.kDLCUDA:
-        return gpu_array_of(x).__dlpack__(stream=stream)
-    view = np.asarray(x)
-    return dlpack.export(view, address_in(view), place, None)
+        capsule = gpu_array_of(x).__dlpack__(stream=stream, max_version=max_version)
+    else:
+        view = np.asarray(x)
+        capsule = dlpack.export(view, address_in(view), place, max_version)
+    dlpack.set_flags(capsule, dlpack.IS_COPIED if copied else dlpack.READ_ONLY)
+    return capsule
 
 
 def _import(capsule: Any, copy: bool | None, to_array: Callable[[Any], Any]) -> Any:

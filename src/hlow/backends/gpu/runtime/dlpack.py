@@ -16,6 +16,7 @@ from hlow.system.capsules import pointer_in
 
 CPU, CUDA = 1, 2
 NO_STREAM, DEFAULT_STREAM = -1, 1
+READ_ONLY, IS_COPIED = 1, 2
 
 _SMALL_FLOATS = ("F8E3M4", "F8E4M3", "F8E4M3B11FNUZ", "F8E4M3FN", "F8E4M3FNUZ", "F8E5M2", "F8E5M2FNUZ", "F8E8M0FNU")
 _CODES = {x: {"s": 0, "u": 1, "f": 2, "c": 5, "p": 6}[x.kind] for x in DType if x.bits >= 8 or x is DType.PRED}
@@ -77,6 +78,12 @@ def export(array: Any, address: int, device: tuple[int, int], max_version: Any) 
     tensor = _tensor_in(capsule)
     tensor.device[:], tensor.code = device, _CODES[dtype]
     return capsule
+
+
+def set_flags(capsule: object, flags: int) -> None:
+    """Only a versioned capsule has any. They end its header."""
+    if _capsule_name(capsule) == b"dltensor_versioned":
+        ctypes.c_uint64.from_address(pointer_in(capsule) + _VERSIONED_HEADER - 8).value = flags
 
 
 def borrow(value: Any, driver: Driver) -> Foreign | None:
