@@ -122,9 +122,10 @@ def _as_main(script: str, source: bytes, arguments: Sequence[str]) -> Any:
 def _wait_for_calls() -> None:
     import jax
 
-    for array in jax.live_arrays():  # type: ignore[no-untyped-call]
+    arrays = jax.live_arrays()  # type: ignore[no-untyped-call]
+    for wait in jax.effects_barrier, *(array.block_until_ready for array in arrays):
         with suppress(RuntimeError):  # the script never asked for this result, so it never met the error
-            array.block_until_ready()
+            wait()
 
 
 @contextmanager
