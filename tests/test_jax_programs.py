@@ -20,7 +20,8 @@ from hlow.options import Options
 from hlow.passes.fusion import instruction_fusion
 
 
-@pytest.mark.parametrize("seed", range(40))
+# The last two: f16 butterflies where a conversion takes many instructions, and a select that becomes a maximum.
+@pytest.mark.parametrize("seed", [*range(40), 8989, 12939])
 def test_a_seed_passes(seed):
     assert differ.failure_of_seed(seed) is None
 

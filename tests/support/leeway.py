@@ -98,6 +98,8 @@ class _Erring(evaluator._Evaluator):
 
     def function_of(self, node):
         function = super().function_of(node)
+        if node.op is Op.SELECT and node.dtype.is_float:  # LLVM may make it a maximum, which flushes
+            return lambda *operands: self.flushed(function(*operands))
         if node.op in _KEEP_BITS or node.op in (Op.LOOP, Op.SWITCH, Op.TUPLE, Op.OPT_BARRIER):
             return function
 

@@ -16,6 +16,7 @@ _KERNEL_COST = 160  # of having one more kernel, in time to compile it as much a
 _LEAST_ELEMENTS = 8  # fewer cost as much, since they still take an instruction
 _MOST_SOURCES = 8
 _FEW_COPIES = 4  # of an instruction's code, which are allowed whatever it costs
+_NARROW_FLOAT_CODE = 4  # times an op's own code, since its operands are widened and its result is rounded
 _MOST_IN_PIECES = 1000  # the cost of the code that a kernel's pieces all repeat, when they are more than a few
 
 
@@ -60,7 +61,9 @@ class CostModel:
 
     def allows_copies(self, node: Node, count: int) -> bool:
         """Whether to write a value's code so many times, however seldom each copy runs."""
-        return count <= _FEW_COPIES or count * self.per_element[node] <= _KERNEL_COST
+        is_narrow = any(shape.dtype.is_narrow_float for shape in node.type.leaves())
+        code = self.per_element[node] * (_NARROW_FLOAT_CODE if is_narrow else 1)
+        return count <= _FEW_COPIES or count * code <= _KERNEL_COST
 
     def prefers_duplicating(self, node: Node, evaluations: Collection[float], kernels: int) -> bool:
         """Whether to compute a value at each of its uses, which take so many of its elements, rather than store it."""
