@@ -151,8 +151,8 @@ def test_a_check_finds_what_differs_and_says_what_it_skipped(tmp_path):
         import jax, numpy as np
         from jax.extend.core import Primitive
         from jax.interpreters import mlir
-        jax.devices()
-        odd = Primitive("odd")
+        from jax.experimental.buffer_callback import buffer_callback
+        odd, devices = Primitive("odd"), jax.devices()
         odd.def_abstract_eval(lambda x: x)
         mlir.register_lowering(odd, mlir.lower_fun(lambda x: x + 1, multiple_results=False))
         mlir.register_lowering(odd, mlir.lower_fun(lambda x: x + 2, multiple_results=False), platform="hlow")
@@ -162,14 +162,15 @@ def test_a_check_finds_what_differs_and_says_what_it_skipped(tmp_path):
         def asks(x): return jax.pure_callback(lambda x: print("asked") or np.sin(x), x, x) * 2
         def draws(x): return jax.lax.rng_uniform(0.0, 1.0, x.shape)
         def unused(x): return x * 3
-        mesh = jax.sharding.Mesh(jax.devices(), "i")
+        mesh = jax.sharding.Mesh(devices, "i")
         def spread(x): return jax.shard_map(abs, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))(x)
         x = np.arange(1000, dtype=np.float32)
-        for f in wrong, prints_wrong, cancels, asks, draws, spread: jax.block_until_ready(jax.jit(f)(x))
+        def fills(x): return buffer_callback(lambda *_: print("filled"), x)(x)
+        for f in wrong, prints_wrong, cancels, asks, draws, spread, fills: jax.block_until_ready(jax.jit(f)(x))
         jax.jit(unused).lower(x).compile()
     """
     status, out, err = run(tmp_path, [*HLOW, "check", "train.py"], script)
-    assert (status, err, out.count("asked")) == (1, "", 1)
+    assert (status, err, out.count("asked"), out.count("filled")) == (1, "", 1, 1)
     difference = "1000 of 1000 elements differ; at [0], got 2.0, expected 1.0; hlow's interpreter disagrees with XLA"
     assert f"FAIL: jit_wrong (train.py:10): result 1: {difference}" in out
     assert f"FAIL: jit_prints_wrong (train.py:11): a callback's operand: {difference}" in out
@@ -177,7 +178,24 @@ def test_a_check_finds_what_differs_and_says_what_it_skipped(tmp_path):
     assert "skipped: jit_draws (train.py:14): it has a stateful op, rng" in out
     assert "skipped: jit_unused (train.py:15): it was never called" in out
     assert "skipped: jit_spread (train.py:17): it runs on several devices" in out
-    assert out.endswith("FAIL train.py: hlow differs from XLA on 2 of 4 programs, and 3 could not be compared\n")
+    assert "skipped: jit_fills (train.py:19): a buffer callback cannot be replayed" in out
+    assert out.endswith("FAIL train.py: hlow differs from XLA on 2 of 4 programs, and 4 could not be compared\n")
+
+
+def test_a_librarys_handler_runs_on_both_sides_and_its_error_fails_the_check(tmp_path):
+    script = """\
+        import jax, numpy as np, scipy.linalg
+        from jaxlib.cpu import _lapack
+        _lapack.initialize()
+        jax.ffi.register_ffi_target("mine", _lapack.registrations()["lapack_spotrf_ffi"])
+        x = np.eye(2, dtype=np.float32) * 4
+        factor = jax.ffi.ffi_call("mine", (x, jax.ShapeDtypeStruct((), np.int32)))
+        jax.jit(lambda x: factor(x, uplo=np.uint8(ord("L"))))(x)
+        jax.jit(lambda x: factor(x))(x)
+    """
+    status, out, err = run(tmp_path, [*HLOW, "check", "train.py"], script)
+    assert status == 1 and "train.py:8)" in err and "(train.py:8): its first call did not finish" in out
+    assert "FAIL train.py: it did not finish; until then, hlow agrees with XLA on 1 program" in out
 
 
 def test_a_check_that_compared_nothing_fails(tmp_path):

@@ -9,7 +9,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
@@ -72,9 +72,7 @@ def check(script: str, arguments: Sequence[str], device: str | None, tolerance: 
     with tempfile.TemporaryDirectory() as empty_cache:  # or hlow would seem to compile in no time
         os.environ["HLOW_CACHE_DIR"] = empty_cache
         status = _watched(script, arguments, device, comparer)
-    if status:
-        show_notice("the script failed or was stopped, so this covers only the programs that it reached")
-    for line in report_lines(script, comparer.findings):
+    for line in report_lines(script, comparer.findings, has_finished=not status):
         show_verdict(line)
     sys.exit(status or int(not has_passed(comparer.findings)))
 
@@ -90,10 +88,8 @@ def _watched(script: str, arguments: Sequence[str], device: str | None, watcher:
     with watching(watcher):
         # In a new context, so that no line of hlow's progress mixes with the script's output.
         status = contextvars.Context().run(_as_main, script, source, arguments)
-        if os.getpid() != process:  # a child that the script forked has no report to give
-            sys.exit(status)
-        if watcher.program_count and watcher.sees_calls and status != _INTERRUPTED:
-            _wait_for_calls()
+    if os.getpid() != process:  # a child that the script forked has no report to give
+        sys.exit(status)
     sys.stdout, sys.stderr = streams
     if not watcher.program_count and not status:
         show_notice("hlow compiled no program; does the script choose a platform itself, or use other processes?")
@@ -117,15 +113,6 @@ def _as_main(script: str, source: bytes, arguments: Sequence[str]) -> Any:
         sys.excepthook(type(error), error.with_traceback(own_frames), own_frames)
         return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
     return 0
-
-
-def _wait_for_calls() -> None:
-    import jax
-
-    arrays = jax.live_arrays()  # type: ignore[no-untyped-call]
-    for wait in jax.effects_barrier, *(array.block_until_ready for array in arrays):
-        with suppress(RuntimeError):  # the script never asked for this result, so it never met the error
-            wait()
 
 
 @contextmanager

@@ -40,7 +40,7 @@ def has_passed(findings: Sequence[Finding]) -> bool:
     return DIFFERS not in verdicts and bool(verdicts - {SKIPPED})
 
 
-def report_lines(script: str, findings: Sequence[Finding]) -> Iterator[str]:
+def report_lines(script: str, findings: Sequence[Finding], *, has_finished: bool) -> Iterator[str]:
     compared = sorted((x for x in findings if x.verdict != SKIPPED), key=lambda x: -x.calls * x.xla_seconds)
     if compared:
         yield from _times(compared)
@@ -49,12 +49,15 @@ def report_lines(script: str, findings: Sequence[Finding]) -> Iterator[str]:
         yield from (line + f" ({count} times)" * (count > 1) for line, count in details.items())
     differing, skipped = sum(x.verdict == DIFFERS for x in compared), len(findings) - len(compared)
     rest = f", and {skipped} could not be compared" * bool(skipped)
+    agreement = f"hlow agrees with XLA on {counted(len(compared), 'program')}{rest}"
     if not compared:
         yield f"FAIL {script}: no program was compared"
     elif differing:
         yield f"FAIL {script}: hlow differs from XLA on {differing} of {counted(len(compared), 'program')}{rest}"
+    elif not has_finished:
+        yield f"FAIL {script}: it did not finish; until then, {agreement}"
     else:
-        yield f"ok {script}: hlow agrees with XLA on {counted(len(compared), 'program')}{rest}"
+        yield f"ok {script}: {agreement}"
 
 
 def _times(compared: Sequence[Finding]) -> Iterator[str]:
