@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from jax._src import compiler
 from jax._src.interpreters import mlir, pxla
-from jax._src.lib.mlir import ir
+from jax.extend.mlir import ir
 from jaxlib import xla_client
 
 from hlow.errors import ArgumentError, UnsupportedError

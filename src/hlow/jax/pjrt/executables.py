@@ -202,7 +202,7 @@ class _References(list[Storage]):
 def _may_be_queued(program: CpuProgram) -> bool:
     """Ctrl-C could not stop a long loop there, and BLAS's threads might be taken away from under it."""
     is_bounded = program.cost < (tuning.MOST_QUEUED_COST if program.has_loops else math.inf)
-    is_wanted = bool(jax.config.read("jax_cpu_enable_async_dispatch"))
+    is_wanted = bool(jax.config.read("jax_cpu_enable_async_dispatch"))  # type: ignore[no-untyped-call]
     return is_wanted and is_bounded and not program.requests and not program.imports
 
 

@@ -51,8 +51,8 @@ def invoke(k: RuntimeFunction, address: Value, inputs: Value, outputs: Value) ->
     return status
 
 
-def arena_bytes(settings: ProgramSettings) -> Word:
-    nbytes: Word = settings.scratch_bytes + settings.threads * settings.local_bytes
+def arena_bytes(settings: ProgramSettings) -> Value:
+    nbytes: Value = settings.scratch_bytes + settings.threads * settings.local_bytes
     return nbytes
 
 
