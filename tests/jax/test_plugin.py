@@ -134,6 +134,20 @@ print(jax.device_count())
     assert run_script(WHO + script, JAX_PLATFORMS="hlow", XLA_FLAGS=flags).splitlines() == ["xla hlow 3 True", "3"]
 
 
+def test_a_job_of_several_processes_is_refused():
+    script = """
+        import jax
+        from jax._src import distributed
+
+        distributed.global_state.num_processes = 2
+        try:
+            jax.devices()
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "hlow does not run under jax.distributed" in run_script(script, JAX_PLATFORMS="hlow")
+
+
 def test_only_waiting_for_a_result_waits_for_a_device_that_queues():
     script = """
         import ctypes, jax, hlow

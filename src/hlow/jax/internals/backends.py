@@ -48,7 +48,7 @@ def jax_device(device: str | None) -> Any:
 def device_of(device: Any) -> str | None:
     """The name of the device that a JAX device's platform was started for, if that is one of hlow's."""
     platform = _platforms.get(device.client)
-    return platform and platform.device
+    return platform.device if platform else None
 
 
 def device_behind(platform: str) -> str:

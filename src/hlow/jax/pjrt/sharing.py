@@ -52,7 +52,8 @@ def viewing(array: Any, ask_for_view: Callable[[], Any]) -> Any:
 
 def gpu_array_of(x: Any) -> Any:
     """The `hlow.Array` in a JAX array on a GPU. While it lasts, its memory is neither freed nor donated."""
-    _beside.taken = taken = []
+    taken: list[Any] = []
+    _beside.taken = taken
     try:
         x.unsafe_buffer_pointer()
     finally:
