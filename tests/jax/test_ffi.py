@@ -21,13 +21,15 @@ SCRIPT = """
     x = np.float32([[1, 2], [3, 4]])
 
     register_ffi_target("scale", pycapsule(library.scale))
+    if os.environ["STARTS_FIRST"] == "xla":
+        jax.devices()
+    register_ffi_target("describe", pycapsule(library.describe))
+    register_ffi_target("negate", pycapsule(library.untyped_negate), api_version=0)
     if os.environ["STARTS_FIRST"]:
-        jit(abs)(x)
+        jax.devices("hlow")
     type_id, type_info = (pycapsule(ctypes.c_void_p(f())) for f in (library.number_type_id, library.number_type_info))
     register_ffi_type("number", {"type_id": type_id, "type_info": type_info})
     register_ffi_target("count", {"instantiate": pycapsule(library.instantiate), "execute": pycapsule(library.count)})
-    register_ffi_target("describe", pycapsule(library.describe))
-    register_ffi_target("negate", pycapsule(library.untyped_negate), api_version=0)
 
     def report(jit):
         print(jit(lambda x: ffi_call("scale", x, input_layouts=[(1, 0)])(x, factor=np.float32(2)))(x).tolist())
@@ -41,6 +43,11 @@ SCRIPT = """
     report(jit)
     if jit is hlow.jit:
         report(jax.jit)
+    else:
+        from hlow.jax.internals.backends import xla_cpu_client
+
+        xla_cpu_client()  # it takes what has waited, as under `hlow check`
+        report(jit)
     try:
         jit(ffi_call("negate", x))(x)
     except hlow.UnsupportedError as error:
@@ -54,12 +61,47 @@ REPORT = [
 ]
 
 
-@pytest.mark.parametrize("starts_first", ["", "yes"])
-@pytest.mark.parametrize("platforms", ["hlow", "cpu"])
+@pytest.mark.parametrize(("platforms", "starts_first"), [("hlow", ""), ("hlow", "hlow"), ("cpu", ""), ("cpu", "xla")])
 def test_handlers_are_found_whenever_they_are_registered_and_do_as_on_xla(tmp_path_factory, platforms, starts_first):
     library = str(built_handlers(tmp_path_factory))
     printed = run_script(SCRIPT, JAX_PLATFORMS=platforms, LIBRARY=library, STARTS_FIRST=starts_first)
-    assert printed.splitlines() == REPORT * (2 if platforms == "cpu" else 1) + ["True"]
+    assert printed.splitlines() == REPORT * 2 + ["True"]
+
+
+def test_a_state_that_only_xla_was_given_is_an_error_that_says_what_to_do(tmp_path_factory):
+    script = """
+        import ctypes, os, jax, hlow, numpy as np
+        from jax.ffi import ffi_call, pycapsule, register_ffi_target, register_ffi_type
+
+        library = ctypes.CDLL(os.environ["LIBRARY"])
+        library.number_type_id.restype = library.number_type_info.restype = ctypes.c_void_p
+        kind = {k: pycapsule(ctypes.c_void_p(getattr(library, f"number_{k}")())) for k in ("type_id", "type_info")}
+        jax.devices()
+        register_ffi_type("number", kind)
+        register_ffi_target("count", dict(instantiate=pycapsule(library.instantiate), execute=pycapsule(library.count)))
+        try:
+            hlow.jit(lambda: ffi_call("count", np.int32(0))(start=np.int32(5)))().block_until_ready()
+        except Exception as error:
+            print(error)
+    """
+    printed = run_script(script, JAX_PLATFORMS="cpu", LIBRARY=str(built_handlers(tmp_path_factory)))
+    assert 'call jax.devices("hlow") before' in printed
+
+
+def test_a_process_that_never_asks_for_hlow_keeps_jaxlib_as_it_is():
+    script = """
+        import sys, jax
+        from jaxlib import xla_client as xla
+
+        before = dict(vars(xla))
+        jax.jit(abs)(1.0)
+        print([name for name, value in before.items() if getattr(xla, name) is not value])
+        print(xla._custom_callback_handler["Host"] is xla._xla.register_custom_call_target)
+        print(xla._custom_type_id_handler["Host"] is xla._xla.register_custom_type)
+        print(*sorted(name for name in sys.modules if name.startswith("hlow.")))
+    """
+    modules = "hlow.errors hlow.jax hlow.jax.internals hlow.system hlow.system.installation hlow.system.launcher"
+    assert run_script(script).splitlines() == ["[]", "True", "True", modules]
 
 
 def test_each_device_of_a_shard_map_has_its_own_ordinal(tmp_path_factory):

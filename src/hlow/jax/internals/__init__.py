@@ -20,10 +20,12 @@ from hlow.system import installation
 NAME = "hlow"
 OLDEST, NEWEST = (0, 10), (0, 12)
 _requests: set[frozenset[str]] = set()  # each list of platforms that this process has been given with hlow in it
+early_targets: list[tuple[Any, ...]] = []  # what `jax.ffi` was given for the CPU before JAX started
+early_types: list[tuple[Any, ...]] = []
 
 
 def initialize() -> None:
-    """What JAX calls as it starts. Unless hlow is asked for, all that this does is to note its name and the FFI's."""
+    """What JAX calls as it starts. Unless hlow is asked for, this only notes its name and reads the FFI's lists."""
     from jax._src import xla_bridge
 
     # A release that lacks any of these is one that hlow refuses, by whichever of them it has.
@@ -38,10 +40,9 @@ def initialize() -> None:
             priority = 1000 if stands_in_for("cpu") else -1
             xla_bridge.register_backend_factory(NAME, _start, priority=priority, fail_quietly=False)
         xla_bridge._nonexperimental_plugins.add(NAME)  # so that lowering rules can be registered for it
-    with suppress(AttributeError, ImportError):
-        from hlow.jax.internals import ffi
-
-        ffi.watch()
+    with suppress(AttributeError):  # XLA is about to take these, and does not give them back whole
+        early_targets.extend(xla_bridge.xla_client._custom_callback.get("Host", ()))
+        early_types.extend(xla_bridge.xla_client._custom_type_id.get("Host", ()))
 
 
 def stands_in_for(platform: str) -> bool:
@@ -50,7 +51,7 @@ def stands_in_for(platform: str) -> bool:
 
 
 def check_support() -> None:
-    """Call this before importing any other file of this package but `ffi`."""
+    """Call this before importing any other file of this package."""
     import jax
 
     installation.check_system()

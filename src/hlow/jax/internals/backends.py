@@ -25,7 +25,6 @@ from hlow.jax.internals import NAME, dlpack, executables, ffi, stands_in_for, wr
 from hlow.jax.internals.lowering_notes import lower_with_notes
 from hlow.jax.platforms import Platform
 from hlow.jax.profiler import make_profiler_api
-from hlow.runtime.custom_calls.registry import FALLBACKS
 from hlow.runtime.devices import choose_device
 
 # Primitives whose CPU rule works around XLA, or calls a library of its; hlow does better with the general rule.
@@ -146,8 +145,7 @@ def prepare_jax() -> None:
     wrap(xla_client, "batched_device_put", _device_put)
     wrap(_export, "default_export_platform", _export_platform)
     _profiler.register_plugin_profiler(make_profiler_api())
-    ffi.watch()
-    FALLBACKS.append(ffi.find_handler)
+    ffi.install()
     source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)))  # ops name the user's lines
 
 

@@ -23,6 +23,8 @@ NEWEST = 5  # minor version
 _STATE_SINCE = 3  # before that, the arguments for state had another layout
 _INTERNAL_FUNCTIONS = 64  # more than XLA has
 _JUMP_BUFFER_WORDS = 64
+_ADVICE = """XLA keeps any type or instantiate stage that it was given before hlow's first use, so call \
+jax.devices("hlow") before jax.ffi.register_ffi_type and register_ffi_target"""
 
 
 class State(Struct):
@@ -156,13 +158,13 @@ def _set_state(k: RuntimeFunction, arguments: Value) -> Value:
             state.fill(type_id=type_id, value=k.load(argument(arguments, 3)), deleter=known.deleter)
             k.return_(0)
         entry.set(known.next)
-    return _error(k, "FAILED_PRECONDITION", "the state's type is not registered; use jax.ffi.register_ffi_type")
+    return _error(k, "FAILED_PRECONDITION", f"the state's type is not registered. {_ADVICE}")
 
 
 def _get_state(k: RuntimeFunction, arguments: Value) -> None:
     state, type_id = _state_and_type(k, arguments)
     with k.when(state.type_id.eq(0) | state.type_id.ne(type_id)):
-        k.return_(_error(k, "NOT_FOUND", "no stage has set a state of this type"))
+        k.return_(_error(k, "NOT_FOUND", f"no stage has set a state of this type. {_ADVICE}"))
     k.store(argument(arguments, 3), state.value)
 
 
