@@ -1,8 +1,10 @@
 import ctypes
+import gc
 import re
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -175,6 +177,42 @@ def test_two_results_may_alias_one_operand(device):
         y = (f32[2], f32[2]) custom-call(negate(x)), custom_call_target="f",
             output_to_operand_aliasing={{0}: (0, {}), {1}: (0, {})}"""
     assert [y.tolist() for y in hlow.compile(text, device=device)(np.float32([1, 2]))] == [[-1, -2]] * 2
+
+
+@pytest.mark.parametrize("device", ["interpreter", "cpu", "cuda-sim"])
+def test_two_results_that_alias_one_operand_stay_apart(device):
+    hlow.register_custom_call("f", lambda x: (x + 1, x + 2))
+    text = """x = f32[2] parameter(0)
+        y = (f32[2], f32[2]) custom-call(x), custom_call_target="f",
+            output_to_operand_aliasing={{0}: (0, {}), {1}: (0, {})}"""
+    results = hlow.compile(text, device=device)(np.float32([1, 2]))
+    assert [np.asarray(y).tolist() for y in results] == [[2, 3], [3, 4]]
+
+
+@pytest.mark.parametrize("device", ["interpreter", "cpu", "cuda-sim"])
+@pytest.mark.parametrize(("convention", "expected"), [("views", [2, 1]), ("in-place", [2, 2])])
+def test_writing_an_aliased_output_changes_the_input_only_in_place(device, convention, expected):
+    def swap(inputs, outputs):
+        outputs[0][0] = inputs[0][1]
+        outputs[0][1] = inputs[0][0]
+
+    hlow.register_custom_call("f", swap, convention=convention)
+    x = np.float32([1, 2])
+    (y,) = hlow.compile(simple(", output_to_operand_aliasing={{}: (0, {})}"), device=device)(x)
+    assert (np.asarray(y).tolist(), x.tolist()) == (expected, [1, 2])
+
+
+@pytest.mark.parametrize(("device", "convention"), [("interpreter", None), ("cpu", None), ("cuda-sim", "stream")])
+def test_an_executable_keeps_its_c_function_alive(device, convention):
+    calls = []
+    target = ctypes.CFUNCTYPE(None, POINTER, POINTER)(lambda *_: calls.append(1))
+    hlow.register_custom_call("f", target, device=device, convention=convention)
+    run, target = hlow.compile(simple(), device=device), weakref.ref(target)
+    hlow.register_custom_call("f", None, device=device)
+    gc.collect()
+    assert target() is not None
+    np.asarray(run(np.float32([1, 2]))[0])
+    assert calls == [1]
 
 
 @pytest.mark.parametrize("device", ["interpreter", "cpu", "cuda-sim"])

@@ -209,7 +209,7 @@ def _call_host(node: Node, site: CallSite, *operands: Value) -> Value:
     arrays = list(map(laid_out, shapes, buffers))
     for array, operand in zip(arrays, flatten(operands)):
         array[...] = operand
-    site(buffers)
+    site.call_on_new(buffers)
     return unflatten(node.type, arrays[len(site.operands) :])
 
 

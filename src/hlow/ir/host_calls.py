@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -42,10 +42,15 @@ class CallSite(ABC):
     def new_buffers(self) -> list[Array]:
         """For a device that serves it on copies."""
         memory = [np.zeros(shape.nbytes + _ALIGNMENT, np.uint8) for shape in self.shapes]
-        buffers = [x[-x.ctypes.data % _ALIGNMENT :][: shape.nbytes] for x, shape in zip(memory, self.shapes)]
+        return [x[-x.ctypes.data % _ALIGNMENT :][: shape.nbytes] for x, shape in zip(memory, self.shapes)]
+
+    def call_on_new(self, buffers: Sequence[Array]) -> None:
+        """Serve it on `new_buffers`, whose operands are filled. As in a plan, an aliased result starts as a copy."""
+        passed = list(buffers)
         for result, operand in self.aliases.items():
-            buffers[len(self.operands) + result] = buffers[operand]
-        return buffers
+            passed[operand] = buffers[len(self.operands) + result]
+            passed[operand][...] = buffers[operand]
+        self(passed)
 
 
 class HostServices:
@@ -61,12 +66,8 @@ class HostServices:
         """Find what serves a request, as a program is loaded; or refuse it."""
         raise NotImplementedError
 
-    def takes_device_memory(self, request: Computation) -> bool:
-        """Whether a request is for `call_on_stream`, and not for `bind`."""
-        raise NotImplementedError
-
-    def call_on_stream(self, request: Computation, stream: int, addresses: Sequence[int]) -> None:
-        """Let a request queue its own work on a GPU, on the addresses of its buffers."""
+    def bind_on_stream(self, request: Computation) -> Callable[[int, Sequence[int]], None] | None:
+        """If a request queues its own work on a GPU: what does so, given a stream and the addresses of its buffers."""
         raise NotImplementedError
 
     def advance_rng(self, delta: int) -> Array:

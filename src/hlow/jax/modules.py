@@ -51,7 +51,9 @@ class Lowered:
         self.module = self.parse(with_locations=with_locations)
         if callbacks:
             register_custom_call(target, lambda *operands, index: tuple(callbacks[index](*operands)))
-            register_custom_call(f"buffer_{target}", functools.partial(call_on_buffers, callbacks), convention="views")
+            register_custom_call(
+                f"buffer_{target}", functools.partial(call_on_buffers, callbacks), convention="in-place"
+            )
             for name in target, f"buffer_{target}":
                 weakref.finalize(self.module, register_custom_call, name, None)
         main = _main_of(mlir)

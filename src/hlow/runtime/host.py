@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -54,17 +55,16 @@ class Host(HostServices):
         from hlow.runtime.custom_calls import c_calls, ffi  # they need LLVM, which the interpreter does without
 
         if target.convention == "ffi":
-            return ffi.TypedSite(node, target.addresses, _device_number)
-        return c_calls.UntypedSite(node, target.addresses["execute"], str(target.convention))
+            return ffi.TypedSite(node, target, _device_number)
+        return c_calls.UntypedSite(node, target)
 
-    def takes_device_memory(self, request: Computation) -> bool:
+    def bind_on_stream(self, request: Computation) -> Callable[[int, Sequence[int]], None] | None:
         node = request.root
-        return node.op is Op.CUSTOM_CALL and find_target(node, self.device).convention == "stream"
-
-    def call_on_stream(self, request: Computation, stream: int, addresses: Sequence[int]) -> None:
+        if node.op is not Op.CUSTOM_CALL or (target := find_target(node, self.device)).convention != "stream":
+            return None
         from hlow.runtime.custom_calls.c_calls import call_on_stream
 
-        call_on_stream(find_target(request.root, self.device).addresses["execute"], request.root, stream, addresses)
+        return partial(call_on_stream, node, target)
 
 
 def _device_number() -> int:
@@ -96,7 +96,10 @@ class _PythonSite(CallSite):
 
     def __call__(self, buffers: Sequence[Array]) -> None:
         arrays, count = list(map(laid_out, self.shapes, buffers)), len(self.operands)
-        call = _call_on_views if self.target.convention == "views" else _call_on_copies
+        if self.target.convention == "views":  # its inputs stay as they are while it writes its outputs
+            for operand in self.aliases.values():
+                arrays[operand] = arrays[operand].copy()
+        call = _call_on_views if self.target.convention in ("views", "in-place") else _call_on_copies
         call(self.target, self.node, arrays[:count], arrays[count:])
 
 

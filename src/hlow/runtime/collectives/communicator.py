@@ -105,7 +105,7 @@ def _start(inputs: Sequence[Array], outputs: Sequence[Array], opaque: bytes) -> 
     _current().start(Collective.read(opaque), inputs[0])
 
 
-register_custom_call(COLLECTIVE, _run, convention="views")
-register_custom_call(START, _start, convention="views")
+register_custom_call(COLLECTIVE, _run, convention="in-place")
+register_custom_call(START, _start, convention="in-place")
 register_custom_call(DONE, lambda _, outputs: np.copyto(outputs[0], _current().finish()), convention="views")
 register_custom_call(NUMBER, lambda _, outputs: outputs[0].fill(_current().number), convention="views")

@@ -26,7 +26,7 @@ from hlow.runtime.custom_calls import ffi_api
 from hlow.runtime.custom_calls.ffi_api import Context, State
 from hlow.runtime.custom_calls.ffi_tasks import wait_for
 from hlow.runtime.custom_calls.native_sites import NativeSite, Pointer, fill_frame, with_tokens
-from hlow.runtime.custom_calls.registry import STAGES, name_of
+from hlow.runtime.custom_calls.registry import STAGES, CustomCallTarget, name_of
 
 # XLA's PrimitiveType, by number. It packs elements of under a byte, which hlow does not, so those are left out.
 _PRIMITIVE_TYPES = (
@@ -57,9 +57,9 @@ class Metadata(Struct):
 class TypedSite(NativeSite):
     """`instantiate` runs now, on null buffers, and its state lasts as long as this. The others run at each call."""
 
-    def __init__(self, node: Node, handlers: Mapping[str, int], device_number: Callable[[], int]) -> None:
-        super().__init__(node)
-        frame, numbers = self.frame, itertools.count()
+    def __init__(self, node: Node, target: CustomCallTarget, device_number: Callable[[], int]) -> None:
+        super().__init__(node, target)
+        frame, numbers, handlers = self.frame, itertools.count(), target.addresses
         self._contents = [
             *self._buffers(declared_operands(node), numbers),
             *self._buffers(node.type, numbers),

@@ -17,7 +17,7 @@ from hlow.ir.trees import Array
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, address_in, addresses_of
 from hlow.llvm.structs import Bytes, Field, Struct, Words
 from hlow.llvm.values import Value
-from hlow.runtime.custom_calls.registry import name_of
+from hlow.runtime.custom_calls.registry import CustomCallTarget, name_of
 
 # Abseil's status codes, by number. An untyped call's error has none.
 CODES = (
@@ -116,9 +116,10 @@ def with_tokens(shape: AnyShape) -> Iterator[Shape]:
 class NativeSite(CallSite):
     """Generated code calls it directly. Any other device calls the same function, through ctypes."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, target: CustomCallTarget) -> None:
         super().__init__(node)
         self.frame = Frame()
+        self._target = target  # its code may live no longer than this, and the registry may drop it
 
     def native_for(self, function: Function, *words: int) -> tuple[int, int]:
         """A runtime function, and the address of these words as its first argument. Loops call it, so it is hot."""

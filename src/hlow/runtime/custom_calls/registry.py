@@ -13,7 +13,7 @@ from hlow.runtime.custom_calls.status import export_setters
 from hlow.system.capsules import pointer_in
 
 DEVICES = ("cpu", "cuda", "cuda-sim", "interpreter")
-PYTHON_CONVENTIONS = ("python", "buffers", "views")
+PYTHON_CONVENTIONS = ("python", "buffers", "views", "in-place")
 C_CONVENTIONS = ("original", "status", "unified", "ffi", "stream")
 STAGES = ("instantiate", "prepare", "initialize", "execute")  # of a typed handler, in the order of XLA's numbers
 
@@ -46,6 +46,7 @@ def register_custom_call(name: str, target: Any, *, device: str | None = None, c
     - "python": `results = target(*operands, **attributes)`; the default for a Python function.
     - "buffers": `target(inputs, outputs, **attributes)`, on flat lists of arrays, fills the outputs.
     - "views": the same, on the program's own memory. It must neither keep the arrays nor change the inputs.
+    - "in-place": as "views", but an aliased output and its operand are the same memory.
     - "original": `void target(void* out, const void** in)`.
     - "status": the same, and then `XlaCustomCallStatus* status`.
     - "unified": the same, with `const char* opaque, size_t opaque_len` before the status.

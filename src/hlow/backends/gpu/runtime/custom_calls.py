@@ -24,10 +24,10 @@ def for_request(request: Computation, driver: Driver, host: HostServices) -> Wor
         kernel, order = _read_ptx_config(node)
         launch = driver.load_ptx(kernel)
         return lambda addresses: launch([addresses[i] for i in order], ())
-    if host.takes_device_memory(request):
-        return lambda addresses: host.call_on_stream(request, driver.stream, addresses)
+    if queue := host.bind_on_stream(request):
+        return lambda addresses: queue(driver.stream, addresses)
     site = host.bind(request)
-    return lambda addresses: _through_host(driver, site.new_buffers(), len(site.operands), site, addresses)
+    return lambda addresses: _through_host(driver, site.new_buffers(), len(site.operands), site.call_on_new, addresses)
 
 
 def library_call_on_host(driver: Driver, call: Node, run: Callable[..., Iterable[Any]]) -> Work:
