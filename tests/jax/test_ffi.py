@@ -21,14 +21,17 @@ SCRIPT = """
     x = np.float32([[1, 2], [3, 4]])
 
     register_ffi_target("scale", pycapsule(library.scale))
+    type_id, type_info = (pycapsule(ctypes.c_void_p(f())) for f in (library.number_type_id, library.number_type_info))
+    number = "number", {"type_id": type_id, "type_info": type_info}
     if os.environ["STARTS_FIRST"] == "xla":
+        register_ffi_type(*number)
         jax.devices()
     register_ffi_target("describe", pycapsule(library.describe))
     register_ffi_target("negate", pycapsule(library.untyped_negate), api_version=0)
     if os.environ["STARTS_FIRST"]:
         jax.devices("hlow")
-    type_id, type_info = (pycapsule(ctypes.c_void_p(f())) for f in (library.number_type_id, library.number_type_info))
-    register_ffi_type("number", {"type_id": type_id, "type_info": type_info})
+    if os.environ["STARTS_FIRST"] != "xla":
+        register_ffi_type(*number)
     register_ffi_target("count", {"instantiate": pycapsule(library.instantiate), "execute": pycapsule(library.count)})
 
     def report(jit):
@@ -61,7 +64,9 @@ REPORT = [
 ]
 
 
-@pytest.mark.parametrize(("platforms", "starts_first"), [("hlow", ""), ("hlow", "hlow"), ("cpu", ""), ("cpu", "xla")])
+@pytest.mark.parametrize(
+    ("platforms", "starts_first"), [("hlow", ""), ("hlow", "hlow"), ("cpu", ""), ("cpu", "hlow"), ("cpu", "xla")]
+)
 def test_handlers_are_found_whenever_they_are_registered_and_do_as_on_xla(tmp_path_factory, platforms, starts_first):
     library = str(built_handlers(tmp_path_factory))
     printed = run_script(SCRIPT, JAX_PLATFORMS=platforms, LIBRARY=library, STARTS_FIRST=starts_first)

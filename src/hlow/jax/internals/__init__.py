@@ -41,8 +41,9 @@ def initialize() -> None:
             xla_bridge.register_backend_factory(NAME, _start, priority=priority, fail_quietly=False)
         xla_bridge._nonexperimental_plugins.add(NAME)  # so that lowering rules can be registered for it
     with suppress(AttributeError):  # XLA is about to take these, and does not give them back whole
-        early_targets.extend(xla_bridge.xla_client._custom_callback.get("Host", ()))
-        early_types.extend(xla_bridge.xla_client._custom_type_id.get("Host", ()))
+        xla: Any = sys.modules.get("jaxlib.xla_client")
+        early_targets.extend(xla._custom_callback.get("Host", ()))
+        early_types.extend(xla._custom_type_id.get("Host", ()))
 
 
 def stands_in_for(platform: str) -> bool:
