@@ -200,6 +200,8 @@ class _Erring(evaluator._Evaluator):
         changed = np.where(np.isfinite(_wide(parts)) & (error > 0), changed, _wide(parts))
         if np.any(is_wild) and self.number % 8 != 1:  # one run in eight has what fused products alone do
             wild = self.rng.choice([np.nan, np.inf, -np.inf, largest, -largest, 0, 1], parts.shape)
+            if self.number % 8 == 2:  # or else, among thousands of elements, some would never draw it
+                wild[...] = np.nan
             changed = np.where(is_wild, wild, changed)
         return np.ascontiguousarray(changed.astype(dtype.numpy)).view(x.dtype).reshape(x.shape)
 
