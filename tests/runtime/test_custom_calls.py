@@ -202,6 +202,18 @@ def test_writing_an_aliased_output_changes_the_input_only_in_place(device, conve
     assert (np.asarray(y).tolist(), x.tolist()) == (expected, [1, 2])
 
 
+@pytest.mark.parametrize("device", ["interpreter", "cpu", "cuda-sim"])
+def test_views_are_row_major_whatever_layouts_the_call_declares(device):
+    def double(inputs, outputs):
+        outputs[0].reshape(-1)[:] = 2 * inputs[0].reshape(-1)
+
+    hlow.register_custom_call("f", double, convention="views")
+    text = """x = f32[2,3] parameter(0)
+        y = f32[2,3]{0,1} custom-call(x), custom_call_target="f", operand_layout_constraints={f32[2,3]{0,1}}"""
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    np.testing.assert_array_equal(hlow.compile(text, device=device)(x)[0], 2 * x)
+
+
 @pytest.mark.parametrize(("device", "convention"), [("interpreter", None), ("cpu", None), ("cuda-sim", "stream")])
 def test_an_executable_keeps_its_c_function_alive(device, convention):
     calls = []

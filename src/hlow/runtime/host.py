@@ -96,11 +96,23 @@ class _PythonSite(CallSite):
 
     def __call__(self, buffers: Sequence[Array]) -> None:
         arrays, count = list(map(laid_out, self.shapes, buffers)), len(self.operands)
-        if self.target.convention == "views":  # its inputs stay as they are while it writes its outputs
-            for operand in self.aliases.values():
-                arrays[operand] = arrays[operand].copy()
-        call = _call_on_views if self.target.convention in ("views", "in-place") else _call_on_copies
-        call(self.target, self.node, arrays[:count], arrays[count:])
+        inputs, outputs = arrays[:count], arrays[count:]
+        if self.target.convention == "views":
+            self._call_on_row_major_views(inputs, outputs)
+        elif self.target.convention == "in-place":
+            _call_on_views(self.target, self.node, inputs, outputs)
+        else:
+            _call_on_copies(self.target, self.node, inputs, outputs)
+
+    def _call_on_row_major_views(self, inputs: list[Array], outputs: list[Array]) -> None:
+        """An array in another layout is copied, and so is an input that writing an output would change."""
+        aliased = self.aliases.values()
+        inputs = [np.array(x, order="C", copy=True if i in aliased else None) for i, x in enumerate(inputs)]
+        written = [np.asarray(x, order="C") for x in outputs]
+        _call_on_views(self.target, self.node, inputs, written)
+        for output, result in zip(outputs, written):
+            if result is not output:
+                output[...] = result
 
 
 def _call_on_views(target: CustomCallTarget, node: Node, inputs: Sequence[Array], outputs: list[Array]) -> None:
