@@ -1,5 +1,6 @@
 """Asynchronous dispatch."""
 
+import ctypes
 import gc
 import os
 import random
@@ -78,6 +79,7 @@ READERS = {
     "view": np.asarray,
     "memoryview": lambda y: np.frombuffer(bytes(memoryview(y)), np.float32),
     "DLPack": np.from_dlpack,
+    "pointer": lambda y: np.frombuffer(ctypes.string_at(y.unsafe_buffer_pointer(), y.nbytes), np.float32),
     "to host memory": lambda y: jax.device_put(y, y.sharding.with_memory_kind("pinned_host")),
     "started copy": lambda y: y.copy_to_host_async() or jax.device_get(y),
     "copy": lambda y: jax.device_put(y, may_alias=False),
@@ -104,6 +106,14 @@ def test_a_donor_is_overwritten_in_place_and_only_after_its_readers():
     z = negate(x)
     assert x.is_deleted() and z.unsafe_buffer_pointer() == place
     assert y.tolist() == DOUBLED and z.tolist() == [0, -1, -2, -3]
+
+
+@pytest.mark.parametrize("donated", [0, 1, (0, 1)])
+def test_an_array_that_is_given_twice_may_be_donated(donated):
+    mix = hlow.jit(lambda a, b: (a[::-1] + b, b[::-1] * 2 - a), donate_argnums=donated)
+    mix(on_hlow(range(4)), on_hlow(range(4)))
+    y = Gated(lambda x: x * 2, milliseconds=100).call(on_hlow(range(4)))
+    assert [each.tolist() for each in mix(y, y)] == [[6, 6, 6, 6], [12, 6, 0, -6]]
 
 
 def test_the_work_in_flight_is_bounded():

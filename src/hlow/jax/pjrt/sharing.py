@@ -20,6 +20,7 @@ from hlow.jax.pjrt.buffers import BufferShape, DeviceContents, PjrtBuffer, Query
 from hlow.jax.pjrt.devices import PjrtDevice
 from hlow.jax.pjrt.errors import DELETED, OUT_OF_MEMORY, Args, ask_python
 from hlow.jax.pjrt.storage import Storage, decref, from_python, incref, make_storage, own
+from hlow.jax.pjrt.work_queue import READY, wait_for
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, address_in
 from hlow.llvm.structs import Field
 from hlow.llvm.values import Value
@@ -80,6 +81,7 @@ def view(k: RuntimeFunction, arguments: Value) -> Word:
 def device_pointer(k: RuntimeFunction, arguments: Value) -> Value:
     handle = QueryArgs(arguments).handle
     with k.when(PjrtDevice(PjrtBuffer(handle).device).is_gpu_memory.eq(0)):
+        k.call(wait_for, k.call(buffers.ready_event, handle) - READY)  # jaxlib waits for a view, but not for this
         k.return_(k.call(buffers.pointer, arguments))
     storage = k.call(borrow, handle)
     k.return_if(storage.eq(0), DELETED)
