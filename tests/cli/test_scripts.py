@@ -53,6 +53,16 @@ def printed(tmp_path_factory):
     return outcome.out
 
 
+def test_a_script_that_chooses_the_cpu_stays_on_hlow(tmp_path):
+    script = """
+        import os
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        import jax.numpy as jnp
+        print((jnp.ones(2) + 1).device.device_kind)
+    """
+    assert run(tmp_path, [*HLOW, "run", "train.py"], script) == (0, "hlow cpu\n", "")
+
+
 @pytest.mark.parametrize("ending", ["", "sys.exit(3)", "sys.exit('why')", "sibling.fail()", "def"])
 def test_a_script_runs_as_python_runs_it(tmp_path, ending):
     (tmp_path / "sibling.py").write_text("def fail(): raise OSError('no data')")

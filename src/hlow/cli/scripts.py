@@ -79,12 +79,14 @@ def check(script: str, arguments: Sequence[str], device: str | None, tolerance: 
 
 def _watched(script: str, arguments: Sequence[str], device: str | None, watcher: Watcher) -> Any:
     """The script's status, for `sys.exit`."""
+    from hlow.jax.internals import request
     from hlow.jax.watching import watching
 
     source, process, streams = read_bytes(script), os.getpid(), (sys.stdout, sys.stderr)
     if find_spec("jax") is None:
         raise UnsupportedError('a script needs JAX: pip install ".[jax]" in hlow\'s folder')
-    os.environ.update(JAX_PLATFORMS="hlow", HLOW_DEVICE=choose_device(device))
+    os.environ["HLOW_DEVICE"] = choose_device(device)
+    request()
     with watching(watcher):
         # In a new context, so that no line of hlow's progress mixes with the script's output.
         status = contextvars.Context().run(_as_main, script, source, arguments)
@@ -92,7 +94,7 @@ def _watched(script: str, arguments: Sequence[str], device: str | None, watcher:
         sys.exit(status)
     sys.stdout, sys.stderr = streams
     if not watcher.program_count and not status:
-        show_notice("hlow compiled no program; does the script choose a platform itself, or use other processes?")
+        show_notice("hlow compiled no program; does the script do its work in other processes?")
     return status
 
 

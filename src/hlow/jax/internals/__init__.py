@@ -46,6 +46,12 @@ def initialize() -> None:
         early_types.extend(xla._custom_type_id.get("Host", ()))
 
 
+def request() -> None:
+    """As if the process had been started with `JAX_PLATFORMS=hlow`. This does not import JAX."""
+    os.environ["JAX_PLATFORMS"] = NAME
+    _requests.add(frozenset({NAME}))
+
+
 def stands_in_for(platform: str) -> bool:
     """Whether hlow takes the place of XLA's `cpu` or `cuda`: it does for good once it is asked for without that one."""
     return platform in ("cpu", "cuda") and any(platform not in request for request in _requests)
