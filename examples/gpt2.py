@@ -97,7 +97,8 @@ def main():
         times.append(time.perf_counter())
     print(tokenizer.decode(prompt + tokens))
     if len(times) > 2:  # the first two steps compile
-        console.print(f"{(len(times) - 2) / (times[-1] - times[1]):.1f} tokens a second on {jax.default_backend()}")
+        rate = (len(times) - 2) / (times[-1] - times[1])
+        console.print(f"{rate:.1f} tokens a second on {jax.devices()[0].device_kind}")
 
 
 if __name__ == "__main__":

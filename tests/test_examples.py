@@ -18,7 +18,7 @@ def outputs(example, *arguments):
             import runpy, sys, jax
             sys.argv[1:] = {arguments!r}
             runpy.run_path({str(EXAMPLES / example)!r}, run_name="__main__")
-            assert jax.default_backend() == {platform!r}
+            assert ("hlow" in jax.devices()[0].device_kind) == {platform == "hlow"}
         """
         # Measuring coverage would slow the libraries' own Python, which is most of the time here.
         yield run_script(script, JAX_PLATFORMS=platform, COVERAGE_PROCESS_CONFIG="")
