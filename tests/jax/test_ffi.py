@@ -93,6 +93,26 @@ def test_a_state_that_only_xla_was_given_is_an_error_that_says_what_to_do(tmp_pa
     assert 'call jax.devices("hlow") before' in printed
 
 
+def test_a_trace_leaves_a_handler_its_state(tmp_path_factory):
+    script = """
+        import ctypes, os, jax, numpy as np
+        from jax.ffi import ffi_call, pycapsule, register_ffi_target, register_ffi_type
+
+        library = ctypes.CDLL(os.environ["LIBRARY"])
+        library.number_type_id.restype = library.number_type_info.restype = ctypes.c_void_p
+        kind = {k: pycapsule(ctypes.c_void_p(getattr(library, f"number_{k}")())) for k in ("type_id", "type_info")}
+        register_ffi_type("number", kind)
+        register_ffi_target("count", dict(instantiate=pycapsule(library.instantiate), execute=pycapsule(library.count)))
+        count = jax.jit(lambda: ffi_call("count", np.int32(0))(start=np.int32(5)))
+        first = int(count())
+        with jax.profiler.trace(os.environ["TRACE"]):
+            second = int(count())
+        print(second - first, int(count()) - second)
+    """
+    library, trace = built_handlers(tmp_path_factory), tmp_path_factory.mktemp("trace")
+    assert run_script(script, JAX_PLATFORMS="hlow", LIBRARY=str(library), TRACE=str(trace)).split() == ["1", "1"]
+
+
 def test_a_process_that_never_asks_for_hlow_keeps_jaxlib_as_it_is():
     script = """
         import sys, jax

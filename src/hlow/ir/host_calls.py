@@ -27,6 +27,7 @@ class CallSite(ABC):
     # If it needs no Python: `i64 (argument, ptr buffers, ptr run_id)`, and that argument. This gives 0, or an error
     # for `raise_error`. The buffers must be aligned, and the id is a word that is 0 when a run begins.
     native = 0, 0
+    has_state = False  # of its own, which another site for the same call would not share
 
     def __init__(self, node: Node) -> None:
         self.node = node

@@ -152,10 +152,11 @@ class Program:
         return results
 
     def _call_code(self, inputs: int, outputs: int) -> None:
-        assert self._interception
+        assert self._interception and isinstance(self._code, LoadedProgram)
         results = self.lowered.module.entry.result_shape.leaves
         call = Call(lambda: _arrays_at(inputs, self.inputs), lambda: _arrays_at(outputs, list(results())))
-        if any(watcher.times_kernels for watcher in WATCHERS):
+        # The copy with clocks would start a handler's state afresh, and so could give other results.
+        if any(watcher.times_kernels for watcher in WATCHERS) and not self._code.has_state:
             with self._compiling:
                 call.record = self.clocked.new_record()
         with self._watched(call):

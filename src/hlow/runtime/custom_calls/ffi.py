@@ -72,6 +72,7 @@ class TypedSite(NativeSite):
         self._add_call_frame(frame.add(*context, *[0] * (Context.nbytes // WORD - len(context))))
         first, *rest = (handlers.get(stage, 0) for stage in STAGES)
         self._run_now(first, 0, 0, 0)
+        self.has_state = bool(state.value)
         self.native = self.native_for(_call_stages, frame.template(), 0, *rest)
 
     def _run_now(self, *handlers: int) -> None:

@@ -39,6 +39,7 @@ class LoadedProgram:
     ) -> None:
         """`objects` are the program's machine code, if that has been generated already."""
         sites = list(map(host.bind, program.requests))
+        self.has_state = any(site.has_state for site in sites)
         exposed = program.exposed if any(site.native[0] for site in sites) else ()
         initialise_llvm()
         library = Library(objects, ["run"]) if objects else link(program.text, target, ["run"])
