@@ -1,6 +1,6 @@
 """Run files of JAX's own test suite, and count the outcomes. A crash costs one test, and a stopped run can be resumed.
 
-    JAX_PLATFORMS=hlow JAX_NUM_GENERATED_CASES=3 python tools/jax_suite.py hlow.jsonl ../jax/tests/lax_test.py
+    JAX_PLATFORMS=hlow,cpu JAX_NUM_GENERATED_CASES=3 python tools/jax_suite.py hlow.jsonl ../jax/tests/lax_test.py
 
 The log has a line for each test. Tests that it already holds are not run again.
 """
