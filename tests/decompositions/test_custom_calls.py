@@ -271,3 +271,16 @@ def test_lapack_is_refused_a_layout_that_it_would_misread(operand, result, role)
 def test_an_axis_of_one_element_may_be_anywhere_in_a_layout():
     a = np.float32([[[4, 2], [1, 3]]])
     assert lu_in_layouts(a, (2, 1, 0), (0, 2, 1)).tolist() == [[[4, 2], [0.25, 2.5]]]
+
+
+@pytest.mark.parametrize(("order", "kind", "wanted"), [("TOTAL", ", type=TOTALORDER", [2, 0]), ("PARTIAL", "", [0, 2])])
+def test_top_k_keeps_the_order_that_its_settings_name(order, kind, wanted):
+    text = f"""HloModule m
+    greater {{ a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = pred[] compare(a, b), direction=GT{kind} }}
+    ENTRY main {{
+      x = f32[3] parameter(0)
+      ROOT y = (f32[2], s32[2]) custom-call(x), custom_call_target="TopK", called_computations={{greater}},
+        backend_config={{is_stable = true, order = "{order}"}}
+    }}"""
+    for spelling in text, str(hlow.parse(text)):
+        assert hlow.compile(spelling, "interpreter")(np.float32([-0.0, -1, 0]))[1].tolist() == wanted

@@ -16,7 +16,9 @@ def _top_k(call: CustomCall, x: Node) -> Results:
     if call.config.integer("k", k) != k:
         raise ShapeError(f"k must be the size of the result's last axis, which is {k}")
     comparators: tuple[Computation, ...] = call.node.attrs["called_computations"]
-    if not x.dims or all(map(_is_greater, comparators)):
+    call.config.ignore("is_stable")  # a stable result is right either way
+    is_total = call.config.enum("order", ["TOTAL", "PARTIAL"] if comparators else ["TOTAL"]) == "TOTAL"
+    if not x.dims or (is_total and all(map(_is_greater, comparators))):
         return build.elements(make(Op.TOPK, x, k=k, largest=largest))
     count, axis = len(comparators[0].parameters), x.shape.rank - 1
     if len(comparators) > 1 or count not in (2, 4) or not largest:

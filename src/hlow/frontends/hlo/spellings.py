@@ -86,7 +86,9 @@ def respelled(opcode: str, op: Op, shape: AnyShape | None, operands: list[Node],
     elif op is Op.CUSTOM_CALL:
         if "to_apply" in attrs:
             attrs["called_computations"] = (attrs.pop("to_apply"),)
-        if attrs.get("api_version") == API_VERSIONS[-1] and (config := as_dictionary(attrs.get("backend_config", ""))):
+        # XLA's own TopK has a dictionary too, without saying that it is typed.
+        is_typed = attrs.get("api_version") == API_VERSIONS[-1] or attrs.get("custom_call_target") == "TopK"
+        if is_typed and (config := as_dictionary(attrs.get("backend_config", ""))):
             attrs["backend_config"] = config
     elif op is Op.BITCAST_CONVERT and len(operands) == 1 and isinstance(shape, Shape):
         return [_with_pred_as_byte(operands[0], shape)]
