@@ -243,7 +243,14 @@ def test_a_donated_array_that_numpy_is_viewing_stays_valid(put, view):
     x = put(X) + 0
     viewed = view(x)
     assert hlow.jit(jnp.negative, donate_argnums=0)(x).tolist() == [-1, -2]
-    assert x.tolist() == viewed.tolist() == [1, 2]
+    assert viewed.tolist() == [1, 2]
+
+    twin = put(X) + 0  # whether the array itself is spared is for its own back end to say
+    twins_view = view(twin)
+    jax.jit(jnp.negative, donate_argnums=0)(twin)
+    assert x.is_deleted() == twin.is_deleted() and twins_view.tolist() == [1, 2]
+    if put is on_hlow or not x.is_deleted():
+        assert x.tolist() == [1, 2]
 
 
 def test_a_donated_infinity_is_no_result_for_debug_infs():
