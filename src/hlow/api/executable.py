@@ -42,9 +42,11 @@ class Executable:
         options: Options,
         replicas: Replicas | None = None,
     ) -> None:
-        donated = ProgramSignature(program.interface).numbers_of(donate)
+        signature = ProgramSignature(program.interface)
+        donated = signature.numbers_of(donate)
         self._build = Build(program, options, Host(choose_device(device)), donated, replicas)
-        self._variants = variants = Variants(program.interface, device, functools.partial(_load, self._build))
+        is_symbolic, load = program.interface.specialize is not None, functools.partial(_load, self._build)
+        self._variants = variants = Variants(signature, is_symbolic, device, load)
         shortcut = None if variants.is_symbolic else variants.variant(variants.device, ()).shortcut
         self.__call__: Runner = shortcut(variants.call) if shortcut else variants.call
         if replicas:

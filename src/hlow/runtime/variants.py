@@ -8,7 +8,7 @@ from typing import Any
 
 from hlow.backends.backend import Compiled
 from hlow.errors import DeviceError
-from hlow.ir import Module, Shape
+from hlow.ir import Shape
 from hlow.ir.trees import shape_of
 from hlow.runtime.devices import backend_of, choose_device, device_holding
 from hlow.runtime.signature import ProgramSignature
@@ -18,9 +18,15 @@ _MOST_VARIANTS = 256  # of a program with symbolic sizes; the oldest then goes
 
 
 class Variants:
-    def __init__(self, interface: Module, device: str | None, load: Callable[[str, Sequence[Shape]], Compiled]) -> None:
+    def __init__(
+        self,
+        signature: ProgramSignature,
+        is_symbolic: bool,
+        device: str | None,
+        load: Callable[[str, Sequence[Shape]], Compiled],
+    ) -> None:
         """`load` gives the variant for a device and for the arguments' shapes."""
-        self.signature, self.is_symbolic = ProgramSignature(interface), interface.specialize is not None
+        self.signature, self.is_symbolic = signature, is_symbolic
         self.device, self._follows_arguments = choose_device(device), device is None
         self._load, self._backend = load, backend_of(self.device)
         self._compiled: dict[tuple[str, tuple[Shape, ...]], Compiled] = {}

@@ -9,7 +9,7 @@ import numpy as np
 
 from hlow.backends.cpu.backend import Image
 from hlow.backends.cpu.runtime.abi import CpuProgram
-from hlow.ir import Computation, Module
+from hlow.ir import Computation
 from hlow.llvm.linker import check_runs_here
 from hlow.llvm.processors import host_target
 from hlow.options import Options
@@ -38,7 +38,7 @@ def lookup(key: str, entry: Callable[[], Computation]) -> Image | None:
 def as_entry(image: Image, entry: Callable[[], Computation]) -> store.CacheEntry | None:
     """A host call is kept as its index among the computations, so it is always served as today's text says."""
     program = image.program
-    indices = {id(each): i for i, each in enumerate(Module("", entry()).computations() if program.requests else ())}
+    indices = {id(each): i for i, each in enumerate(entry().call_graph() if program.requests else ())}
     if any(id(request) not in indices for request in program.requests):
         return None
     plain = {each.name: getattr(program, each.name) for each in dataclasses.fields(program)}
@@ -57,7 +57,7 @@ def from_entry(found: store.CacheEntry | None, entry: Callable[[], Computation])
     if found is None:
         return None
     header, parts = found
-    computations = Module("", entry()).computations() if header["requests"] else []
+    computations = entry().call_graph() if header["requests"] else []
     program = CpuProgram(
         text="",
         constants=tuple(np.frombuffer(part, np.uint8).copy() for part in parts[header["objects"] :]),

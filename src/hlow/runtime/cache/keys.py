@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from hlow.ir import Computation, Module, Op
+from hlow.ir import Computation, Op
 from hlow.options import Options
 from hlow.runtime.cache import store
 from hlow.system import installation
@@ -33,7 +33,7 @@ def text_digest(text: str | bytes) -> str:
 
 def program_digest(entry: Computation, room: float | None = None) -> str | None:
     """The same for programs that differ only in names. None if its constants exceed `room`: by default, an entry's."""
-    digest, computations = hashlib.sha256(), Module("", entry).computations()
+    digest, computations = hashlib.sha256(), entry.call_graph()
     room = store.largest_entry() if room is None else room
     numbers = {id(computation): i for i, computation in enumerate(computations)}
     for computation in computations:
