@@ -55,7 +55,7 @@ def run(
     if scripts.is_script(file, {"--random": seed, "--output": out, "--replicas": replicas}):
         scripts.run(file, inputs or [], device)
     rank, paths = own_rank(), list(map(Path, inputs or []))
-    with rank.in_use() if rank else nullcontext():  # if this rank fails, the others are told why
+    with rank.reporting_failure() if rank else nullcontext():
         count = replicas or (rank.count if rank else None)
         _outputs(out, file, paths, count or 1, rank)
         module = parsed(file, seed)

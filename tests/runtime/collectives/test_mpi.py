@@ -35,9 +35,9 @@ ON_A_MOCK_OF_NCCL = """
 from hlow.runtime.collectives import nccl
 from support import mock_nccl
 
-sys.modules["nccl.bindings.nccl"], joins = mock_nccl, nccl.joins_every_rank
-assert not joins(nccl.world(), "cuda:0") and not joins(nccl.world(), "cuda:1" if rank else "cpu")
-nccl.joins_every_rank = lambda rank, device: device == "cuda-sim" and joins(rank, f"cuda:{rank.number}")
+sys.modules["nccl.bindings.nccl"], gpu = mock_nccl, nccl.gpu_behind
+assert not nccl.joins([gpu("cuda:0"), gpu("cuda:0")]) and not nccl.joins([gpu("cuda:1"), gpu("cpu")])
+nccl.gpu_behind = lambda device: gpu(f"cuda:{rank}")
 run = hlow.compile(collectives.program(cases), "cuda-sim")
 collectives.check(cases, rank, run(*collectives.arguments(cases, rank)))
 assert mock_nccl.USED == {"all_reduce", "all_gather", "allto_all", "broadcast", "group_end"}

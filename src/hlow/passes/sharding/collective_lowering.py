@@ -38,9 +38,6 @@ class CollectiveLowering:
     reduces: Callable[[Op, DType], bool]
     target: str = primitives.COLLECTIVE  # any other works on a device's own memory, and writes no zeros
 
-    def __post_init__(self) -> None:
-        self.collectives: list[Collective] = []
-
     def computation(self, old: Computation) -> Computation:
         """A normalised computation, with its collectives as side effects: every device then does them in one order."""
         old = combine_all_reduces(old, self.partitioning)
@@ -113,7 +110,6 @@ class _Expansion:
         if is_alone or not x.shape.size:
             return build.reshape(x, dims)
         collective = Collective(lowering.program, kind, self.groups, str(x.dtype), x.shape.size, self.rings, reducer)
-        lowering.collectives.append(collective)
         operands, aliases = [build.reshape(x, [x.shape.size])], []
         if target != primitives.COLLECTIVE and collective.leaves_zeros(devices):
             operands.append(build.full(collective.result, 0))

@@ -91,21 +91,21 @@ def device_number() -> int:
     return _CURRENT.communicator.number if _CURRENT.communicator else 0
 
 
-def _current() -> Communicator:
+def current() -> Communicator:
     if _CURRENT.communicator is None:
         raise ExecutionError("only a program that is compiled for several devices can make this call")
     return _CURRENT.communicator
 
 
 def _run(inputs: Sequence[Array], outputs: Sequence[Array], opaque: bytes) -> None:
-    _current().run(Collective.read(opaque), np.ascontiguousarray(inputs[0]), outputs[0])
+    current().run(Collective.read(opaque), np.ascontiguousarray(inputs[0]), outputs[0])
 
 
 def _start(inputs: Sequence[Array], outputs: Sequence[Array], opaque: bytes) -> None:
-    _current().start(Collective.read(opaque), inputs[0])
+    current().start(Collective.read(opaque), inputs[0])
 
 
 register_custom_call(COLLECTIVE, _run, convention="in-place")
 register_custom_call(START, _start, convention="in-place")
-register_custom_call(DONE, lambda _, outputs: np.copyto(outputs[0], _current().finish()), convention="views")
-register_custom_call(NUMBER, lambda _, outputs: outputs[0].fill(_current().number), convention="views")
+register_custom_call(DONE, lambda _, outputs: np.copyto(outputs[0], current().finish()), convention="views")
+register_custom_call(NUMBER, lambda _, outputs: outputs[0].fill(current().number), convention="views")

@@ -1,4 +1,4 @@
-"""Replicas as the ranks of an MPI job. In XLA: MpiCommunicator.
+"""This process as a rank of an MPI job: how it meets the others, and how it learns that one has gone.
 
 MPI's collectives wait for ever for a rank that never comes. So a group first has a rendezvous, a non-blocking
 handshake, and meanwhile listens for the exit notice that each rank sends when it fails or exits. A rank that is killed
@@ -13,41 +13,38 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from hlow.errors import ArgumentError, DeviceError, ExecutionError
-from hlow.ir import Dims, DType, Op
-from hlow.ir.trees import Array
-from hlow.passes.sharding.primitives import Collective
-from hlow.passes.sharding.replica_groups import Groups
-from hlow.runtime.collectives.communicator import Communicator
 from hlow.system.launcher import ABSENCE, is_under_hydra, join_seconds
 
 try:
-    from mpi4py import MPI
+    from mpi4py import MPI as MPI
 except (ImportError, RuntimeError) as error:
     raise DeviceError(f'mpiexec needs mpi4py and an MPI: pip install ".[mpi]" in hlow\'s folder ({error})') from None
 
-_SUMS = {Op.ADD: MPI.SUM, Op.MULTIPLY: MPI.PROD}
-_BITS = {Op.AND: MPI.BAND, Op.OR: MPI.BOR, Op.XOR: MPI.BXOR}
-_ORDERS = {Op.MAXIMUM: MPI.MAX, Op.MINIMUM: MPI.MIN}
-# MPI's maximum of floats loses NaNs, and some MPIs compare unsigned numbers as signed, or saturate short ones.
-_REDUCTIONS = {
-    **dict.fromkeys((DType.F32, DType.F64), _SUMS),
-    **dict.fromkeys((DType.U32, DType.U64), _SUMS | _BITS),
-    **dict.fromkeys((DType.S32, DType.S64), _SUMS | _BITS | _ORDERS),
-}
-_BY_NAME = {op.text: reduction for op, reduction in _REDUCTIONS[DType.S32].items()}
+T = TypeVar("T")
 _EAGER_POLLS = 200
 _BUSY_SECONDS = 0.05  # of a wait, before it begins to sleep
 _SHORT_SLEEP, _LONG_SLEEP = 1e-4, 1e-3  # seconds
 _GRACE_SECONDS = 1.0  # for the other ranks to report a failure, before the job is aborted
 _LONGEST_REASON = 500
+_ARRIVAL, _EXIT = range(2)  # the tags of notices
+
+
+class Member(NamedTuple):
+    """One of the job's devices."""
+
+    rank: int
+    id: int  # in the whole job
+
+
+Members = frozenset[Member]
 
 
 @functools.cache
@@ -55,144 +52,146 @@ def world() -> Rank:
     return Rank()
 
 
-class Rank(Communicator):
+class Rank:
+    """Each set of devices has its own communicator, so a rank's devices can be in different collectives at once."""
+
     def __init__(self) -> None:
-        super().__init__(MPI.COMM_WORLD.rank)
+        self.number: int = MPI.COMM_WORLD.rank
         self.count: int = MPI.COMM_WORLD.size
-        self._everyone = tuple(range(self.count))
-        self._exit_notices = _copy_of_world()  # copies, to keep clear of the user's own messages
-        self._comms: dict[Dims, Any] = {self._everyone: MPI.COMM_WORLD.Dup()}
-        self._known: set[Groups] = {(self._everyone,)}
-        self._handshakes: Counter[Dims] = Counter()
+        self.one_each = tuple(Member(rank, rank) for rank in range(self.count))
+        self._notices = _copy_of_world()  # copies, to keep clear of the user's own messages
+        self._parent = MPI.COMM_WORLD.Dup()
+        self._comms: dict[Members, Any] = {frozenset(self.one_each): MPI.COMM_WORLD.Dup()}
+        self._handshakes: Counter[frozenset[int]] = Counter()  # by the ranks that had them
+        self._arrivals: defaultdict[Members, set[int]] = defaultdict(set)  # at a group that has no communicator yet
         self._gone: dict[int, int] = {}  # for each rank that has exited, how many handshakes it had with this one
         self._failure: str | None = None
         self._unfinished: list[object] = []  # requests, and memory that MPI may yet touch
-        self._lock = threading.RLock()
+        self._device_locks: dict[Member, threading.RLock] = {}
+        self._lock = threading.RLock()  # never held during a wait
         atexit.register(self._leave, os.getpid())
 
-    @staticmethod
-    def reduces(op: Op, dtype: DType) -> bool:
-        return op in _REDUCTIONS.get(dtype, ())
+    def all_gathered(self, value: T) -> list[T]:
+        """Each rank's value. Every rank must ask at once."""
+        with self.holding([self.one_each[self.number]]), self.reporting_failure():
+            values: list[T] = self.rendezvous(frozenset(self.one_each), 0).allgather(value)
+        return values
 
     def agree(self, digest: str) -> None:
         """Check that every rank is at this point, with this digest."""
-        with self._lock:
-            if not self._shake_hands(self._everyone, int(digest[:15], 16)):
-                raise ArgumentError(f"rank {self.number}: the ranks hold different programs, or counts of replicas")
-
-    def connect(self, collectives: Iterable[Collective]) -> None:
-        """Make an MPI communicator for each group. Every rank must do so at once."""
-        for collective in collectives:
-            if collective.groups not in self._known:
-                with self.in_use():
-                    self.rendezvous(self._everyone, collective)
-                    group = collective.group_of.get(self.number, (self.number,))
-                    made = self._comms[self._everyone].Split(group[0], group.index(self.number))
-                    self._comms[group] = self._comms.get(group, made)
-                    self._known.add(collective.groups)
+        if len(set(self.all_gathered(digest))) > 1:
+            raise ArgumentError(f"rank {self.number}: the ranks hold different programs, or counts of replicas")
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
-        with self._lock, super().in_use():
-            try:
-                yield
-            except BaseException as error:
-                self.fail(error)
-                raise
+    def holding(self, devices: Iterable[Member]) -> Iterator[None]:
+        """Keep other threads' programs off these devices."""
+        with ExitStack() as stack:
+            for device in sorted(devices):
+                stack.enter_context(self._device_locks.setdefault(device, threading.RLock()))
+            yield
 
-    def fail(self, error: BaseException) -> None:
-        """Tell the other ranks that this one cannot go on."""
-        if self._failure is None:
-            reason = getattr(error, "message", None) or f"{type(error).__name__}: {error}"
-            self._failure = f"rank {self.number} failed: {reason}"[:_LONGEST_REASON]
-            self._send_exit_notice(self._failure)
-
-    def communicate(self, collective: Collective, group: Dims, operand: Array, result: Array) -> None:
-        self.rendezvous(group, collective)
-        comm = self.mpi_comm(group)
-        if collective.kind == "all-reduce":
-            is_in_place = np.may_share_memory(operand, result)
-            comm.Allreduce(MPI.IN_PLACE if is_in_place else operand, result, _BY_NAME[collective.reducer])
-            return
-        operand, result = operand.view(np.uint8), result.view(np.uint8)
-        place = comm.rank
-        if collective.kind == "all-gather":
-            comm.Allgather(operand, result)
-        elif collective.kind == "all-to-all":
-            comm.Alltoall(operand, result)
-        elif collective.kind == "broadcast":
-            if place == 0:
-                result[:] = operand
-            comm.Bcast(result)
-        else:
-            comm.Sendrecv(operand, (place + 1) % len(group), recvbuf=result, source=(place - 1) % len(group))
-
-    def mpi_comm(self, group: Dims) -> Any:
-        return self._comms[group]
-
-    def rendezvous(self, group: Dims, collective: Collective) -> None:
-        if not self._shake_hands(group, collective.tag):
-            raise ExecutionError("the ranks have come to different collectives")
-
-    def _shake_hands(self, group: Dims, tag: int) -> bool:
-        """Wait for the whole group, and tell whether all have this tag."""
-        if self._failure:
-            raise ExecutionError(self._failure)
-        extremes = np.array([tag, -tag], np.int64)
-        request = self._comms[group].Iallreduce(MPI.IN_PLACE, extremes, MPI.MAX)
-        self._handshakes[group] += 1
+    @contextmanager
+    def reporting_failure(self) -> Iterator[None]:
+        """After an exception, tell the other ranks that this one cannot go on."""
         try:
-            self._wait(request, group)
+            yield
         except BaseException as error:
-            self._unfinished.append((request, extremes))
-            self.fail(error)
+            self._fail(error)
             raise
-        return bool(extremes[0] == -extremes[1])
 
-    def _wait(self, request: Any, group: Dims) -> None:
-        if any(request.Test() for _ in range(_EAGER_POLLS)):
-            return
-        start = time.monotonic()
-        while not request.Test():
+    def rendezvous(self, group: Members, tag: int, *, is_urgent: bool = True) -> Any:
+        """Wait until all of a group's ranks have come, with one tag. Gives their communicator, in the job's order."""
+        with self.reporting_failure():
+            ranks = frozenset(member.rank for member in group)
+            if group not in self._comms:
+                self._comms[group] = self._connect(group, ranks)
+            comm, extremes = self._comms[group], np.array([tag, -tag], np.int64)
+            self._begin_handshake(ranks)
+            request = comm.Iallreduce(MPI.IN_PLACE, extremes, MPI.MAX)
+            try:
+                self._wait(request.Test, ranks, is_urgent)
+            except BaseException:
+                self._unfinished.append((request, extremes))
+                raise
+            if extremes[0] != -extremes[1]:
+                raise ExecutionError("the ranks have come to different collectives")
+        return comm
+
+    def _connect(self, group: Members, ranks: frozenset[int]) -> Any:
+        """MPI has no way to make a part of the job's communicator without blocking, so its ranks first send notices."""
+        self._begin_handshake(ranks)
+        sent = [self._notices.isend(group, rank, _ARRIVAL) for rank in ranks]
+        self._unfinished += sent
+
+        def have_arrived() -> bool:
             self._listen()
-            for rank, count in self._gone.items():
-                if rank in group and count < self._handshakes_with(rank):
-                    raise ExecutionError(f"rank {rank} has exited, and rank {self.number} still needs it")
+            return self._arrivals[group] == ranks and MPI.Request.Testall(sent)
+
+        self._wait(have_arrived, ranks, is_urgent=False)
+        everyone = self._parent.Get_group()
+        chosen = everyone.Incl(sorted(ranks))
+        comm = self._parent.Create_group(chosen, min(group).id)  # groups that connect at once have no device in common
+        everyone.Free()
+        chosen.Free()
+        return comm
+
+    def _begin_handshake(self, ranks: frozenset[int]) -> None:
+        with self._lock:
             if self._failure:
                 raise ExecutionError(self._failure)
+            self._handshakes[ranks] += 1
+
+    def _wait(self, is_done: Callable[[], bool], ranks: frozenset[int], is_urgent: bool) -> None:
+        if any(is_done() for _ in range(_EAGER_POLLS)):
+            return
+        start = time.monotonic()
+        while not is_done():
+            self._listen()
+            for rank in ranks.intersection(self._gone):
+                if self._gone[rank] < self._handshakes_with(rank):
+                    raise ExecutionError(f"rank {rank} has exited, and rank {self.number} still needs it")
             if time.monotonic() - start > _BUSY_SECONDS:
                 time.sleep(_LONG_SLEEP)
-            elif self.holds_up_the_program():
+            elif is_urgent:
                 os.sched_yield()
             else:
                 time.sleep(_SHORT_SLEEP)  # the program needs the processor
 
     def _handshakes_with(self, rank: int) -> int:
-        return sum(count for group, count in self._handshakes.items() if rank in group)
+        with self._lock:
+            return sum(count for ranks, count in self._handshakes.items() if rank in ranks)
 
     def _listen(self) -> None:
         status = MPI.Status()
-        while message := self._exit_notices.Improbe(status=status):
-            message.Recv(text := bytearray(status.Get_count()))
-            count, _, failure = text.decode(errors="replace").partition(" ")
-            self._gone[status.source] = int(count)
-            if failure:
-                self._failure = self._failure or failure
-                raise ExecutionError(self._failure)
+        with self._lock:
+            while message := self._notices.improbe(status=status):
+                if status.tag == _ARRIVAL:
+                    self._arrivals[message.recv()].add(status.source)
+                else:
+                    self._gone[status.source], failure = message.recv()
+                    self._failure = self._failure or failure
+        if self._failure:
+            raise ExecutionError(self._failure)
 
-    def _send_exit_notice(self, failure: str) -> None:
-        for rank in self._everyone:
+    def _fail(self, error: BaseException) -> None:
+        with self._lock:
+            if self._failure is None:
+                reason = getattr(error, "message", None) or f"{type(error).__name__}: {error}"
+                self._failure = f"rank {self.number} failed: {reason}"[:_LONGEST_REASON]
+                self._send_exit_notice()
+
+    def _send_exit_notice(self) -> None:
+        for rank in range(self.count):
             if rank != self.number:
-                text = f"{self._handshakes_with(rank)} {failure}".encode(errors="replace")
-                self._unfinished.append(self._exit_notices.Isend(text, rank))
+                self._unfinished.append(self._notices.isend((self._handshakes_with(rank), self._failure), rank, _EXIT))
 
     def _leave(self, process: int) -> None:
         if MPI.Is_finalized() or process != os.getpid():
             return
         if uncaught := getattr(sys, "last_value", None):
-            self.fail(uncaught)
+            self._fail(uncaught)
         if self._failure is None:
-            self._send_exit_notice("")
+            self._send_exit_notice()
             MPI.Request.Waitall(self._unfinished)  # type: ignore[arg-type]
             return
         _abort(process)

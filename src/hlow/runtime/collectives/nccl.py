@@ -10,7 +10,7 @@ import functools
 import importlib
 import os
 import platform
-import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,10 @@ import numpy as np
 from hlow.errors import HlowError
 from hlow.ir import Dims, DType, Op
 from hlow.passes.sharding.primitives import Collective
-from hlow.runtime.collectives.mpi import Rank, world
+from hlow.runtime.collectives import mpi_transfers
+from hlow.runtime.collectives.communicator import current
+from hlow.runtime.collectives.mpi import Member
+from hlow.runtime.collectives.spread import RankCommunicator
 from hlow.runtime.custom_calls.registry import register_custom_call
 from hlow.runtime.custom_calls.status import set_failure
 
@@ -28,20 +31,22 @@ _BYTE = 1
 _TYPES = {"s32": 2, "u32": 3, "s64": 4, "u64": 5, "f32": 7, "f64": 8}
 _REDUCTIONS = {"add": 0, "multiply": 1, "maximum": 2, "minimum": 3}
 _ID_BYTES = 128
+_communicators: dict[tuple[tuple[Member, ...], int], Any] = {}  # by a group, and a place in it
 
 
 def reduces(op: Op, dtype: DType) -> bool:
-    return op.text in _REDUCTIONS and Rank.reduces(op, dtype)
+    return op.text in _REDUCTIONS and mpi_transfers.reduces(op, dtype)
 
 
-def joins_every_rank(rank: Rank, device: str) -> bool:
-    """Whether each rank has NCCL, and a GPU of its own, as NCCL demands. Every rank must ask at once."""
-    gpu = f"{platform.node()} {os.environ.get('CUDA_VISIBLE_DEVICES')} {device}"
-    own = zlib.crc32(gpu.encode()) if device.startswith("cuda:") and _bindings() else -1
-    all_gather = Collective("", "all-gather", (tuple(range(rank.count)),), "s64", 1)
-    with rank.in_use():
-        gpus = rank.run(all_gather, np.array([own], np.int64), np.empty(rank.count, np.int64)).tolist()
-    return len(set(gpus) - {-1}) == rank.count
+def gpu_behind(device: str) -> str | None:
+    """A name that no other GPU of the job has, if NCCL can use this device."""
+    is_usable = device.startswith("cuda:") and _bindings()
+    return f"{platform.node()} {os.environ.get('CUDA_VISIBLE_DEVICES')} {device}" if is_usable else None
+
+
+def joins(gpus: Sequence[str | None]) -> bool:
+    """Whether each replica has NCCL, and a GPU of its own, as NCCL demands."""
+    return len(set(gpus) - {None}) == len(gpus)
 
 
 @functools.cache
@@ -54,23 +59,25 @@ def _bindings() -> Any:
     return nccl
 
 
-@functools.cache
-def _communicator(group: Dims) -> Any:
+def _communicator(host: RankCommunicator, group: Dims) -> Any:
     """Made on first use, when the GPU is current and the whole group is here."""
-    nccl, ranks = _bindings(), world().mpi_comm(group)
-    name = bytearray(nccl.get_unique_id() if ranks.rank == 0 else _ID_BYTES)
-    ranks.Bcast(name)
-    return nccl.comm_init_rank(len(group), name, ranks.rank)
+    nccl, place = _bindings(), group.index(host.number)
+    if (key := (host.spread.group(group).members, place)) not in _communicators:
+        name = np.frombuffer(bytearray(nccl.get_unique_id() if place == 0 else _ID_BYTES), np.uint8)
+        name = host.run(Collective("", "broadcast", (group,), "u8", _ID_BYTES), name, np.empty_like(name))
+        _communicators[key] = nccl.comm_init_rank(len(group), bytearray(name), place)
+    return _communicators[key]
 
 
 def _queue(collective: Collective, operand: int, result: int, stream: int) -> None:
     """Where the collective leaves zeros, `result` holds them already."""
-    rank, nccl = world(), _bindings()
-    if not (group := collective.group_of.get(rank.number)):
+    host, nccl = current(), _bindings()
+    assert isinstance(host, RankCommunicator)
+    if not (group := collective.group_of.get(host.number)):
         return
-    rank.rendezvous(group, collective)
-    place, nbytes = group.index(rank.number), collective.size * collective.result.dtype.itemsize
-    where = _communicator(group), stream
+    host.meet(collective, group, None, lambda *_: None)
+    place, nbytes = group.index(host.number), collective.size * collective.result.dtype.itemsize
+    where = _communicator(host, group), stream
     if collective.kind == "all-reduce":
         dtype, reducer = _TYPES[collective.dtype], _REDUCTIONS[collective.reducer]
         nccl.all_reduce(operand, result, collective.size, dtype, reducer, *where)

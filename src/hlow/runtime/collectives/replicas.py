@@ -1,4 +1,4 @@
-"""A program that runs on several devices: as threads of this process, or as this rank of an MPI job."""
+"""A program that runs on several devices: as threads of this process, or on the ranks of an MPI job."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from hlow.runtime.collectives.threads import run_together
 from hlow.system.launcher import launched_ranks
 
 if TYPE_CHECKING:
-    from hlow.runtime.collectives.mpi import Rank
+    from hlow.runtime.collectives.spread import Spread
 
 _MOST_THREADS = 1024
 
@@ -47,58 +47,64 @@ def replicas_for(module: Module, count: int | None) -> Replicas | None:
         if is_alone:
             return None
         count = launched or partitioning.devices
-    return Replicas(module, count, own_rank())
+    if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
+        raise ArgumentError(f"replicas must be a whole number, 1 or more, not {count!r}")
+    return Replicas(module, int(count), _one_on_each_rank(module, int(count)))
+
+
+def _one_on_each_rank(module: Module, count: int) -> Spread | None:
+    """Under mpiexec, every rank must ask for this at once."""
+    if (rank := own_rank()) is None:
+        return None
+    from hlow.runtime.collectives.spread import Spread
+
+    rank.agree(_digest(module.entry, count, module.partitioning.replicas, module.partitioning.partitions))
+    if count != rank.count:
+        raise ArgumentError(f"the program is to run as {count} replicas, but mpiexec started {rank.count}")
+    return Spread(rank, rank.one_each)
 
 
 class Replicas:
-    """`count` copies of a program. With a `rank`, this process is one of them, and every rank must make this."""
+    """`count` copies of a program: threads of this process, unless they are `spread` over ranks."""
 
-    def __init__(self, module: Module, count: int, rank: Rank | None) -> None:
-        if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
-            raise ArgumentError(f"replicas must be a whole number, 1 or more, not {count!r}")
-        self.count, self.rank = int(count), rank
-        if rank:
-            rank.agree(_digest(module.entry, self.count, module.partitioning.replicas, module.partitioning.partitions))
-            if count != rank.count:
-                raise ArgumentError(f"the program is to run as {count} replicas, but mpiexec started {rank.count}")
-        elif count > _MOST_THREADS:
+    def __init__(self, module: Module, count: int, spread: Spread | None) -> None:
+        self.count, self.spread = count, spread
+        if not spread and count > _MOST_THREADS:
             raise ArgumentError(f"one process can run {_MOST_THREADS} replicas at most, not {count}; use mpiexec")
         self.partitioning = partitioning_over(self.count, module.partitioning)
 
     @property
     def are_threads(self) -> bool:
-        return self.rank is None and self.count > 1
+        return self.spread is None and self.count > 1
 
     def lowering(self, device: str, options: Options) -> Callable[[Computation], Computation]:
         """The pass that turns collectives into calls of the communicator that joins these replicas."""
         return functools.partial(self._lower, device=device, deterministic=options.deterministic)
 
     def _lower(self, entry: Computation, *, device: str, deterministic: bool) -> Computation:
-        if self.rank is None:
+        if self.spread is None:
             return CollectiveLowering("", self.partitioning, Communicator.reduces).computation(entry)
-        from hlow.runtime.collectives import nccl
+        from hlow.runtime.collectives import mpi_transfers, nccl
 
-        has_nccl = nccl.joins_every_rank(self.rank, device)
-        reduces, target = (nccl.reduces, nccl.TARGET) if has_nccl else (self.rank.reduces, COLLECTIVE)
+        gpus, program = self.spread.gpus, ""  # JAX lets the ranks' programs differ, if only in their constants
+        if gpus is None:
+            gpus, program = self.spread.rank.all_gathered(nccl.gpu_behind(device)), _digest(entry)[:8]
+        reduces, target = (nccl.reduces, nccl.TARGET) if nccl.joins(gpus) else (mpi_transfers.reduces, COLLECTIVE)
         if deterministic:  # neither library promises an order for its sums
             reduces = Communicator.reduces
-        lowering = CollectiveLowering(_digest(entry)[:8], self.partitioning, reduces, target)
-        entry = lowering.computation(entry)
-        self.rank.connect(lowering.collectives)
-        return entry
+        return CollectiveLowering(program, self.partitioning, reduces, target).computation(entry)
 
     def run_own(self, call: Callable[..., Results], /, *positional: Any, **named: Any) -> Results:
         """Run the one replica that this process has."""
         job = functools.partial(call, *positional, **named)
-        if self.rank:
-            with self.rank.in_use():
-                return job()
+        if self.spread:
+            return self.spread.run([job])[0]
         if self.count > 1:
             raise ArgumentError(f"the program runs as {self.count} replicas; give run_replicas the arguments of each")
         return run_together([job])[0]
 
     def run_all(self, call: Callable[..., Results], arguments: Sequence[Any]) -> list[Results]:
-        if self.rank:
+        if self.spread:
             raise ArgumentError("under mpiexec each process is one replica; call the program with its own arguments")
         return run_together(jobs_for(call, arguments, self.count))
 

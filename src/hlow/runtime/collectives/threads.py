@@ -19,9 +19,11 @@ _PATIENCE = 0.5  # seconds: after a failure, a replica that is busy for longer i
 _ANOTHER_FAILED = "another replica has failed"
 
 
-def run_together(jobs: Sequence[Callable[[], T]]) -> list[T]:
+def run_together(
+    jobs: Sequence[Callable[[], T]], connect: Callable[[int, Clique], Communicator] | None = None
+) -> list[T]:
     """Run each job as a replica. If one fails, the rest stop at a loop or a collective, and its error is raised."""
-    clique = _Clique(len(jobs))
+    clique = Clique(len(jobs), connect or _InProcessCommunicator)
     try:
         clique.start(jobs)
         with clique.changed:
@@ -40,14 +42,14 @@ def run_together(jobs: Sequence[Callable[[], T]]) -> list[T]:
 @dataclass
 class _Rendezvous:
     leaving: threading.Barrier
-    operands: dict[int, Array] = field(default_factory=dict)  # of the members that have arrived
+    operands: dict[int, Any] = field(default_factory=dict)  # of the members that have arrived
 
 
-class _Clique:
+class Clique:
     """The replicas of one run."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, connect: Callable[[int, Clique], Communicator]) -> None:
+        self.count, self._connect = count, connect
         self.changed = threading.Condition()
         self.results: dict[int, Any] = {}  # of the replicas that have ended
         self.pending: dict[tuple[str, Dims], _Rendezvous] = {}  # those that still lack a member
@@ -67,7 +69,7 @@ class _Clique:
     def work(self, number: int, job: Callable[[], object]) -> None:
         result = None
         try:
-            with self._stopper.watching(), _InProcessCommunicator(number, self).in_use():
+            with self._stopper.watching(), self._connect(number, self).in_use():
                 result = job()
         except BaseException as error:
             if isinstance(error, HlowError) and not self.failure:
@@ -83,7 +85,7 @@ class _Clique:
             self._stopper.stop()
             self.changed.notify_all()
 
-    def rendezvous(self, collective: Collective, group: Dims, number: int, operand: Array) -> _Rendezvous:
+    def rendezvous(self, collective: Collective, group: Dims, number: int, operand: object) -> _Rendezvous:
         """Wait for the whole group. Once this returns, it returns for every member."""
         with self.changed:
             if self.failure:
@@ -106,12 +108,26 @@ class _Clique:
             reason = "has ended" if absent in self.results else "waits in another"
             raise ExecutionError(f"this collective needs replica {absent}, which {reason}")
 
+    def delegate(
+        self, collective: Collective, group: Dims, number: int, own: T, lead: Callable[[dict[int, T]], None]
+    ) -> None:
+        """The group's first member calls `lead` with what each has brought, and the others wait for that."""
+        rendezvous = self.rendezvous(collective, group, number, own)
+        try:
+            if number == group[0]:
+                lead(rendezvous.operands)
+        except BaseException as error:
+            self.fail(error)
+            rendezvous.leaving.abort()
+            raise
+        rendezvous.leaving.wait()
+
     def _is_deadlocked(self) -> bool:
         return len(self.results) + sum(len(rendezvous.operands) for rendezvous in self.pending.values()) >= self.count
 
 
 class _InProcessCommunicator(Communicator):
-    def __init__(self, number: int, clique: _Clique) -> None:
+    def __init__(self, number: int, clique: Clique) -> None:
         super().__init__(number)
         self.clique = clique
 
