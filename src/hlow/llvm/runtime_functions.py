@@ -93,7 +93,7 @@ class RuntimeFunction(Kernel):
             self.pointer(address).store(self.word(value).cast(dtype))
 
     def atomic_rmw(self, operation: str, address: Word, value: Word) -> Value:
-        """Atomically `add`, `sub` or `xchg` a word, and give what it was."""
+        """Atomically `add`, `sub`, `and`, `or` or `xchg` a word, and give what it was."""
         return self.here(S64, 1, f"atomicrmw {operation} {self.pointer(address)}, {self.word(value)} seq_cst")
 
     def compare_and_swap(self, address: Word, old: Word, new: Word) -> Value:

@@ -157,6 +157,9 @@ LAPACK_LARGEST_PARALLEL = 64  # for a larger matrix the library starts threads o
 # The runtime (runtime/)
 SPIN_NANOSECONDS = 500_000  # before a worker sleeps: longer than most gaps between kernels; waking takes some 50,000
 SPINS_PER_YIELD = 128
+WAKE_FAN_OUT = 4  # sleeping workers that one thread wakes; each costs it a system call
+JOIN_SPIN_NANOSECONDS = 5_000_000  # that a caller spins for a worker's last task, so that a nap adds little to the wait
+JOIN_NAP_MICROSECONDS = 50
 POLL_MICROSECONDS = 200_000  # between checks for Ctrl-C
 STACK_ARENA_BYTES = 1 << 13  # at most, of scratch memory that a call takes from its stack
 LEAST_RECYCLED_BYTES = 1 << 13  # malloc is as good for anything smaller

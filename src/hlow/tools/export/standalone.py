@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from hlow.backends.cpu.runtime.abi import CpuProgram, RunStatus, Slot
 from hlow.backends.cpu.runtime.context import ProgramSettings, set_flushing
-from hlow.backends.cpu.runtime.thread_pool import POOL, parallel_for
+from hlow.backends.cpu.runtime.thread_pool import POOL, parallel_for, running
 from hlow.buffers.alignment import ALIGNMENT, aligned
 from hlow.ir.dtypes import S32, S64
 from hlow.ir.host_calls import INITIAL_RNG_STATE
@@ -120,12 +121,14 @@ class Standalone:
             Slot.PROGRAM: settings.address,
         }
         if program.is_parallel:
-            settings.threads = k.min(k.call(_threads), self.most_threads)
+            threads = k.min(k.call(_threads), self.most_threads)
+            settings.fill(threads=threads, processors=threads, is_brief=0)
             slots[Slot.PARALLEL_FOR] = k.address_of(parallel_for)
         for slot, word in slots.items():
             k.store(settings.context + slot * WORD, word)
         before = k.call(set_flushing, int(self.flushes))
-        status = k.call(k.address_named("@run"), settings.context, inputs, outputs, scratch, returns=S32)
+        with running(k, settings) if program.is_parallel else nullcontext():
+            status = k.call(k.address_named("@run"), settings.context, inputs, outputs, scratch, returns=S32)
         k.call(set_flushing, before)
         k.ret(status.cast(S32))
         k.finish(returns="i32", attributes="noinline")

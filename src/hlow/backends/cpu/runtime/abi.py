@@ -20,7 +20,8 @@ from hlow.ir import Computation
 class Slot(IntEnum):
     # void (ptr context, ptr task, ptr arguments, i64 count). Calls `void task(ptr arguments, i64 number, ptr local)`
     # once for each number below `count`, on any threads, and returns when all are done. `local` is memory of that
-    # thread's own, of `CpuProgram.local_bytes`.
+    # thread's own, of `CpuProgram.local_bytes`. A task may call it too, through a copy of the context with a LOCAL of
+    # its own; those tasks run inline.
     PARALLEL_FOR = 0
     LOCAL = 1  # the calling thread's `local`
     CONSTANTS = 2  # an array with the address of each of `CpuProgram.constants`

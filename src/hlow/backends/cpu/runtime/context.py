@@ -20,6 +20,8 @@ class ProgramSettings(Struct):
     scratch_bytes = Field()
     local_bytes = Field()  # of each thread; theirs lie one after another
     threads = Field()
+    processors = Field()  # that all callers and workers together may keep busy
+    is_brief = Field()  # as in `CpuProgram`; the thread pool does not count its callers
     flushes = Field()  # whether subnormals count as zero
     natives = Field()  # for each request, the two words of its `CallSite.native`
     server = Field()  # the Python function that does the other requests, and raises the errors of these

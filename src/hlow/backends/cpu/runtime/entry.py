@@ -12,6 +12,7 @@ import numpy as np
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.runtime.abi import RunStatus
 from hlow.backends.cpu.runtime.allocator import LARGEST, allocate, release
+from hlow.backends.cpu.runtime.context import ProgramSettings
 from hlow.backends.cpu.runtime.invocation import invoke
 from hlow.backends.cpu.runtime.loader import LoadedProgram
 from hlow.backends.cpu.runtime.numpy_abi import (
@@ -57,7 +58,6 @@ class ArrayInfo(Struct):
 
 class CallTable(Struct):
     settings = Field()
-    is_brief = Field()
     input_count = Field()
     output_count = Field()
     infos = Field()  # the inputs', then the outputs'
@@ -77,7 +77,7 @@ class EntryPoint:
             for shape, sizes, donor in zip(shapes, dims, donors)
             for word in (id(shape.dtype.numpy), shape.rank, sizes.address, min(shape.nbytes, LARGEST + 1), donor)
         )
-        table = CallTable.new(settings=program.settings.address, is_brief=program.is_brief, infos=infos.address)
+        table = CallTable.new(settings=program.settings.address, infos=infos.address)
         table.fill(input_count=len(inputs), output_count=len(outputs))
         self.program = program
         self._address, self._memory = table.address, (program, table, infos, dims)
@@ -148,7 +148,7 @@ def _launch(k: RuntimeFunction, own: Value, arguments: Value, count: Value, keyw
 
 
 def _run(k: RuntimeFunction, table: CallTable, inputs: Value, outputs: Value) -> Value:
-    thread, drops_gil = k.variable(k.word(0)), table.is_brief.eq(0)
+    thread, drops_gil = k.variable(k.word(0)), ProgramSettings(table.settings).is_brief.eq(0)
     with k.when(drops_gil):
         thread.set(k.call("PyEval_SaveThread"))
     status = k.call(invoke, table.settings, inputs, outputs)

@@ -9,6 +9,7 @@ from hlow.backends.cpu.runtime.abi import RunStatus, Slot
 from hlow.backends.cpu.runtime.context import ProgramSettings, settings_of
 from hlow.backends.cpu.runtime.invocation import invoke, status_of_python
 from hlow.backends.cpu.runtime.loader import LoadedProgram
+from hlow.backends.cpu.runtime.thread_pool import waiting
 from hlow.errors import DeviceError
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, address_of
 from hlow.llvm.values import Value
@@ -42,7 +43,10 @@ def call(settings: ProgramSettings, inputs: int, outputs: int) -> None:
 
 
 def _run_in_python(k: RuntimeFunction, context: Value, inputs: Value, outputs: Value, scratch: Value) -> Value:
-    return status_of_python(k, settings_of(k, context).interceptor, inputs, outputs)
+    settings = settings_of(k, context)
+    with waiting(k, settings):  # the program's own call will count
+        status = status_of_python(k, settings.interceptor, inputs, outputs)
+    return status
 
 
 def _invoke_without_gil(k: RuntimeFunction, settings: Value, inputs: Value, outputs: Value) -> Value:

@@ -15,7 +15,7 @@ from hlow.backends.cpu import tuning
 from hlow.backends.cpu.runtime.abi import RunStatus, Slot
 from hlow.backends.cpu.runtime.allocator import allocate, release
 from hlow.backends.cpu.runtime.context import ProgramSettings, set_flushing, settings_of
-from hlow.backends.cpu.runtime.thread_pool import start_thread
+from hlow.backends.cpu.runtime.thread_pool import running, start_thread, waiting
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.ir.dtypes import S32
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, immortal
@@ -64,7 +64,7 @@ def run_program(
     k.call("memcpy", context, settings.context, len(Slot) * WORD)
     k.store(context + Slot.LOCAL * WORD, arena + settings.scratch_bytes)
     k.store(context + Slot.CANCEL * WORD, flag)
-    with _flushing(k, settings.flushes):
+    with _flushing(k, settings.flushes), running(k, settings):
         status = k.call(run, context, inputs, outputs, arena, returns=S32)
     return status
 
@@ -76,7 +76,9 @@ def call_host(k: RuntimeFunction, context: Value, request: Value, addresses: Val
         with _flushing(k, 0):
             error.set(k.call(k.load(native), k.load(native + WORD), addresses, context + Slot.RUN_ID * WORD))
         k.return_if(error.get().eq(0), RunStatus.OK)
-    return status_of_python(k, settings.server, request, addresses, error.get())
+    with waiting(k, settings):  # Python may wait, or call another program
+        status = status_of_python(k, settings.server, request, addresses, error.get())
+    return status
 
 
 def status_of_python(k: RuntimeFunction, function: Word, *numbers: Word) -> Value:

@@ -47,12 +47,14 @@ class LoadedProgram:
         constants = [_aligned(constant, is_needed=i in seen) for i, constant in enumerate(program.constants)]
         addresses, imports = Words(map(address_in, constants)), Words(map(_imported, program.imports))
         natives, server = Words(word for site in sites for word in site.native), functools.partial(_serve, sites)
-        self.is_brief = program.is_brief
+        processors = min(max(options.threads, usable_threads()), MOST_THREADS)
         self.settings = settings = ProgramSettings.new(
             run=library.address("run"),
             scratch_bytes=_padded(program.scratch_bytes),
             local_bytes=_padded(program.local_bytes),
-            threads=min(options.threads or usable_threads(), MOST_THREADS) if program.is_parallel else 1,
+            threads=min(options.threads or processors, processors) if program.is_parallel else 1,
+            processors=processors,
+            is_brief=program.is_brief,
             flushes=options.flush_subnormals,
             natives=natives.address,
             server=id(server),

@@ -1,81 +1,234 @@
 """A fork-join thread pool with work stealing, on plain pthreads. In XLA: the intra-op thread pool, which is Eigen's.
 
-A job's tasks are partitioned into contiguous ranges, one to a worker slot, so that a thread meets the same part of an
-array from one kernel to the next. Slot 0 is the caller's. A thread takes tasks from the front of its own range and then
-steals from the back of the others', so the caller never waits for a worker that is still asleep. Between jobs a worker
-spin-waits for a while, and then sleeps on a condition variable.
+Each caller opens a job of its own. A job's tasks are partitioned into contiguous ranges, one to a *seat*, so that a
+thread meets the same part of an array from one kernel to the next. Seat 0 is the caller's. A thread takes tasks from
+the front of its own range, and then steals from the back of others, which a bitmap leads it to.
 
-The pool does one job at a time: a second caller finds the processors busy anyway, and does its own tasks alone.
+Workers are numbered from 1, and only the lowest are wanted: no more than the open jobs have seats for, nor than there
+are processors beside the running callers. Between jobs a worker spin-waits for a while, and then sleeps.
+
+No call depends on a wake-up: a caller can do all of its tasks itself, and waits only for workers that hold its seats.
 """
 
 from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.runtime.abi import Slot
-from hlow.backends.cpu.runtime.context import set_flushing, settings_of
+from hlow.backends.cpu.runtime.context import ProgramSettings, set_flushing, settings_of
 from hlow.ir.dtypes import S32
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word
 from hlow.llvm.structs import CACHE_LINE, Bytes, Field, Struct
 from hlow.llvm.values import Value
 
 MOST_THREADS = 256
-_STACK_BYTES = 8 << 20
 PTHREAD_OBJECT = 128  # bytes: enough for a mutex, a condition or a thread's attributes anywhere
-# A task range is one word, so that one instruction claims a task: [slots in the job | end | first].
-_BITS = 27
-_MOST_TASKS = (1 << _BITS) - 1
+_STACK_BYTES = 8 << 20
+_BITS = 64
+_BITMAP_WORDS = MOST_THREADS // _BITS
+# A task range is one word, [end | first], so that one addition claims a task. A failed claim only empties it further.
+_END = 1 << 32
+_MOST_TASKS = 1 << 30
+# The pool's state is one word too: [count of changes | seats for workers in open jobs | running callers].
+_CALLER, _SEAT, _CHANGE = 1, 1 << 20, 1 << 40
 
 
-class WorkerSlot(Struct):
-    task_range = Field(atomic=True)
-    is_asleep = Field(atomic=True)
+class Seat(Struct):
+    task_range = Field()
+    is_taken = Field(atomic=True)
     padding = Bytes(CACHE_LINE - 2 * WORD)
 
 
-class ThreadPool(Struct):
-    is_taken = Field(atomic=True)
-    workers = Field()
-    mutex = Bytes(PTHREAD_OBJECT)
-    wakeup = Bytes(PTHREAD_OBJECT)
-    # The job. It cannot end while a claimed task is unfinished, so a thread reads it only after claiming one.
-    task = Field(align=CACHE_LINE)
+class Job(Struct):
+    """Callers reuse these, and never free one, so a late worker may always look at it."""
+
+    has_tasks = Bytes(_BITMAP_WORDS * WORD)  # a bit for each seat: set last, and cleared when a claim fails
+    seat_count = Field(atomic=True)
+    most_seats = Field()  # that it has ever had
+    task = Field()
     arguments = Field()
     local = Field()
     local_bytes = Field()
     flushes = Field()
-    slots_in_use = Field()
-    unfinished = Field(atomic=True, align=CACHE_LINE)
-    slots = Bytes(MOST_THREADS * WorkerSlot.nbytes, align=CACHE_LINE)
+    seats = Bytes(MOST_THREADS * Seat.nbytes, align=CACHE_LINE)
+
+
+class Sleeper(Struct):
+    mutex = Bytes(PTHREAD_OBJECT)
+    wakeup = Bytes(PTHREAD_OBJECT)
+
+
+class ThreadPool(Struct):
+    state = Field(atomic=True)  # what idle workers spin on
+    open_jobs = Field(atomic=True)  # a bit for each of `jobs`
+    taken_jobs = Field(atomic=True, align=CACHE_LINE)  # the same; a job stays taken until its join
+    processors = Field(atomic=True, align=CACHE_LINE)  # as the latest job has it
+    workers = Field(atomic=True)
+    is_asleep = Bytes(_BITMAP_WORDS * WORD)  # a bit for each worker
+    jobs = Bytes(_BITS * WORD, align=CACHE_LINE)  # addresses
+    sleepers = Bytes(MOST_THREADS * WORD)  # addresses
 
 
 POOL = ThreadPool.forever()
 os.register_at_fork(after_in_child=POOL.clear)  # the workers are gone, and are spawned again when needed
 
 
+# A caller's side.
+
+
+def running(k: RuntimeFunction, settings: ProgramSettings) -> AbstractContextManager[None]:
+    """Emit a call of a program. Its thread takes a processor from the workers."""
+    return _counting(k, settings, _CALLER)
+
+
+def waiting(k: RuntimeFunction, settings: ProgramSettings) -> AbstractContextManager[None]:
+    """Emit a part of a call in which its thread may block. A worker can have its processor meanwhile."""
+    return _counting(k, settings, -_CALLER)
+
+
+@contextmanager
+def _counting(k: RuntimeFunction, settings: ProgramSettings, change: int) -> Iterator[None]:
+    counts = settings.is_brief.eq(0)
+    with k.when(counts):
+        k.call(_change_state, change)
+    yield
+    with k.when(counts):
+        k.call(_change_state, -change)
+
+
 def parallel_for(k: RuntimeFunction, context: Value, task: Value, arguments: Value, count: Value) -> None:
-    pool, settings, local = POOL.seen_by(k), settings_of(k, context), k.load(context + Slot.LOCAL * WORD)
-    wanted = k.min(settings.threads, count)
-    is_parallel = (wanted > 1) & (count <= _MOST_TASKS)
-    with k.when(is_parallel), k.when(k.compare_and_swap(pool.field_address("is_taken"), 0, 1)):
-        with k.when(pool.workers + 1 < wanted):
-            k.call(_spawn, wanted - 1)
-        slots = k.min(wanted, pool.workers + 1)
-        pool.fill(task=task, arguments=arguments, local=local, local_bytes=settings.local_bytes)
-        pool.fill(flushes=settings.flushes, slots_in_use=slots, unfinished=count)
-        _partition(k, count, slots)
-        k.call(_work, 0)
-        with k.repeat() as leave_if:  # the join
-            with k.loop(0, tuning.SPINS_PER_YIELD):
-                leave_if(pool.unfinished.eq(0))
-                _pause(k)
-            k.call("sched_yield")
-        pool.is_taken = 0
-        k.return_(0)
+    pool, settings, slot = POOL.seen_by(k), settings_of(k, context), context + Slot.PARALLEL_FOR * WORD
+    seats, number, itself = k.min(settings.threads, count), k.variable(k.word(-1)), k.load(slot)
+    k.store(slot, k.address_of(_serial_for))  # for the tasks' own calls
+    with k.when((seats > 1) & (count <= _MOST_TASKS)):
+        number.set(k.call(_take_job))
+    with k.when(number.get() < 0):
+        k.call(_serial_for, context, task, arguments, count)
+    with k.otherwise():
+        job, bit = Job(k.load(pool.jobs + number.get() * WORD)), _bit(k, number.get())
+        job.fill(task=task, arguments=arguments, local=k.load(context + Slot.LOCAL * WORD))
+        job.fill(local_bytes=settings.local_bytes, flushes=settings.flushes)
+        _partition(k, job, count, seats)
+        with k.when(pool.processors.ne(settings.processors)):
+            pool.processors = settings.processors
+        k.atomic_rmw("or", pool.field_address("open_jobs"), bit)
+        k.call(_change_state, (seats - 1) * _SEAT)
+        k.call(_work, job.address, 0, 0)
+        k.atomic_rmw("and", pool.field_address("open_jobs"), ~bit)
+        k.atomic_rmw("add", pool.field_address("state"), _CHANGE - (seats - 1) * _SEAT)
+        _join(k, job)
+        k.atomic_rmw("and", pool.field_address("taken_jobs"), ~bit)
+    k.store(slot, itself)
+
+
+def _serial_for(k: RuntimeFunction, context: Value, task: Value, arguments: Value, count: Value) -> None:
     with k.loop(0, count) as number:
-        k.call(task, arguments, number, local)
+        k.call(task, arguments, number, k.load(context + Slot.LOCAL * WORD))
+
+
+def _take_job(k: RuntimeFunction) -> Value:
+    """The number of a job that is now this caller's, or -1."""
+    pool = POOL.seen_by(k)
+    with k.repeat() as leave_if:
+        taken = pool.taken_jobs
+        k.return_if(taken.eq(-1), -1)
+        number = _lowest(k, ~taken)
+        with k.when(k.compare_and_swap(pool.field_address("taken_jobs"), taken, taken | _bit(k, number))):
+            place = pool.jobs + number * WORD
+            with k.when(k.load(place).eq(0)):
+                memory = k.call("calloc", Job.nbytes + CACHE_LINE, 1)
+                leave_if(memory.eq(0))  # and it stays taken
+                k.store(place, (memory + (CACHE_LINE - 1)) & -CACHE_LINE)
+            k.return_(number)
+    return k.word(-1)
+
+
+def _partition(k: RuntimeFunction, job: Job, count: Value, seats: Value) -> None:
+    """The fork. The ranges are plain stores, so that their cache misses overlap."""
+    with k.loop(0, seats) as number:
+        Seat.nth(job.seats, number).task_range = count * (number + 1) // seats * _END + count * number // seats
+    job.most_seats = k.max(job.most_seats, seats)
+    with k.when(job.seat_count.ne(seats)):
+        job.seat_count = seats
+    with k.loop(0, seats, _BITS) as first:
+        bits = k.choose(seats - first < _BITS, _bit(k, seats) - 1, -1)
+        k.store(_word_of(job.has_tasks, first), bits, atomic=True)
+
+
+def _join(k: RuntimeFunction, job: Job) -> None:
+    """A worker takes a seat and then looks for tasks; the caller has seen none left, and then looks at the seats.
+
+    So either the worker sees no task and touches nothing, or the caller waits for it. A late worker may hold any seat
+    that the job ever had.
+    """
+    with k.loop(1, job.most_seats) as number:
+        seat = Seat.nth(job.seats, number)
+        with k.when(seat.is_taken.ne(0)):
+            k.call(_spin_wait, seat.field_address("is_taken"), 1, tuning.JOIN_SPIN_NANOSECONDS)
+            with k.repeat() as leave_if:
+                leave_if(seat.is_taken.eq(0))
+                k.call("usleep", tuning.JOIN_NAP_MICROSECONDS)  # the worker may have been preempted
+
+
+def _work(k: RuntimeFunction, address: Value, me: Value, state: Value) -> None:
+    """Do a seat's tasks, and then steal, until none is left. A worker also stops once the pool's state has changed."""
+    job, victim = Job(address), k.variable(me)
+    task, arguments, local = job.task, job.arguments, job.local + me * job.local_bytes
+    with k.repeat() as leave_if:
+        number = victim.get()
+        is_own, place = number.eq(me), Seat.nth(job.seats, number).field_address("task_range")
+        task_range = k.atomic_rmw("add", place, k.choose(is_own, 1, -_END))
+        first, end = task_range & (_END - 1), task_range >> 32
+        with k.when(first < end):
+            k.call(task, arguments, k.select(is_own, first, end - 1), local)
+        with k.otherwise():
+            k.atomic_rmw("and", _word_of(job.has_tasks, number), ~_bit(k, number))
+            victim.set(k.call(_next_set, job.has_tasks, me))
+            leave_if(victim.get() < 0)
+        with k.when(me.ne(0)):
+            leave_if(POOL.seen_by(k).state.ne(state))
+
+
+# Who is wanted, and waking them.
+
+
+def _change_state(k: RuntimeFunction, change: Value) -> None:
+    k.call(_wake, k.atomic_rmw("add", POOL.seen_by(k).field_address("state"), change + _CHANGE) + change)
+
+
+def _spare_processors(k: RuntimeFunction, state: Value) -> Value:
+    spare: Value = POOL.seen_by(k).processors - k.max(state & (_SEAT - 1), 1)
+    return spare
+
+
+def _wanted_workers(k: RuntimeFunction, state: Value) -> Value:
+    return k.min((state & (_CHANGE - 1)) // _SEAT, _spare_processors(k, state))
+
+
+def _wake(k: RuntimeFunction, state: Value) -> None:
+    """Spawn the wanted workers, and wake a few of those that sleep. Each of them wakes more, so it is a tree."""
+    pool, wanted = POOL.seen_by(k), _wanted_workers(k, state)
+    k.return_if(wanted <= 0, 0)
+    with k.repeat() as leave_if:
+        workers, place = pool.workers, pool.field_address("workers")
+        leave_if(workers >= wanted)
+        with k.when(k.compare_and_swap(place, workers, workers + 1)), k.when(~start_thread(k, _worker, workers + 1)):
+            k.compare_and_swap(place, workers + 1, workers)  # the system allows no more for now
+            k.return_(0)
+    with k.loop(0, tuning.WAKE_FAN_OUT):
+        number = k.call(_next_set, pool.is_asleep, 0)
+        k.return_if((number < 0) | (number > wanted), 0)
+        bit = _bit(k, number)
+        with k.when((k.atomic_rmw("and", _word_of(pool.is_asleep, number), ~bit) & bit).ne(0)):
+            sleeper = Sleeper(k.load(pool.sleepers + number * WORD))
+            # A worker that has seen its bit set holds the mutex until it really waits.
+            k.call("pthread_mutex_lock", sleeper.mutex)
+            k.call("pthread_mutex_unlock", sleeper.mutex)
+            k.call("pthread_cond_signal", sleeper.wakeup)
 
 
 def start_thread(k: RuntimeFunction, main: Function, argument: Word) -> Value:
@@ -90,95 +243,87 @@ def start_thread(k: RuntimeFunction, main: Function, argument: Word) -> Value:
     return has_started
 
 
-def _spawn(k: RuntimeFunction, workers: Value) -> None:
-    """Have this many workers, or as many as the system allows."""
-    pool = POOL.seen_by(k)
-    with k.when(pool.workers.eq(0)):
-        k.call("pthread_mutex_init", pool.mutex, 0)
-        k.call("pthread_cond_init", pool.wakeup, 0)
-    with k.loop(pool.workers + 1, workers + 1) as number:
-        k.return_if(~start_thread(k, _worker, number), 0)
-        pool.workers = number
-
-
-def _partition(k: RuntimeFunction, count: Value, slots: Value) -> None:
-    """The fork: give each slot its range, and wake the workers that sleep."""
-    pool, sleepers = POOL.seen_by(k), k.variable(k.word(0))
-    with k.loop(0, slots) as number:
-        slot = WorkerSlot.nth(pool.slots, number)
-        first, end = count * number // slots, count * (number + 1) // slots
-        slot.task_range = (slots << 2 * _BITS) | (end << _BITS) | first
-        with k.when(slot.is_asleep.ne(0)):
-            slot.is_asleep = 0
-            sleepers.set(1)
-    with k.when(sleepers.get().ne(0)):
-        # A worker that has seen itself asleep holds the mutex until it really waits.
-        k.call("pthread_mutex_lock", pool.mutex)
-        k.call("pthread_mutex_unlock", pool.mutex)
-        k.call("pthread_cond_broadcast", pool.wakeup)
-
-
-def _work(k: RuntimeFunction, me: Value) -> None:
-    """Do this slot's tasks, and then steal, until none is left to claim."""
-    pool, done = POOL.seen_by(k), k.variable(k.word(0))
-    slots = pool.slots_in_use
-    with k.loop(0, slots) as step, k.repeat() as leave_if:
-        slot = WorkerSlot.nth(pool.slots, (me + step) % slots)
-        task_range = slot.task_range
-        first, end = _bounds(task_range)
-        # A late worker may find itself in the next job, which need not have local memory for it.
-        leave_if((first >= end) | (me >= (task_range >> 2 * _BITS)))
-        is_own = step.eq(0)
-        remaining = k.select(is_own, task_range + 1, task_range - (1 << _BITS))  # without its first task, or its last
-        with k.when(k.compare_and_swap(slot.field_address("task_range"), task_range, remaining)):
-            k.call(set_flushing, pool.flushes)
-            k.call(pool.task, pool.arguments, k.select(is_own, first, end - 1), pool.local + me * pool.local_bytes)
-            done.set(done.get() + 1)
-    with k.when(done.get().ne(0)):
-        k.atomic_rmw("sub", pool.field_address("unfinished"), done.get())
+# A worker's side.
 
 
 def _worker(k: RuntimeFunction, me: Value) -> None:
-    slot = WorkerSlot.nth(POOL.seen_by(k).slots, me)
+    pool, sleeper = POOL.seen_by(k), Sleeper(k.stack(Sleeper.nbytes // WORD))
+    k.call("pthread_mutex_init", sleeper.mutex, 0)
+    k.call("pthread_cond_init", sleeper.wakeup, 0)
+    k.store(pool.sleepers + me * WORD, sleeper.address)
+    deadline = k.variable(k.word(0))
     with k.repeat():
-        with k.when(k.call(_spin_wait, slot.address).ne(0)):
-            k.call(_work, me)
-        with k.otherwise():
-            _sleep(k, slot)
+        state = pool.state
+        with k.when(me <= _wanted_workers(k, state)):
+            k.call(_wake, state)
+            _visit_jobs(k, me, state)
+            deadline.set(k.call(now) + tuning.SPIN_NANOSECONDS)
+        # Others' jobs do not put the deadline off, and a worker with no processor of its own does not spin at all.
+        patience = k.choose(me <= _spare_processors(k, state), deadline.get() - k.call(now), 0)
+        with k.when(k.call(_spin_wait, pool.field_address("state"), state, patience).eq(0)):
+            _sleep(k, sleeper, me, state)
+            deadline.set(k.call(now) + tuning.SPIN_NANOSECONDS)
 
 
-def _spin_wait(k: RuntimeFunction, address: Value) -> None:
-    """Spin-wait on a slot for a short while, and tell whether tasks came."""
-    deadline = _now(k) + tuning.SPIN_NANOSECONDS
+def _visit_jobs(k: RuntimeFunction, me: Value, state: Value) -> None:
+    """Workers start at different jobs, which shares them out among the callers."""
+    pool = POOL.seen_by(k)
+    open_jobs = pool.open_jobs
+    span = _BITS - k.intrinsic("ctlz", open_jobs, flags=["i1 false"])
+    with k.loop(0, span) as step:
+        number = (me + step) % span
+        with k.when((open_jobs & _bit(k, number)).ne(0) & pool.state.eq(state)):
+            k.call(_help, k.load(pool.jobs + number * WORD), me, state)
+
+
+def _help(k: RuntimeFunction, address: Value, me: Value, state: Value) -> None:
+    """Work from a free seat, if the job has one: this worker's usual seat, unless there are several jobs."""
+    job = Job(address)
+    seats = job.seat_count
+    with k.loop(0, seats - 1) as step:
+        number = 1 + (me - 1 + step) % (seats - 1)
+        seat = Seat.nth(job.seats, number)
+        k.return_if(k.call(_next_set, job.has_tasks, 0) < 0, 0)
+        with k.when(k.compare_and_swap(seat.field_address("is_taken"), 0, 1)):
+            # Only now can the job not end: see `_join`. It may be a later one, with fewer seats.
+            with k.when(k.call(_next_set, job.has_tasks, 0) >= 0), k.when(number < job.seat_count):
+                k.call(set_flushing, job.flushes)
+                k.call(_work, address, number, state)
+            seat.is_taken = 0
+            k.return_(0)
+
+
+def _sleep(k: RuntimeFunction, sleeper: Sleeper, me: Value, state: Value) -> None:
+    """The worker sets its bit and then reads the state; a caller changes the state and then reads the bits.
+
+    So either the worker sees the change, or the caller sees the worker.
+    """
+    pool = POOL.seen_by(k)
+    word, bit = _word_of(pool.is_asleep, me), _bit(k, me)
+    k.call("pthread_mutex_lock", sleeper.mutex)
+    k.atomic_rmw("or", word, bit)
+    latest = pool.state
+    with k.when(latest.eq(state) | (me > _wanted_workers(k, latest))), k.repeat() as leave_if:
+        leave_if((k.load(word, atomic=True) & bit).eq(0))
+        k.call("pthread_cond_wait", sleeper.wakeup, sleeper.mutex)
+    k.atomic_rmw("and", word, ~bit)
+    k.call("pthread_mutex_unlock", sleeper.mutex)
+
+
+def _spin_wait(k: RuntimeFunction, address: Value, old: Value, nanoseconds: Value) -> None:
+    """Spin-wait for a word to change, and tell whether it did in time."""
+    k.return_if(nanoseconds <= 0, 0)
+    deadline = k.call(now) + nanoseconds
     with k.repeat() as leave_if:
         with k.loop(0, tuning.SPINS_PER_YIELD):
-            k.return_if(_has_tasks(WorkerSlot(address)), 1)
+            k.return_if(k.load(address, atomic=True).ne(old), 1)
             _pause(k)
-        k.call("sched_yield")  # the caller may be waiting for this very processor
-        leave_if(_now(k) > deadline)
+        k.call("sched_yield")  # the other thread may be waiting for this very processor
+        leave_if(k.call(now) > deadline)
 
 
-def _sleep(k: RuntimeFunction, slot: WorkerSlot) -> None:
-    pool = POOL.seen_by(k)
-    k.call("pthread_mutex_lock", pool.mutex)
-    slot.fill(is_asleep=1)
-    with k.repeat() as leave_if:
-        leave_if(_has_tasks(slot) | slot.is_asleep.eq(0))
-        k.call("pthread_cond_wait", pool.wakeup, pool.mutex)
-    slot.is_asleep = 0
-    k.call("pthread_mutex_unlock", pool.mutex)
-
-
-def _bounds(task_range: Value) -> tuple[Value, Value]:
-    return task_range & _MOST_TASKS, (task_range >> _BITS) & _MOST_TASKS
-
-
-def _has_tasks(slot: WorkerSlot) -> Value:
-    first, end = _bounds(slot.task_range)
-    return first < end
-
-
-def _now(k: RuntimeFunction) -> Value:
+def now(k: RuntimeFunction) -> Value:
+    """In nanoseconds."""
     clock = k.stack(2)
     k.call("clock_gettime", time.CLOCK_MONOTONIC, clock)
     return k.load(clock) * 1_000_000_000 + k.load(clock + WORD)
@@ -187,3 +332,27 @@ def _now(k: RuntimeFunction) -> Value:
 def _pause(k: RuntimeFunction) -> None:
     hint = ("@llvm.x86.sse2.pause",) if k.target.is_x86 else ("@llvm.aarch64.hint", "i32 1")
     k.do(k.call_text("void", *hint))
+
+
+# Bitmaps.
+
+
+def _next_set(k: RuntimeFunction, bitmap: Value, start: Value) -> Value:
+    """The first bit that is set, going round from `start`; or -1."""
+    with k.loop(0, MOST_THREADS + _BITS, _BITS) as step:
+        first = (start + step) & (MOST_THREADS - _BITS)
+        bits = k.load(_word_of(bitmap, first), atomic=True) & k.choose(step.eq(0), -_bit(k, start), -1)
+        k.return_if(bits.ne(0), first + _lowest(k, bits))
+    return k.word(-1)
+
+
+def _word_of(bitmap: Value, number: Value) -> Value:
+    return bitmap + (number >> 6) * WORD
+
+
+def _bit(k: RuntimeFunction, number: Value) -> Value:
+    return k.word(1) << (number & (_BITS - 1))
+
+
+def _lowest(k: RuntimeFunction, bits: Value) -> Value:
+    return k.intrinsic("cttz", bits, flags=["i1 false"])
