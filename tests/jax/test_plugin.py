@@ -206,3 +206,15 @@ def test_a_hundred_processes_in_a_row_exit_cleanly():
             print(os.wait()[1], flush=True)
     """
     assert run_script(script, JAX_PLATFORMS="hlow").split() == ["0"] * 100
+
+
+def test_starting_leaves_what_jax_has_traced():
+    """`jax.extend` imports Pallas, whose settings are part of the key of every trace. So hlow must not import it."""
+    script = """
+        import sys, jax
+        traces = []
+        f = jax.jit(lambda: traces.append(1) or jax.numpy.ones(2))
+        f(), f()
+        print(len(traces), "jax.extend" in sys.modules)
+    """
+    assert run_script(script, JAX_PLATFORMS="hlow").split() == ["1", "False"]

@@ -14,8 +14,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func, stablehlo
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func, stablehlo
 
 from hlow.errors import UnsupportedError
 from hlow.frontends import parse

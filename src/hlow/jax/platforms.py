@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from jax.errors import JaxRuntimeError
-from jax.extend.mlir import deserialize_portable_artifact
 from jax.interpreters.mlir import make_ir_context
+from jaxlib import _jax
 
 from hlow.jax.modules import Callback, Lowered, stub_module
 from hlow.jax.pjrt.c_api import make_api
@@ -73,7 +73,7 @@ class Platform:
         if (mark := _MARK.search(code)) and int(mark[1]) in self._ready:
             return self._ready[int(mark[1])]
         with make_ir_context() as context:
-            mlir, options = deserialize_portable_artifact(code, context), Options.resolve()
+            mlir, options = _jax.mlir.deserialize_portable_artifact(code, context), Options.resolve()
             with compiling():
                 loaded = self._read(mlir, [0], (), options)
                 loaded.compile(options)

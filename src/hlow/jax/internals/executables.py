@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from jax._src import compiler
 from jax._src.interpreters import mlir, pxla
-from jax.extend.mlir import ir
 from jaxlib import xla_client
+from jaxlib.mlir import ir
 
 from hlow.errors import ArgumentError, UnsupportedError
 from hlow.jax.modules import Lowered

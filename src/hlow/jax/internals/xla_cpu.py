@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax._src import compiler, core
 from jax._src.interpreters import mlir
-from jax.extend.mlir import ir
 from jaxlib import xla_client
+from jaxlib.mlir import ir
 
 from hlow.ir import DType, Shape
 from hlow.ir.trees import Array
