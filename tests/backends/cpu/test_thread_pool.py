@@ -2,13 +2,13 @@
 
 import ctypes
 import functools
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from support.programs_by_hand import builtin_for
+from support.waiting import wait_until
 
 from hlow.backends.cpu.runtime.abi import Slot
 from hlow.backends.cpu.runtime.thread_pool import POOL
@@ -54,13 +54,6 @@ def gated(threads):
 
 def has_run_each_once(gate):
     return (ctypes.c_int64 * 2048).from_address(gate.runs)[:] == [1] * gate.count + [0] * (2048 - gate.count)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 @contextmanager

@@ -152,7 +152,10 @@ SOLVER_LARGEST_WIDE_SOLVE = 1024  # past this, packing the triangle as BLAS does
 SOLVER_FEW_PANELS = 4  # of right-hand sides, that are not yet many
 SOLVER_WORTH_TRANSPOSING = 128  # from which a transposed triangle is copied, to be read along its rows
 LAPACK_CALL_COST = 1000  # instructions
-LAPACK_LARGEST_PARALLEL = 64  # for a larger matrix the library starts threads of its own, which would fight ours
+LAPACK_MOST_LOCAL_BYTES = 1 << 23  # of workspace, for each thread that shares a batch
+BLAS_LARGEST_UNTHREADED = 16  # for which OpenBLAS needs no telling. Measured: it woke its threads from 24
+BLAS_WORTH_THREADS = 96**3  # M x N x K. Measured: a second thread gives trsm 1.2x there
+LAPACK_WORTH_THREADS = 448**3  # the same. Measured: 0.7x to 1.2x up to 384 cubed, and 0.1x on a busy machine
 
 # The runtime (runtime/)
 SPIN_NANOSECONDS = 500_000  # before a worker sleeps: longer than most gaps between kernels; waking takes some 50,000

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from hlow.backends.cpu.runtime.abi import CpuProgram, RunStatus, Slot
+from hlow.backends.cpu.runtime.blas_threads import BLAS, CONTROLS, forget_users, use_blas
 from hlow.backends.cpu.runtime.context import ProgramSettings, set_flushing
 from hlow.backends.cpu.runtime.thread_pool import POOL, parallel_for, running
 from hlow.buffers.alignment import ALIGNMENT, aligned
@@ -47,7 +48,7 @@ class _Portable(RuntimeFunction):
         return self.symbol_of(function)
 
     def memory_at(self, address: int, nbytes: int) -> Value:
-        symbol = "@pool" if address == POOL.address else "@state"
+        symbol = {POOL.address: "@pool", BLAS.address: "@blas", _STATE.address: "@state"}[address]
         self.unit.globals[symbol] = f"{symbol} = internal global [{nbytes} x i8] zeroinitializer, align {CACHE_LINE}"
         return self.address_named(symbol)
 
@@ -120,14 +121,18 @@ class Standalone:
             Slot.RANDOM_STATE: k.data("@random", f"global i128 {INITIAL_RNG_STATE}"),
             Slot.PROGRAM: settings.address,
         }
-        if program.is_parallel:
+        has_threads = program.is_parallel or bool(program.imports)
+        if has_threads:
             threads = k.min(k.call(_threads), self.most_threads)
-            settings.fill(threads=threads, processors=threads, is_brief=0)
+            settings.fill(threads=threads, processors=threads, blas_threads=threads, is_brief=0)
             slots[Slot.PARALLEL_FOR] = k.address_of(parallel_for)
+        if program.imports:
+            _prepare_blas(k)
+            slots[Slot.USE_BLAS] = k.address_of(use_blas)
         for slot, word in slots.items():
             k.store(settings.context + slot * WORD, word)
         before = k.call(set_flushing, int(self.flushes))
-        with running(k, settings) if program.is_parallel else nullcontext():
+        with running(k, settings) if has_threads else nullcontext():
             status = k.call(k.address_named("@run"), settings.context, inputs, outputs, scratch, returns=S32)
         k.call(set_flushing, before)
         k.ret(status.cast(S32))
@@ -153,6 +158,14 @@ def _threads(k: RuntimeFunction) -> Value:
 
 def _forget_workers(k: RuntimeFunction) -> None:
     k.pointer(POOL.seen_by(k).address).zero(POOL.nbytes)
+    k.call(forget_users)
+
+
+def _prepare_blas(k: _Portable) -> None:
+    """A weak symbol is 0 unless the library that was linked has it."""
+    for field, name in CONTROLS.items():
+        k.unit.globals[f"@{name}"] = f"declare extern_weak void @{name}()"
+        BLAS.seen_by(k).fill(**{field: k.address_named(f"@{name}")})
 
 
 def _fail(k: RuntimeFunction, context: Value, request: Value, addresses: Value) -> int:

@@ -11,8 +11,10 @@ from hlow.backends.cpu.emitters.gemm.epilogue import store_line
 from hlow.backends.cpu.emitters.gemm.microkernel import Word
 from hlow.backends.cpu.emitters.gemm.operands import Operand
 from hlow.backends.cpu.emitters.gemm.spans import IndexSpan, each, shifted
+from hlow.backends.cpu.emitters.library_calls.lapack import blas_use
 from hlow.backends.cpu.emitters.lines import units
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
+from hlow.backends.cpu.runtime.abi import BlasUse
 from hlow.buffers.alignment import aligned
 from hlow.indexing import ZERO, Index
 from hlow.ir import Node
@@ -27,7 +29,9 @@ def strategy(job: Job, hero: Node) -> Strategy:
     if job.options.dot_strategy == "blas" and fits_blas and not job.rows:
         blas = _Blas(dot)
         cost = dot.rows * dot.columns * dot.depth / job.target.lanes(dot.accumulator)
-        return Strategy("blas", [Phase(blas.emit, dot.batches, cost)], local_bytes=blas.local_bytes)
+        use = blas_use((dot.rows, dot.columns, dot.depth), is_lone_blas=dot.batches == 1)
+        phase = Phase(blas.emit, dot.batches, cost, multiple=dot.batches if use is BlasUse.THREADED else 1)
+        return Strategy("blas", [phase], local_bytes=blas.local_bytes, blas=use)
     return gemm_strategy(job, dot)
 
 

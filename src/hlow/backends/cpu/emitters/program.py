@@ -50,7 +50,7 @@ def emit_program(plan: Plan, kernels: KernelEmitter, probe: Probe | None = None)
         scratch_bytes=plan.scratch_bytes,
         local_bytes=max((strategy.local_bytes for strategy in kernels.strategies.values()), default=0),
         is_parallel="@task" in kernels.unit.globals,
-        is_brief=cost <= tuning.BRIEF_PROGRAM_COST,
+        is_brief=cost <= tuning.BRIEF_PROGRAM_COST and not any(each.blas for each in kernels.strategies.values()),
         exposed=tuple(
             (x.space.name, x.number, x.nbytes) for x in _exposed(plan.thunks) if x.space is not Space.SCRATCH
         ),

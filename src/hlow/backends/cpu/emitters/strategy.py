@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from hlow.analysis.accesses import results_at
 from hlow.backends.cpu import tuning
+from hlow.backends.cpu.runtime.abi import BlasUse
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.elemental import Elemental
 from hlow.indexing import MultiIndex
@@ -116,3 +117,4 @@ class Strategy:
     phases: Sequence[Phase]
     shared_bytes: int = 0
     local_bytes: int = 0
+    blas: BlasUse = BlasUse.NONE

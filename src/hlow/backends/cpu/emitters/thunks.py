@@ -5,12 +5,13 @@ They go in a function with the signature of `run`: see `runtime.abi`. Control fl
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.copies import copy_function
 from hlow.backends.cpu.emitters.kernels import KernelEmitter, PhaseFunction, call, pack_arguments
-from hlow.backends.cpu.runtime.abi import RunStatus, Slot
+from hlow.backends.cpu.runtime.abi import BlasUse, RunStatus, Slot
 from hlow.buffers.thunks import Call, Copy, Fill, Launch, Slice, Space, Thunk, slices_of, walk
 from hlow.codegen.random_state import draw
 from hlow.errors import UnsupportedError
@@ -55,7 +56,8 @@ class ThunkEmitter:
             case Launch(node, inputs, outputs, workspace):
                 pointers = [self.imports, *map(self.address, [workspace, *inputs, *outputs])]
                 functions = self.kernels.functions(node, overwritten=overwritten_by(thunk))
-                return self._launch(functions, pointers)
+                with self._using_blas(self.kernels.strategy(node).blas):
+                    return self._launch(functions, pointers)
             case Copy(source, destination) if source.nbytes <= tuning.SERIAL_COPY_BYTES:
                 self.address(destination).copy_from(self.address(source), source.nbytes)
                 return source.nbytes / 16
@@ -85,6 +87,16 @@ class ThunkEmitter:
                 attribute = "alwaysinline" if is_inlined else "noinline"
                 call(k, function.symbol, arguments, begin, end, self.local, attribute)
         return cost + len(pointers)
+
+    @contextmanager
+    def _using_blas(self, use: BlasUse) -> Iterator[None]:
+        def announce(each: BlasUse) -> None:
+            if use is not BlasUse.NONE:
+                self.k.do(f"call void {self.context.load_pointer(Slot.USE_BLAS).name}({self.context}, i64 {each})")
+
+        announce(use)
+        yield
+        announce(BlasUse.NONE)
 
     def _parallel_for(self, function: PhaseFunction) -> None:
         k, phase = self.k, function.phase

@@ -34,6 +34,13 @@ class Slot(IntEnum):
     RANDOM_STATE = 7  # the address of the executable's 128-bit counter
     PROGRAM = 8  # the runtime's `ProgramSettings` for the executable
     RUN_ID = 9  # 0, until a custom call asks for one
+    USE_BLAS = 10  # void (ptr context, i64 use): wait until the library may be used so; NONE ends that
+
+
+class BlasUse(IntEnum):
+    NONE = 0
+    SERIAL = 1  # on the threads that call it
+    THREADED = 2  # by one thread, and the library's own
 
 
 class RunStatus(IntEnum):

@@ -21,6 +21,7 @@ class ProgramSettings(Struct):
     local_bytes = Field()  # of each thread; theirs lie one after another
     threads = Field()
     processors = Field()  # that all callers and workers together may keep busy
+    blas_threads = Field()  # at most
     is_brief = Field()  # as in `CpuProgram`; the thread pool does not count its callers
     flushes = Field()  # whether subnormals count as zero
     natives = Field()  # for each request, the two words of its `CallSite.native`

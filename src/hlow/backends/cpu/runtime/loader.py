@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hlow.backends.cpu import tuning
+from hlow.backends.cpu.runtime import blas_threads
 from hlow.backends.cpu.runtime.abi import CpuProgram, Slot
 from hlow.backends.cpu.runtime.allocator import LARGEST
 from hlow.backends.cpu.runtime.context import ProgramSettings
@@ -48,11 +49,13 @@ class LoadedProgram:
         addresses, imports = Words(map(address_in, constants)), Words(map(_imported, program.imports))
         natives, server = Words(word for site in sites for word in site.native), functools.partial(_serve, sites)
         processors = min(max(options.threads, usable_threads()), MOST_THREADS)
+        threads = min(options.threads or processors, processors)
         self.settings = settings = ProgramSettings.new(
             run=library.address("run"),
             scratch_bytes=_padded(program.scratch_bytes),
             local_bytes=_padded(program.local_bytes),
-            threads=min(options.threads or processors, processors) if program.is_parallel else 1,
+            threads=threads if program.is_parallel else 1,
+            blas_threads=threads,
             processors=processors,
             is_brief=program.is_brief,
             flushes=options.flush_subnormals,
@@ -68,6 +71,7 @@ class LoadedProgram:
             Slot.IMPORTS: imports.address,
             Slot.RANDOM_STATE: settings.random_state,
             Slot.PROGRAM: settings.address,
+            Slot.USE_BLAS: blas_threads.prepare() if program.imports else 0,
         }
         for slot, word in context.items():
             ctypes.c_int64.from_address(settings.context + slot * WORD).value = word

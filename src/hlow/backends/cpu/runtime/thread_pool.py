@@ -82,22 +82,26 @@ os.register_at_fork(after_in_child=POOL.clear)  # the workers are gone, and are 
 
 def running(k: RuntimeFunction, settings: ProgramSettings) -> AbstractContextManager[None]:
     """Emit a call of a program. Its thread takes a processor from the workers."""
-    return _counting(k, settings, _CALLER)
+    return _counting(k, settings, 1)
 
 
 def waiting(k: RuntimeFunction, settings: ProgramSettings) -> AbstractContextManager[None]:
     """Emit a part of a call in which its thread may block. A worker can have its processor meanwhile."""
-    return _counting(k, settings, -_CALLER)
+    return _counting(k, settings, -1)
 
 
 @contextmanager
 def _counting(k: RuntimeFunction, settings: ProgramSettings, change: int) -> Iterator[None]:
-    counts = settings.is_brief.eq(0)
-    with k.when(counts):
-        k.call(_change_state, change)
+    counted = k.choose(settings.is_brief.eq(0), change, 0)
+    count_running(k, counted)
     yield
-    with k.when(counts):
-        k.call(_change_state, -change)
+    count_running(k, -counted)
+
+
+def count_running(k: RuntimeFunction, change: Value) -> None:
+    """Emit the start, or the end, of so many threads that are not the pool's."""
+    with k.when(change.ne(0)):
+        k.call(_change_state, change * _CALLER)
 
 
 def parallel_for(k: RuntimeFunction, context: Value, task: Value, arguments: Value, count: Value) -> None:

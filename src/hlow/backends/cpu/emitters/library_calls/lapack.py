@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.library_calls import lanes
 from hlow.backends.cpu.emitters.strategy import Frame, Phase, Strategy
+from hlow.backends.cpu.runtime.abi import BlasUse
 from hlow.buffers.alignment import aligned
 from hlow.errors import UnsupportedError
 from hlow.ir import Node, Shape
@@ -105,6 +107,14 @@ def _spectral_routine(call: LibraryCall) -> _Routine:
     return _Routine(f"{symmetric}trd", [uplo, n, "a", n, "d", "e", "taus", *work(), "info"])
 
 
+def blas_use(sizes: tuple[int, int, int], *, is_lone_blas: bool) -> BlasUse:
+    """For a call whose loops have these lengths. One call of the BLAS forks its threads once, and LAPACK many times."""
+    if max(sizes) <= tuning.BLAS_LARGEST_UNTHREADED:
+        return BlasUse.NONE
+    least = tuning.BLAS_WORTH_THREADS if is_lone_blas else tuning.LAPACK_WORTH_THREADS
+    return BlasUse.THREADED if math.prod(sizes) >= least else BlasUse.SERIAL
+
+
 def strategy(hero: Node, call: LibraryCall) -> Strategy:
     routine = _solver_routine(call) or _spectral_routine(call)
     if any(isinstance(x, int) and x > S32.max for x in routine.arguments):
@@ -119,13 +129,16 @@ def strategy(hero: Node, call: LibraryCall) -> Strategy:
         offsets[name] = nbytes
         nbytes += aligned(shape.nbytes)
     m, n = call.sizes["m"], call.sizes["n"]
-    is_parallel = call.batch > 1 and (max(m, n) <= tuning.LAPACK_LARGEST_PARALLEL or routine.function == "gtsv")
+    sizes, is_lone_blas = (m, n, max(call.sizes["k"], call.sizes["p"])), routine.function == "trsm" and call.batch == 1
+    use = BlasUse.NONE if routine.function == "gtsv" else blas_use(sizes, is_lone_blas=is_lone_blas)
+    fits_each_thread = use is BlasUse.NONE or (use is BlasUse.SERIAL and nbytes <= tuning.LAPACK_MOST_LOCAL_BYTES)
+    is_parallel = call.batch > 1 and fits_each_thread
     emit = partial(_emit, hero, call, routine, offsets, is_parallel)
     cost = m * n * min(m, n)
     if is_parallel:
         phase = Phase(emit, call.batch, tuning.LAPACK_CALL_COST + cost, own_share=0)
-        return Strategy(routine.function, [phase], local_bytes=nbytes)
-    return Strategy(routine.function, [Phase(emit, 1, call.batch * cost, own_share=0)], shared_bytes=nbytes)
+        return Strategy(routine.function, [phase], local_bytes=nbytes, blas=use)
+    return Strategy(routine.function, [Phase(emit, 1, call.batch * cost, own_share=0)], shared_bytes=nbytes, blas=use)
 
 
 def _emit(
