@@ -28,6 +28,7 @@ from hlow.runtime.signature import ProgramSignature
 if TYPE_CHECKING:
     from hlow.backends.compilation import Compilation
     from hlow.backends.cpu.backend import Image
+    from hlow.backends.cpu.runtime.loader import LoadedProgram
     from hlow.runtime.collectives.replicas import Replicas
 
 Program = Module | str | os.PathLike[str]
@@ -106,13 +107,20 @@ class Build:
 
     def load(self) -> Compiled:
         if self.host.device == "cpu":
-            compiled = self.cpu_image().loaded(self.options, self.host, self.donated)
+            image = self.cpu_image()
+            compiled = image.for_python(self.linked(image), self.donated)
         else:
             compiled = backend_of(self.host.device).compile(self.compilation)
         if self.input.text_digest or (dynamic := self.compilation.dynamic) is None:
             return compiled
         names = [spec.name for spec in ProgramSignature(self.input.interface).inputs]
         return Compiled(functools.partial(_run_padded, compiled.run, dynamic, names))
+
+    def linked(self, image: Image) -> LoadedProgram:
+        program = image.linked(self.options, self.host)
+        if self.replicas:
+            self.replicas.adopt(program, image.program.requests)
+        return program
 
     def cpu_image(self) -> Image:
         """Machine code from the cache; or else from the pipeline, and then saved."""

@@ -33,7 +33,7 @@ def gated():
 def test_only_long_programs_that_surely_end_and_never_call_out_are_queued():
     def queueing(function):
         native = native_of(hlow.jit(function).lower(jax.ShapeDtypeStruct((512, 512), "float32")).compile())
-        return "long" if native.is_long else "if it must wait" if native.queued_run else "never"
+        return "long" if native.is_long else "if it must wait" if native.may_be_queued else "never"
 
     assert queueing(lambda x: x @ x) == queueing(lambda x: lax.fori_loop(0, 9, lambda i, x: x @ x, x)) == "long"
     assert queueing(lambda x: x + 1) == "if it must wait"

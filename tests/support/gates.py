@@ -35,7 +35,7 @@ class Gated:
             return k.call(k.word(settings.run), context, inputs, outputs, scratch, returns=S32)
 
         settings.run = address_of(run)
-        native.fill(is_long=True, queued_run=native.queued_run and settings.run)
+        native.fill(is_long=True, own_run=settings.run)
 
     def open(self):
         self._is_open.value = 1

@@ -144,8 +144,11 @@ class Program:
             self._interception = self._interception or interception.Interception(self._code, self._call_code)
             self._interception.switch(is_watched)
 
+    def _is_first_device(self) -> bool:
+        return next(self._turns) % len(self.devices) == 0
+
     def _call_runner(self, run: Runner, *arguments: Any) -> tuple[Any, ...]:
-        call = Call(lambda: arguments, is_first_device=next(self._turns) % len(self.devices) == 0)
+        call = Call(lambda: arguments, is_first_device=self._is_first_device())
         with self._watched(call):
             results = run(*arguments)
             call.results = lambda: results
@@ -155,8 +158,10 @@ class Program:
         assert self._interception and isinstance(self._code, LoadedProgram)
         results = self.lowered.module.entry.result_shape.leaves
         call = Call(lambda: _arrays_at(inputs, self.inputs), lambda: _arrays_at(outputs, list(results())))
+        call.is_first_device = self._is_first_device()
         # The copy with clocks would start a handler's state afresh, and so could give other results.
-        if any(watcher.times_kernels for watcher in WATCHERS) and not self._code.has_state:
+        may_be_clocked = len(self.devices) == 1 and not self._code.has_state
+        if may_be_clocked and any(watcher.times_kernels for watcher in WATCHERS):
             with self._compiling:
                 call.record = self.clocked.new_record()
         with self._watched(call):

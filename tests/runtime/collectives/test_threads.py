@@ -145,13 +145,12 @@ def test_replicas_that_part_ways_do_not_hang(other, message):
 def test_small_all_reduces_are_combined_unless_one_needs_another(moved):
     text = f"""a = all-reduce(x), {ADD}   c = all-reduce(multiply(a, x)), {ADD}   b = all-reduce(negate(x)), {ADD}
                d = all-reduce(x), {reducer("max", np.float32)}   ROOT t = tuple(a, b, c, d)"""
-    results = hlow.compile(of_x(text), replicas=2).run_replicas([[X], [2 * X]])
+    results = hlow.compile(of_x(text), "interpreter", replicas=2).run_replicas([[X], [2 * X]])
     np.testing.assert_array_equal(results, [[3 * X, -3 * X, 9 * X * X, 2 * X]] * 2)
     assert sorted(collective.size for collective in moved) == [2, 2, 4]
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
-def test_work_goes_on_between_start_and_done(device, hook, monkeypatch):
+def test_a_gpu_works_on_between_start_and_done(hook, monkeypatch):
     has_worked, original = threading.Event(), Communicator._complete
 
     def complete_after_the_work(*arguments):
@@ -164,6 +163,6 @@ def test_work_goes_on_between_start_and_done(device, hook, monkeypatch):
                h = f32[2] custom-call(x), custom_call_target="hook"
                y = f32[40000] all-reduce-done(s)   ROOT t = tuple(y, h)"""
     big = np.arange(40000, dtype=np.float32)
-    for y, h in hlow.compile(of_x(text), device, replicas=2).run_replicas([[X, big], [X, 2 * big]]):
+    for y, h in hlow.compile(of_x(text), "cuda-sim", replicas=2).run_replicas([[X, big], [X, 2 * big]]):
         np.testing.assert_array_equal(y, 3 * big)
         np.testing.assert_array_equal(h, X)

@@ -36,9 +36,8 @@ class Image(NamedTuple):
     def linked(self, options: Options, host: HostServices) -> LoadedProgram:
         return LoadedProgram(self.program, host_target(options.cpu), options, host, self.objects)
 
-    def loaded(self, options: Options, host: HostServices, donated: Collection[int]) -> Compiled:
-        """With an entry point for Python."""
-        entry = EntryPoint(self.linked(options, host), self.inputs, self.outputs, self.donations)
+    def for_python(self, linked: LoadedProgram, donated: Collection[int]) -> Compiled:
+        entry = EntryPoint(linked, self.inputs, self.outputs, self.donations)
         if donated:
             return Compiled(functools.partial(_run_donating, entry.trusting(), donated))
         return Compiled(entry.trusting(), entry.checking)
@@ -60,7 +59,8 @@ class Cpu(Backend):
         return Image(code.program, objects, *compilation.signature, code.plan.donations)
 
     def compile(self, compilation: Compilation) -> Compiled:
-        return self.image(compilation).loaded(compilation.options, compilation.host, compilation.donated)
+        image = self.image(compilation)
+        return image.for_python(image.linked(compilation.options, compilation.host), compilation.donated)
 
 
 def _run_donating(run: Runner, donated: Collection[int], *arguments: Array) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,8 +17,10 @@ from hlow.api.executable import Executable, replica_on
 from hlow.backends.backend import Runner
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.backend import Image
+from hlow.backends.cpu.runtime import interception
 from hlow.backends.cpu.runtime.abi import CpuProgram
 from hlow.backends.cpu.runtime.allocator import LARGEST
+from hlow.backends.cpu.runtime.context import ProgramSettings
 from hlow.driver import Build, Input
 from hlow.ir import DType, Module, Shape
 from hlow.jax.modules import Lowered
@@ -28,10 +30,12 @@ from hlow.jax.pjrt.execution import NOWHERE, Leaf, PjrtExecutable
 from hlow.jax.pjrt.storage import Storage, decref, from_python, incref, make_storage, own
 from hlow.jax.pjrt.work_queue import ROOM
 from hlow.jax.watching import Program
-from hlow.llvm.runtime_functions import WORD, address_in
+from hlow.llvm.runtime_functions import WORD, address_in, addresses_of
 from hlow.llvm.structs import Words, words_at
 from hlow.options import Options
+from hlow.passes.sharding.primitives import COLLECTIVE, NUMBER
 from hlow.runtime.cache import images, keys, store
+from hlow.runtime.collectives.device_threads import has_threads, launch
 from hlow.runtime.collectives.replicas import Replicas
 from hlow.runtime.collectives.threads import run_together
 from hlow.runtime.devices import backend_of
@@ -63,16 +67,16 @@ class LoadedExecutable:
         donated = frozenset(place for place, number in enumerate(inputs) if number in lowered.donated)
         donations: dict[int, int] = {}
         self._options, self._donated = options, donated
-        if self._devices == ["cpu"] and not has_dynamic_shapes(lowered.module):
+        if set(self._devices) == {"cpu"} and not has_dynamic_shapes(lowered.module):
             build = self._build()
             saved = store.unpacked(self._code_key(), saved_code) if saved_code and not options.dump else None
             image = images.from_entry(saved, lambda: build.compilation.normal_form) or build.cpu_image()
-            program, donations = image.linked(options, build.host), image.donations
-            if _may_be_queued(image.program):
-                native.queued_run = program.settings.run
+            program, donations = build.linked(image), image.donations
+            self._choose_launch(image.program)
             self._image = image._replace(program=replace(image.program, text=""))
             self._caller = build.compilation.normal_form if image.program.requests else lowered.module.entry
             native.fill(settings=program.settings.address, scratch_bytes=program.settings.scratch_bytes)
+            native.own_run = program.settings.run
             self._watchable = Program(lowered, self._devices, donated, options, program)
         else:
             self._runners = _runners(lowered.module, self._devices, donated, options)
@@ -83,10 +87,18 @@ class LoadedExecutable:
         native.aliased_bytes = sum(lowered.results[number].nbytes for number in donors)
         new_bytes = native.result_bytes - native.aliased_bytes
         native.peak_bytes = native.argument_bytes + new_bytes + native.scratch_bytes
-        if self._image and native.queued_run:
+        if self._image and native.may_be_queued:
             cost, nbytes = self._image.program.cost, new_bytes + native.scratch_bytes
+            cost *= max(1, len(self._devices) / program.settings.processors)
+            nbytes *= len(self._devices)
             share = max(cost / tuning.MOST_QUEUED_COST, nbytes / tuning.MOST_QUEUED_BYTES, 1 / tuning.MOST_QUEUED_CALLS)
             native.fill(is_long=cost >= tuning.LEAST_QUEUED_COST, weight=int(min(share, 2) * ROOM))
+
+    def _choose_launch(self, program: CpuProgram) -> None:
+        needs_python = any(x.root.attrs.get("custom_call_target") not in (COLLECTIVE, NUMBER) for x in program.requests)
+        self.native.may_be_queued = not needs_python and _may_be_queued(program)
+        if len(self._devices) > 1 and not needs_python:
+            self.native.launch, self.native.has_threads = addresses_of(launch, has_threads)
 
     def saved_code(self) -> bytes:
         """Empty if there is no machine code that can be kept."""
@@ -120,6 +132,21 @@ class LoadedExecutable:
             # After one replica fails, another may outlast this call; so each has references of its own.
             by_device = [_References(storage[i * count :][:count]) for i in range(len(self._devices))]
             run_together([partial(self._run_on, device, its) for device, its in zip(self._devices, by_device)])
+
+    def run_code(self, held: int, addresses: int) -> None:
+        """Run the machine code on a Python thread for each device, given too the addresses of its arrays."""
+        count = len(self.lowered.arguments) + len(self.lowered.results)
+
+        def job(first: int) -> Callable[[], None]:
+            storage = _References([Storage(address) for address in words_at(held + first * WORD, count)])
+            return partial(self._call_code, storage, Words(words_at(addresses + first * WORD, count)))
+
+        run_together([job(i * count) for i in range(len(self._devices))])
+
+    def _call_code(self, _: _References, addresses: Words) -> None:
+        """After one device fails, another may outlast the call; so each holds all that it uses."""
+        outputs = addresses.address + len(self.lowered.arguments) * WORD
+        interception.call(ProgramSettings(self.native.settings), addresses.address, outputs)
 
     def _build(self) -> Build:
         module, count = self.lowered.module, len(self._devices)
@@ -203,7 +230,7 @@ def _may_be_queued(program: CpuProgram) -> bool:
     """Ctrl-C could not stop a long loop there, and BLAS's threads might be taken away from under it."""
     is_bounded = program.cost < (tuning.MOST_QUEUED_COST if program.has_loops else math.inf)
     is_wanted = bool(jax.config.read("jax_cpu_enable_async_dispatch"))  # type: ignore[no-untyped-call]
-    return is_wanted and is_bounded and not program.requests and not program.imports
+    return is_wanted and is_bounded and not program.imports
 
 
 def _runners(module: Module, devices: Sequence[str], donated: frozenset[int], options: Options) -> dict[str, Runner]:

@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.runtime.abi import RunStatus
-from hlow.backends.cpu.runtime.allocator import allocate, release
+from hlow.backends.cpu.runtime.allocator import LARGEST, allocate, release
 from hlow.backends.cpu.runtime.context import ProgramSettings
 from hlow.backends.cpu.runtime.invocation import arena_bytes, holding_gil, invoke, run_program
 from hlow.jax.pjrt.buffers import BufferShape, PjrtBuffer, borrow, discard, duplicate, empty, new_buffer, ready_event
@@ -29,6 +30,7 @@ from hlow.jax.pjrt.work_queue import READY, Job, is_busy, is_pending, submit, wa
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word
 from hlow.llvm.structs import Bytes, Field, Struct
 from hlow.llvm.values import Value
+from hlow.runtime.collectives.device_threads import Launch
 
 NOWHERE = -1
 _MISMATCHED = fixed_error(ErrorCode.INVALID_ARGUMENT, "The arguments are not those that the program was compiled for")
@@ -47,7 +49,10 @@ class PjrtExecutable(Struct):
     """Its handle is Storage, with this as the data and a `LoadedExecutable` as the object."""
 
     settings = Field()  # for `invoke`; or 0, if Python runs it
-    queued_run = Field()  # the program's `run`, if its calls may be queued
+    own_run = Field()  # what the settings' `run` is, unless a tool is watching it from Python
+    launch = Field()  # and `has_threads`, of `device_threads`, if those may run it. They are compiled only when needed
+    has_threads = Field()
+    may_be_queued = Field()
     is_long = Field()
     weight = Field()  # in the queue
     devices = Field()
@@ -184,12 +189,37 @@ def _run(k: RuntimeFunction, address: Value, held: Value) -> Value:
         k.return_if(k.call(_queue_or_wait, handle, held).ne(0), 0)
     with k.when(native.settings.eq(0)):
         k.return_(ask_python(k, _run_in_python, handle, held))
-    status = k.call(invoke, native.settings, *_inputs_and_outputs(k, native, held))
+    addresses = _addresses(k, native, held)
+    with k.when(native.device_count.eq(1)):
+        k.return_(k.call(_error_of, k.call(invoke, native.settings, addresses, _result_place(native, addresses, 0))))
+    with k.when(native.launch.ne(0) & ProgramSettings(native.settings).run.eq(native.own_run)):
+        arenas = _new_arenas(k, native)
+        k.return_if(arenas.eq(0), OUT_OF_MEMORY)
+        status = _launch(k, native, addresses, arenas)
+        k.call(release, arenas)
+        with k.when(status.ne(RunStatus.OUT_OF_MEMORY)):  # for want of threads, which Python can explain
+            k.return_(k.call(_error_of, status))
+    return ask_python(k, _run_on_python_threads, handle, held, addresses)
+
+
+def _error_of(k: RuntimeFunction, status: Value) -> Value:
     k.return_if(status.eq(RunStatus.OK), 0)
     k.return_if(status.eq(RunStatus.OUT_OF_MEMORY), OUT_OF_MEMORY)
     with holding_gil(k):
         error = k.call(take_exception, status.eq(RunStatus.INTERRUPTED))
     return error
+
+
+def _new_arenas(k: RuntimeFunction, native: PjrtExecutable) -> Value:
+    each = k.min(arena_bytes(ProgramSettings(native.settings)), k.word(LARGEST) // native.device_count)
+    return k.call(allocate, each * native.device_count)
+
+
+def _launch(k: RuntimeFunction, native: PjrtExecutable, addresses: Value, arenas: Value) -> Value:
+    launch = Launch(k.stack(Launch.nbytes // WORD))
+    launch.fill(settings=native.settings, addresses=addresses, arenas=arenas)
+    launch.fill(input_count=native.argument_count, output_count=native.result_count)
+    return k.call(native.launch, launch.address)
 
 
 def _queue_or_wait(k: RuntimeFunction, handle: Value, held: Value) -> None:
@@ -200,7 +230,7 @@ def _queue_or_wait(k: RuntimeFunction, handle: Value, held: Value) -> None:
         with k.when(storage.data.ne(storage.inline)):  # its owner may overwrite it as soon as the call returns
             may_queue.set(0)
     is_wanted = native.is_long.ne(0) | is_pending(k, needed.get())
-    with k.when(is_wanted & may_queue.get().ne(0) & native.queued_run.ne(0)):
+    with k.when(is_wanted & may_queue.get().ne(0) & native.may_be_queued.ne(0)):
         ticket = k.call(_queue, handle, held)
         k.return_if(ticket.ne(0), ticket)
     k.call(wait_for, needed.get())
@@ -209,12 +239,14 @@ def _queue_or_wait(k: RuntimeFunction, handle: Value, held: Value) -> None:
 def _queue(k: RuntimeFunction, handle: Value, held: Value) -> Value:
     """The call's ticket, or 0."""
     native = executable_of(handle)
-    count, settings = _count(native), ProgramSettings(native.settings)
-    k.return_if(settings.run.ne(native.queued_run), 0)  # a tool is watching it, from Python
+    count = _count(native) * native.device_count
+    k.return_if(ProgramSettings(native.settings).run.ne(native.own_run), 0)
+    with k.when(native.device_count > 1):
+        k.return_if(k.call(native.has_threads, native.device_count).eq(0), 0)
     job = QueuedCall(k.call("malloc", count * WORD + QueuedCall.nbytes))
     k.return_if(job.address.eq(0), 0)
     job.fill(function=k.address_of(_run_queued), weight=native.weight, handle=handle)
-    job.arena = k.call(allocate, arena_bytes(settings))
+    job.arena = _new_arenas(k, native)
     with k.when(job.arena.ne(0)):
         k.call("memcpy", job.held, held, count * WORD)
         incref(k, handle)
@@ -224,7 +256,7 @@ def _queue(k: RuntimeFunction, handle: Value, held: Value) -> Value:
         with k.when(ticket.ne(0)):  # the job may be gone already, but this call has references of its own
             with _each_storage(k, held, count) as (storage, number):
                 storage.used_by = ticket
-                with k.when(number >= native.argument_count):
+                with k.when(number % _count(native) >= native.argument_count):
                     storage.written_by = ticket
             k.return_(ticket)
         k.call(_let_go, job.address)
@@ -235,16 +267,21 @@ def _queue(k: RuntimeFunction, handle: Value, held: Value) -> Value:
 def _run_queued(k: RuntimeFunction, address: Value) -> None:
     job = QueuedCall(address)
     native = executable_of(job.handle)
-    inputs, outputs = _inputs_and_outputs(k, native, job.held)
-    never = native.field_address("zero")  # to poll would take the GIL
-    run_program(k, ProgramSettings(native.settings), native.queued_run, never, inputs, outputs, job.arena)
+    addresses = _addresses(k, native, job.held)
+    with k.when(native.device_count.eq(1)):
+        never, outputs = native.field_address("zero"), _result_place(native, addresses, 0)  # to poll would take the GIL
+        run_program(k, ProgramSettings(native.settings), native.own_run, never, addresses, outputs, job.arena)
+    with k.otherwise(), k.repeat() as leave_if:
+        leave_if(_launch(k, native, addresses, job.arena).eq(RunStatus.OK))
+        k.call("usleep", tuning.POLL_MICROSECONDS)  # another launch has the threads, and no more can be started
     k.call(_let_go, address)
 
 
 def _let_go(k: RuntimeFunction, address: Value) -> None:
     job = QueuedCall(address)
     k.call(release, job.arena)
-    with _each_storage(k, job.held, _count(executable_of(job.handle))) as (storage, _):
+    native = executable_of(job.handle)
+    with _each_storage(k, job.held, _count(native) * native.device_count) as (storage, _):
         k.call(decref, storage.address)
     k.call(decref, job.handle)
 
@@ -291,17 +328,17 @@ def _count(native: PjrtExecutable) -> Value:
     return count
 
 
-def _inputs_and_outputs(k: RuntimeFunction, native: PjrtExecutable, held: Value) -> tuple[Value, Value]:
-    inputs = _addresses(k, native.arguments, native.argument_count, held)
-    return inputs, _addresses(k, native.results, native.result_count, _result_place(native, held, 0))
-
-
-def _addresses(k: RuntimeFunction, leaves: Value, count: Value, held: Value) -> Value:
-    addresses = k.stack(count)
-    with k.loop(0, count) as i:
-        place = Leaf.nth(leaves, i).place
-        with k.when(place.ne(NOWHERE)):
-            k.store(addresses + place * WORD, Storage(k.load(held + i * WORD)).data)
+def _addresses(k: RuntimeFunction, native: PjrtExecutable, held: Value) -> Value:
+    """Of each device's inputs and outputs. They start where its arguments and results do in `held`."""
+    addresses = k.stack(_count(native) * native.device_count)
+    sides = (native.arguments, native.argument_count, 0), (native.results, native.result_count, native.argument_count)
+    with k.loop(0, native.device_count) as device:
+        for leaves, count, start in sides:
+            first = (device * _count(native) + start) * WORD
+            with k.loop(0, count) as i:
+                place = Leaf.nth(leaves, i).place
+                with k.when(place.ne(NOWHERE)):
+                    k.store(addresses + first + place * WORD, Storage(k.load(held + first + i * WORD)).data)
     return addresses
 
 
@@ -316,3 +353,7 @@ def _result_place(native: PjrtExecutable, held: Value, number: Word) -> Value:
 
 def _run_in_python(handle: int, held: int) -> None:
     object_at(Storage(handle).owned).run(held)
+
+
+def _run_on_python_threads(handle: int, held: int, addresses: int) -> None:
+    object_at(Storage(handle).owned).run_code(held, addresses)

@@ -3,8 +3,9 @@
 Each job gets a ticket, counting from 1, and storage notes the tickets of the last jobs to write it and to use it.
 PJRT's event for a ticket is just a number. The invariants:
 
-- A job cannot fail, and always ends. Its memory is allocated before it is submitted, and it has no host call and no
-  loop of unknown length. So an error always comes from the call itself, and an event never holds one.
+- A job cannot fail, and always ends. Its memory is allocated before it is submitted, and it has no loop of unknown
+  length, and no host call but collectives that every device comes to. So an error always comes from the call itself,
+  and an event never holds one.
 - A job never needs the GIL or a lock of jaxlib's. So it is safe to wait for one with those held.
 - A job holds a reference to all that it uses, and drops them before `finished` reaches its ticket. So once a donor's
   last user has finished, its count of references means what it would with no queue.

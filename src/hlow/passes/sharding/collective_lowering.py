@@ -6,12 +6,14 @@ After:
     t = f32[12] host-call(x)                                      // an all-to-all
     y = f32[6] map(t[0:6], t[6:12]), to_apply=f
 
-So any reducer works on any type, and is compiled like the rest of the program.
+So any reducer works on any type, and is compiled like the rest of the program. Devices that share memory need less
+of this: their primitives have the plain reducers, and work along any axis.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from hlow.analysis.reducers import sole_op
@@ -29,6 +31,7 @@ from hlow.passes.sharding.replica_groups import Groups, chains_of, device_groups
 
 ACROSS_DEVICES = frozenset([*COLLECTIVES, Op.REPLICA_ID, Op.PARTITION_ID])
 _MOST_GATHERED = 1 << 16  # bytes; above this, a reduce-scatter and an all-gather beat one larger all-gather
+_LEAST_PIECE = 256  # bytes of a row; for less, a transpose beats copying row by row
 
 
 @dataclass
@@ -37,6 +40,8 @@ class CollectiveLowering:
     partitioning: Partitioning
     reduces: Callable[[Op, DType], bool]
     target: str = primitives.COLLECTIVE  # any other works on a device's own memory, and writes no zeros
+    shares_memory: bool = False
+    overlaps: bool = True
 
     def computation(self, old: Computation) -> Computation:
         """A normalised computation, with its collectives as side effects: every device then does them in one order."""
@@ -44,10 +49,13 @@ class CollectiveLowering:
         new = Rebuilder(old)
         for node in old.nodes:
             moved = new.on_new_operands(node)
-            new[node] = moved if node.op is Op.GET_TUPLE_ELEMENT else self._lowered(moved)
-        return overlap_collectives(new.finish(new.values()))
+            spare = {new[x] for x in node.operands if x.operands and len(old.users[x]) == 1}
+            new[node] = moved if node.op is Op.GET_TUPLE_ELEMENT else self._lowered(moved, spare)
+        lowered = new.finish(new.values())
+        return overlap_collectives(lowered) if self.overlaps else lowered
 
-    def _lowered(self, node: Node) -> Node:
+    def _lowered(self, node: Node, spare: Collection[Node]) -> Node:
+        """`spare` has the operands that nothing else needs."""
         if node.op in (Op.LOOP, Op.SWITCH):
             return map_callees(node, self.computation)
         _refuse_in_callees(node)
@@ -57,7 +65,7 @@ class CollectiveLowering:
             return primitives.device_number(node).apply(Op.REMAINDER, self.partitioning.partitions)
         if node.op not in COLLECTIVES:
             return node
-        results = _Expansion(self, node).results()
+        results = _Expansion(self, node, spare).results()
         if [x.type for x in results] != list(node.type.leaves()):
             found = build.tuple_unless_one(results).type
             raise ShapeError(f"with its groups, this {node.op} gives {found}, not {node.type}", node.span)
@@ -72,8 +80,8 @@ def _refuse_in_callees(node: Node) -> None:
 
 
 class _Expansion:
-    def __init__(self, lowering: CollectiveLowering, node: Node) -> None:
-        self.lowering, self.node = lowering, node
+    def __init__(self, lowering: CollectiveLowering, node: Node, spare: Collection[Node]) -> None:
+        self.lowering, self.node, self.spare = lowering, node, spare
         self.groups: Groups = device_groups(node, lowering.partitioning)
         self.rings: Dims = ()
         if node.op is Op.COLLECTIVE_PERMUTE:
@@ -96,12 +104,33 @@ class _Expansion:
         if not node.attrs["dimensions"]:
             return self.tuple_all_to_all()
         (axis,) = node.attrs["dimensions"]
-        if node.op is Op.ALL_GATHER:
-            return [_joined(self.all_gathered(x), axis) for x in node.operands]
-        pieces = [self.primitive("all-to-all", self.split(x, axis)) for x in node.operands]
-        return [_joined(x, axis) if node.op is Op.ALL_TO_ALL else self.tree_reduced(x) for x in pieces]
+        return [self.along(x, axis) for x in node.operands]
 
-    def primitive(self, kind: str, x: Node, dims: Dims | None = None, reducer: str = "") -> Node:
+    def along(self, x: Node, axis: int) -> Node:
+        """An all-gather, an all-to-all or a reduce-scatter."""
+        op, length, rows = self.node.op, x.dims[axis], math.prod(x.dims[:axis])
+        if op is not Op.ALL_GATHER and length % self.count:
+            raise ShapeError(f"axis {axis} of {x.type} cannot be split among {self.count} devices", self.node.span)
+        reducer = self.plain_reducer(x) if op is Op.REDUCE_SCATTER else ""
+        is_direct = self.lowering.shares_memory and (reducer or op is not Op.REDUCE_SCATTER)
+        pieces = rows * (1 if op is Op.ALL_GATHER else self.count)
+        length = {Op.ALL_GATHER: length * self.count, Op.REDUCE_SCATTER: length // self.count}.get(op, length)
+        dims = (*x.dims[:axis], length, *x.dims[axis + 1 :])
+        if is_direct and (rows == 1 or x.shape.nbytes >= pieces * _LEAST_PIECE):
+            return self.primitive(op.text, x, dims, reducer, rows)
+        if op is Op.ALL_GATHER:
+            return _joined(self.all_gathered(x), axis)
+        if is_direct and reducer:
+            return self.primitive(op.text, self.split(x, axis), dims, reducer)
+        exchanged = self.primitive("all-to-all", self.split(x, axis))
+        return _joined(exchanged, axis) if op is Op.ALL_TO_ALL else self.tree_reduced(exchanged)
+
+    def plain_reducer(self, x: Node) -> str:
+        """The name of the reducer, if the communicator has it."""
+        op = sole_op(self.node.attrs["to_apply"])
+        return op.text if op and self.lowering.reduces(op, x.dtype) else ""
+
+    def primitive(self, kind: str, x: Node, dims: Dims | None = None, reducer: str = "", rows: int = 1) -> Node:
         """A call of the communicator on `x`, flattened. Its result has `dims`, or else those of `x`."""
         lowering = self.lowering
         dims = x.dims if dims is None else dims
@@ -109,8 +138,11 @@ class _Expansion:
         is_alone = self.count == 1 and len(self.groups) == devices
         if is_alone or not x.shape.size:
             return build.reshape(x, dims)
-        collective = Collective(lowering.program, kind, self.groups, str(x.dtype), x.shape.size, self.rings, reducer)
-        operands, aliases = [build.reshape(x, [x.shape.size])], []
+        dtype, size = str(x.dtype), x.shape.size
+        collective = Collective(lowering.program, kind, self.groups, dtype, size, self.rings, reducer, rows)
+        operands, aliases = [build.reshape(x, [size])], []
+        if kind == "all-reduce" and not lowering.overlaps and x in self.spare:
+            aliases.append(Alias((0,), 0, ()))
         if target != primitives.COLLECTIVE and collective.leaves_zeros(devices):
             operands.append(build.full(collective.result, 0))
             aliases.append(Alias((0,), 1, ()))
@@ -123,8 +155,6 @@ class _Expansion:
 
     def split(self, x: Node, axis: int) -> Node:
         """A piece for each member, along a new first axis."""
-        if x.dims[axis] % self.count:
-            raise ShapeError(f"axis {axis} of {x.type} cannot be split among {self.count} devices", self.node.span)
         pieces = build.reshape(x, (*x.dims[:axis], self.count, x.dims[axis] // self.count, *x.dims[axis + 1 :]))
         return build.transpose(pieces, [axis, *range(axis), *range(axis + 1, len(pieces.dims))])
 
@@ -137,9 +167,9 @@ class _Expansion:
         return [take(pieces, 0, i) for i in range(self.count)]
 
     def all_reduced(self, x: Node) -> Node:
-        op, size = sole_op(self.node.attrs["to_apply"]), x.shape.size
-        if op and self.lowering.reduces(op, x.dtype):
-            return self.primitive("all-reduce", x, reducer=op.text)
+        size = x.shape.size
+        if reducer := self.plain_reducer(x):
+            return self.primitive("all-reduce", x, reducer=reducer)
         if x.shape.nbytes * self.count <= _MOST_GATHERED or not self.is_even:
             return self.tree_reduced(self.all_gathered(x))
         padded = build.pad(build.reshape(x, [size]), 0, [(0, -size % self.count, 0)])

@@ -30,6 +30,9 @@ class Collective:
     - "broadcast": the first member's.
     - "permute": the previous member's. The first gets the last's if the group is in `rings`, else zeros.
     - "all-reduce": all of them combined by `reducer`, if the communicator `reduces` so.
+    - "reduce-scatter": its own piece of that. Only in one process.
+
+    In one process an array may be several `rows`, each of which is gathered or split by itself.
     """
 
     program: str  # a digest, so that ranks which call different programs notice
@@ -39,6 +42,7 @@ class Collective:
     size: int
     rings: Dims = ()  # the first members of those groups
     reducer: str = ""  # the name of a binary op
+    rows: int = 1
 
     @cached
     def text(self) -> str:
@@ -54,8 +58,9 @@ class Collective:
 
     @property
     def result(self) -> Shape:
-        copies = max(map(len, self.groups)) if self.kind == "all-gather" else 1
-        return Shape(BY_TEXT[self.dtype], [self.size * copies])
+        count = max(map(len, self.groups), default=1)
+        size = {"all-gather": self.size * count, "reduce-scatter": self.size // count}.get(self.kind, self.size)
+        return Shape(BY_TEXT[self.dtype], [size])
 
     def leaves_zeros(self, devices: int) -> bool:
         """Whether any part of any device's result is not sent to it."""
@@ -67,8 +72,8 @@ class Collective:
     @staticmethod
     @lru_cache(maxsize=4096)
     def read(text: bytes | str) -> Collective:
-        program, kind, groups, dtype, size, rings, reducer = json.loads(text)
-        return Collective(program, kind, tuple(map(tuple, groups)), dtype, size, tuple(rings), reducer)
+        program, kind, groups, dtype, size, rings, reducer, rows = json.loads(text)
+        return Collective(program, kind, tuple(map(tuple, groups)), dtype, size, tuple(rings), reducer, rows)
 
 
 def call(

@@ -69,7 +69,7 @@ class Communicator(ABC):
         is_first = group[:1] == (self.number,)
         heads_a_chain = collective.kind == "permute" and is_first and self.number not in collective.rings
         is_unsent = not group or heads_a_chain
-        filled = operand.size * (len(group) if collective.kind == "all-gather" else 1)
+        filled = operand.size * len(group) if collective.kind == "all-gather" else result.size
         if group:
             self.communicate(collective, group, operand, result[:filled])
         if is_unsent:

@@ -17,12 +17,15 @@ from hlow.passes.sharding.collective_lowering import ACROSS_DEVICES, CollectiveL
 from hlow.passes.sharding.primitives import COLLECTIVE
 from hlow.passes.sharding.replica_groups import partitioning_over
 from hlow.runtime.cache.keys import program_digest
+from hlow.runtime.collectives import transfers
 from hlow.runtime.collectives.communicator import Communicator
 from hlow.runtime.collectives.joining import own_rank
+from hlow.runtime.collectives.members import replicate
 from hlow.runtime.collectives.threads import run_together
 from hlow.system.launcher import launched_ranks
 
 if TYPE_CHECKING:
+    from hlow.backends.cpu.runtime.loader import LoadedProgram
     from hlow.runtime.collectives.spread import Spread
 
 _MOST_THREADS = 1024
@@ -83,7 +86,9 @@ class Replicas:
 
     def _lower(self, entry: Computation, *, device: str, deterministic: bool) -> Computation:
         if self.spread is None:
-            return CollectiveLowering("", self.partitioning, Communicator.reduces).computation(entry)
+            lowering = CollectiveLowering("", self.partitioning, transfers.reduces, shares_memory=True)
+            lowering.overlaps = device != "cpu"  # there, a collective needs the very processors that the work does
+            return lowering.computation(entry)
         from hlow.runtime.collectives import mpi_transfers, nccl
 
         gpus, program = self.spread.gpus, ""  # JAX lets the ranks' programs differ, if only in their constants
@@ -93,6 +98,11 @@ class Replicas:
         if deterministic:  # neither library promises an order for its sums
             reduces = Communicator.reduces
         return CollectiveLowering(program, self.partitioning, reduces, target).computation(entry)
+
+    def adopt(self, program: LoadedProgram, requests: Sequence[Computation]) -> None:
+        """Have a CPU program call the collectives of one process itself."""
+        if self.spread is None:
+            replicate(program, requests, self.count)
 
     def run_own(self, call: Callable[..., Results], /, *positional: Any, **named: Any) -> Results:
         """Run the one replica that this process has."""

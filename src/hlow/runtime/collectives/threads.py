@@ -1,22 +1,29 @@
-"""Replicas as threads of one process, which copy straight out of each other's memory. In XLA: InProcessCommunicator."""
+"""Replicas on Python's threads, for a program that needs Python: for its arguments, its host calls or its device."""
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from hlow.errors import ExecutionError, HlowError
 from hlow.ir import Dims
 from hlow.ir.trees import Array
+from hlow.llvm.runtime_functions import WORD, Function, address_in, addresses_of
+from hlow.llvm.structs import CACHE_LINE, Words
 from hlow.passes.sharding.primitives import Collective
+from hlow.runtime.collectives import rendezvous
 from hlow.runtime.collectives.communicator import Communicator
+from hlow.runtime.collectives.members import FAULTS, MEMBER_KEY, fault_of
+from hlow.runtime.collectives.transfers import communicate, loaded_transfer
 from hlow.system.cancellation import Stopper
+from hlow.system.resources import usable_threads
 
 T = TypeVar("T")
 _PATIENCE = 0.5  # seconds: after a failure, a replica that is busy for longer is left to end by itself
-_ANOTHER_FAILED = "another replica has failed"
+_LIBC = ctypes.PyDLL(None)
 
 
 def run_together(
@@ -39,12 +46,6 @@ def run_together(
     return [clique.results[number] for number in range(len(jobs))]
 
 
-@dataclass
-class _Rendezvous:
-    leaving: threading.Barrier
-    operands: dict[int, Any] = field(default_factory=dict)  # of the members that have arrived
-
-
 class Clique:
     """The replicas of one run."""
 
@@ -52,9 +53,12 @@ class Clique:
         self.count, self._connect = count, connect
         self.changed = threading.Condition()
         self.results: dict[int, Any] = {}  # of the replicas that have ended
-        self.pending: dict[tuple[str, Dims], _Rendezvous] = {}  # those that still lack a member
         self.failure: BaseException | None = None
         self._stopper = Stopper()
+        self._brought: dict[int, Any] = {}
+        self._memory = Words([0] * ((rendezvous.clique_bytes(count) + CACHE_LINE) // WORD))
+        self.native = rendezvous.Clique(self._memory.address + -self._memory.address % CACHE_LINE)
+        _call(rendezvous.open_clique, self.native.address, count, usable_threads())
 
     def start(self, jobs: Sequence[Callable[[], object]]) -> None:
         try:
@@ -67,7 +71,8 @@ class Clique:
         return len(self.results) == self.count
 
     def work(self, number: int, job: Callable[[], object]) -> None:
-        result = None
+        result, member = None, self.native.member(number)
+        _LIBC.pthread_setspecific(ctypes.c_ulong(MEMBER_KEY), ctypes.c_void_p(member.address))
         try:
             with self._stopper.watching(), self._connect(number, self).in_use():
                 result = job()
@@ -75,6 +80,7 @@ class Clique:
             if isinstance(error, HlowError) and not self.failure:
                 error.message = f"replica {number}: {error.message}"
             self.fail(error)
+        _call(rendezvous.end, member.address)
         with self.changed:
             self.results[number] = result
             self.changed.notify_all()
@@ -83,64 +89,57 @@ class Clique:
         with self.changed:
             self.failure = self.failure or error
             self._stopper.stop()
+            _call(rendezvous.fail, self.native.address)
             self.changed.notify_all()
-
-    def rendezvous(self, collective: Collective, group: Dims, number: int, operand: object) -> _Rendezvous:
-        """Wait for the whole group. Once this returns, it returns for every member."""
-        with self.changed:
-            if self.failure:
-                raise ExecutionError(_ANOTHER_FAILED)
-            if (key := (collective.text, group)) not in self.pending:
-                self.pending[key] = _Rendezvous(threading.Barrier(len(group)))
-            rendezvous = self.pending[key]
-            arrived = rendezvous.operands
-            arrived[number] = operand
-            if len(arrived) == len(group):
-                del self.pending[key]
-                self.changed.notify_all()
-            self.changed.wait_for(lambda: len(arrived) == len(group) or self.failure or self._is_deadlocked())
-            if len(arrived) == len(group):
-                return rendezvous
-            absent = next(member for member in group if member not in arrived)
-            del arrived[number]  # its memory is about to go
-            if self.failure:
-                raise ExecutionError(_ANOTHER_FAILED)
-            reason = "has ended" if absent in self.results else "waits in another"
-            raise ExecutionError(f"this collective needs replica {absent}, which {reason}")
 
     def delegate(
         self, collective: Collective, group: Dims, number: int, own: T, lead: Callable[[dict[int, T]], None]
     ) -> None:
-        """The group's first member calls `lead` with what each has brought, and the others wait for that."""
-        rendezvous = self.rendezvous(collective, group, number, own)
-        try:
-            if number == group[0]:
-                lead(rendezvous.operands)
-        except BaseException as error:
-            self.fail(error)
-            rendezvous.leaving.abort()
-            raise
-        rendezvous.leaving.wait()
-
-    def _is_deadlocked(self) -> bool:
-        return len(self.results) + sum(len(rendezvous.operands) for rendezvous in self.pending.values()) >= self.count
+        """The last of the group to come calls `lead` with what each has brought, and the others wait for that."""
+        member, numbers = self.native.member(number), Words([len(group), *group])
+        member.group, self._brought[number] = numbers.address, own
+        if _call(rendezvous.meet, member.address, rendezvous.tag_for(f"{collective.text} {group}")):
+            try:
+                lead({each: self._brought[each] for each in group})
+            except BaseException as error:
+                self.fail(error)
+                raise
+            finally:
+                _call(rendezvous.dismiss, member.address)
+        if member.fault:
+            raise fault_of(member)
+        if self.failure:
+            raise ExecutionError(FAULTS[rendezvous.Fault.ANOTHER_FAILED])
 
 
 class _InProcessCommunicator(Communicator):
+    """For a GPU or the interpreter. A CPU program does without: see `members`."""
+
     def __init__(self, number: int, clique: Clique) -> None:
         super().__init__(number)
         self.clique = clique
 
     def communicate(self, collective: Collective, group: Dims, operand: Array, result: Array) -> None:
-        rendezvous = self.clique.rendezvous(collective, group, self.number, operand)
-        place = group.index(self.number)
-        try:
-            if collective.kind in ("broadcast", "permute"):
-                source = group[place - 1] if collective.kind == "permute" else group[0]
-                result[:] = rendezvous.operands[source]
-                return
-            for row, member in zip(result.reshape(len(group), -1), group):
-                theirs = rendezvous.operands[member]
-                row[:] = theirs if collective.kind == "all-gather" else theirs.reshape(len(group), -1)[place]
-        finally:
-            rendezvous.leaving.wait()  # until nobody reads `operand`
+        member, transfer = self.clique.native.member(self.number), loaded_transfer(collective, self.clique.count)
+        _call(communicate, member.address, transfer.address, address_in(operand), address_in(result))
+        if member.fault:
+            raise fault_of(member)
+
+
+def _call(function: Function, *words: int) -> int:
+    """Call a runtime function, without the GIL."""
+    result: int = _native_functions()[function](*map(ctypes.c_int64, words))
+    return result
+
+
+@functools.cache
+def _native_functions() -> dict[Function, Any]:
+    functions = (
+        rendezvous.open_clique,
+        rendezvous.meet,
+        rendezvous.dismiss,
+        rendezvous.end,
+        rendezvous.fail,
+        communicate,
+    )
+    return dict(zip(functions, map(ctypes.CFUNCTYPE(ctypes.c_int64), addresses_of(*functions))))

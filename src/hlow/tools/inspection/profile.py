@@ -100,7 +100,8 @@ def profile(build: Build, arguments: Sequence[Array]) -> Profile:
     seconds = clocked_call()
     if not has_effects:
         quickest(clocked_call)
-        plain = replace(build).cpu_image().loaded(build.options, build.host, donated).run
+        image = replace(build).cpu_image()
+        plain = image.for_python(build.linked(image), donated).run
         seconds = quickest(lambda: timed(plain, *fresh()))
     # Each step has its own best time, since a busy machine spoils some step of every call.
     return Profile(clocked.explanation, seconds, np.min(all_totals, 0), record.events)

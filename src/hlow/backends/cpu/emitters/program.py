@@ -23,6 +23,7 @@ from hlow.buffers.thunks import Call, For, Plan, Slice, Space, Switch, Thunk, Wh
 from hlow.ir import Computation, DType
 from hlow.llvm.builder import COLD
 from hlow.llvm.pointers import Pointer
+from hlow.passes.sharding.primitives import collective_in
 
 # Emits code before and after a thunk that has none inside it. It is given the addresses of the inputs.
 Probe = Callable[[Thunk, Pointer], AbstractContextManager[None]]
@@ -42,6 +43,7 @@ def emit_program(plan: Plan, kernels: KernelEmitter, probe: Probe | None = None)
     emitter = _ControlFlowEmitter("run", plan.thunks, _Shared(kernels, [], _uses(plan.thunks), probe))
     cost = emitter.sequence(plan.thunks)
     emitter.finish(prefix="", attributes=COLD)
+    may_wait = emitter.requests or any(each.blas for each in kernels.strategies.values())
     return CpuProgram(
         text=kernels.unit.text(),
         constants=tuple(plan.constants),
@@ -50,7 +52,7 @@ def emit_program(plan: Plan, kernels: KernelEmitter, probe: Probe | None = None)
         scratch_bytes=plan.scratch_bytes,
         local_bytes=max((strategy.local_bytes for strategy in kernels.strategies.values()), default=0),
         is_parallel="@task" in kernels.unit.globals,
-        is_brief=cost <= tuning.BRIEF_PROGRAM_COST and not any(each.blas for each in kernels.strategies.values()),
+        is_brief=cost <= tuning.BRIEF_PROGRAM_COST and not may_wait,
         exposed=tuple(
             (x.space.name, x.number, x.nbytes) for x in _exposed(plan.thunks) if x.space is not Space.SCRATCH
         ),
@@ -90,7 +92,9 @@ class _ControlFlowEmitter(ThunkEmitter):
                     self.poll()
                 return float("inf")
             case Switch(choice, branches):
-                return self.switch(choice, branches, 0)
+                cost = self.switch(choice, branches, 0)
+                may_part_ways = any(isinstance(x, Call) and collective_in(x.node) for x in walk([thunk]))
+                return float("inf") if may_part_ways else cost
         probe = self.shared.probe
         with probe(thunk, self.tables[Space.INPUT]) if probe else nullcontext():
             return self.leaf(thunk)

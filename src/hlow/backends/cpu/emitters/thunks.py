@@ -19,6 +19,7 @@ from hlow.ir import Computation, DType, Op
 from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
+from hlow.passes.sharding.primitives import COLLECTIVE, NUMBER, target_of
 
 _TASK_HEADER = 3  # words ahead of a parallel kernel's arguments: the function, the grain and the count of units
 
@@ -67,6 +68,8 @@ class ThunkEmitter:
             case Copy() | Fill():
                 return self._launch([copy_function(self.k.unit, thunk)], [*map(self.address, slices_of(thunk))])
         self._call(thunk)
+        if target_of(thunk.node) in (COLLECTIVE, NUMBER):
+            return tuning.COLLECTIVE_COST + tuning.COPY_COST_PER_BYTE * sum(x.nbytes for x in slices_of(thunk))
         return float("inf")
 
     def _launch(self, functions: Sequence[PhaseFunction], pointers: Sequence[Pointer]) -> float:

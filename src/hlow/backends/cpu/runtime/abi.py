@@ -35,6 +35,7 @@ class Slot(IntEnum):
     PROGRAM = 8  # the runtime's `ProgramSettings` for the executable
     RUN_ID = 9  # 0, until a custom call asks for one
     USE_BLAS = 10  # void (ptr context, i64 use): wait until the library may be used so; NONE ends that
+    MEMBER = 11  # the runtime's `Member`, if the program runs on several devices of this process
 
 
 class BlasUse(IntEnum):
@@ -64,5 +65,5 @@ class CpuProgram:
     is_brief: bool  # whether it surely ends within microseconds, so that a caller need not drop the GIL
     # The inputs, outputs and constants that its requests see: the name of each one's Space, its number and its bytes.
     exposed: tuple[tuple[str, int, int], ...] = ()
-    cost: float = math.inf  # roughly its instructions; infinite if it has requests, or a loop of unknown length
+    cost: float = math.inf  # roughly its instructions; infinite if it may not end, as a loop or a request may not
     has_loops: bool = True

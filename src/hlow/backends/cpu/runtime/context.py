@@ -27,6 +27,7 @@ class ProgramSettings(Struct):
     natives = Field()  # for each request, the two words of its `CallSite.native`
     server = Field()  # the Python function that does the other requests, and raises the errors of these
     realignment = Field()  # for `run_aligned`
+    replication = Field()  # for `run_member`
     interceptor = Field()  # the Python function that runs in its place, while a tool watches it
     random_state = Bytes(16, align=16)
 

@@ -90,7 +90,7 @@ def status_of_python(k: RuntimeFunction, function: Word, *numbers: Word) -> Valu
 
 def poll(k: RuntimeFunction, context: Value) -> Value:
     """Run Python's signal handlers, and set the alarm again. So it ticks only while some loop is running."""
-    with k.when(~_is_main_thread(k)):
+    with k.when(~is_main_thread(k)):
         k.return_(status_of_python(k, id(immortal(cancellation.check))))
     alarm = ALARM.seen_by(k)
     alarm.is_due = 0
@@ -102,10 +102,10 @@ def poll(k: RuntimeFunction, context: Value) -> Value:
 
 
 def _flag_to_watch(k: RuntimeFunction) -> Value:
-    return k.choose(_is_main_thread(k), ALARM.seen_by(k).field_address("is_due"), _STOP_FLAG)
+    return k.choose(is_main_thread(k), ALARM.seen_by(k).field_address("is_due"), _STOP_FLAG)
 
 
-def _is_main_thread(k: RuntimeFunction) -> Value:
+def is_main_thread(k: RuntimeFunction) -> Value:
     return k.call("pthread_self").eq(ALARM.seen_by(k).main_thread)
 
 

@@ -75,7 +75,11 @@ class LoadedProgram:
         }
         for slot, word in context.items():
             ctypes.c_int64.from_address(settings.context + slot * WORD).value = word
-        self._memory = library, constants, addresses, imports, natives, server, realignment
+        self._memory: list[object] = [library, constants, addresses, imports, natives, server, realignment]
+
+    def keep(self, *things: object) -> None:
+        """Keep what its settings have been made to point to."""
+        self._memory += things
 
 
 def array_at(address: int, shape: Shape) -> Array:

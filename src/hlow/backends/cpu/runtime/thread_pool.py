@@ -321,7 +321,7 @@ def _spin_wait(k: RuntimeFunction, address: Value, old: Value, nanoseconds: Valu
     with k.repeat() as leave_if:
         with k.loop(0, tuning.SPINS_PER_YIELD):
             k.return_if(k.load(address, atomic=True).ne(old), 1)
-            _pause(k)
+            pause(k)
         k.call("sched_yield")  # the other thread may be waiting for this very processor
         leave_if(k.call(now) > deadline)
 
@@ -333,7 +333,7 @@ def now(k: RuntimeFunction) -> Value:
     return k.load(clock) * 1_000_000_000 + k.load(clock + WORD)
 
 
-def _pause(k: RuntimeFunction) -> None:
+def pause(k: RuntimeFunction) -> None:
     hint = ("@llvm.x86.sse2.pause",) if k.target.is_x86 else ("@llvm.aarch64.hint", "i32 1")
     k.do(k.call_text("void", *hint))
 
