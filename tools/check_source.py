@@ -14,6 +14,7 @@ LONGEST_FILE = 400
 CALLED_FROM_OUTSIDE = [
     "__getattr__",
     "initialize",  # by JAX, when it finds the plug-in
+    *("get_coordinator_address", "get_process_count", "get_process_id", "get_local_process_id"),  # of a JAX cluster
     "printf",  # by whoever is debugging a GPU kernel
 ]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hlow.errors import ArgumentError, DeviceError, ExecutionError, HlowError, ParseError, ShapeError, UnsupportedError
 from hlow.system import installation
-from hlow.system.launcher import end_job_after_early_error
+from hlow.system.launcher import end_job_after_early_error, launched_ranks
 
 if TYPE_CHECKING:
     from hlow.api import compile
@@ -67,6 +67,8 @@ _HOMES = {
 }
 
 atexit.register(end_job_after_early_error)
+if launched_ranks():
+    importlib.import_module("hlow.jax.internals.cluster").install()
 
 if not TYPE_CHECKING:
 

@@ -134,7 +134,7 @@ print(jax.device_count())
     assert run_script(WHO + script, JAX_PLATFORMS="hlow", XLA_FLAGS=flags).splitlines() == ["xla hlow 3 True", "3"]
 
 
-def test_a_job_of_several_processes_is_refused():
+def test_a_job_of_several_processes_needs_mpiexec():
     script = """
         import jax
         from jax._src import distributed
@@ -145,7 +145,7 @@ def test_a_job_of_several_processes_is_refused():
         except RuntimeError as error:
             print(error)
     """
-    assert "hlow does not run under jax.distributed" in run_script(script, JAX_PLATFORMS="hlow")
+    assert "start it with `mpiexec -n 2 python ...`" in run_script(script, JAX_PLATFORMS="hlow")
 
 
 def test_only_waiting_for_a_result_waits_for_a_device_that_queues():
@@ -194,9 +194,9 @@ def test_a_hundred_processes_in_a_row_exit_cleanly():
     script = """
         import os, sys
         import jax, numpy as np
-        from hlow.jax.platforms import Platform
+        from hlow.jax.platforms import JobDevice, Platform
 
-        Platform("spare", "cpu")  # compiles the runtime functions that platforms share
+        Platform("spare", "cpu", [JobDevice("cpu")], 0)  # compiles the runtime functions that platforms share
         for _ in range(100):
             if os.fork() == 0:
                 step = jax.jit(lambda x: x + 1)

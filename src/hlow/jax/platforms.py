@@ -13,11 +13,13 @@ from jax.errors import JaxRuntimeError
 from jax.interpreters.mlir import make_ir_context
 from jaxlib import _jax
 
+from hlow.errors import DeviceError
 from hlow.jax.modules import Callback, Lowered, stub_module
 from hlow.jax.pjrt.c_api import make_api
 from hlow.jax.pjrt.devices import new_devices
 from hlow.jax.pjrt.executables import LoadedExecutable
 from hlow.options import Options
+from hlow.runtime.collectives.joining import JobDevice
 from hlow.runtime.devices import backend_of
 from hlow.system.background import in_background
 from hlow.system.compiling import compiling
@@ -26,18 +28,24 @@ _MARK = re.compile(rb"hlow_compiled_(\d+)_")
 _OPTIONS = frozenset(option.name for option in dataclasses.fields(Options))
 
 
+def local_devices(device: str, count: int, visible: str) -> list[str]:
+    """`count` of a device that runs on the host; or, for the first GPU, the `visible` ones, which may be `all`."""
+    gpus = [name for name in backend_of(device).devices() if name.startswith("cuda:")]
+    if device not in gpus:
+        return [device] * count
+    if device != "cuda:0":
+        return [device]
+    names = gpus if visible == "all" else [f"cuda:{number.strip()}" for number in visible.split(",")]
+    if missing := [name for name in names if name not in gpus]:
+        message = f"JAX gives this process {missing[0]}, but it sees only {', '.join(gpus)}"
+        raise DeviceError(f"{message}; set JAX_LOCAL_DEVICE_IDS")
+    return names
+
+
 class Platform:
-    def __init__(self, name: str, device: str, count: int = 1) -> None:
-        """It has `count` of a device that runs on the host; or, for the first GPU, every one."""
-        gpus = [name for name in backend_of(device).devices() if name.startswith("cuda:")]
-        if device not in gpus:
-            names = [device] * count
-        elif device == "cuda:0":
-            names = gpus
-        else:
-            names = [device]
+    def __init__(self, name: str, device: str, devices: Sequence[JobDevice], process: int) -> None:
         self.device = device
-        self._devices = new_devices(name, names)
+        self._devices = new_devices(name, devices, process)
         self._ready: dict[int, LoadedExecutable] = {}
         self._numbers = itertools.count()
         self.api = make_api(name, self._devices, self._load_bytecode)
@@ -75,7 +83,8 @@ class Platform:
         with make_ir_context() as context:
             mlir, options = _jax.mlir.deserialize_portable_artifact(code, context), Options.resolve()
             with compiling():
-                loaded = self._read(mlir, [0], (), options)
+                first = next(device for device in self._devices if device.is_addressable)
+                loaded = self._read(mlir, [first.number], (), options)
                 loaded.compile(options)
         return loaded
 

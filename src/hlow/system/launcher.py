@@ -37,8 +37,9 @@ def end_job_after_early_error() -> None:
     """At exit. A rank that has not joined has no way of hlow's to tell the others, who may be waiting for it."""
     if "hlow.runtime.collectives.mpi" in sys.modules or (launched_ranks() or 0) < 2 or os.getpid() != _PROCESS:
         return
-    # JAX imports hlow just for being installed.
-    if "hlow.runtime" not in sys.modules and "hlow" not in vars(sys.modules["__main__"]) and "jax" in sys.modules:
+    # JAX imports hlow just for being installed, and `hlow.pth` does in any process that a rank starts.
+    may_be_unasked = "jax" in sys.modules or "hlow" in os.environ.get("JAX_PLATFORMS", "")
+    if may_be_unasked and "hlow.runtime" not in sys.modules and "hlow" not in vars(sys.modules["__main__"]):
         return
     if getattr(sys, "last_value", None) is not None:
         import signal

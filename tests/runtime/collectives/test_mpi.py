@@ -31,6 +31,23 @@ for device, deterministic in ("cpu", False), ("cuda-sim", False), ("cpu", True):
 print("checked;")
 """
 
+SEVERAL_ON_A_RANK = """
+from hlow.api.executable import replica_on
+from hlow.runtime.collectives.mpi import Member, world
+from hlow.runtime.collectives.replicas import Replicas
+from hlow.runtime.collectives.spread import Spread
+
+cases = collectives.cases(4)
+module = hlow.parse(collectives.program(cases))
+for owners in (0, 0, 1, 1), (1, 0, 1, 1):
+    spread = Spread(world(), [Member(owner, number) for number, owner in enumerate(owners)], [None] * 4)
+    run = replica_on(module, "interpreter", (), hlow.Options(), Replicas(module, 4, spread))
+    results = spread.run([lambda own=own: run(*collectives.arguments(cases, own)) for own in spread.own])
+    for own, each in zip(spread.own, results, strict=True):
+        collectives.check(cases, own, each)
+print("checked;")
+"""
+
 ON_A_MOCK_OF_NCCL = """
 from hlow.runtime.collectives import nccl
 from support import mock_nccl
@@ -83,7 +100,7 @@ print("checked;")
 
 @pytest.mark.parametrize(
     ("count", "script"),
-    [(2, EVERY_COLLECTIVE + REFUSALS + OVERLAP), (4, EVERY_COLLECTIVE + ON_A_MOCK_OF_NCCL)],
+    [(2, EVERY_COLLECTIVE + SEVERAL_ON_A_RANK + REFUSALS + OVERLAP), (4, EVERY_COLLECTIVE + ON_A_MOCK_OF_NCCL)],
     ids=["2", "4"],
 )
 def test_on_real_processes(count, script):

@@ -57,6 +57,16 @@ def stands_in_for(platform: str) -> bool:
     return platform in ("cpu", "cuda") and any(platform not in request for request in _requests)
 
 
+def is_default_platform() -> bool:
+    """Whether JAX computes on hlow unless it is told otherwise."""
+    from jax import config
+
+    settings: Any = config
+    _note_requests()
+    first = (settings.jax_platforms or "").partition(",")[0]
+    return first == NAME or stands_in_for(first or "cpu")
+
+
 def check_support() -> None:
     """Call this before importing any other file of this package."""
     import jax

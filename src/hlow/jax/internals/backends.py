@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import os
 import re
 import sys
@@ -20,11 +21,11 @@ from jax._src.interpreters import mlir
 from jax._src.lax import linalg
 from jaxlib import _profiler, xla_client  # type: ignore[attr-defined]
 
-from hlow.errors import UnsupportedError
-from hlow.jax.internals import NAME, dlpack, executables, ffi, stands_in_for, wrap
+from hlow.jax.internals import NAME, dlpack, executables, ffi, is_default_platform, stands_in_for, wrap
 from hlow.jax.internals.lowering_notes import lower_with_notes
-from hlow.jax.platforms import Platform
+from hlow.jax.platforms import Platform, local_devices
 from hlow.jax.profiler import make_profiler_api
+from hlow.runtime.collectives.joining import JobDevice, devices_of_job
 from hlow.runtime.devices import choose_device
 
 # Primitives whose CPU rule works around XLA, or calls a library of its; hlow does better with the general rule.
@@ -35,13 +36,14 @@ _GENERAL_RULES = frozenset(
 # Its CUDA rule is one custom call, which hlow makes a few selects; the general rule is a loop of scatters.
 _PIVOTS = linalg.lu_pivots_to_permutation_p
 _platforms: weakref.WeakKeyDictionary[Any, Platform] = weakref.WeakKeyDictionary()  # by client
+_plugin_numbers = itertools.count()
 _lock = threading.RLock()
 
 
 def jax_device(device: str | None) -> Any:
     """The JAX device for one of hlow's. Its platform is started if need be, whatever `JAX_PLATFORMS` says."""
     xla_bridge.backends()
-    return client_for(choose_device(device)).devices()[0]
+    return client_for(choose_device(device)).local_devices()[0]
 
 
 def device_of(device: Any) -> str | None:
@@ -110,22 +112,30 @@ def _xla_name_of(device: str) -> str:
 
 
 def _new_client(name: str, device: str) -> Any:
-    if stands_in_for(name) and distributed.global_state.num_processes > 1:
-        raise UnsupportedError("hlow does not run under jax.distributed; for several processes, use mpiexec")
     prepare_jax()
-    plugin, platform = _load_plugin(name, device, _host_device_count())
-    client = xla_bridge.make_pjrt_c_api_client(plugin)
+    plugin, platform = _load_plugin(name, device, _devices_for(device), distributed.global_state.process_id)
+    client = xla_client.make_c_api_client(plugin)  # without `jax.distributed`'s service: MPI joins the processes
     _platforms[client] = platform
     return client
 
 
+def _devices_for(device: str) -> tuple[JobDevice, ...]:
+    """Only JAX's default platform spans a job. Any other may be started by one process alone."""
+    job: Any = distributed.global_state
+    names = local_devices(device, _host_device_count(), xla_bridge.CUDA_VISIBLE_DEVICES.value)
+    if job.num_processes > 1 and is_default_platform() and device == device_behind(NAME):
+        return devices_of_job(names, job.process_id, job.num_processes)
+    return tuple(JobDevice(name, job.process_id) for name in names)
+
+
 @functools.cache
-def _load_plugin(name: str, device: str, count: int) -> tuple[str, Platform]:
+def _load_plugin(name: str, device: str, devices: tuple[JobDevice, ...], process: int) -> tuple[str, Platform]:
     """jaxlib never unloads one, and knows each by a name that need not be its platform's."""
-    plugin, platform = f"{NAME}/{name}/{device}/{count}", Platform(name, device, count)
+    plugin, platform = f"{NAME}/{name}/{next(_plugin_numbers)}", Platform(name, device, devices, process)
     if name.startswith(NAME):
         xla_bridge._nonexperimental_plugins.add(name)
     xla_client.load_pjrt_plugin_with_c_api(plugin, platform.api)
+    xla_client.initialize_pjrt_plugin(plugin)
     return plugin, platform
 
 

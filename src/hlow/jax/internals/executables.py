@@ -71,7 +71,7 @@ def _is_known(executable: Any) -> bool:
 
 def _layouts(executable: Any, which: str) -> list[Any]:
     """Each is the default one, row-major."""
-    device, shapes = executable.local_devices()[0], getattr(_origins[id(executable)].loaded.lowered, which)
+    device, shapes = executable.client.local_devices()[0], getattr(_origins[id(executable)].loaded.lowered, which)
     return [device.client.get_default_layout(np.dtype(np.float32), shape.dims, device) for shape in shapes]
 
 
@@ -90,7 +90,7 @@ def _serialise(executable: Any) -> bytes:
         raise UnsupportedError("a program that calls back into Python cannot be serialised")
     origin.loaded.lowered.mlir.write_bytecode(bytecode)
     code = origin.loaded.saved_code()
-    header = {"devices": [device.id for device in executable.local_devices()], "options": origin.chosen}
+    header = {"devices": origin.loaded.device_ids, "options": origin.chosen}
     return b"".join(store.packed(_FORMAT, store.CacheEntry(header, [bytecode.getvalue(), code])))
 
 

@@ -39,7 +39,7 @@ class XlaProgram:
         self._arguments, self._results = arguments, results
         module = ir.Module.parse(module, mlir.make_ir_context()) if isinstance(module, str) else module
         client = xla_cpu_client()
-        self._device = client.devices()[0]
+        self._device = client.local_devices()[0]
         devices, options = xla_client.DeviceList((self._device,)), compiler.get_compile_options(1, 1)
         self._executable = client.compile_and_load(module, devices, options, list(callbacks))
 

@@ -59,24 +59,29 @@ def make_api(platform: str, devices: Sequence[PjrtDevice], load: Callable[[bytes
 
 
 def _client_functions(platform: str, devices: Sequence[PjrtDevice]) -> dict[int, Function]:
-    handles = immortal(Words(device.address for device in devices)).address
-    memories = [memory for device in devices for memory in words_at(device.memories, device.memory_count)]
+    own = [device for device in devices if device.is_addressable]
+    handles, own_handles = (immortal(Words(device.address for device in each)).address for each in (devices, own))
+    memories = [memory for device in own for memory in words_at(device.memories, device.memory_count)]
 
-    def look_up(first: int) -> Function:
-        def function(k: RuntimeFunction, arguments: Value) -> None:
+    def look_up(among: int, count: int, field: str) -> Function:
+        def function(k: RuntimeFunction, arguments: Value) -> Word:
             call = LookupArgs(arguments)
-            k.return_if((call.number < first) | (call.number >= first + len(devices)), _NO_SUCH_DEVICE)
-            call.device = k.load(handles + (call.number - first) * WORD)
+            with k.loop(0, count) as i:
+                call.device = device = k.load(among + i * WORD)
+                k.return_if(getattr(PjrtDevice(device), field).eq(call.number), 0)
+            return _NO_SUCH_DEVICE
 
         return function
 
     return {
         10: _constant(handles, skipping=6),  # Client_Create
         12: _constant_string(platform),  # Client_PlatformName
+        13: _constant(own[0].process),  # Client_ProcessIndex
         14: _constant_string(f"hlow {__version__}"),  # Client_PlatformVersion
-        **dict.fromkeys((15, 16), _constant(handles, len(devices))),  # Client_{,Addressable}Devices
-        17: look_up(0),  # Client_LookupDevice
-        18: look_up(devices[0].hardware_id),  # Client_LookupAddressableDevice
+        15: _constant(handles, len(devices)),  # Client_Devices
+        16: _constant(own_handles, len(own)),  # Client_AddressableDevices
+        17: look_up(handles, len(devices), "number"),  # Client_LookupDevice
+        18: look_up(own_handles, len(own), "hardware_id"),  # Client_LookupAddressableDevice
         19: _constant(immortal(Words(memories)).address, len(memories)),  # Client_AddressableMemories
         26: _constant_string(f"hlow {devices[0].name}"),  # DeviceDescription_Kind
     }
@@ -177,15 +182,14 @@ _COMMON_FUNCTIONS: dict[int, Function] = {
     8: work_queue.await_event,  # Event_Await
     9: work_queue.on_ready,  # Event_OnReady
     11: _nothing,  # Client_Destroy
-    13: _constant(0),  # Client_ProcessIndex
     22: buffers.from_host,  # Client_BufferFromHostBuffer
     23: _getter(PjrtDevice, "number"),  # DeviceDescription_Id
-    24: _constant(0),  # DeviceDescription_ProcessIndex
+    24: _getter(PjrtDevice, "process"),  # DeviceDescription_ProcessIndex
     25: _constant(0, 0),  # DeviceDescription_Attributes
     **dict.fromkeys((27, 37), _getter(PjrtDevice, "label", "label_length")),  # {DeviceDescription,Memory}_DebugString
     **dict.fromkeys((28, 38), _getter(PjrtDevice, "text", "text_length")),  # {DeviceDescription,Memory}_ToString
     **dict.fromkeys((29, 33), _getter(PjrtDevice, "itself")),  # Device_{GetDescription,DefaultMemory}
-    30: _constant(True),  # Device_IsAddressable
+    30: _getter(PjrtDevice, "is_addressable"),  # Device_IsAddressable
     31: _getter(PjrtDevice, "hardware_id"),  # Device_LocalHardwareId
     32: _getter(PjrtDevice, "memories", "memory_count"),  # Device_AddressableMemories
     35: _getter(PjrtDevice, "memory_id"),  # Memory_Id
@@ -194,7 +198,7 @@ _COMMON_FUNCTIONS: dict[int, Function] = {
     40: _drop_handle,  # Executable_Destroy
     41: _getter(executable_of, "name", "name_length"),  # Executable_Name
     42: _constant(1),  # Executable_NumReplicas
-    43: _getter(executable_of, "device_count"),  # Executable_NumPartitions
+    43: _getter(executable_of, "partition_count"),  # Executable_NumPartitions
     44: _getter(executable_of, "result_count"),  # Executable_NumOutputs
     45: _getter(executable_of, "code_bytes"),  # Executable_SizeOfGeneratedCodeInBytes
     47: _getter(executable_of, "result_count", "memory_kinds", "memory_kind_lengths"),  # Executable_OutputMemoryKinds

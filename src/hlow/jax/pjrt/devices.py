@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from hlow.ir import Shape
@@ -11,6 +12,7 @@ from hlow.ir.sharding import Partitioning, Sharding
 from hlow.jax.pjrt.protobuf import encoded
 from hlow.llvm.runtime_functions import c_string, immortal
 from hlow.llvm.structs import Field, Struct, Words
+from hlow.runtime.collectives.joining import JobDevice
 from hlow.runtime.devices import backend_of
 
 MEMORY_KINDS = "device", "pinned_host", "unpinned_host"
@@ -32,6 +34,8 @@ class PjrtDevice(Struct):
     one = Field()
     number = Field()
     hardware_id = Field()
+    process = Field()
+    is_addressable = Field()  # by this process
     label = Field()  # its `str`
     label_length = Field()
     text = Field()  # its `repr`
@@ -40,16 +44,20 @@ class PjrtDevice(Struct):
     wait_argument = Field()
 
     name: str  # hlow's
+    in_job: JobDevice
 
 
-def new_devices(platform: str, names: Sequence[str]) -> list[PjrtDevice]:
-    devices = []
-    for number, name in enumerate(names):
-        hardware_id = int(name.partition(":")[2] or number)
-        text = f"HlowDevice({name})" if len(names) == 1 else f"HlowDevice({name}, id={number})"
+def new_devices(platform: str, job: Sequence[JobDevice], process: int) -> list[PjrtDevice]:
+    devices, counts = [], Counter[int]()
+    is_distributed = any(each.process != process for each in job)
+    for number, each in enumerate(job):
+        name, is_addressable = each.name, each.process == process
+        hardware_id = int(name.partition(":")[2] or counts[each.process])
+        counts[each.process] += 1
+        text = f"HlowDevice({name})" if len(job) == 1 else f"HlowDevice({name}, id={number})"
         # Checkpoints name a device by its `str`, so one that stands in for XLA's has the same.
-        label = text if platform.startswith("hlow") else f"{platform}:{hardware_id}"
-        wait, wait_argument = backend_of(name).waiter(name) or (0, 0)
+        label = text if platform.startswith("hlow") else f"{platform}:{number if is_distributed else hardware_id}"
+        wait, wait_argument = (is_addressable and backend_of(name).waiter(name)) or (0, 0)
         device, *_ = memories = [
             PjrtDevice.forever(one=1, number=number, hardware_id=hardware_id) for _ in MEMORY_KINDS
         ]
@@ -62,7 +70,8 @@ def new_devices(platform: str, names: Sequence[str]) -> list[PjrtDevice]:
             memory.fill(text=c_string(text + suffix), text_length=len(text + suffix))
             memory.fill(label=c_string(label + suffix), label_length=len(label + suffix))
             memory.fill(wait=wait, wait_argument=wait_argument)
-        device.name, device.is_gpu_memory = name, name.startswith("cuda:")
+        device.fill(process=each.process, is_addressable=is_addressable, is_gpu_memory=name.startswith("cuda:"))
+        device.name, device.in_job = name, each
         devices.append(device)
     return devices
 

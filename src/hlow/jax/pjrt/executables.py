@@ -44,6 +44,7 @@ from hlow.system.compiling import compiling
 
 if TYPE_CHECKING:
     from hlow.backends.code import Code
+    from hlow.runtime.collectives.spread import Spread
 
 _TOKEN_SHAPE = Shape(DType.PRED, (0,))
 
@@ -53,7 +54,10 @@ class LoadedExecutable:
 
     def __init__(self, lowered: Lowered, devices: Sequence[PjrtDevice]) -> None:
         self.lowered = lowered
-        self._devices = [device.name for device in devices]
+        self.device_ids = [device.number for device in devices]
+        self._devices = [device.name for device in devices if device.is_addressable]
+        self._spread = _spread_over(devices)
+        self._run_together = self._spread.run if self._spread else run_together
         self._memory: list[object] = []
         self._image: Image | None = None
         self._arrays = _arrays_among(lowered.arguments), _arrays_among(lowered.results)
@@ -67,6 +71,8 @@ class LoadedExecutable:
         donated = frozenset(place for place, number in enumerate(inputs) if number in lowered.donated)
         donations: dict[int, int] = {}
         self._options, self._donated = options, donated
+        if not self._devices:  # JAX has every process compile and call it, with no arrays here
+            return
         if set(self._devices) == {"cpu"} and not has_dynamic_shapes(lowered.module):
             build = self._build()
             saved = store.unpacked(self._code_key(), saved_code) if saved_code and not options.dump else None
@@ -79,7 +85,7 @@ class LoadedExecutable:
             native.own_run = program.settings.run
             self._watchable = Program(lowered, self._devices, donated, options, program)
         else:
-            self._runners = _runners(lowered.module, self._devices, donated, options)
+            self._runners = _runners(lowered.module, self._devices, donated, options, self._replicas())
             self._watchable = Program(lowered, self._devices, donated, options, self._runners)
         donors = {outputs[output]: inputs[given] for output, given in donations.items()}
         native.arguments = self._leaves(lowered.arguments, lowered.argument_memories, lowered.donated, {})
@@ -95,7 +101,9 @@ class LoadedExecutable:
             native.fill(is_long=cost >= tuning.LEAST_QUEUED_COST, weight=int(min(share, 2) * ROOM))
 
     def _choose_launch(self, program: CpuProgram) -> None:
-        needs_python = any(x.root.attrs.get("custom_call_target") not in (COLLECTIVE, NUMBER) for x in program.requests)
+        native = () if self._spread else (COLLECTIVE, NUMBER)
+        needs_python = any(x.root.attrs.get("custom_call_target") not in native for x in program.requests)
+        self.native.runs_alone = len(self._devices) == 1 and not (self._spread and needs_python)
         self.native.may_be_queued = not needs_python and _may_be_queued(program)
         if len(self._devices) > 1 and not needs_python:
             self.native.launch, self.native.has_threads = addresses_of(launch, has_threads)
@@ -126,12 +134,16 @@ class LoadedExecutable:
         """Run from Python, given for each device the storage of each argument and each result."""
         count = len(self.lowered.arguments) + len(self.lowered.results)
         storage = [Storage(address) for address in words_at(held, count * len(self._devices))]
-        if len(self._devices) == 1:
+        if len(self.device_ids) == 1:
             self._run_on(self._devices[0], storage)
         else:
             # After one replica fails, another may outlast this call; so each has references of its own.
             by_device = [_References(storage[i * count :][:count]) for i in range(len(self._devices))]
-            run_together([partial(self._run_on, device, its) for device, its in zip(self._devices, by_device)])
+            self._run_together([partial(self._run_on, device, its) for device, its in zip(self._devices, by_device)])
+
+    def _replicas(self) -> Replicas | None:
+        count = len(self.device_ids)
+        return Replicas(self.lowered.module, count, self._spread) if count > 1 else None
 
     def run_code(self, held: int, addresses: int) -> None:
         """Run the machine code on a Python thread for each device, given too the addresses of its arrays."""
@@ -141,7 +153,7 @@ class LoadedExecutable:
             storage = _References([Storage(address) for address in words_at(held + first * WORD, count)])
             return partial(self._call_code, storage, Words(words_at(addresses + first * WORD, count)))
 
-        run_together([job(i * count) for i in range(len(self._devices))])
+        self._run_together([job(i * count) for i in range(len(self._devices))])
 
     def _call_code(self, _: _References, addresses: Words) -> None:
         """After one device fails, another may outlast the call; so each holds all that it uses."""
@@ -149,18 +161,18 @@ class LoadedExecutable:
         interception.call(ProgramSettings(self.native.settings), addresses.address, outputs)
 
     def _build(self) -> Build:
-        module, count = self.lowered.module, len(self._devices)
-        replicas = Replicas(module, count, None) if count > 1 else None
-        return Build(Input.of(module), self._options, Host(self._devices[0]), self._donated, replicas)
+        program, host = Input.of(self.lowered.module), Host(self._devices[0])
+        return Build(program, self._options, host, self._donated, self._replicas())
 
     def _code(self) -> Code | None:
         """The pipeline is run again, since what it leaves is too large to keep."""
-        device = self._devices[0]
+        if not self._devices or self._devices[0] == "interpreter":
+            return None
         with compiling():
-            return None if device == "interpreter" else backend_of(device).generate(self._build().compilation)
+            return backend_of(self._devices[0]).generate(self._build().compilation)
 
     def _code_key(self) -> str:
-        return images.key_for("", self._options, self._donated)
+        return images.key_for("across ranks" if self._spread else "", self._options, self._donated)
 
     def _run_on(self, device: str, storage: Sequence[Storage]) -> None:
         arguments = self.lowered.arguments
@@ -191,9 +203,10 @@ class LoadedExecutable:
     def _describe(self, devices: Sequence[PjrtDevice]) -> None:
         native, module = self.native, self.lowered.module
         arguments, results = self.lowered.arguments, self.lowered.results
-        native.fill(devices=self._kept([device.address for device in devices]), device_count=len(devices))
+        own = {partition: device.address for partition, device in enumerate(devices) if device.is_addressable}
+        native.fill(devices=self._kept([*own.values()]), device_count=len(own), partition_count=len(devices))
         # Each is two 32-bit numbers: the replica, and then the partition.
-        native.logical_ids = self._kept([partition << 32 for partition in range(len(devices))])
+        native.logical_ids = self._kept([partition << 32 for partition in own])
         native.assignment, native.assignment_length = self._kept_bytes(device_assignment(devices))
         if len(devices) > 1:
             signature = partitioned_signature(arguments, results, module.partitioning)
@@ -233,12 +246,23 @@ def _may_be_queued(program: CpuProgram) -> bool:
     return is_wanted and is_bounded and not program.imports
 
 
-def _runners(module: Module, devices: Sequence[str], donated: frozenset[int], options: Options) -> dict[str, Runner]:
+def _spread_over(devices: Sequence[PjrtDevice]) -> Spread | None:
+    if all(device.is_addressable for device in devices):
+        return None
+    from hlow.runtime.collectives.mpi import Member, world
+    from hlow.runtime.collectives.spread import Spread
+
+    members = [Member(device.in_job.rank, device.number) for device in devices]
+    return Spread(world(), members, [device.in_job.gpu for device in devices])
+
+
+def _runners(
+    module: Module, devices: Sequence[str], donated: frozenset[int], options: Options, replicas: Replicas | None
+) -> dict[str, Runner]:
     if devices[0] == "cpu":
         donated = frozenset()  # its arguments are views of storage, which a result must not outlive
-    if len(devices) == 1:
+    if replicas is None:
         return {devices[0]: Executable(Input.of(module), devices[0], donated, options)}
-    replicas = Replicas(module, len(devices), None)
     return {device: replica_on(module, device, donated, options, replicas) for device in dict.fromkeys(devices)}
 
 

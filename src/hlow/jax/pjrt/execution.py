@@ -53,10 +53,12 @@ class PjrtExecutable(Struct):
     launch = Field()  # and `has_threads`, of `device_threads`, if those may run it. They are compiled only when needed
     has_threads = Field()
     may_be_queued = Field()
+    runs_alone = Field()  # on one device here, which meets no other
     is_long = Field()
     weight = Field()  # in the queue
-    devices = Field()
+    devices = Field()  # those in this process
     device_count = Field()
+    partition_count = Field()
     assignment = Field()  # of the devices, serialised
     assignment_length = Field()
     logical_ids = Field()
@@ -107,6 +109,7 @@ def executable_of(handle: Value) -> PjrtExecutable:
 def execute(k: RuntimeFunction, address: Value) -> Value:
     call = ExecuteArgs(address)
     native = executable_of(call.handle)
+    k.return_if(native.device_count.eq(0), 0)  # all are other processes'
     k.return_if(call.argument_count.ne(native.argument_count) | call.device_count.ne(native.device_count), _MISMATCHED)
     with k.when(native.is_long.ne(0)):
         k.call(wait_for_room, native.weight)  # before it takes any memory
@@ -190,7 +193,7 @@ def _run(k: RuntimeFunction, address: Value, held: Value) -> Value:
     with k.when(native.settings.eq(0)):
         k.return_(ask_python(k, _run_in_python, handle, held))
     addresses = _addresses(k, native, held)
-    with k.when(native.device_count.eq(1)):
+    with k.when(native.runs_alone.ne(0)):
         k.return_(k.call(_error_of, k.call(invoke, native.settings, addresses, _result_place(native, addresses, 0))))
     with k.when(native.launch.ne(0) & ProgramSettings(native.settings).run.eq(native.own_run)):
         arenas = _new_arenas(k, native)

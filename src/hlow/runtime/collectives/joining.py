@@ -4,14 +4,37 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from hlow.errors import DeviceError
 from hlow.system.launcher import join_seconds, launched_ranks
 
 if TYPE_CHECKING:
     from hlow.runtime.collectives.mpi import Rank
+
+
+class JobDevice(NamedTuple):
+    """One of the devices that JAX lists, in this process or another."""
+
+    name: str  # in its own process
+    process: int = 0  # JAX's number, which a script may choose
+    rank: int = 0
+    gpu: str | None = None  # see `nccl.gpu_behind`
+
+
+def devices_of_job(names: Sequence[str], process: int, processes: int) -> tuple[JobDevice, ...]:
+    """Every process's devices, given this one's. All must ask at once."""
+    if (rank := own_rank()) is None:
+        message = f"this job has {processes} processes, and hlow needs MPI between them"
+        raise DeviceError(f"{message}; start it with `mpiexec -n {processes} python ...`")
+    if rank.count != processes:
+        raise DeviceError(f"jax.distributed was given {processes} processes, but mpiexec started {rank.count}")
+    from hlow.runtime.collectives.nccl import gpu_behind
+
+    lists = rank.all_gathered([JobDevice(name, process, rank.number, gpu_behind(name)) for name in names])
+    return tuple(sorted((device for each in lists for device in each), key=lambda device: device.process))
 
 
 def own_rank() -> Rank | None:

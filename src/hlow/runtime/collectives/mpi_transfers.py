@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -88,10 +87,9 @@ class Transfers:
         if list(self.owners) == list(range(count)):
             self.comm.Alltoall(*operands.values(), *results.values())
             return
+        leaving = [(own, other) for own in operands for other in range(count)]
         self._send(
-            sorted(
-                {pair for own in operands for other in range(count) for pair in itertools.permutations((own, other))}
-            ),
+            sorted({*leaving, *(pair[::-1] for pair in leaving)}),
             lambda source, target: operands[source].reshape(count, -1)[target],
             lambda source, target: results[target].reshape(count, -1)[source],
         )

@@ -103,6 +103,8 @@ class Replicas:
         """Have a CPU program call the collectives of one process itself."""
         if self.spread is None:
             replicate(program, requests, self.count)
+        elif len(self.spread.own) > 1 and not requests:  # its devices here can be launched like any others
+            replicate(program, requests, len(self.spread.own))
 
     def run_own(self, call: Callable[..., Results], /, *positional: Any, **named: Any) -> Results:
         """Run the one replica that this process has."""
