@@ -83,6 +83,7 @@ def run_member(k: RuntimeFunction, context: Value, inputs: Value, outputs: Value
     }
     for slot, word in slots.items():
         k.store(context + slot * WORD, word)
+    member.is_counted = settings_of(k, context).is_brief.eq(0)
     k.call(take_turn, member.address)
     run = Replication(settings_of(k, context).replication).run
     status = k.call(run, context, inputs, outputs, scratch, returns=S32)
@@ -108,7 +109,7 @@ def _call_host(k: RuntimeFunction, context: Value, request: Value, addresses: Va
         k.call(take_turn, member.address)
         k.return_(status)
     member.request = request
-    k.call(communicate, member.address, transfer, k.load(addresses), k.load(addresses + WORD))
+    k.call(communicate, member.address, transfer, k.load(addresses), k.load(addresses + WORD), context)
     return _status_of(k, member)
 
 

@@ -21,7 +21,7 @@ from typing import TypeVar
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.runtime.abi import RunStatus
 from hlow.backends.cpu.runtime.invocation import ALARM, is_main_thread, poll
-from hlow.backends.cpu.runtime.thread_pool import PTHREAD_OBJECT, now, pause
+from hlow.backends.cpu.runtime.thread_pool import PTHREAD_OBJECT, count_running, now, pause
 from hlow.ir.dtypes import S32
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word
 from hlow.llvm.structs import CACHE_LINE, Bytes, Field, Struct
@@ -65,6 +65,7 @@ class Member(Struct):
     has_ended = Field()
     is_interrupted = Field()  # a signal's exception is set on its thread
     takes_turns = Field()
+    is_counted = Field()  # by the thread pool, as a running caller
     next = Field()  # in the queue
     number = Field()
     clique = Field()
@@ -284,9 +285,12 @@ def _wait(k: RuntimeFunction, address: Value) -> None:
 
 
 def _sleep(k: RuntimeFunction, member: Member) -> None:
-    with k.repeat() as leave_if:
-        leave_if(member.state.eq(State.RUNNING))
-        k.call(_doze, member.address)
+    with k.when(member.state.ne(State.RUNNING)):
+        count_running(k, -member.is_counted)  # a worker may have its processor, and help those that it waits for
+        with k.repeat() as leave_if:
+            leave_if(member.state.eq(State.RUNNING))
+            k.call(_doze, member.address)
+        count_running(k, member.is_counted)
 
 
 def _doze(k: RuntimeFunction, address: Value) -> None:

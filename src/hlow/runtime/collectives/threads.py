@@ -121,7 +121,7 @@ class _InProcessCommunicator(Communicator):
 
     def communicate(self, collective: Collective, group: Dims, operand: Array, result: Array) -> None:
         member, transfer = self.clique.native.member(self.number), loaded_transfer(collective, self.clique.count)
-        _call(communicate, member.address, transfer.address, address_in(operand), address_in(result))
+        _call(communicate, member.address, transfer.address, address_in(operand), address_in(result), 0)
         if member.fault:
             raise fault_of(member)
 

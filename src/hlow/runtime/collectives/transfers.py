@@ -11,7 +11,8 @@ from __future__ import annotations
 import functools
 
 from hlow.backends.cpu import tuning
-from hlow.indexing.rounding import ceil_div, round_up
+from hlow.backends.cpu.runtime.abi import Slot
+from hlow.indexing.rounding import ceil_div, power_above, round_up
 from hlow.ir import Dims, DType, Op
 from hlow.ir.dtypes import BY_TEXT, F32
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, addresses_of
@@ -43,6 +44,17 @@ class Share(Struct):
     offset = Field()
     length = Field()
     reducer = Field()  # see `_reducer`; or 0
+
+
+class Work(Struct):
+    """A share, as it is being done."""
+
+    transfer = Field()
+    share = Field()
+    place = Field()  # of its member in the group
+    operands = Field()  # the group's addresses
+    results = Field()
+    task_bytes = Field()
 
 
 def reduces(op: Op, dtype: DType) -> bool:
@@ -90,8 +102,10 @@ def _share_of(collective: Collective, group: Dims, place: int) -> dict[str, int]
     return share
 
 
-def communicate(k: RuntimeFunction, address: Value, transfer_address: Value, operand: Value, result: Value) -> None:
-    """Do a collective, unless the member gets a fault."""
+def communicate(
+    k: RuntimeFunction, address: Value, transfer_address: Value, operand: Value, result: Value, context: Value
+) -> None:
+    """Do a collective, unless the member gets a fault. With a program's `context`, idle workers of the pool help."""
     member, transfer = Member(address), Transfer(transfer_address)
     member.fill(group=Share.nth(transfer.shares, member.number).group, operand=operand, result=result)
     is_last = k.call(meet, address, transfer.tag).ne(0)
@@ -101,33 +115,55 @@ def communicate(k: RuntimeFunction, address: Value, transfer_address: Value, ope
     is_small = k.max(transfer.operand_row, transfer.result_row) * transfer.rows <= limit
     with k.when(is_last):
         with k.when(is_small):
-            k.call(_do_shares, address, transfer_address, 1)
+            k.call(_do_shares, address, transfer_address, 1, 0)
         k.call(dismiss, address)
     with k.when(~is_small):
-        k.call(_do_shares, address, transfer_address, 0)
+        k.call(_do_shares, address, transfer_address, 0, context)
         with k.when(k.call(meet, address, LEAVING).ne(0)):
             k.call(dismiss, address)
 
 
-def _do_shares(k: RuntimeFunction, address: Value, transfer_address: Value, does_all: Value) -> None:
-    member, transfer = Member(address), Transfer(transfer_address)
+def _do_shares(k: RuntimeFunction, address: Value, transfer_address: Value, does_all: Value, context: Value) -> None:
+    member, transfer, work = Member(address), Transfer(transfer_address), Work(k.stack(Work.nbytes // WORD))
     operands, results = (k.stack(Group(member.group).count) for _ in range(2))
+    work.fill(transfer=transfer_address, operands=operands, results=results)
     with members_of(k, member) as (each, place):
         k.store(operands + place * WORD, each.operand)
         k.store(results + place * WORD, each.result)
     with members_of(k, member) as (each, place), k.when(does_all.ne(0) | each.address.eq(address)):
-        share, is_all_reduce = Share.nth(transfer.shares, each.number), transfer.is_all_reduce.ne(0)
-        with k.loop(0, transfer.rows) as row:
-            read, written = row * transfer.operand_row + share.offset, row * transfer.result_row
-            with k.when(share.reducer.ne(0)):
-                targets = k.select(is_all_reduce, results, results + place * WORD)
-                k.call(share.reducer, operands, read, targets, k.select(is_all_reduce, read, written), share.length)
-            with k.otherwise():
-                target, filled = each.result + written, share.source_count * share.length
-                with k.loop(0, share.source_count) as i:
-                    source = k.load(operands + (share.first_source + i) * WORD)
-                    k.call("memcpy", target + i * share.length, source + read, share.length)
-                k.call("memset", target + filled, 0, transfer.result_row - filled)
+        share = Share.nth(transfer.shares, each.number)
+        nbytes = share.length * transfer.rows
+        work.fill(share=share.address, place=place, task_bytes=nbytes)
+        with k.when(context.ne(0) & (nbytes > tuning.SERIAL_COPY_BYTES)):
+            work.task_bytes = tuning.SERIAL_COPY_BYTES
+            parallel_for, tasks = k.load(context + Slot.PARALLEL_FOR * WORD), (nbytes - 1) // work.task_bytes + 1
+            k.call(parallel_for, context, k.address_of(_do_task), work.address, tasks)
+        with k.otherwise():
+            k.call(_do_task, work.address, 0, 0)
+        with k.when(share.reducer.eq(0)):
+            filled = share.source_count * share.length
+            k.call("memset", each.result + filled, 0, transfer.result_row - filled)  # only ever in a lone row
+
+
+def _do_task(k: RuntimeFunction, address: Value, number: Value, unused: Value) -> None:
+    """Do a range of a share's bytes, which are counted through all rows."""
+    work = Work(address)
+    transfer, share = Transfer(work.transfer), Share(work.share)
+    begin = number * work.task_bytes
+    end = k.min(begin + work.task_bytes, share.length * transfer.rows)
+    k.return_if(begin >= end, 0)
+    with k.loop(begin // share.length, (end - 1) // share.length + 1) as row:
+        start = k.max(begin - row * share.length, 0)
+        length = k.min(end - row * share.length, share.length) - start
+        read, written = row * transfer.operand_row + share.offset + start, row * transfer.result_row + start
+        own = work.results + work.place * WORD
+        with k.when(share.reducer.ne(0)):
+            to_all = transfer.is_all_reduce.ne(0)
+            targets = k.select(to_all, work.results, own)
+            k.call(share.reducer, work.operands, read, targets, k.select(to_all, read, written), length)
+        with k.otherwise(), k.loop(0, share.source_count) as i:
+            source = k.load(work.operands + (share.first_source + i) * WORD)
+            k.call("memcpy", k.load(own) + written + i * share.length, source + read, length)
 
 
 @functools.cache
@@ -136,23 +172,22 @@ def _reducer(op: Op, dtype: DType, source_count: int, target_count: int) -> int:
     from hlow.codegen.convert import convert
     from hlow.codegen.elementwise import apply
 
-    def combined(values: list[Value]) -> Value:
-        if dtype.is_narrow_float and op is Op.ADD:
-            values = [convert(x, F32) for x in values]
-        while len(values) > 1:
-            unpaired = values[-1:] if len(values) % 2 else []
-            values = [apply(op, x, y) for x, y in zip(values[::2], values[1::2])] + unpaired
-        return convert(values[0], dtype)
+    wide = F32 if dtype.is_narrow_float and op is Op.ADD else dtype
+    widest = tuning.COLLECTIVE_STEP_BYTES // wide.itemsize
+
+    def combined(k: RuntimeFunction, sources: Value, count: int, offset: Value, lanes: int) -> Value:
+        if count == 1:
+            return convert(k.pointer(k.load(sources) + offset).load(dtype, lanes), wide)
+        half = power_above(count) // 2
+        left = combined(k, sources, half, offset, lanes)
+        return apply(op, left, combined(k, sources + half * WORD, count - half, offset, lanes))
 
     def reduce(k: RuntimeFunction, sources: Value, read: Value, targets: Value, written: Value, length: Value) -> None:
-        inputs = [k.pointer(k.load(sources + i * WORD) + read) for i in range(source_count)]
-        outputs = [k.pointer(k.load(targets + i * WORD) + written) for i in range(target_count)]
-        widest = tuning.COLLECTIVE_STEP_BYTES // max(dtype.itemsize, F32.itemsize * dtype.is_narrow_float)
         middle = length - length % (widest * dtype.itemsize)
         for start, stop, lanes in (k.word(0), middle, widest), (middle, length, 1):
             with k.loop(start, stop, lanes * dtype.itemsize) as offset:
-                value = combined([x.at(offset).load(dtype, lanes) for x in inputs])
-                for output in outputs:
-                    output.at(offset).store(value)
+                value = convert(combined(k, sources, source_count, read + offset, lanes), dtype)
+                with k.loop(0, target_count * WORD, WORD) as place:
+                    k.pointer(k.load(targets + place) + written + offset).store(value)
 
     return addresses_of(reduce, optimise=True)[0]
