@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.fences import Fenced, Fences
 from support.guarded import bits_of
-from support.pipeline import module_of, normalised
+from support.pipeline import cpu_code, module_of, normalised
 
 import hlow
 from hlow.backends.cpu.emitters.kernels import KernelEmitter
@@ -45,6 +45,12 @@ CASES = {
     "few long rows": ("reduc", f"y = {total(x('3,700001'), 1)}"),
     "column sums": ("reduc", f"y = {total(x('1001,2003'), 0)}"),
     "few long columns": ("reduc", f"y = {total(x('300007,7'), 0)}"),
+    "few wide rows": ("loop", f"""b = f32[17,50021] broadcast({x(50021)}), dimensions={{1}}
+        y = add({x("17,50021", 1)}, b)"""),
+    "flat transpose": ("transpose", f"y = transpose({x('50021,17')}), dimensions={{1,0}}  z = exponential(y)"),
+    "vector by matrix": ("reduc", f"""y = f32[3001] dot({x(801)}, {x("801,3001", 1)}),
+        lhs_contracting_dims={{0}}, rhs_contracting_dims={{0}}"""),
+    "few scans": ("scan in blocks", running("9,100003", "1x100003", "0_0x100002_0")),
     "pooling": ("loop", f"y = reduce-window({x('8,130,130,16')}, {ZERO}), window={{size=1x3x3x1}}, to_apply=add"),
     "softmax": ("rows (", f"""e = exponential({x("1003,517")})
         s = {total("e", 1)}
@@ -98,10 +104,23 @@ def test_a_kernel_gives_the_same_bits_on_any_threads(name, monkeypatch):
     module, rng = module_of(text), np.random.default_rng(0)
     arguments = [argument_for(shape, rng) for shape in module.entry.parameter_shapes]
     monkeypatch.setattr(KernelEmitter, "strategy", lambda *given: strategies.append(choose(*given)) or strategies[-1])
-    program = Fenced(normalised(module), threads=8)
+    program = Fenced(normalised(module), threads=64)
     backwards = program.run(arguments, Fences(at_end=True, poison=0xFF), backwards=True)
     shared = {each.name for each in strategies if any(phase.is_shared for phase in each.phases)}
     assert any(kernel in each for each in shared), {each.name for each in strategies}
     assert max(program.task_counts) >= 3 and not any(np.isnan(y).any() for y in backwards)
     for threads in 1, 2, 3, 8:
         assert bits_of(hlow.compile(module, "cpu", threads=threads)(*arguments)) == bits_of(backwards), threads
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("few wide rows", "flat transpose", "whole sum", "few long rows", "column sums", "few long columns"),
+        *("vector by matrix", "matrix by vector", "softmax", "attention", "few scans", "scan of columns"),
+    ],
+)
+def test_a_large_kernel_keeps_dozens_of_threads_busy(name):
+    strategies = cpu_code(CASES[name][1], threads=64).kernels.strategies.values()
+    heaviest = max((phase for each in strategies for phase in each.phases), key=lambda phase: phase.cost)
+    assert heaviest.tasks(64) >= 32

@@ -10,6 +10,8 @@ A cost is in vector instructions unless it says otherwise. The coefficients of a
 
 # Parallel task partitioning (emitters/strategy.py)
 TASK_COST = 30_000  # that is worth handing to another thread: some 10 microseconds
+LEAST_TASK_COST = 4000  # where there are threads to spare; about what twice the threads add to a fork and a join
+UNITS_PER_THREAD = 4  # that a kernel is cut into where it can be, so that no thread waits long for the last
 TASKS_WORTH_SHARING = 0.5  # a phase's least cost, in TASK_COSTs, for workers that are awake to take part
 TASKS_WORTH_WAKING = 1.5  # the same, if they may be asleep
 SERIAL_COPY_BYTES = 1 << 17  # at most, of a copy or a fill that is not worth another thread
@@ -63,7 +65,10 @@ TRANSPOSE_BEYOND_CACHE_BYTES = 1 << 24  # Hardware: an array and its transpose t
 # Reductions (emitters/loops/reduction.py)
 REDUCE_ACCUMULATORS = 4  # registers. Hardware: they hide the reducer's latency
 REDUCE_MOST_OPS = 160  # in the body, over all accumulators
-REDUCE_ENOUGH_TASKS = 16  # that a reduction with few results is split into
+REDUCE_ENOUGH_CHUNKS = 16  # that a reduction with few results is split into, even if they are short
+REDUCE_LONG_CHUNK = 512  # trips, beside which a chunk's partial results cost nothing
+REDUCE_MOST_CHUNKS = 1024  # for the largest machines
+REDUCE_LEAST_STRIP_BYTES = 512  # of each row, for a thread that takes a part of a chunk's results
 REDUCE_STREAMS = 4  # rows that a wide column reduction reads at once. Measured: 8 lost a fifth of memory's speed
 REDUCE_WIDE_ROW_BYTES = 1024  # from which a row is wide
 REDUCE_HORIZONTAL_COST = 8  # of reducing a vector's lanes to one
@@ -108,7 +113,9 @@ CONVOLUTION_LONG_SUM = 256  # terms; a longer sum is made in blocks, which bound
 SCAN_MOST_LANES = 16  # of a vector that is scanned in registers
 SCAN_LEAST_BLOCK = 256  # vectors that are added one after another
 SCAN_LEAST_SHARED_LINE = 1 << 20  # elements; threads read a line twice to share it, so it must be long
-SCAN_ENOUGH_LINES = 8  # from which threads take whole lines, however long
+SCAN_ENOUGH_LINES = 8  # from which threads take whole lines, unless most would have none
+SCAN_WORTH_SHARING = 100_000  # the cost of a line that they then share
+SCAN_LEAST_STRIP = 64  # lines; threads that take fewer fight over cache lines
 SCAN_STRIP = 512  # neighbouring lines that advance together, when the axis is not the last
 
 # Scatter (emitters/scatter.py)

@@ -14,7 +14,7 @@ from hlow.analysis.arrays import HloValue, results_of, steps_of, value_of
 from hlow.analysis.heroes import hero_of
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.select import strategy_for
-from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
+from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy, threads_for
 from hlow.buffers.alignment import aligned
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.elemental import Elemental
@@ -37,7 +37,7 @@ class PhaseFunction:
 
 class KernelEmitter:
     def __init__(self, unit: Unit, options: Options) -> None:
-        self.unit, self.options = unit, options
+        self.unit, self.options, self.threads = unit, options, threads_for(unit.target, options)
         self.imports: dict[str, int] = {}
         self.strategies: dict[tuple[Computation, int, bool], Strategy] = {}
         self.first: dict[Computation, Computation] = {}  # of equal fusions; strategies refer to its nodes
@@ -98,7 +98,7 @@ class KernelEmitter:
         tile = max(
             job.target.l1_bytes // (2 * max(row_bytes.values())), tuning.PIPELINE_LEAST_DOT_ROWS if has_dot else 1
         )
-        tile = min(tile, max(rows // tuning.PIPELINE_LEAST_TILES, 1))
+        tile = min(tile, max(rows // max(tuning.PIPELINE_LEAST_TILES, tuning.UNITS_PER_THREAD * job.threads), 1))
         tile = round_up(tile, math.lcm(tuning.GEMM_USUAL_MR if has_dot else 1, *(phase.multiple for phase in phases)))
         offsets, local_bytes = {}, 0
         for value in made:

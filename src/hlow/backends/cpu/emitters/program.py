@@ -39,7 +39,7 @@ class _Shared(NamedTuple):
 
 
 def emit_program(plan: Plan, kernels: KernelEmitter, probe: Probe | None = None) -> CpuProgram:
-    kernels.cold = cold_functions(plan.thunks, kernels.strategy, kernels.unit.target.cores)
+    kernels.cold = cold_functions(plan.thunks, kernels.strategy, kernels.threads)
     emitter = _ControlFlowEmitter("run", plan.thunks, _Shared(kernels, [], _uses(plan.thunks), probe))
     cost = emitter.sequence(plan.thunks)
     emitter.finish(prefix="", attributes=COLD)

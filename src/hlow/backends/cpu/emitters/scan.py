@@ -32,9 +32,12 @@ def strategy(job: Job, hero: Node) -> Strategy:
     lines, width = scan.lines, scan.lines.stride
     cost = 4 * len(scan.inputs) * len(hero.attrs["to_apply"].nodes) / scan.lanes
     if width > 1:
-        return _across_lanes(scan, width, cost)
+        return _across_lanes(scan, width, cost, job.threads)
     block = scan.lanes * _block_steps(ceil_div(lines.length, scan.lanes))
-    if lines.count < tuning.SCAN_ENOUGH_LINES and lines.length >= tuning.SCAN_LEAST_SHARED_LINE:
+    is_long = lines.count < tuning.SCAN_ENOUGH_LINES and lines.length >= tuning.SCAN_LEAST_SHARED_LINE
+    # Threads read a line twice to share it.
+    leaves_threads_idle = 2 * lines.count < job.threads and lines.length * cost >= tuning.SCAN_WORTH_SHARING
+    if is_long or (leaves_threads_idle and lines.length > block):
         return _reduce_then_scan(scan, block, cost)
     return Strategy("scan", [Phase(partial(_whole_lines, scan, block), lines.count, lines.length * cost)])
 
@@ -149,10 +152,11 @@ def _reduce_then_scan(scan: _Scan, block: int, cost: float) -> Strategy:
     return Strategy("scan in blocks", phases, shared_bytes=scan.scratch_bytes(blocks))
 
 
-def _across_lanes(scan: _Scan, width: int, cost: float) -> Strategy:
+def _across_lanes(scan: _Scan, width: int, cost: float, threads: int) -> Strategy:
     """Neighbouring lines, of which there are `width`, take a lane each."""
     length, block = scan.lines.length, _block_steps(scan.lines.length)
-    strip = min(tuning.SCAN_STRIP, round_up(width, scan.lanes))
+    share = max(ceil_div(scan.lines.count, threads), tuning.SCAN_LEAST_STRIP)
+    strip = round_up(min(tuning.SCAN_STRIP, width, share), scan.lanes)
     grid = scan.lines.count // width, ceil_div(width, strip)
 
     def emit(frame: Frame) -> None:

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -33,6 +34,20 @@ class Job:
     # If not 0, the kernel is a stage of a row pipeline. Each output is then this many equal ranges of memory,
     # and the strategy must be one phase with no shared scratch, whose unit i makes range i.
     rows: int = 0
+
+    @property
+    def threads(self) -> int:
+        """They may decide how work is cut up, but never the order of a sum."""
+        return threads_for(self.target, self.options)
+
+
+def is_worth_a_fork(cost: float, *, is_awake: bool) -> bool:
+    """In a loop, workers stay awake."""
+    return cost >= tuning.TASK_COST * (tuning.TASKS_WORTH_SHARING if is_awake else tuning.TASKS_WORTH_WAKING)
+
+
+def threads_for(target: Target, options: Options) -> int:
+    return options.threads or target.cores
 
 
 @dataclass(frozen=True)
@@ -76,7 +91,7 @@ class Frame:
 
 @dataclass(frozen=True, eq=False)
 class Phase:
-    """Independent units of work. How they are grouped into tasks depends on shapes alone, never on threads."""
+    """Independent units of work. However they are grouped into tasks, they give the same bits."""
 
     emit: Callable[[Frame], None]
     units: int = 1
@@ -89,24 +104,24 @@ class Phase:
     def cost(self) -> float:
         return self.units * self.unit_cost
 
-    @property
-    def grain(self) -> int:
-        """The grain size: units to a task."""
-        worth_a_task = int(tuning.TASK_COST / max(self.unit_cost, 1e-3))
-        return round_up(max(1, min(worth_a_task, ceil_div(self.units, 2))), self.multiple)
+    def grain(self, threads: int) -> int:
+        """The grain size: units to a task. Tasks come in whole rounds of the threads, while they are worth a fork."""
+        rounds = ceil_div(math.ceil(self.cost / tuning.TASK_COST), threads)
+        tasks = max(2, min(rounds * threads, int(self.cost / tuning.LEAST_TASK_COST)))
+        grain = round_up(max(1, ceil_div(self.units, tasks)), self.multiple)
+        # Rounding may have left the last round part empty.
+        return min(grain, grain - self.multiple or grain, key=lambda n: n * ceil_div(ceil_div(self.units, n), threads))
 
     @property
     def is_shared(self) -> bool:
         """Whether there is enough work to involve other threads, if they are awake."""
-        return self.units > self.grain and self.cost >= tuning.TASKS_WORTH_SHARING * tuning.TASK_COST
+        return self.units > self.multiple and is_worth_a_fork(self.cost, is_awake=True)
 
-    @property
-    def is_worth_waking(self) -> bool:
-        return self.is_shared and self.cost >= tuning.TASKS_WORTH_WAKING * tuning.TASK_COST
+    def is_worth_a_fork(self, *, is_awake: bool) -> bool:
+        return self.is_shared and is_worth_a_fork(self.cost, is_awake=is_awake)
 
-    @property
-    def tasks(self) -> int:
-        return ceil_div(self.units, self.grain) if self.is_shared else 1
+    def tasks(self, threads: int) -> int:
+        return ceil_div(self.units, self.grain(threads)) if self.is_shared else 1
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ class ThunkEmitter:
         arguments = pack_arguments(k, pointers, None if is_inlined else self.block.at(_TASK_HEADER, DType.S64))
         for function in functions:
             phase = function.phase
-            is_parallel = phase.is_shared if k.scope.depth else phase.is_worth_waking  # in a loop workers stay awake
+            is_parallel = phase.is_worth_a_fork(is_awake=k.scope.depth > 0)
             if is_parallel:
                 self._parallel_for(function)
             else:
@@ -102,13 +102,13 @@ class ThunkEmitter:
         announce(BlasUse.NONE)
 
     def _parallel_for(self, function: PhaseFunction) -> None:
-        k, phase = self.k, function.phase
+        k, phase, threads = self.k, function.phase, self.kernels.threads
         self.block.store_pointer(Pointer(k.root, function.symbol))
-        self.block.at(1, DType.S64).store(k.constant(phase.grain, DType.S64))
+        self.block.at(1, DType.S64).store(k.constant(phase.grain(threads), DType.S64))
         self.block.at(2, DType.S64).store(k.constant(phase.units, DType.S64))
         parallel_for = self.context.load_pointer(Slot.PARALLEL_FOR)
         task = k.unit.outline("task", _task)
-        k.do(f"call void {parallel_for.name}({self.context}, ptr {task}, {self.block}, i64 {phase.tasks})")
+        k.do(f"call void {parallel_for.name}({self.context}, ptr {task}, {self.block}, i64 {phase.tasks(threads)})")
 
     def _call(self, thunk: Call) -> None:
         node = thunk.node

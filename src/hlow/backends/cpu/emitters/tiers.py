@@ -60,7 +60,7 @@ class _TimedRegion:
 
     def _add(self, strategy: Strategy, trips: int, cores: int) -> None:
         for phase in strategy.phases:
-            threads = min(cores, phase.tasks)
+            threads = min(cores, phase.tasks(cores))
             self.time += trips * phase.cost / threads
             for part in (phase, *phase.stages):
                 self.own_times[part] += trips * (tuning.KERNEL_CALL_COST + part.cost * part.own_share / threads)

@@ -38,7 +38,7 @@ def strategy(job: Job, hero: Node) -> Strategy:
     may_select = dtype.bits <= 32 and n <= tuning.TOP_K_LONGEST_SELECTION
     by_selection = n + count * (0.4 * n + 20) if may_select else math.inf
     if by_threshold < min(by_sorting, by_selection):
-        return top.by_threshold(by_threshold)
+        return top.by_threshold(by_threshold, job.threads)
     algorithm = None if by_sorting < by_selection else Selection(top.lines, job.target, count)
     return KeySort(job, top.lines, [dtype], top.keys, top.move, count, algorithm).strategy()
 
@@ -64,11 +64,11 @@ class _TopK:
         at = self.lines.index(line, rank)
         values[at], indices[at] = self.read(frame, line, source), value_of(frame.k, source, S32)
 
-    def by_threshold(self, cost: float) -> Strategy:
+    def by_threshold(self, cost: float, threads: int) -> Strategy:
         """A few long lines go in parts, and then the best of all parts are ranked."""
         lines, local_bytes = self.lines, _Ranking.nbytes(self.count)
         least_part = max(tuning.TOP_K_LEAST_PART, tuning.TOP_K_PART_PER_RESULT * self.count)
-        parts = min(tuning.TOP_K_ENOUGH_PARTS // lines.count, lines.length // least_part)
+        parts = min(max(tuning.TOP_K_ENOUGH_PARTS, threads) // lines.count, lines.length // least_part)
         if parts <= 1:
             return Strategy("top-k", [Phase(partial(self._top_of_line, None), lines.count, cost)], 0, local_bytes)
         candidates = Shape(S32, (lines.count, parts * self.count))

@@ -12,6 +12,8 @@ No call depends on a wake-up: a caller can do all of its tasks itself, and waits
 
 from __future__ import annotations
 
+import functools
+import operator
 import os
 import time
 from collections.abc import Iterator
@@ -343,6 +345,8 @@ def pause(k: RuntimeFunction) -> None:
 
 def _next_set(k: RuntimeFunction, bitmap: Value, start: Value) -> Value:
     """The first bit that is set, going round from `start`; or -1."""
+    words = [k.load(bitmap + i * WORD, atomic=True) for i in range(_BITMAP_WORDS)]
+    k.return_if(functools.reduce(operator.or_, words).eq(0), -1)  # the usual answer, on a join's critical path
     with k.loop(0, MOST_THREADS + _BITS, _BITS) as step:
         first = (start + step) & (MOST_THREADS - _BITS)
         bits = k.load(_word_of(bitmap, first), atomic=True) & k.choose(step.eq(0), -_bit(k, start), -1)

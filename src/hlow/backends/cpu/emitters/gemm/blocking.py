@@ -123,7 +123,7 @@ class Blocking:
     def _choose_mc_nc(self) -> tuple[int, int]:
         """The size with which all threads finish soonest: larger units pack less, and smaller ones share better."""
         matmul, tile, itemsize = self.matmul, self.tile, self.word.dtype.itemsize
-        threads = self.job.options.threads or self.job.target.cores
+        threads = self.job.threads
         in_cache = int(self.job.target.l2_bytes * tuning.GEMM_L2_SHARE) // (self.kc_words * itemsize)
         widest = even_block(matmul.columns, in_cache, tile.columns)
         waiting = tuning.GEMM_MOST_SUM_BYTES // (widest * itemsize) if self.revisits else matmul.rows + tile.rows

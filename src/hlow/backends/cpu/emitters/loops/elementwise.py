@@ -35,7 +35,7 @@ def loop_strategy(job: Job, update: Node | None = None) -> Strategy:
     cost, nest = min(vectorisations(sizes, at, *survey(at, sizes), lanes, job.rows), key=lambda x: x.cost)
     if update is None and (unrolled := unrolled_strategy(job, sizes, lanes, cost)):
         return unrolled
-    nest = cache_blocked(nest, fusion.results[0].dtype.itemsize)
+    nest = cache_blocked(nest, fusion.results[0].dtype.itemsize).among(job.threads)
 
     def emit(frame: Frame) -> None:
         def body(at: MultiIndex) -> None:

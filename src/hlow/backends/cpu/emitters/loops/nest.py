@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from hlow.backends.cpu import tuning
@@ -27,10 +27,26 @@ class Nest:
     # Cache blocking: trips of a vector axis that go innermost, so that a transpose reads and writes long runs.
     blocks: dict[int, int] = field(default_factory=dict)
     keeps_step: bool = False  # loads need every vector to start a whole number of vectors after the first
+    chosen_axes: range | None = None  # by `among`
+
+    def among(self, threads: int) -> Nest:
+        """The same loops, shared along other axes if the usual ones have too few trips for these threads."""
+        wanted = tuning.UNITS_PER_THREAD * threads
+        first = min(self.widths, default=len(self.sizes))
+        leading, later = map(range, range(1, first + 1)), (range(d, d + 1) for d in range(first, len(self.sizes)))
+
+        def trips(axes: range) -> int:
+            run = 4 if axes and axes[0] > 0 and axes != self.shared_axes else 1  # a strip of one trip is scattered
+            return min(wanted, math.prod(self.sizes[d] // self.step(d) for d in axes) // run)
+
+        best = max([self.shared_axes, *leading, *later], key=trips)
+        return self if self.rows else replace(self, chosen_axes=best)
 
     @property
     def shared_axes(self) -> range:
-        """The axes whose trips are the units of work: some leading ones with no lanes, or one with."""
+        """The axes whose trips are the units of work: some leading ones with no lanes, or any one."""
+        if self.chosen_axes is not None:
+            return self.chosen_axes
         first = min(self.widths, default=len(self.sizes))
         if self.rows:
             return range(row_axes(self.sizes, self.rows))

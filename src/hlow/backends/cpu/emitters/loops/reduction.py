@@ -87,17 +87,19 @@ class Reduction:
         name = "column reduce" if self.reduced_loops.axis is None else "row reduce"
         whole, trips = self.nest.phase(self.emit_whole, self.cost), self.reduced_loops.trips
         cost, chain = whole.cost, math.prod(trips)
-        tasks = min(tuning.REDUCE_ENOUGH_TASKS, int(cost / tuning.TASK_COST))
+        long_enough = (d for d, n in enumerate(trips) if n >= 4 * tuning.REDUCE_ENOUGH_CHUNKS or not self.commutes)
+        axis = next(long_enough, trips.index(max(trips)))
+        long_chunks = min(math.prod(trips[axis:]) // tuning.REDUCE_LONG_CHUNK, tuning.REDUCE_MOST_CHUNKS)
+        tasks = min(max(long_chunks, tuning.REDUCE_ENOUGH_CHUNKS), int(cost / tuning.TASK_COST))
         in_passes = self.is_wide and tasks >= 1  # a narrow column of wide rows would be scattered reads
         has_few_units = 4 * whole.units < tasks * whole.multiple
+        self.nest = self.nest.among(self.job.threads)  # only now, since `whole` decides the order of the sum
         if self.job.rows or not (in_passes or has_few_units or chain > LONGEST_CHAIN):
-            return Strategy(name, [whole])
-        long_enough = (d for d, n in enumerate(trips) if n >= 4 * tuning.REDUCE_ENOUGH_TASKS or not self.commutes)
-        axis = next(long_enough, trips.index(max(trips)))
-        count = max(tasks, ceil_div(chain, LONGEST_CHAIN))
+            return Strategy(name, [self.nest.phase(self.emit_whole, self.cost)])
+        count = max(tasks, min(long_chunks, int(cost / tuning.LEAST_TASK_COST)), ceil_div(chain, LONGEST_CHAIN))
         length = round_up(ceil_div(trips[axis], count), tuning.REDUCE_STREAMS if in_passes else 1)
         chunks = _Chunks(self, axis, length, tuning.REDUCE_STREAMS if in_passes else length)
-        first = Phase(chunks.emit_partials, chunks.count, cost / chunks.count)
+        first = Phase(chunks.emit_partials, chunks.count * chunks.strips, cost / (chunks.count * chunks.strips))
         return Strategy(name, [first, self.nest.phase(chunks.emit_combination, chunks.count / 8)], chunks.nbytes)
 
     def reducer(self, frame: Frame) -> Reducer:
@@ -124,7 +126,10 @@ class Reduction:
 
 
 class _Chunks:
-    """Each chunk is `length` trips of a reduced axis, and goes over all the results once for each `pass_length`."""
+    """Each chunk is `length` trips of a reduced axis, and goes over all the results once for each `pass_length`.
+
+    Where the chunks are too few for the threads, a unit of work is one chunk on one strip of the results.
+    """
 
     def __init__(self, reduction: Reduction, axis: int, length: int, pass_length: int) -> None:
         self.reduction, self.axis, self.length, self.pass_length = reduction, axis, length, pass_length
@@ -135,6 +140,14 @@ class _Chunks:
         self.dims = (self.count, *(round_up(n, widths.get(d, 1)) for d, n in enumerate(reduction.sizes)))
         self.stride = aligned(8 * math.prod(self.dims))
         self.nbytes = self.stride * (len(reduction.node.operands) // 2)
+        results, job = reduction.nest.phase(reduction.emit_whole, reduction.cost), reduction.job
+        wanted = min(tuning.UNITS_PER_THREAD * (job.threads - 1), int(results.cost / tuning.LEAST_TASK_COST))
+        row_bytes = math.prod(reduction.sizes) * job.target.vector_bytes // reduction.lanes
+        most = row_bytes // tuning.REDUCE_LEAST_STRIP_BYTES if reduction.reduced_loops.axis is None else results.units
+        self.strip = round_up(
+            ceil_div(results.units, max(1, min(ceil_div(wanted, self.count), most))), results.multiple
+        )
+        self.results, self.strips = results.units, ceil_div(results.units, self.strip)
 
     def partials(self, frame: Frame, reducer: Reducer) -> list[Buffer]:
         return [Buffer(frame.shared.at(i * self.stride), Shape(x, self.dims)) for i, x in enumerate(reducer.dtypes)]
@@ -147,7 +160,11 @@ class _Chunks:
         k, reduction = frame.k, self.reduction
         reducer = reduction.reducer(frame)
         buffers = self.partials(frame, reducer)
-        with k.loop(frame.begin, frame.end) as chunk:
+        with k.loop(frame.begin, frame.end) as unit:
+            chunk, limits = unit, None
+            if self.strips > 1:
+                chunk, left = unit // self.strips, unit % self.strips * self.strip
+                limits = left, k.min(left + self.strip, self.results)
             top = chunk * self.length
             bottom = k.min(top + self.length, self.trips)
             with k.loop(top, bottom, self.pass_length) as first:
@@ -159,7 +176,7 @@ class _Chunks:
                         start = [k.select(first.eq(top), x, buffer[slot]) for x, buffer in zip(start, buffers)]
                     store_all(buffers, slot, reduction.partial(reducer, at, start, part))
 
-                reduction.nest.emit(k, None, body, may_repeat=reduction.may_repeat(frame))
+                reduction.nest.emit(k, limits, body, may_repeat=reduction.may_repeat(frame))
 
     def emit_combination(self, frame: Frame) -> None:
         def total(reducer: Reducer, at: MultiIndex) -> list[Value]:
