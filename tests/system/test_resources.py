@@ -38,6 +38,14 @@ def test_a_quota_limits_the_threads(tmp_path, monkeypatch, listed, files, thread
     assert usable_threads(system(tmp_path, listed, files)) == threads
 
 
+@pytest.mark.parametrize(("ranks", "allowed", "threads"), [(4, 16, 4), (4, 2, 2), (2, 8, 8), (3, 16, 5), (32, 16, 1)])
+def test_a_machines_ranks_share_its_processors(tmp_path, monkeypatch, ranks, allowed, threads):
+    monkeypatch.setenv("MPI_LOCALNRANKS", str(ranks))
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(allowed)), raising=False)
+    assert usable_threads(tmp_path) == threads
+
+
 @pytest.mark.parametrize(
     "listed, files",
     [

@@ -10,6 +10,7 @@ from typing import Any
 from hlow.errors import ArgumentError
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # MPICH's and its kin's; Open MPI's
+_LOCAL_SIZE_VARIABLES = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 _USUAL_JOIN_SECONDS = 1800
 _PROCESS = os.getpid()
 # What a rank that exits without having joined publishes, in the name service of MPICH's launcher.
@@ -18,7 +19,15 @@ ABSENCE = "hlow-absent"
 
 def launched_ranks() -> int | None:
     """How many processes the launcher started, if one started this."""
-    return next((int(text) for name in _SIZE_VARIABLES if (text := os.environ.get(name, "")).isdecimal()), None)
+    return _first_number(_SIZE_VARIABLES)
+
+
+def ranks_on_this_machine() -> int:
+    return _first_number(_LOCAL_SIZE_VARIABLES) or 1
+
+
+def _first_number(variables: tuple[str, ...]) -> int | None:
+    return next((int(text) for name in variables if (text := os.environ.get(name, "")).isdecimal()), None)
 
 
 def join_seconds() -> int:
@@ -37,9 +46,8 @@ def end_job_after_early_error() -> None:
     """At exit. A rank that has not joined has no way of hlow's to tell the others, who may be waiting for it."""
     if "hlow.runtime.collectives.mpi" in sys.modules or (launched_ranks() or 0) < 2 or os.getpid() != _PROCESS:
         return
-    # JAX imports hlow just for being installed, and `hlow.pth` does in any process that a rank starts.
-    may_be_unasked = "jax" in sys.modules or "hlow" in os.environ.get("JAX_PLATFORMS", "")
-    if may_be_unasked and "hlow.runtime" not in sys.modules and "hlow" not in vars(sys.modules["__main__"]):
+    # JAX imports hlow just for being installed.
+    if "hlow.runtime" not in sys.modules and "hlow" not in vars(sys.modules["__main__"]) and "jax" in sys.modules:
         return
     if getattr(sys, "last_value", None) is not None:
         import signal

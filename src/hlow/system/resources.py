@@ -9,13 +9,17 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from hlow.system.launcher import ranks_on_this_machine
+
 _ROOT = Path("/")
 
 
 def usable_threads(root: Path = _ROOT) -> int:
-    """The processors that this thread may run on, or fewer if a container's quota says so."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([count, *processor_quotas(root)])
+    """The processors that this thread may run on, or fewer if a container's quota or the other ranks here say so."""
+    count = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else count
+    share = min([max(count, allowed), *processor_quotas(root)]) // ranks_on_this_machine()
+    return min(allowed, max(share, 1))
 
 
 def usable_memory(root: Path = _ROOT) -> int:
