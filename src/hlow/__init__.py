@@ -67,8 +67,8 @@ _HOMES = {
 }
 
 atexit.register(end_job_after_early_error)
-if launched_ranks():
-    importlib.import_module("hlow.jax.internals.cluster").install()
+if launched_ranks():  # Python runs no `hlow.pth` from a folder that is only on PYTHONPATH
+    importlib.import_module("_hlow_startup")
 
 if not TYPE_CHECKING:
 

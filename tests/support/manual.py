@@ -4,6 +4,7 @@ import doctest
 import os
 import re
 import shutil
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -17,9 +18,10 @@ ROOT = Path(__file__).parents[2]
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 _LEEWAY = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-_ON_THIS_MACHINE_ONLY = """mpiexec() {
+_ON_THIS_MACHINE_ONLY = f"""mpiexec() {{
+    PYTHONPATH=${{PYTHONPATH:+$PYTHONPATH:}}{shlex.quote(str(ROOT / "tests/support/startup"))} TPU_SKIP_MDS_QUERY=1 \\
     UCX_TLS=self,sm FI_PROVIDER=shm MPIEXEC_TIMEOUT=400 command mpiexec -launcher fork -localhost 127.0.0.1 "$@"
-}
+}}
 """
 
 

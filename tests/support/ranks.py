@@ -11,7 +11,8 @@ import pytest
 _MPIEXEC = Path(sys.executable).with_name("mpiexec")  # the `mpi` extra puts it there
 _TESTS = Path(__file__).parents[1]
 _TWO_HOSTS = ["sh", _TESTS / "support" / "two_hosts.sh"]
-SOURCE = _TESTS.with_name("src")
+# This checkout, whichever is installed.
+PYTHONPATH = os.pathsep.join(map(str, [_TESTS.with_name("src"), _TESTS, _TESTS / "support" / "startup"]))
 needs_mpi = pytest.mark.skipif(not _MPIEXEC.exists(), reason="needs hlow[mpi]")
 
 
@@ -37,8 +38,7 @@ def _refusal_of_namespaces():
 
 
 def _run(command, cwd=None, **variables):
-    path = os.pathsep.join([str(SOURCE), str(_TESTS)])  # this checkout, whichever is installed
-    settings = {"PYTHONPATH": path, "MPIEXEC_TIMEOUT": "400", "HLOW_THREADS": "1"}
+    settings = {"PYTHONPATH": PYTHONPATH, "MPIEXEC_TIMEOUT": "400", "HLOW_THREADS": "1"}
     settings["TPU_SKIP_MDS_QUERY"] = "1"  # so that JAX never asks a cloud what cluster this is
     environment = {**os.environ, **settings, **variables}
     return subprocess.run(command, env=environment, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True)

@@ -1,44 +1,15 @@
 """`jax.distributed.initialize()` with no arguments under any mpiexec. JAX itself knows only Open MPI's.
 
-A script calls it before JAX looks for plug-ins. So under mpiexec `import hlow` installs this, and `hlow.pth` imports
-hlow as Python starts.
+`_hlow_startup` imports this, which registers it.
 """
 
 from __future__ import annotations
 
 import socket
-import sys
 from contextlib import suppress
 from typing import Any
 
 from hlow.jax.internals import NAME, is_default_platform
-
-_TRIGGER = "jax.distributed"  # imported by `import jax`, after the clusters
-
-
-class _AfterJax:
-    """An import hook that finds nothing. JAX must not be imported early, since a script may configure it first."""
-
-    @staticmethod
-    def find_spec(name: str, *_: Any) -> None:
-        if name == _TRIGGER:
-            _register()
-
-
-def install() -> None:
-    if _TRIGGER in sys.modules:
-        _register()
-    else:
-        sys.meta_path.insert(0, _AfterJax)
-
-
-def _register() -> None:
-    with suppress(ImportError, AttributeError):  # a release that hlow refuses once it is asked for
-        from jax._src.clusters import ClusterEnv
-
-        # First, since inside a Slurm job Slurm's variables count mpiexec's proxies.
-        clusters: Any = ClusterEnv._cluster_types
-        clusters.insert(0, _MpiCluster)
 
 
 class _MpiCluster:
@@ -79,3 +50,10 @@ def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("", 0))
         return int(probe.getsockname()[1])
+
+
+with suppress(ImportError, AttributeError):  # a release that hlow refuses once it is asked for
+    from jax._src.clusters import ClusterEnv
+
+    _clusters: Any = ClusterEnv._cluster_types
+    _clusters.insert(0, _MpiCluster)  # first, since inside a Slurm job Slurm's variables count mpiexec's proxies
