@@ -1,13 +1,11 @@
 """Unchanged JAX scripts that call `jax.distributed.initialize()`, under mpiexec."""
 
 import pytest
-from support.ranks import SOURCE, launch, launch_on_two_hosts, needs_mpi
+from support.ranks import launch, launch_on_two_hosts, needs_mpi
 
 pytestmark = needs_mpi
 
-# `hlow.pth` is run as Python would run an installed one.
-IMPORTS = f"""
-import site; site.addsitedir({str(SOURCE)!r})
+IMPORTS = """
 import os, sys, jax, jax.numpy as jnp, numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
@@ -20,7 +18,7 @@ def on(devices, f, whole):
     return jax.jit(jax.shard_map(f, mesh=mesh, in_specs=P("x"), out_specs=P("x")))(x)
 
 def check(x, whole):
-    assert {{shard.device for shard in x.addressable_shards}} == x.sharding.device_set & set(jax.local_devices())
+    assert {shard.device for shard in x.addressable_shards} == x.sharding.device_set & set(jax.local_devices())
     for shard in x.addressable_shards:
         np.testing.assert_array_equal(shard.data, whole[shard.index])
 
@@ -30,6 +28,7 @@ def total(x):
 START = IMPORTS + "jax.distributed.initialize()\ndevices = jax.devices()\n"
 
 UNEVEN = """
+jax.config.update("jax_platforms", "hlow")
 jax.config.update("jax_num_cpu_devices", [1, 2, 2][rank])
 jax.distributed.initialize()
 devices = jax.devices()
@@ -50,6 +49,13 @@ for ids in [0, 1, 2, 3, 4], [3, 1, 0, 4, 2], [4, 0], [2, 3, 1], [3, 4], [1]:
     n = len(ids)
     a = np.arange(n * n, dtype=np.float32).reshape(n, n)
     check(on([devices[i] for i in ids], mixed, a), a.sum(0) + 100 * np.roll(a, 1, 0) + a.T * np.arange(n)[:, None])
+
+# From some processes to others: rank 1 keeps one shard and sends one, and rank 0 has none at first.
+a = np.arange(6, dtype=np.int32).reshape(2, 3)
+x = on(devices[1:3], jnp.negative, a)
+for ids in [0, 1], [4, 3], [1, 0]:
+    x = jax.device_put(x, NamedSharding(Mesh([devices[i] for i in ids], "x"), P("x")))
+    check(x, -a)
 
 if rank:  # a program with no collective waits for nobody
     check(on(devices[:4], jnp.negative, np.arange(4, dtype=np.int32)), -np.arange(4))
@@ -126,7 +132,7 @@ def assert_passes(job, count):
 
 
 def test_meshes_of_any_of_the_devices_in_any_order():
-    assert_passes(launch(3, "-c", IMPORTS + UNEVEN, JAX_PLATFORMS="hlow"), 3)
+    assert_passes(launch(3, "-c", IMPORTS + UNEVEN, JAX_PLATFORMS=""), 3)
 
 
 def test_global_arrays():
@@ -166,3 +172,16 @@ print("went on")
     job = launch(2, "-c", START + script, JAX_PLATFORMS="hlow", JAX_NUM_CPU_DEVICES="2")
     assert job.returncode != 0 and "went on" not in job.stdout
     assert "rank 1 failed" in job.stderr and "not three" in job.stderr
+
+
+def test_a_script_that_does_not_ask_for_hlow_is_left_alone():
+    script = """
+import sys
+assert "hlow" not in sys.modules
+import jax
+from jax._src.clusters import ClusterEnv
+assert not next(each for each in ClusterEnv._cluster_types if each.name == "hlow").is_env_present()
+assert "mpi4py" not in sys.modules
+print("checked;")
+"""
+    assert_passes(launch(1, "-c", script, JAX_PLATFORMS="cpu"), 1)

@@ -14,9 +14,10 @@ from jax.interpreters.mlir import make_ir_context
 from jaxlib import _jax
 
 from hlow.errors import DeviceError
+from hlow.ir.trees import Array
 from hlow.jax.modules import Callback, Lowered, stub_module
 from hlow.jax.pjrt.c_api import make_api
-from hlow.jax.pjrt.devices import new_devices
+from hlow.jax.pjrt.devices import new_devices, spread_over
 from hlow.jax.pjrt.executables import LoadedExecutable
 from hlow.options import Options
 from hlow.runtime.collectives.joining import JobDevice
@@ -76,6 +77,12 @@ class Platform:
             finally:
                 del self._ready[number]
         return executable.result(), loaded
+
+    def send(self, x: Array, source: int, target: int) -> Array:
+        """The source's array. Both devices' processes call this, the target's with one like it."""
+        spread = spread_over([self._devices[source], self._devices[target]])
+        assert spread
+        return spread.broadcast(x)
 
     def _load_bytecode(self, code: bytes) -> LoadedExecutable:
         if (mark := _MARK.search(code)) and int(mark[1]) in self._ready:

@@ -21,7 +21,7 @@ from jax._src.interpreters import mlir
 from jax._src.lax import linalg
 from jaxlib import _profiler, xla_client  # type: ignore[attr-defined]
 
-from hlow.jax.internals import NAME, dlpack, executables, ffi, is_default_platform, stands_in_for, wrap
+from hlow.jax.internals import NAME, cross_host, dlpack, executables, ffi, is_default_platform, stands_in_for, wrap
 from hlow.jax.internals.lowering_notes import lower_with_notes
 from hlow.jax.platforms import Platform, local_devices
 from hlow.jax.profiler import make_profiler_api
@@ -103,6 +103,7 @@ def lower(traced: Any) -> tuple[Any, Sequence[Any]]:
     return lowered.compiler_ir(), lowered._lowering.compile_args["host_callbacks"]
 
 
+_allow_cross_host_copies = functools.cache(lambda: cross_host.install(_platforms))
 _unlisted_xla_client = functools.cache(xla_bridge.make_cpu_client)
 
 
@@ -124,6 +125,7 @@ def _devices_for(device: str) -> tuple[JobDevice, ...]:
     job: Any = distributed.global_state
     names = local_devices(device, _host_device_count(), xla_bridge.CUDA_VISIBLE_DEVICES.value)
     if job.num_processes > 1 and is_default_platform() and device == device_behind(NAME):
+        _allow_cross_host_copies()
         return devices_of_job(names, job.process_id, job.num_processes)
     return tuple(JobDevice(name, job.process_id) for name in names)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from hlow.ir import Shape
 from hlow.ir.dtypes import DType
@@ -14,6 +15,9 @@ from hlow.llvm.runtime_functions import c_string, immortal
 from hlow.llvm.structs import Field, Struct, Words
 from hlow.runtime.collectives.joining import JobDevice
 from hlow.runtime.devices import backend_of
+
+if TYPE_CHECKING:
+    from hlow.runtime.collectives.spread import Spread
 
 MEMORY_KINDS = "device", "pinned_host", "unpinned_host"
 MEMORY_NAMES = {kind: c_string(kind) for kind in MEMORY_KINDS}
@@ -74,6 +78,17 @@ def new_devices(platform: str, job: Sequence[JobDevice], process: int) -> list[P
         device.name, device.in_job = name, each
         devices.append(device)
     return devices
+
+
+def spread_over(devices: Sequence[PjrtDevice]) -> Spread | None:
+    """How they lie on the job's ranks, unless all are this process's."""
+    if all(device.is_addressable for device in devices):
+        return None
+    from hlow.runtime.collectives.mpi import Member, world
+    from hlow.runtime.collectives.spread import Spread
+
+    members = [Member(device.in_job.rank, device.number) for device in devices]
+    return Spread(world(), members, [device.in_job.gpu for device in devices])
 
 
 def device_assignment(devices: Sequence[PjrtDevice]) -> bytes:

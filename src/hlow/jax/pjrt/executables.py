@@ -25,7 +25,14 @@ from hlow.driver import Build, Input
 from hlow.ir import DType, Module, Shape
 from hlow.jax.modules import Lowered
 from hlow.jax.pjrt.buffers import ELEMENT_TYPES, move_to_host, on_device, set_contents
-from hlow.jax.pjrt.devices import MEMORY_KINDS, MEMORY_NAMES, PjrtDevice, device_assignment, partitioned_signature
+from hlow.jax.pjrt.devices import (
+    MEMORY_KINDS,
+    MEMORY_NAMES,
+    PjrtDevice,
+    device_assignment,
+    partitioned_signature,
+    spread_over,
+)
 from hlow.jax.pjrt.execution import NOWHERE, Leaf, PjrtExecutable
 from hlow.jax.pjrt.storage import Storage, decref, from_python, incref, make_storage, own
 from hlow.jax.pjrt.work_queue import ROOM
@@ -44,7 +51,6 @@ from hlow.system.compiling import compiling
 
 if TYPE_CHECKING:
     from hlow.backends.code import Code
-    from hlow.runtime.collectives.spread import Spread
 
 _TOKEN_SHAPE = Shape(DType.PRED, (0,))
 
@@ -56,7 +62,7 @@ class LoadedExecutable:
         self.lowered = lowered
         self.device_ids = [device.number for device in devices]
         self._devices = [device.name for device in devices if device.is_addressable]
-        self._spread = _spread_over(devices)
+        self._spread = spread_over(devices)
         self._run_together = self._spread.run if self._spread else run_together
         self._memory: list[object] = []
         self._image: Image | None = None
@@ -244,16 +250,6 @@ def _may_be_queued(program: CpuProgram) -> bool:
     is_bounded = program.cost < (tuning.MOST_QUEUED_COST if program.has_loops else math.inf)
     is_wanted = bool(jax.config.read("jax_cpu_enable_async_dispatch"))  # type: ignore[no-untyped-call]
     return is_wanted and is_bounded and not program.imports
-
-
-def _spread_over(devices: Sequence[PjrtDevice]) -> Spread | None:
-    if all(device.is_addressable for device in devices):
-        return None
-    from hlow.runtime.collectives.mpi import Member, world
-    from hlow.runtime.collectives.spread import Spread
-
-    members = [Member(device.in_job.rank, device.number) for device in devices]
-    return Spread(world(), members, [device.in_job.gpu for device in devices])
 
 
 def _runners(

@@ -9,10 +9,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from hlow.ir import Dims
 from hlow.ir.trees import Array
 from hlow.passes.sharding.primitives import Collective
-from hlow.runtime.collectives.communicator import Communicator
+from hlow.runtime.collectives.communicator import Communicator, current
 from hlow.runtime.collectives.mpi import Member, Rank
 from hlow.runtime.collectives.mpi_transfers import Transfers
 from hlow.runtime.collectives.threads import run_together
@@ -43,6 +45,13 @@ class Spread:
                     return [jobs[0]()]
             reporting = [self.rank.reporting_failure()(job) for job in jobs]  # at once, since others may wait in MPI
             return run_together(reporting, functools.partial(RankCommunicator, self))
+
+    def broadcast(self, x: Array) -> Array:
+        """The first replica's array, outside any program. Each of the others gives one like it."""
+        collective = Collective("", "broadcast", (tuple(range(len(self.members))),), "u8", x.nbytes)
+        data = np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+        (result,) = self.run([lambda: current().run(collective, data, np.empty_like(data))])
+        return result.view(x.dtype).reshape(x.shape)
 
 
 class Group:
