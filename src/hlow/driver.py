@@ -24,11 +24,13 @@ from hlow.runtime.cache import interfaces, keys
 from hlow.runtime.devices import backend_of
 from hlow.runtime.host import Host
 from hlow.runtime.signature import ProgramSignature
+from hlow.system.launcher import launched_ranks
 
 if TYPE_CHECKING:
     from hlow.backends.compilation import Compilation
     from hlow.backends.cpu.backend import Image
     from hlow.backends.cpu.runtime.loader import LoadedProgram
+    from hlow.passes.sharding.spmd.partitioner import CustomRule
     from hlow.runtime.collectives.replicas import Replicas
 
 Program = Module | str | os.PathLike[str]
@@ -65,6 +67,16 @@ def read(program: Program, *, uses_cache: bool = False) -> Input:
         return Input.of(module)  # calling it takes more than its interface
     interfaces.save(digest, module)
     return Input(module, lambda: module, digest)
+
+
+def for_devices(module: Module, count: int | None, custom_rule: CustomRule | None = None) -> Module:
+    """A program with shardings is partitioned, if it is to run on several devices or has manual parts."""
+    if not module.partitioning.is_automatic:
+        return module
+    from hlow.passes.sharding.spmd.partitioner import has_manual_parts, partition
+
+    is_split = (count or launched_ranks() or 1) != 1 or has_manual_parts(module)
+    return partition(module, custom_rule) if is_split else module
 
 
 def _text_of(program: object) -> tuple[str | bytes, Callable[[], Module]]:

@@ -41,6 +41,7 @@ def compile(
             return Executable(given, device, donated, chosen)
         from hlow.runtime.collectives.replicas import replicas_for
 
+        given = driver.Input.of(driver.for_devices(given.module(), replicas))
         copies = replicas_for(given.module(), replicas)
         if copies and copies.are_threads:  # several may be given one array, so none may overwrite it
             ProgramSignature(given.interface).numbers_of(donated)  # a wrong name is still an error

@@ -50,7 +50,7 @@ def explain(
     if emit and as_json:
         raise ArgumentError("--emit and --json both say what to print; give one of them")
     outputs = Outputs(filter(None, [html]), inputs=files_in_use(file, inputs))
-    options, module = Options.resolve(), parsed(file, 0)
+    options, module = Options.resolve(), parsed(file, 0, replicas)
     module = gather_inputs(module, inputs, 0)[0] if inputs else module
     copies = replicas_for(module, replicas) if replicas or module.partitioning.devices > 1 else None
     report = explain_for(target or ("sm_90" if emit == "ptx" else options.cpu), module, options, copies)

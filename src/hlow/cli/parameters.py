@@ -53,10 +53,12 @@ def files_in_use(file: str, inputs: Iterable[Path | str] | None) -> list[InputFi
     return files
 
 
-def parsed(file: str, seed: int | None = None) -> Module:
+def parsed(file: str, seed: int | None = None, replicas: int | None = 1) -> Module:
+    from hlow.driver import for_devices
+
     data, path = read_program(file)
     with stage("parse"):
-        return parse_bytes(data, path, seed=seed)
+        return for_devices(parse_bytes(data, path, seed=seed), replicas)
 
 
 def save_texts(outputs: Outputs, texts: list[str]) -> None:

@@ -58,7 +58,7 @@ def run(
     with rank.reporting_failure() if rank else nullcontext():
         count = replicas or (rank.count if rank else None)
         _outputs(out, file, paths, count or 1, rank)
-        module = parsed(file, seed)
+        module = parsed(file, seed, count)
         specialised, first = _gathered(module, paths, seed, rank.number if rank else 0)
         program = hlow.compile(specialised, device=device, replicas=count)
         program.infeed.close()  # nothing here would ever feed it

@@ -31,9 +31,9 @@ def parse(
     """The module in HLO or StableHLO text. `path` is what errors call the text.
 
     Given a `seed`, constants that were elided get random values. `platform` picks among those of a JAX export.
-    `resources` holds the raw bytes of any `dense_resource<name>` that the text does not. With several `partitions`, the
-    module is that of one, as it always is if StableHLO has manual computations on a mesh. `made_at` names, for an
-    error, the lines of code that generated a part of the text.
+    `resources` holds the raw bytes of any `dense_resource<name>` that the text does not. `partitions` is how many
+    devices it is meant for, if it does not say. `made_at` names, for an error, the lines of code that generated a part
+    of the text.
     """
     if not isinstance(text, str):
         raise ArgumentError(f"expected a program's text, not {type(text).__name__}; hlow.load reads a file")

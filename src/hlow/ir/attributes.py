@@ -28,6 +28,8 @@ class Kind(Enum):
     DIM_LABELS = auto()  # ConvAxes: b01f_01io->b01f
     ALIASING = auto()  # tuple[Alias, ...]: {{0}: (1, {})}
     CONFIG = auto()  # a STRING, or a Config: {uplo = 76 : ui8}
+    SHARDING = auto()  # Sharding: {devices=[2,1]0,1}
+    BATCH = auto()  # an INT, which XLA holds among its frontend attributes
     COMPUTATION = auto()  # Computation: %name
     COMPUTATIONS = auto()  # tuple[Computation, ...]: {%a, %b}
     OPAQUE = auto()  # a hashable object that a back end made, written as its str in quotes and never read back

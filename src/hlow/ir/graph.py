@@ -28,6 +28,7 @@ class Origin(NamedTuple):
     source_file: str = ""
     source_line: int = 0
     why_not_fused: str = ""  # on a fusion's parameter: why what makes that operand stayed out of the fusion
+    why_moved: str = ""  # on a collective that the partitioner made
 
 
 class Node:

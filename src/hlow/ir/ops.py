@@ -112,6 +112,9 @@ _CUSTOM_CALL = {
     "backend_config": Attr(Kind.CONFIG, ""),
     **_CONVOLUTION,  # XLA's calls of cuDNN describe theirs
     "dim_labels": Attr(Kind.DIM_LABELS, None),
+    # Only in a program that is yet to be partitioned.
+    "sharding": Attr(Kind.SHARDING, None),
+    "num_batch_dims": Attr(Kind.BATCH, 0),  # leading axes of every array, along which it may be split
 }
 _LIBRARY_CALL = {
     "name": Attr(Kind.WORD),

@@ -38,9 +38,8 @@ def print_module(
     header = f"HloModule {_Names().fresh(name)[1:]}"
     if aliases:
         header += f", input_output_alias={{ {', '.join(_alias(each, ', may-alias') for each in aliases)} }}"
-    if not partitioning.is_automatic:  # its shardings are not kept, so it is printed as a program for one device
-        counts = {"replica_count": partitioning.replicas, "num_partitions": partitioning.partitions}
-        header += "".join(f", {key}={count}" for key, count in counts.items() if count > 1)
+    counts = {"replica_count": partitioning.replicas, "num_partitions": partitioning.partitions}
+    header += "".join(f", {key}={count}" for key, count in counts.items() if count > 1)
     blocks, labels = [header], _parameter_labels(entry, input_names)
     for computation in computations:
         marker = "ENTRY " if computation is entry else ""
@@ -114,6 +113,8 @@ class _Printer:
                 yield f"{name}={self.callees[id(value)]}"
             elif attr.kind is Kind.COMPUTATIONS and value:
                 yield f"{name}={_braced(self.callees[id(callee)] for callee in value)}"
+            elif attr.kind is Kind.BATCH and value:
+                yield f'frontend_attributes={{{name}="{value}"}}'
             elif attr.kind is not Kind.INLINE and value != attr.default:
                 yield f"{name}={_WRITERS[attr.kind](value)}"
         if node.op is Op.OUTFEED:
@@ -223,6 +224,7 @@ _WRITERS: dict[Kind, Callable[[Any], str]] = {
     Kind.WORD: str,
     Kind.STRING: _quoted,
     Kind.OPAQUE: lambda value: _quoted(str(value)),
+    Kind.SHARDING: str,
     Kind.INTS: _braced,
     Kind.WORDS: _braced,
     Kind.GROUPS: lambda groups: _braced(map(_braced, groups)),

@@ -17,19 +17,23 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
+from hlow.driver import for_devices
 from hlow.errors import UnsupportedError
 from hlow.frontends import parse
 from hlow.ir import AnyShape, Module, Shape, TupleShape
 from hlow.ir.dtypes import BY_MLIR
 from hlow.jax.buffer_callbacks import call_on_buffers
+from hlow.jax.propagation import propagated
 from hlow.jax.source_lines import source_lines
 from hlow.runtime.custom_calls.registry import register_custom_call
 
 Callback = Callable[..., Sequence[Any]]
+PartitionCall = Callable[..., Sequence[Any] | None]
 
 _MOST_PRINTED = 1024  # elements of a constant
 _ELIDED = "dense_resource<__elided__>"
-_CALLBACK_TARGET = re.compile(r"@xla_ffi(?:_partitioned)?_python_cpu_callback\b")
+_CALLBACK_TARGET = re.compile(r"@xla_ffi_(partitioned_)?python_cpu_callback\b")
+_ASKS_THE_PARTITIONER = re.compile(r"@(?:CustomSPMDPartitioning|InspectSharding|partitioned_jax_callbacks_\d+)\(")
 _BUFFER_CALLBACK_TARGET = "@xla_buffer_python_cpu_callback("
 _LAYOUT_CONSTRAINT = re.compile(r"@LayoutConstraint\(.*?result_layouts = \[dense<\[([\d, ]+)\]>")
 _DENSE_ELEMENTS = 18  # the builtin dialect's code for that attribute
@@ -41,11 +45,20 @@ class Lowered:
     """A program from JAX. Its callbacks can be called for as long as its `module` lasts."""
 
     def __init__(
-        self, mlir: Any, callbacks: Sequence[Callback] = (), *, with_locations: bool = False, partitions: int = 1
+        self,
+        mlir: Any,
+        callbacks: Sequence[Callback] = (),
+        *,
+        with_locations: bool = False,
+        partitions: int = 1,
+        partition_call: PartitionCall | None = None,
     ) -> None:
+        """`partition_call` serves the custom calls by which JAX asks a partitioner to call back into Python."""
+        self._partition_call = partition_call
         self.read_at = time.perf_counter()
         # JAX caches an executable for as long as its module lasts, so only a copy of that may be held.
         self.mlir, self._partitions = mlir.operation.clone(False), partitions
+        self._propagated = propagated(self.mlir) if partitions > 1 else self.mlir
         self.callbacks = callbacks = list(callbacks)
         self.callback_target = target = f"jax_callbacks_{next(_numbers)}"
         self.module = self.parse(with_locations=with_locations)
@@ -65,14 +78,20 @@ class Lowered:
         self.result_memories = _memories_of(main, "res_attrs", self.results)
 
     def parse(self, *, with_locations: bool) -> Module:
-        text, resources = _text_and_constants(self.mlir, with_locations)
+        text, resources = _text_and_constants(self._propagated, with_locations)
         for layout in _LAYOUT_CONSTRAINT.findall(text):
             _check_layout(f"{{{layout.replace(' ', '')}}}", layout.count(",") + 1)
         if self.callbacks:
-            text = _CALLBACK_TARGET.sub(f"@{self.callback_target}", text)
+            kind = r"\1" if self._partitions > 1 else ""
+            text = _CALLBACK_TARGET.sub(f"@{kind}{self.callback_target}", text)
             text = text.replace(_BUFFER_CALLBACK_TARGET, f"@buffer_{self.callback_target}(")
-        made_at = partial(source_lines, partial(_printed, self.mlir, with_locations=True))
-        return parse(text, "<jax>", resources=resources, partitions=self._partitions, made_at=made_at)
+        made_at = partial(source_lines, partial(_printed, self._propagated, with_locations=True))
+        module = parse(text, "<jax>", resources=resources, partitions=self._partitions, made_at=made_at)
+        if not self._partition_call or self._partitions == 1 or not _ASKS_THE_PARTITIONER.search(text):
+            return for_devices(module, self._partitions)
+        return for_devices(
+            module, self._partitions, partial(self._partition_call, is_first=not hasattr(self, "module"))
+        )
 
 
 def stub_module(mlir: Any, mark: str) -> Any:

@@ -15,7 +15,7 @@ from jaxlib import _jax
 
 from hlow.errors import DeviceError
 from hlow.ir.trees import Array
-from hlow.jax.modules import Callback, Lowered, stub_module
+from hlow.jax.modules import Callback, Lowered, PartitionCall, stub_module
 from hlow.jax.pjrt.c_api import make_api
 from hlow.jax.pjrt.devices import new_devices, spread_over
 from hlow.jax.pjrt.executables import LoadedExecutable
@@ -44,6 +44,8 @@ def local_devices(device: str, count: int, visible: str) -> list[str]:
 
 
 class Platform:
+    partition_call: PartitionCall | None = None  # see `Lowered`
+
     def __init__(self, name: str, device: str, devices: Sequence[JobDevice], process: int) -> None:
         self.device = device
         self._devices = new_devices(name, devices, process)
@@ -99,7 +101,9 @@ class Platform:
         self, mlir: Any, device_ids: Sequence[int], callbacks: Sequence[Callback], options: Options
     ) -> LoadedExecutable:
         located = bool(options.dump) or options.trap_nans
-        lowered = Lowered(mlir, callbacks, with_locations=located, partitions=len(device_ids))
+        lowered = Lowered(
+            mlir, callbacks, with_locations=located, partitions=len(device_ids), partition_call=self.partition_call
+        )
         return LoadedExecutable(lowered, [self._devices[number] for number in device_ids])
 
 

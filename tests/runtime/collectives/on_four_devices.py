@@ -9,8 +9,6 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
-import hlow
-
 jax.config.update("jax_num_cpu_devices", 4)
 DEVICES, BOTH = jax.devices(), P(("a", "b"))
 X = np.arange(32, dtype=np.float32).reshape(8, 4)
@@ -76,9 +74,8 @@ def test_training_donates_its_replicated_weights():
     assert_allclose(w * 2, expected * 2, rtol=1e-5)
 
 
-def test_automatic_partitioning_is_refused():
-    with pytest.raises(hlow.UnsupportedError, match=r"automatic partitioning.*shard_map"):
-        jax.device_put(X, NamedSharding(mesh_of(DEVICES), BOTH)).sum()
+def test_a_sharded_array_is_summed():
+    assert jax.device_put(X, NamedSharding(mesh_of(DEVICES), BOTH)).sum() == X.sum()
 
 
 def test_a_failure_on_one_device_reaches_the_caller():

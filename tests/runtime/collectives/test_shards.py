@@ -60,21 +60,21 @@ def test_a_whole_value_is_cut_where_it_enters():
     np.testing.assert_array_equal(np.block([found[::2], found[1::2]]), X + 1)
 
 
-@pytest.mark.parametrize("after", [jnp.sum, mapped(jnp.sin, P("a"), P("a"))])
-def test_work_on_shards_outside_shard_map_is_refused(after):
-    with pytest.raises(hlow.UnsupportedError, match=r"automatic partitioning.*shard_map"):
-        hlow.lower(lambda x: after(mapped(jnp.cos)(x)), X)
+def test_work_on_shards_outside_shard_map_is_partitioned():
+    run = hlow.compile(hlow.lower(lambda x: mapped(lambda y: y + 1)(x).sum(0), X))
+    for (total,) in run.run_replicas([[x] for x in np.split(X, 4)]):
+        np.testing.assert_array_equal(total, (X + 1).sum(0))
 
 
-def test_a_program_with_only_shardings_runs_whole_or_not_at_all():
+def test_a_program_with_only_shardings_runs_whole_or_in_shards():
     text = """module attributes {mhlo.num_partitions = 2 : i32} {
       sdy.mesh @mesh = <["a"=2]>
       func.func @main(%x: tensor<8x4xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a"}, {}]>}) -> tensor<8x4xf32> {
         return %x : tensor<8x4xf32>
     } }"""
     np.testing.assert_array_equal(hlow.compile(text)(X)[0], X)
-    with pytest.raises(hlow.UnsupportedError, match=r"automatic partitioning.*shard_map"):
-        hlow.compile(text, replicas=2)
+    halves = hlow.compile(text, replicas=2).run_replicas([[x] for x in np.split(X, 2)])
+    np.testing.assert_array_equal(np.concatenate([x for (x,) in halves]), X)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda-sim"])

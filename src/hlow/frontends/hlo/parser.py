@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hlow.errors import ParseError, ShapeError, Source, Span, UnsupportedError
-from hlow.frontends import literals
+from hlow.frontends import literals, shardings
 from hlow.frontends.hlo import spellings
 from hlow.frontends.hlo.values import ARRAY, ValueParser, unescaped
 from hlow.frontends.lexer import BLANK, COMMENT, DIGITS, QUOTED, token, without_comments
 from hlow.frontends.surroundings import end_of_code
-from hlow.ir import AnyShape, Computation, Module, Node, Op, Origin, TupleShape, build, make
+from hlow.ir import AnyShape, Computation, Module, Node, Op, Origin, Shape, TupleShape, build, make
 from hlow.ir.attributes import Alias, Kind
 from hlow.ir.limits import check_expansion, check_size
 from hlow.ir.shape_inference import checks
 from hlow.ir.shapes import leaf_names
-from hlow.ir.sharding import checked_partitioning
+from hlow.ir.sharding import FULL_TO_SHARD, MARKS, ONE_DEVICE, SHARD_TO_FULL, checked_partitioning
 
 _NAME = r"%?([\w.-]++)"
 NAME = token(_NAME)
@@ -36,6 +36,7 @@ _TABLE_FIELD = re.compile(rf"\b(\w++)=({DIGITS})")
 _SCALAR = token(r"([-+]?nan\(\w+\)|[\w.+-]+|\((?:[^()]|\(\w+\))*+\))")
 _DENSE = token(rf"(\{{(?:[^()/]++|{COMMENT}|\((?:[^()]|\(\w+\))*+\))*+)(?=\))")
 _ELIDED = token(r"(\{\s*+\.\.\.\s*+\})")
+_BATCH_DIMS = re.compile(r'num_batch_dims="([0-9]{1,2})"')
 
 Metadata = tuple[str, str, int]
 
@@ -61,6 +62,7 @@ class _HloParser(ValueParser):
         self.file_names: dict[str, str] = {}
         self.tables: dict[tuple[str, str], dict[str, str]] = {}  # the fields of each row of the stack frames' tables
         self._metadata: dict[str, Metadata] = {}
+        self.partitioning = ONE_DEVICE
 
     def module(self) -> Module:
         header = self.match(_HEADER)
@@ -73,14 +75,17 @@ class _HloParser(ValueParser):
                 counts[attribute[1]] = self.integer()
             else:
                 self.skip_value()
+        replicas, partitions = counts.values()
+        if partitions == 1 and any(target in self.text for target in (FULL_TO_SHARD, SHARD_TO_FULL)):
+            partitions = shardings.declared_partitions(self.text)  # what JAX prints leaves the count out
+        is_automatic = partitions > 1 and shardings.is_unpartitioned(self.text)
+        self.partitioning = partitioning = checked_partitioning(replicas, partitions, is_automatic)
         entry = self._computations()
         try:
             checks.aliases(aliases, entry.parameter_shapes, entry.result_shape, "input_output_alias")
         except ShapeError as error:
             raise ShapeError(error.message, self.span(self.text.find("input_output_alias"))) from None
         name = header[1] if header and header[1] else entry.name
-        replicas, partitions = counts.values()
-        partitioning = checked_partitioning(replicas, partitions, partitions > 1 and _is_unpartitioned(self.text))
         return Module(name, entry, _input_names(entry), aliases=aliases, partitioning=partitioning)
 
     def _computations(self) -> Computation:
@@ -174,6 +179,7 @@ class _HloParser(ValueParser):
                 return self._leaf(op, name, shape, span, body)
             operands = self._operands(body)
             attrs, metadata = self._attributes(op)
+            sharding = attrs.pop("sharding", "")
             if opcode.endswith("-start"):
                 shape = spellings.result_of_start(opcode, shape)
             operands = spellings.respelled(opcode, op, shape, operands, attrs)
@@ -184,8 +190,25 @@ class _HloParser(ValueParser):
             raise ShapeError(error.message, self._span_of(error.attr, start, span), attr=error.attr) from None
         for leaf in node.type.leaves() if shape is None else ():
             check_size(leaf, span)
+        if sharding and op is Op.CUSTOM_CALL:
+            node = self._with_own_sharding(node, sharding, span)
         if node.has_effects:
             body.keep.append(node)
+        return node if node.attrs.get("sharding") else self._constrained(node, sharding, span, body)
+
+    def _with_own_sharding(self, call: Node, text: str, span: Span) -> Node:
+        if call.attrs["custom_call_target"] in MARKS and isinstance(call.type, Shape):
+            (sharding,) = shardings.read_shardings(text, [call.type], self.partitioning.partitions, span)
+            return call.with_attrs(sharding=sharding)
+        return call.with_attrs(sharding=shardings.only_device(text))
+
+    def _constrained(self, node: Node, text: str, span: Span, body: _Body) -> Node:
+        """A parameter's sharding is part of the program's signature, so it is kept even if nothing uses it."""
+        if not text:
+            return node
+        given = shardings.read_shardings(text, shardings.parts_of(node.type), self.partitioning.partitions, span)
+        node = shardings.all_constrained(node, given, is_kept=node.op is Op.PARAMETER)
+        body.keep.append(node)
         return node
 
     def _span_of(self, attr: str | None, start: int, opcode: Span) -> Span:
@@ -218,8 +241,9 @@ class _HloParser(ValueParser):
                 raise ParseError("expected each parameter to have a number of its own, from 0", self.span(start))
             node = body.parameters[number] = build.parameter(number, shape)
         self.expect(")")
-        node.origin = Origin(name, span, *self._attributes(Op.TUPLE)[1])
-        return node
+        attrs, metadata = self._attributes(Op.TUPLE)
+        node.origin = Origin(name, span, *metadata)
+        return self._constrained(node, attrs.get("sharding", ""), span, body)
 
     def _literal(self, shape: AnyShape, *, last: bool = False) -> Node:
         """`last` says that a parenthesis follows, so that the end can be found without counting braces."""
@@ -289,7 +313,11 @@ class _HloParser(ValueParser):
             name = found[1]
             if name == "metadata":
                 metadata = self._read_metadata()
-            elif attr := op.row.attrs.get(name) or spellings.OTHER_ATTRS.get(op, {}).get(name):
+            elif name in ("sharding", "frontend_attributes"):
+                attrs |= self._for_the_partitioner(op, name)
+            elif (
+                attr := op.row.attrs.get(name) or spellings.OTHER_ATTRS.get(op, {}).get(name)
+            ) and attr.kind in _READERS:
                 if name in attrs:
                     raise ParseError(f"{name} is given twice", self.span(found.start(1)))
                 attrs[name] = _READERS[attr.kind](self)
@@ -299,6 +327,17 @@ class _HloParser(ValueParser):
                 known = f"; {op} takes {', '.join(op.row.attrs)}" if op.row.attrs else ""
                 raise ParseError(f"there is no attribute {name} here{known}", self.span(found.start(1)))
         return attrs, metadata
+
+    def _for_the_partitioner(self, op: Op, name: str) -> dict[str, Any]:
+        """In any other program than one that is yet to be partitioned, these are only notes."""
+        start = self.pos
+        self.skip_value()
+        if not self.partitioning.is_automatic:
+            return {}
+        if name == "sharding":
+            return {name: self.text[start : self.pos]}
+        found = _BATCH_DIMS.search(self.text, start, self.pos)
+        return {"num_batch_dims": int(found[1])} if found and op is Op.CUSTOM_CALL else {}
 
     def _read_metadata(self) -> Metadata:
         text = self.take(_METADATA, "metadata in braces")[1]
@@ -319,11 +358,6 @@ class _HloParser(ValueParser):
         if found[1] not in self.computations:
             raise ParseError(f"the computation {found[1]} is not defined above", self.span(found.start()))
         return self.computations[found[1]]
-
-
-def _is_unpartitioned(text: str) -> bool:
-    """XLA leaves shardings on a program that it has partitioned, but then there are channels between the parts."""
-    return ("sharding={devices=" in text or "xla.sdy." in text) and not re.search(r"channel_id=|partition-id\(", text)
 
 
 def _input_names(entry: Computation) -> tuple[str, ...]:

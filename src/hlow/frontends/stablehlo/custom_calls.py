@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from hlow.errors import ArgumentError, ShapeError
+from hlow.frontends.shardings import read_shardings
 from hlow.frontends.stablehlo.arrays import constant_of, rng_bits
 from hlow.frontends.stablehlo.importer import Handler, Site
 from hlow.frontends.stablehlo.regions import function_for
 from hlow.ir import AnyShape, Dims, Node, Op, Shape, TupleShape, build
 from hlow.ir.attributes import API_VERSIONS, Alias, Config, WindowAxis
 from hlow.ir.shapes import tuple_unless_one
+from hlow.ir.sharding import MARKS
 
 _PLACEHOLDER = re.compile(r"\{([0-9]{1,3})\}")
 
@@ -34,7 +37,7 @@ def _custom_call(site: Site) -> Node | Sequence[Node]:
     else:
         result = tuple_unless_one(_laid_out(site, "result_layouts", results) or results)
     written = [x.type for x in site.operands]
-    return site.translate(
+    call = site.translate(
         Op.CUSTOM_CALL,
         *operands,
         shape=result,
@@ -49,7 +52,26 @@ def _custom_call(site: Site) -> Node | Sequence[Node]:
         window=(),
         dim_labels=None,
         operand_precision=(),
+        **_partitioning_of(site, target, result),
     )
+    if call.attrs["sharding"] or not site.importer.meshes.has_free_axes:
+        return call
+    return site.importer.meshes.constrained(
+        [call] if len(results) == 1 else build.elements(call), site.attrs, site.span
+    )
+
+
+def _partitioning_of(site: Site, target: str, result: AnyShape) -> dict[str, Any]:
+    """The attributes that the partitioner reads."""
+    meshes = site.importer.meshes
+    if not meshes.partitioning.is_automatic:
+        return {"sharding": None, "num_batch_dims": 0}
+    sharding = meshes.only_device(site.attrs, site.span)
+    if target in MARKS and isinstance(result, Shape) and "mhlo.sharding" in site.attrs:
+        (sharding,) = read_shardings(str(site.attrs["mhlo.sharding"]), [result], meshes.count, site.span)
+    notes = site.attrs.get("mhlo.frontend_attributes")
+    batch = str(notes.get("num_batch_dims", "")) if isinstance(notes, dict) else ""
+    return {"sharding": sharding, "num_batch_dims": int(batch) if batch.isdecimal() else 0}
 
 
 def _with_result_sizes(site: Site) -> tuple[list[Node], list[AnyShape]]:

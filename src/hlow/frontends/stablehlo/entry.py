@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from hlow.errors import ArgumentError, ParseError, ShapeError, UnsupportedError
 from hlow.frontends.mlir.locations import Locations
 from hlow.frontends.mlir.tree import Tree
 from hlow.frontends.stablehlo.call_graph import expansion
-from hlow.frontends.stablehlo.importer import Importer, RegionScope
+from hlow.frontends.stablehlo.importer import Importer
 from hlow.frontends.stablehlo.legalisation import HANDLERS
-from hlow.frontends.stablehlo.shardy import Shards
-from hlow.ir import AnyShape, Computation, Module, Node, Op, Partitioning, Shape, build
+from hlow.frontends.stablehlo.shardy import Attrs, Meshes
+from hlow.ir import AnyShape, Computation, Module, Node, Op, Shape, build
 from hlow.ir.attributes import Alias
 from hlow.ir.dtypes import S32, S64
 from hlow.ir.limits import check_expansion
@@ -44,7 +43,7 @@ class EntryFunction:
         chooses = [attrs.get("jax.global_constant") == "_platform_index" for attrs in self.argument_attrs[:1]]
         self.hidden = sum(chooses)  # how many leading arguments the caller does not give
         self.types = [argument.type for argument in self.arguments[self.hidden :]]
-        self.shards = Shards(tree)
+        self.meshes = Meshes(tree)
 
     def _dictionaries(self, name: str, count: int) -> list[dict[str, Any]]:
         given = self.function.attrs.get(name)
@@ -53,31 +52,11 @@ class EntryFunction:
         return [{}] * count
 
     def module(self) -> Module:
-        if self.shards.is_manual:
-            return self._partition()
         if not any(UNKNOWN in leaf.dims for shape in self.types for leaf in shape.leaves()):
             return self._module(self._convert(self.types))
         parameters = [build.parameter(i, shape) for i, shape in enumerate(self.types)]
         root = Node(Op.CUSTOM_CALL, tuple(parameters), _SIGNATURE_ONLY, tuple_unless_one(self.results))
         return self._module(Computation(self.name, parameters, root), specialize=self._specialize)
-
-    def _partition(self) -> Module:
-        """The program of one device of a mesh, which takes and gives that device's shards."""
-        if self.tree.has_unknown_sizes or self.hidden:
-            raise UnsupportedError("shard_map on several devices needs fixed sizes and one platform", self.span)
-        importer = Importer(self.tree, HANDLERS, specializing=False)
-        shards, scope, span = importer.shards, RegionScope(importer, self.span), self.span
-        arguments = [shards.argument(i, *each, span) for i, each in enumerate(zip(self.types, self.argument_attrs))]
-        values = scope.run(self.function.regions[0], [value for _, value in arguments])
-        importer.check_results(self.function, values)
-        results = [shards.result(x, attrs, span) for x, attrs in zip(values, self.result_attrs)]
-        whole = scope.finish(self.name, [x for x, _ in arguments], build.tuple_unless_one([x for x, _ in results]))
-        is_open = [shards.declared(attrs, x, span) is None for x, attrs in zip(self.types, self.argument_attrs)]
-        entry, inputs = shards.narrowed(whole, is_open)
-        outputs = tuple(sharding for _, sharding in results)
-        replicas = shards.partitioning(()).replicas
-        partitioning = Partitioning(replicas, shards.count, inputs=tuple(inputs), outputs=outputs)
-        return replace(self._module(entry), aliases=(), partitioning=partitioning)
 
     def _specialize(self, shapes: Sequence[Shape]) -> Module:
         wanted = [leaf for shape in self.types for leaf in shape.leaves()]
@@ -96,21 +75,32 @@ class EntryFunction:
         importer = Importer(self.tree, HANDLERS, specializing=self.tree.has_unknown_sizes or self.hidden > 0)
         if importer.specializing:  # each call may then be converted by itself, so the count must come first
             check_expansion(0, expansion(self.tree, self.name), self.span)
-        if not self.hidden:
-            return importer.function(self.name, types, [None] * len(types), self.span)
+        hidden = [self._platform_index()] if self.hidden else []
+        known = [*hidden, *[None] * len(types)]
+        inner = importer.function(self.name, [*(x.type for x in hidden), *types], known, self.span)
+        if not hidden and not self.meshes.has_free_axes:
+            return inner
+        parameters = [build.parameter(i, x.type, x.origin) for i, x in enumerate(inner.parameters[self.hidden :])]
+        arguments = self._constrained(parameters, self.argument_attrs[self.hidden :], is_kept=True)
+        call = Node(Op.CALL, (*hidden, *arguments), {"to_apply": inner}, inner.result_shape)
+        results = self._constrained([call] if len(self.results) == 1 else build.elements(call), self.result_attrs)
+        return Computation("entry", parameters, build.tuple_unless_one(results), [*arguments, call])
+
+    def _platform_index(self) -> Node:
         if self.arguments[0].type not in (Shape(S32), Shape(S64)):
             raise ShapeError(f"the platform's index must be s32[] or s64[], not {self.arguments[0].type}", self.span)
-        index = build.constant(self.platform, next(self.arguments[0].type.leaves()).dtype)
-        inner = importer.function(self.name, [index.type, *types], [index] + [None] * len(types), self.span)
-        parameters = [build.parameter(i, shape) for i, shape in enumerate(types)]
-        root = Node(Op.CALL, (index, *parameters), {"to_apply": inner}, inner.result_shape)
-        return Computation("entry", parameters, root, [root])
+        return build.constant(self.platform, next(self.arguments[0].type.leaves()).dtype)
+
+    def _constrained(self, values: Sequence[Node], attrs: Sequence[Attrs], *, is_kept: bool = False) -> list[Node]:
+        if not self.meshes.has_free_axes:
+            return list(values)
+        return [self.meshes.constrained([x], each, self.span, is_kept=is_kept)[0] for x, each in zip(values, attrs)]
 
     def _module(self, entry: Computation, **extra: Any) -> Module:
         labels = [attrs.get("jax.result_info") for attrs in self.result_attrs]
         outputs = leaf_names(labels, self.results)
         name = self.tree.name or self.name
-        partitioning = self.shards.partitioning(self.argument_attrs + self.result_attrs)
+        partitioning = self.meshes.partitioning
         return Module(name, entry, self._input_names(), outputs, self._aliases(), partitioning=partitioning, **extra)
 
     def _input_names(self) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ from hlow.frontends.mlir.locations import Locations
 from hlow.frontends.mlir.tree import Operation, Region, Tree
 from hlow.frontends.replica_groups import along_mesh_axes
 from hlow.frontends.stablehlo.adaptor import OpAdaptor
-from hlow.frontends.stablehlo.shardy import Shards
+from hlow.frontends.stablehlo.shardy import Meshes
 from hlow.ir import AnyShape, Computation, Dims, Node, Op, Origin, Shape, TupleShape, build, make
 from hlow.ir.attributes import PYTHON_TYPES, Kind
 from hlow.ir.limits import check_expansion, check_size
@@ -46,7 +46,7 @@ class Importer:
         self.handlers = handlers
         self.specializing = specializing
         self.locations = Locations(tree.locations)
-        self.shards = Shards(tree)
+        self.meshes = Meshes(tree)
         self.active: list[Region] = []
         self.chains: dict[tuple[int, ...], list[Node]] = {}
         self._functions: dict[tuple[Any, ...], Computation] = {}
@@ -69,7 +69,7 @@ class Importer:
 
     def function(self, name: str, types: Sequence[AnyShape], known: Sequence[Node | None], span: Span) -> Computation:
         """The function for arguments of these types, of which those in `known` are constants."""
-        key = (name, tuple(types), tuple(x and x.attrs_key for x in known))
+        key = (name, tuple(types), tuple(x and x.attrs_key for x in known), self.meshes.manual)
         if key not in self._functions:
             body, function = self.body_of(name, span), self.tree.functions[name]
             scope = RegionScope(self, self.tree.span_of(function))
@@ -199,8 +199,11 @@ class RegionScope:
                 results = (Node(like.op, tuple(results), like.attrs, like.type, origin),)
         else:
             results = self._results_of(Site(self, op, operands, span, origin))
-            if len(results) == 1 and not op.regions and (chain := _chain(tuple(operands), results[0])):
+            is_plain = len(results) == 1 and not op.regions and not op.name.startswith("sdy.")
+            if is_plain and (chain := _chain(tuple(operands), results[0])):
                 importer.chains[key] = chain
+        if importer.meshes.has_free_axes and op.name != "stablehlo.custom_call":  # that handler reads its own
+            results = importer.meshes.constrained(results, op.attrs, span)
         for name, node in zip(names, results):
             if name in self.values:
                 raise ParseError(f"{name} is defined twice", span)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from hlow.decompositions import base_two
-from hlow.frontends.stablehlo import arrays, chlo, communication, custom_calls, dots, regions
+from hlow.frontends.stablehlo import arrays, chlo, communication, custom_calls, dots, manual, regions
 from hlow.frontends.stablehlo.importer import Handler, Site
 from hlow.ir import Node, Op, build
 from hlow.ir.attributes import Kind
@@ -56,9 +56,7 @@ HANDLERS: dict[str, Handler] = {
     "stablehlo.exp2": _decomposed(base_two.exp2),
     "stablehlo.log2": _decomposed(base_two.log2),
     "stablehlo.async_done": _unchanged,
-    # On one device, where a value lives makes no difference.
-    **dict.fromkeys(["sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier"], _unchanged),
-    "sdy.sharding_group": lambda site: [],
+    **manual.HANDLERS,
     **arrays.HANDLERS,
     **dots.HANDLERS,
     **regions.HANDLERS,

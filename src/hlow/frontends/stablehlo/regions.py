@@ -9,7 +9,6 @@ from hlow.frontends.mlir.tree import Region
 from hlow.frontends.stablehlo.arrays import window_of
 from hlow.frontends.stablehlo.importer import Handler, RegionScope, Site
 from hlow.ir import Computation, DType, Node, Op, Shape, build
-from hlow.ir.sharding import NEEDS_PARTITIONING
 
 
 class _Closure:
@@ -182,9 +181,6 @@ def function_for(site: Site, name: str, operands: Sequence[Node]) -> Computation
 
 
 def call(site: Site, name: str) -> Node | list[Node]:
-    importer = site.importer
-    if importer.shards.is_manual and name in importer.shards.manual_functions:  # shards must be seen to pass in and out
-        return site.scope.inline(importer.body_of(name, site.span), site.operands)
     return site.emit(Op.CALL, *site.operands, to_apply=function_for(site, name, site.operands))
 
 
@@ -192,24 +188,6 @@ def _async_start(site: Site) -> Node:
     """The work is done at once, and a future is the value itself."""
     (region,) = site.regions(1)
     return build.tuple_unless_one(site.scope.inline(region, site.operands if region.arguments else []))
-
-
-def _inlined_region(site: Site) -> list[Node]:
-    return site.scope.inline(site.regions(1)[0], site.operands)
-
-
-def _manual_computation(site: Site) -> list[Node]:
-    shards, span = site.importer.shards, site.span
-    if not shards.is_manual:
-        return _inlined_region(site)
-    (region,) = site.regions(1)
-    taken = shards.read(site.attrs.get("in_shardings"), [x.type for x in site.operands], span)
-    operands = [shards.shard_of(x, sharding, span) for x, sharding in zip(site.operands, taken)]
-    if [x.type for x in operands] != [argument.type for argument in region.arguments]:
-        raise UnsupportedError(f"a mesh axis that is not manual here {NEEDS_PARTITIONING}", span)
-    results = site.scope.inline(region, operands)
-    given = shards.read(site.attrs.get("out_shardings"), [x.type for x in results], span)
-    return list(map(shards.whole_of, results, given))
 
 
 HANDLERS: dict[str, Handler] = {
@@ -228,6 +206,4 @@ HANDLERS: dict[str, Handler] = {
     "chlo.scan": _scan,
     "call": lambda site: call(site, site.unnamed(0, "callee", str)),
     "func.call": lambda site: call(site, site.unnamed(0, "callee", str)),
-    "sdy.manual_computation": _manual_computation,
-    "sdy.named_computation": _inlined_region,
 }

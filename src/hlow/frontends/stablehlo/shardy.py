@@ -1,173 +1,169 @@
-"""Shardy's manual computations on a mesh of several devices: the program becomes that of one partition.
-
-Outside them a value is either whole on every device, or sharded. A sharded one is a stand-in, of the whole's type, for
-the device's own shard. It may only go on to another manual computation or out of the program.
-"""
+"""Shardy's meshes and shardings, and those from before Shardy, as the shardings of HLO."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from hlow.errors import ShapeError, Span, UnsupportedError
-from hlow.frontends.lexer import QUOTED
+from hlow.frontends import shardings
+from hlow.frontends.lexer import DIGITS, QUOTED
 from hlow.frontends.mlir.tree import Tree
-from hlow.frontends.stablehlo.call_graph import callees_of, operations_in
-from hlow.ir import AnyShape, Computation, Node, Op, Shape, build, make
-from hlow.ir.cached import cached
-from hlow.ir.limits import checked_shape
-from hlow.ir.sharding import MAX_DEVICES, NEEDS_PARTITIONING, MeshAxis, Partitioning, Sharding, checked_partitioning
+from hlow.ir import Dims, Node, Shape
+from hlow.ir.sharding import (
+    MAX_DEVICES,
+    WHOLE,
+    MeshAxis,
+    Partitioning,
+    Sharding,
+    are_independent,
+    checked_partitioning,
+    joined,
+)
 
-MANUAL = "sdy.manual_computation"
 _AXIS = re.compile(rf"({QUOTED})\s*=\s*([1-9][0-9]{{0,8}})")
-_SHARDING = re.compile(rf"<\s*(?:@([\w.$-]+)|mesh(<[^<>]*+>))\s*+,\s*+\[((?:{QUOTED}|[^][\"])*+)\]")
-_DIMENSION = re.compile(rf"\{{((?:{QUOTED}|[^{{}}\"])*+)\}}")
-_NAME = re.compile(rf"{QUOTED}[^,]*")
+_DEVICE_IDS = re.compile(r"device_ids\s*+=\s*+\[([0-9,\s]*+)\]")
+_BRACED = rf"\{{((?:{QUOTED}|[^{{}}\"])*+)\}}"
+_SHARDING = re.compile(
+    rf"<\s*(?:@([\w.$-]+)|mesh(<(?:{QUOTED}|[^<>\"])*+>))\s*+,\s*+\[((?:{QUOTED}|[^][\"])*+)\]((?:{QUOTED}|[^<>\"])*+)>"
+)
+_DIMENSION = re.compile(_BRACED)
+_UNREDUCED = re.compile(rf"\bunreduced\s*=\s*(\w*){_BRACED}")
+_PART = re.compile(rf"({QUOTED})(?::\(([0-9]{{1,9}})\)([0-9]{{1,9}}))?")  # "x":(2)4 is a sub-axis
 
 Attrs = Mapping[str, Any]
 
 
-class Shards:
-    """The meshes of a module, and its sharded values in one conversion."""
+class Written(NamedTuple):
+    """One of Shardy's shardings."""
+
+    mesh: Mapping[str, MeshAxis]
+    dims: tuple[tuple[MeshAxis, ...], ...]  # what splits each axis of the array, major first
+    unreduced: tuple[MeshAxis, ...]
+    open_dims: Dims
+    device: int | None
+
+    def sharding(self, manual: MeshAxis) -> Sharding:
+        """As a computation sees it that is manual along some axes, and so has them taken away."""
+
+        def product(axes: Sequence[MeshAxis]) -> MeshAxis:
+            return math.prod((axis for axis in axes if not manual.holds(axis)), start=WHOLE)
+
+        return Sharding(tuple(map(product, self.dims)), product(self.unreduced), manual)
+
+
+class Meshes:
+    """The meshes of a module, and the axes that are manual where its conversion has got to."""
 
     def __init__(self, tree: Tree) -> None:
-        self.tree = tree
-        self.count = max([tree.partitions, *(_parts(_axes_of(text).values()) for text in tree.meshes.values())])
-        self.is_manual = tree.partitions > 1 or (self.count > 1 and MANUAL in tree.source.text)
-        self.sharded: dict[Node, Sharding] = {}
-        self._cuts: dict[tuple[Node, Sharding], Node] = {}
-
-    def read(self, text: object, shapes: Sequence[AnyShape], span: Span | None) -> list[Sharding]:
-        """The sharding of each of some values, from an attribute's text."""
-        shardings = []
-        for name, inline, body in _SHARDING.findall(str(text)):
-            mesh = _axes_of(written := inline or self.tree.meshes.get(name, ""))
-            if mesh and (_parts(mesh.values()) not in (1, self.count) or "device_ids" in written):
-                raise UnsupportedError("a program's meshes must all have the same devices, in the same order", span)
-            names = [[name.strip() for name in _NAME.findall(each)] for each in _DIMENSION.findall(body)]
-            if unknown := [name for each in names for name in each if name not in mesh]:
-                raise UnsupportedError(f"{unknown[0]} is not a whole axis of its mesh", span)
-            axes = [[mesh[name] for name in each] for each in names]
-            if len({name for each in names for name in each}) != sum(map(len, names)):
-                raise ShapeError("a sharding may name each axis of its mesh only once", span)
-            shardings.append(tuple(tuple(axis for axis in each if axis.size > 1) for each in axes))
-        if list(map(len, shardings)) != [shape.rank if isinstance(shape, Shape) else -1 for shape in shapes]:
-            raise ShapeError(f"expected a sharding for each of {list(shapes)}", span)
-        return shardings
-
-    def shard_of(self, x: Node, sharding: Sharding, span: Span | None) -> Node:
-        """This device's part of a value."""
-        if x in self.sharded and self.sharded[x] != sharding:
-            raise UnsupportedError(f"{x.type} is sharded otherwise than this expects, so it {NEEDS_PARTITIONING}", span)
-        if x in self.sharded:
-            return x.operands[0]
-        if not any(sharding):
-            return x
-        if (x, sharding) not in self._cuts:
-            sizes, partition = _shard_shape(x.shape, sharding, span).dims, make(Op.PARTITION_ID)
-            starts = [_shard_index(partition, axes) * size for axes, size in zip(sharding, sizes)]
-            self._cuts[x, sharding] = make(Op.DYNAMIC_SLICE, x, *starts, dynamic_slice_sizes=sizes)
-        return self._cuts[x, sharding]
-
-    def whole_of(self, shard: Node, sharding: Sharding) -> Node:
-        if not any(sharding):
-            return shard
-        shape = checked_shape(shard.dtype, [n * _parts(axes) for n, axes in zip(shard.dims, sharding)], shard.span)
-        stand_in = make(Op.CUSTOM_CALL, shard, shape=shape, custom_call_target="SPMDShardToFullShape")
-        self.sharded[stand_in] = sharding
-        return stand_in
-
-    @cached
-    def manual_functions(self) -> set[str]:
-        """Those that hold a manual computation, or call one that does."""
-        found, callers = set(), defaultdict(set)
-        for name, function in self.tree.functions.items():
-            for op in operations_in(function.regions):
-                if op.name == MANUAL:
-                    found.add(name)
-                for callee in callees_of(op):
-                    callers[callee].add(name)
-        pending = list(found)
-        while pending:
-            new = callers[pending.pop()] - found
-            found |= new
-            pending += new
-        return found
-
-    def declared(self, attrs: Attrs, shape: AnyShape, span: Span) -> Sharding | None:
-        """The sharding in an argument's or a result's attributes, unless it is left open."""
-        text = str(attrs.get("sdy.sharding", "?"))
-        return None if "?" in text else self.read(text, [shape], span)[0]
-
-    def argument(self, number: int, shape: AnyShape, attrs: Attrs, span: Span) -> tuple[Node, Node]:
-        """A parameter of the partition's program, and the value that it is to the program of whole arrays."""
-        sharding = self.declared(attrs, shape, span) or ()
-        parameter = build.parameter(number, _shard_shape(shape, sharding, span) if isinstance(shape, Shape) else shape)
-        return parameter, self.whole_of(parameter, sharding)
-
-    def result(self, x: Node, attrs: Attrs, span: Span) -> tuple[Node, Sharding]:
-        sharding = self.declared(attrs, x.type, span)
-        sharding = self.sharded.get(x, ()) if sharding is None else sharding
-        return self.shard_of(x, sharding, span), sharding
-
-    def narrowed(self, entry: Computation, is_open: Sequence[bool]) -> tuple[Computation, list[Sharding]]:
-        """A parameter with no sharding of its own, of which only one shard is used, becomes that shard."""
-        self._refuse_other_uses(entry)
-        known = {stand_in.operands[0]: sharding for stand_in, sharding in self.sharded.items()}
-        cuts = {cut: sharding for (_, sharding), cut in self._cuts.items()}
-        parameters, shardings, replaced = [], [], {}
-        for number, x in enumerate(entry.parameters):
-            users = entry.users[x]
-            if is_open[number] and len(users) == 1 and users[0] in cuts and x is not entry.root:
-                replaced[users[0]] = build.parameter(number, users[0].type, x.origin)
-                parameters.append(replaced[users[0]])
-                shardings.append(cuts[users[0]])
-            else:
-                parameters.append(x)
-                shardings.append(() if is_open[number] else known.get(x, ()))
-        new = build.substitute(entry, replaced)
-        return Computation(entry.name, parameters, new[entry.root], [new[x] for x in entry.effects]), shardings
-
-    def _refuse_other_uses(self, entry: Computation) -> None:
-        for computation in entry.call_graph():
-            for node in computation.nodes:
-                for x in filter(self.sharded.__contains__, (*node.operands, computation.root)):
-                    message = f"{x.type} is sharded, and is used outside shard_map; that {NEEDS_PARTITIONING}"
-                    raise UnsupportedError(message, (x.span if x is computation.root else node.span) or x.span)
-
-    def partitioning(self, described: Sequence[Attrs]) -> Partitioning:
-        """That of a module with no manual computation on several devices."""
-        replicas, partitions = (self.tree.attrs.get(f"mhlo.num_{name}") for name in ("replicas", "partitions"))
-        replicas, partitions = (n if type(n) is int else 1 for n in (replicas, partitions))
-        is_sharded = self.count > 1 or any("devices=" in str(attrs.get("mhlo.sharding")) for attrs in described)
-        return checked_partitioning(replicas, max(partitions, self.count), is_sharded)
-
-
-def _axes_of(mesh: str) -> dict[str, MeshAxis]:
-    axes, stride = {}, 1
-    for name, size in reversed(_AXIS.findall(mesh)):
-        axes[name] = MeshAxis(name, int(size), stride)
-        stride *= int(size)
-        if stride > MAX_DEVICES:
+        self.tree, self.manual = tree, WHOLE
+        sizes = [math.prod(int(size) for _, size in _AXIS.findall(text)) for text in tree.meshes.values()]
+        if max(sizes, default=1) > MAX_DEVICES:
             raise UnsupportedError(f"a mesh has over {MAX_DEVICES:,} devices, the limit")
-    return axes
+        replicas, partitions = (tree.attrs.get(f"mhlo.num_{name}") for name in ("replicas", "partitions"))
+        replicas, partitions = (n if type(n) is int else 1 for n in (replicas, partitions))
+        self.count = max(tree.partitions, partitions, *sizes)
+        has_shardings = max([tree.partitions, *sizes]) > 1 or (self.count > 1 and _has_older_shardings(tree))
+        self.partitioning: Partitioning = checked_partitioning(replicas, self.count, has_shardings)
+        self._read: dict[str, list[Written]] = {}
+
+    @property
+    def has_free_axes(self) -> bool:
+        return self.partitioning.is_automatic and self.manual.size < self.count
+
+    def read(self, text: object, span: Span) -> list[Written]:
+        text = str(text)
+        if text not in self._read:
+            self._read[text] = [self._written(span, *found) for found in _SHARDING.findall(text)]
+        return self._read[text]
+
+    def read_for(self, text: object, values: Sequence[Node], span: Span) -> list[Written]:
+        written = self.read(text, span)
+        ranks = [x.shape.rank if isinstance(x.type, Shape) else -1 for x in values]
+        if len(written) != len(values) or any(w.device is None and len(w.dims) != n for w, n in zip(written, ranks)):
+            raise ShapeError(f"expected a sharding for each of {[x.type for x in values]}", span)
+        return written
+
+    def constrained(self, values: Sequence[Node], attrs: Attrs, span: Span, *, is_kept: bool = False) -> list[Node]:
+        """The values, with any sharding that their op's, argument's or result's attributes give them."""
+        if "sdy.sharding" in attrs and all(isinstance(x.type, Shape) for x in values):
+            if self.only_device(attrs, span):
+                return list(values)
+            written = self.read_for(attrs["sdy.sharding"], values, span)
+            return [self.constraint(x, each, is_kept=is_kept) for x, each in zip(values, written)]
+        if "mhlo.sharding" in attrs:
+            parts = [part for x in values for part in shardings.parts_of(x.type)]
+            given = iter(shardings.read_shardings(str(attrs["mhlo.sharding"]), parts, self.count, span))
+            return [shardings.all_constrained(x, given, is_kept=is_kept) for x in values]
+        return list(values)
+
+    def constraint(self, x: Node, written: Written, *, is_kept: bool = False) -> Node:
+        sharding = written.sharding(self.manual)
+        if written.device is not None or not shardings.says_something(x.shape, sharding):
+            return x
+        return shardings.constrained(x, sharding, written.open_dims, is_kept=is_kept)
+
+    def only_device(self, attrs: Attrs, span: Span) -> Sharding | None:
+        """The sharding of a custom call that one partition makes alone."""
+        if "mhlo.sharding" in attrs:
+            return shardings.only_device(str(attrs["mhlo.sharding"]))
+        devices = [each.device for each in self.read(attrs.get("sdy.sharding", ""), span) if each.device is not None]
+        return Sharding(device=devices[0]) if devices else None
+
+    def with_manual(self, names: object, written: Sequence[Written], span: Span) -> MeshAxis:
+        """What is manual inside a manual computation on these axes. With no shardings, any mesh serves."""
+        wanted = [found[0] for found in _PART.findall(str(names))]
+        meshes = [each.mesh for each in written] + [self._axes_of(text, span) for text in self.tree.meshes.values()]
+        for mesh in meshes:
+            if mesh.keys() >= set(wanted):
+                return joined(self.manual, *(mesh[name] for name in wanted))
+        raise ShapeError(f"no mesh has the manual axes {', '.join(wanted)}", span)
+
+    def _written(self, span: Span, name: str, inline: str, body: str, rest: str) -> Written:
+        if not inline and name not in self.tree.meshes:
+            raise ShapeError(f"the mesh @{name} is not defined", span)
+        text = inline or self.tree.meshes[name]
+        mesh, ids, unreduced = self._axes_of(text, span), _device_ids(text), _UNREDUCED.search(rest)
+        if unreduced and unreduced[1] not in ("", "sum"):
+            raise UnsupportedError(f"an unreduced value must be a partial sum, not a partial {unreduced[1]}", span)
+        listed = _DIMENSION.findall(body)
+        dims = tuple(_parts(each, mesh, span) for each in listed)
+        partial = _parts(unreduced[2] if unreduced else "", mesh, span)
+        if not are_independent(*partial, *(axis for axes in dims for axis in axes)):
+            raise ShapeError("a sharding may name each axis of its mesh only once", span)
+        open_dims = tuple(d for d, each in enumerate(listed) if each.rstrip().endswith("?"))
+        return Written(mesh, dims, partial, open_dims, ids[0] if ids and not mesh else None)
+
+    def _axes_of(self, text: str, span: Span) -> dict[str, MeshAxis]:
+        sizes = {name: int(size) for name, size in _AXIS.findall(text)}
+        stride = math.prod(sizes.values())
+        if stride == 1:
+            return dict.fromkeys(sizes, WHOLE)
+        ids = _device_ids(text) or range(stride)
+        if stride != self.count or sorted(ids) != list(range(stride)):
+            raise ShapeError(f"every mesh must have each of the program's {self.count} devices once", span)
+        places, axes = sorted(range(stride), key=ids.__getitem__), {}
+        for name, size in sizes.items():
+            stride //= size
+            axes[name] = MeshAxis(place // stride % size for place in places)
+        return axes
 
 
-def _parts(axes: Iterable[MeshAxis]) -> int:
-    return math.prod(axis.size for axis in axes)
+def _has_older_shardings(tree: Tree) -> bool:
+    return "mhlo.sharding" in tree.source.text and shardings.is_unpartitioned(tree.source.text)
 
 
-def _shard_shape(shape: Shape, sharding: Sharding, span: Span | None) -> Shape:
-    if any(n % _parts(axes) for n, axes in zip(shape.dims, sharding)):
-        raise ShapeError(f"{shape} cannot be split evenly in {list(map(_parts, sharding))} parts", span)
-    return shape.with_dims(n // _parts(axes) for n, axes in zip(shape.dims, sharding)) if any(sharding) else shape
+def _device_ids(mesh: str) -> list[int]:
+    found = _DEVICE_IDS.search(mesh)
+    return [int(number) for number in re.findall(DIGITS, found[1])] if found else []
 
 
-def _shard_index(partition: Node, axes: Sequence[MeshAxis]) -> Node:
-    index = partition.filled(0)
-    for axis in axes:
-        index = index * axis.size + (partition / axis.stride).apply(Op.REMAINDER, axis.size)
-    return index
+def _parts(text: str, mesh: Mapping[str, MeshAxis], span: Span) -> tuple[MeshAxis, ...]:
+    axes = []
+    for name, before, size in _PART.findall(text):
+        if name not in mesh or (size and (int(before) * int(size) == 0 or mesh[name].size % (int(before) * int(size)))):
+            raise ShapeError(f"{name} is not an axis of the mesh, or cannot be split so", span)
+        axes.append(mesh[name].major(int(before) * int(size)).minor(int(size)) if size else mesh[name])
+    return tuple(filter(None, axes))

@@ -21,7 +21,17 @@ from jax._src.interpreters import mlir
 from jax._src.lax import linalg
 from jaxlib import _profiler, xla_client  # type: ignore[attr-defined]
 
-from hlow.jax.internals import NAME, cross_host, dlpack, executables, ffi, is_default_platform, stands_in_for, wrap
+from hlow.jax.internals import (
+    NAME,
+    cross_host,
+    dlpack,
+    executables,
+    ffi,
+    inspectors,
+    is_default_platform,
+    stands_in_for,
+    wrap,
+)
 from hlow.jax.internals.lowering_notes import lower_with_notes
 from hlow.jax.platforms import Platform, local_devices
 from hlow.jax.profiler import make_profiler_api
@@ -134,11 +144,18 @@ def _devices_for(device: str) -> tuple[JobDevice, ...]:
 def _load_plugin(name: str, device: str, devices: tuple[JobDevice, ...], process: int) -> tuple[str, Platform]:
     """jaxlib never unloads one, and knows each by a name that need not be its platform's."""
     plugin, platform = f"{NAME}/{name}/{next(_plugin_numbers)}", Platform(name, device, devices, process)
+    platform.partition_call = _partition_call
     if name.startswith(NAME):
         xla_bridge._nonexperimental_plugins.add(name)
     xla_client.load_pjrt_plugin_with_c_api(plugin, platform.api)
     xla_client.initialize_pjrt_plugin(plugin)
     return plugin, platform
+
+
+def _partition_call(*args: Any, **kwargs: Any) -> Any:
+    from hlow.jax.internals.custom_partitioning import partition_call  # few programs need it
+
+    return partition_call(*args, **kwargs)
 
 
 def _host_device_count() -> int:
@@ -158,6 +175,7 @@ def prepare_jax() -> None:
     wrap(_export, "default_export_platform", _export_platform)
     _profiler.register_plugin_profiler(make_profiler_api())
     ffi.install()
+    inspectors.install()
     source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)))  # ops name the user's lines
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hlow.ir import Shape
 from hlow.ir.dtypes import DType
-from hlow.ir.sharding import Partitioning, Sharding
+from hlow.ir.sharding import WHOLE, Partitioning, Sharding
 from hlow.jax.pjrt.protobuf import encoded
 from hlow.llvm.runtime_functions import c_string, immortal
 from hlow.llvm.structs import Field, Struct, Words
@@ -98,8 +97,8 @@ def device_assignment(devices: Sequence[PjrtDevice]) -> bytes:
 
 def partitioned_signature(arguments: Sequence[Shape], results: Sequence[Shape], partitioning: Partitioning) -> bytes:
     """MLIR for a partition's program with no body to speak of. From it jaxlib learns how each array is sharded."""
-    inputs = [_as_hlo(x, partitioning.partitions) for x in partitioning.inputs]
-    outputs = [_as_hlo(x, partitioning.partitions) for x in partitioning.outputs]
+    inputs = list(map(_as_hlo, partitioning.inputs))
+    outputs = list(map(_as_hlo, partitioning.outputs))
     listed = ", ".join(f'"{sharding}"' for sharding in inputs)
     output = outputs[0] if len(outputs) == 1 else "{" + (", ".join(outputs) or "{replicated}") + "}"
     parameters = ", ".join(f"%x{i}: {_as_mlir(shape)}" for i, shape in enumerate(arguments))
@@ -120,11 +119,5 @@ def _as_mlir(shape: Shape) -> str:
     return f"tensor<{''.join(f'{n}x' for n in shape.dims)}{shape.dtype.mlir}>"
 
 
-def _as_hlo(sharding: Sharding, count: int) -> str:
-    if not any(sharding):
-        return "{replicated}"
-    tiles = [math.prod(axis.size for axis in axes) for axes in sharding]
-    order = sorted(range(count), key=lambda p: [p // axis.stride % axis.size for axes in sharding for axis in axes])
-    copies = count // math.prod(tiles)
-    sizes, note = (tiles, "") if copies == 1 else ([*tiles, copies], " last_tile_dim_replicate")
-    return f"{{devices=[{','.join(map(str, sizes))}]{','.join(map(str, order))}{note}}}"
+def _as_hlo(sharding: Sharding) -> str:
+    return str(sharding._replace(manual=WHOLE))

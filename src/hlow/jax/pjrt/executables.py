@@ -120,8 +120,8 @@ class LoadedExecutable:
         return b"".join(store.packed(self._code_key(), entry)) if entry else b""
 
     def text(self) -> str:
-        """The HLO that the passes leave."""
-        code = self._code()
+        """The HLO that the passes leave; or on several devices the partitioner, while collectives are still HLO's."""
+        code = self._code() if len(self._devices) == 1 else None
         return str(Module(self.lowered.module.name, code.fused) if code else self.lowered.module)
 
     def costs(self) -> dict[str, float]:

@@ -5,18 +5,15 @@ Device `replica * partitions + partition` runs that partition of that replica.
 
 from __future__ import annotations
 
-from hlow.errors import ArgumentError, ShapeError, UnsupportedError, counted
+from hlow.errors import ArgumentError, ShapeError, counted
 from hlow.ir import Dims, Node, Op, Partitioning
-from hlow.ir.sharding import NEEDS_PARTITIONING
 
 Groups = tuple[Dims, ...]
 
 
 def partitioning_over(count: int, declared: Partitioning) -> Partitioning:
     """How a program lies on `count` devices. One that does not say how many replicas it has may have any number."""
-    if declared.is_automatic and count > 1:
-        raise UnsupportedError(f"this program {NEEDS_PARTITIONING}")
-    partitions = 1 if declared.is_automatic else declared.partitions
+    partitions = 1 if declared.is_automatic and count == 1 else declared.partitions
     if count % partitions or declared.replicas not in (1, count // partitions):
         raise ArgumentError(f"the program is written for {declared.devices} devices, so it cannot run on {count}")
     return Partitioning(count // partitions, partitions)

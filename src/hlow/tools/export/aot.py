@@ -65,7 +65,7 @@ def export(
     paths = [Path(folder, each) for each in (f"{name}.h", f"{name}.o", f"lib{name}.so")]
     inputs = [program] if isinstance(program, os.PathLike) else []
     outputs = Outputs(derived=dict.fromkeys(paths if linker else paths[:2], is_exported), inputs=inputs)
-    module = driver.read(program).module()
+    module = driver.for_devices(driver.read(program).module(), 1)
     with compiling():
         _check_exportable(module, chosen)
         generated = pipeline.generate(Compilation(module, chosen, HostServices()), target)
