@@ -14,6 +14,7 @@ LEAST_TASK_COST = 4000  # where there are threads to spare; about what twice the
 UNITS_PER_THREAD = 4  # that a kernel is cut into where it can be, so that no thread waits long for the last
 TASKS_WORTH_SHARING = 0.5  # a phase's least cost, in TASK_COSTs, for workers that are awake to take part
 TASKS_WORTH_WAKING = 1.5  # the same, if they may be asleep
+OVERLAP_MOST_KERNELS = 32  # that are independent, in one fork and join (emitters/overlap.py)
 SERIAL_COPY_BYTES = 1 << 17  # at most, of a copy or a fill that is not worth another thread
 COPY_COST_PER_BYTE = 1 / 4
 

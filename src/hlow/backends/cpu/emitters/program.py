@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.kernels import KernelEmitter
+from hlow.backends.cpu.emitters.overlap import overlapped
 from hlow.backends.cpu.emitters.thunks import ThunkEmitter
 from hlow.backends.cpu.emitters.tiers import cold_functions
 from hlow.backends.cpu.runtime.abi import CpuProgram
@@ -72,7 +73,10 @@ class _ControlFlowEmitter(ThunkEmitter):
     def sequence(self, thunks: Sequence[Thunk]) -> float:
         if self.is_split and len(thunks) > 1:
             return sum(self.outlined(part, methodcaller("sequence", part)) for part in _parts(thunks))
-        return sum(map(self.thunk, thunks))
+        if self.shared.probe:  # it times one thunk at a time
+            return sum(map(self.thunk, thunks))
+        steps = overlapped(thunks, self.kernels, is_awake=self.k.scope.depth > 0)
+        return sum(self.together(step) if isinstance(step, list) else self.thunk(step) for step in steps)
 
     def thunk(self, thunk: Thunk) -> float:
         match thunk:

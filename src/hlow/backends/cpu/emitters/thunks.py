@@ -22,6 +22,7 @@ from hlow.llvm.values import Value
 from hlow.passes.sharding.primitives import COLLECTIVE, NUMBER, target_of
 
 _TASK_HEADER = 3  # words ahead of a parallel kernel's arguments: the function, the grain and the count of units
+_GROUP_HEADER = 2  # more, for each kernel of a group
 
 
 class ThunkEmitter:
@@ -54,11 +55,9 @@ class ThunkEmitter:
     def leaf(self, thunk: Launch | Copy | Fill | Call) -> float:
         """Emit a thunk that holds no others, and say roughly how many instructions it takes."""
         match thunk:
-            case Launch(node, inputs, outputs, workspace):
-                pointers = [self.imports, *map(self.address, [workspace, *inputs, *outputs])]
-                functions = self.kernels.functions(node, overwritten=overwritten_by(thunk))
+            case Launch(node):
                 with self._using_blas(self.kernels.strategy(node).blas):
-                    return self._launch(functions, pointers)
+                    return self._launch(*self._kernel_of(thunk))
             case Copy(source, destination) if source.nbytes <= tuning.SERIAL_COPY_BYTES:
                 self.address(destination).copy_from(self.address(source), source.nbytes)
                 return source.nbytes / 16
@@ -72,6 +71,25 @@ class ThunkEmitter:
             return tuning.COLLECTIVE_COST + tuning.COPY_COST_PER_BYTE * sum(x.nbytes for x in slices_of(thunk))
         return float("inf")
 
+    def together(self, launches: Sequence[Launch]) -> float:
+        """Emit kernels of one phase each as one job. Each one's block follows its count of tasks, and its length."""
+        k, members = self.k, [self._kernel_of(launch) for launch in launches]
+        lengths = [_GROUP_HEADER + _TASK_HEADER + len(pointers) for _, pointers in members]
+        block = start = Pointer.stack(k, 8 * sum(lengths), 8)
+        total, cost = 0, 0.0
+        for ((function,), pointers), length in zip(members, lengths):
+            tasks = self._describe(block.at(_GROUP_HEADER, DType.S64), function)
+            for i, word in enumerate((tasks, length)):
+                block.at(i, DType.S64).store(k.constant(word, DType.S64))
+            pack_arguments(k, pointers, block.at(_GROUP_HEADER + _TASK_HEADER, DType.S64))
+            block, total, cost = block.at(length, DType.S64), total + tasks, cost + function.phase.cost
+        self._parallel_for(k.unit.outline("group_task", _group_task), start, total)
+        return cost
+
+    def _kernel_of(self, launch: Launch) -> tuple[list[PhaseFunction], list[Pointer]]:
+        pointers = [self.imports, *map(self.address, [launch.workspace, *launch.inputs, *launch.outputs])]
+        return self.kernels.functions(launch.node, overwritten=overwritten_by(launch)), pointers
+
     def _launch(self, functions: Sequence[PhaseFunction], pointers: Sequence[Pointer]) -> float:
         k = self.k
         cost = sum(function.phase.cost for function in functions)
@@ -84,7 +102,7 @@ class ThunkEmitter:
             phase = function.phase
             is_parallel = phase.is_worth_a_fork(is_awake=k.scope.depth > 0)
             if is_parallel:
-                self._parallel_for(function)
+                self._parallel_for(k.unit.outline("task", _task), self.block, self._describe(self.block, function))
             else:
                 begin, end = k.constant(0, DType.S64), k.constant(phase.units, DType.S64)
                 attribute = "alwaysinline" if is_inlined else "noinline"
@@ -101,14 +119,17 @@ class ThunkEmitter:
         yield
         announce(BlasUse.NONE)
 
-    def _parallel_for(self, function: PhaseFunction) -> None:
+    def _describe(self, block: Pointer, function: PhaseFunction) -> int:
+        """Write a task's header, and say how many tasks there are."""
         k, phase, threads = self.k, function.phase, self.kernels.threads
-        self.block.store_pointer(Pointer(k.root, function.symbol))
-        self.block.at(1, DType.S64).store(k.constant(phase.grain(threads), DType.S64))
-        self.block.at(2, DType.S64).store(k.constant(phase.units, DType.S64))
+        block.store_pointer(Pointer(k.root, function.symbol))
+        block.at(1, DType.S64).store(k.constant(phase.grain(threads) if phase.is_shared else phase.units, DType.S64))
+        block.at(2, DType.S64).store(k.constant(phase.units, DType.S64))
+        return phase.tasks(threads)
+
+    def _parallel_for(self, task: str, block: Pointer, count: int) -> None:
         parallel_for = self.context.load_pointer(Slot.PARALLEL_FOR)
-        task = k.unit.outline("task", _task)
-        k.do(f"call void {parallel_for.name}({self.context}, ptr {task}, {self.block}, i64 {phase.tasks(threads)})")
+        self.k.do(f"call void {parallel_for.name}({self.context}, ptr {task}, {block}, i64 {count})")
 
     def _call(self, thunk: Call) -> None:
         node = thunk.node
@@ -152,3 +173,16 @@ def _task(k: Kernel) -> None:
     grain, units = (block.at(i, DType.S64).load(DType.S64) for i in (1, 2))
     begin, arguments = number * grain, block.at(_TASK_HEADER, DType.S64)
     call(k, block.load_pointer().name, arguments, begin, k.min(begin + grain, units), local)
+
+
+def _group_task(k: Kernel) -> None:
+    """It finds the kernel that a task's number falls in."""
+    start, number, local = Pointer.parameter(k, readonly=True), k.parameter(DType.S64), Pointer.parameter(k)
+    offset, own = k.variable(k.constant(0, DType.S64)), k.variable(number)
+    with k.repeat() as leave_if:
+        tasks, length = (start.at(offset.get() + i, DType.S64).load(DType.S64) for i in (0, 1))
+        leave_if(own.get() < tasks)
+        own.set(own.get() - tasks)
+        offset.set(offset.get() + length)
+    block = start.at(offset.get() + _GROUP_HEADER, DType.S64)
+    k.do(f"call void {k.unit.outline('task', _task)}({block}, {own.get()}, {local})")
