@@ -1,14 +1,19 @@
 """Run files of JAX's own test suite, and count the outcomes. A crash costs one test, and a stopped run can be resumed.
 
-    JAX_PLATFORMS=hlow,cpu JAX_NUM_GENERATED_CASES=3 python tools/jax_suite.py hlow.jsonl ../jax/tests/lax_test.py
+    JAX_PLATFORMS=hlow python tools/jax_suite.py hlow.jsonl ../jax/tests/*_test.py --seconds 20
+    JAX_PLATFORMS=cpu  python tools/jax_suite.py xla.jsonl  ../jax/tests/*_test.py --failed-in hlow.jsonl
 
-The log has a line for each test. Tests that it already holds are not run again.
+The log has a line for each test. Tests that it already holds are not run again. With `--seconds`, a file's tests run in
+a fixed shuffled order, one case of every test function before a second of any, so that those that fit are a sample.
 """
 
 import argparse
+import importlib
 import json
+import math
 import multiprocessing
 import signal
+import sys
 import time
 import zlib
 from collections import Counter, defaultdict
@@ -16,8 +21,10 @@ from pathlib import Path
 
 import pytest
 
-OUTCOMES = "passed", "failed", "crashed", "skipped"
-CPU_SECONDS = 300  # after which a test is taken to hang
+OUTCOMES = "passed", "failed", "crashed", "skipped", "left out"
+FAILURES = "failed", "crashed"
+HANG_SECONDS = 400
+PRELOADED = "jax._src.test_util", "scipy.stats", "hlow.api", "hlow.backends.cpu.backend"  # none starts a back end
 
 
 def read(log):
@@ -26,73 +33,96 @@ def read(log):
     return {record["test"]: record for record in records}
 
 
+def file_of(test):
+    return Path(test.partition("::")[0]).name
+
+
+def failures(log):
+    return {test for test, record in read(log).items() if record["outcome"] in FAILURES}
+
+
+def shuffled(items):
+    cases, turns = Counter(), {}
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        function = item.location[:2]
+        cases[function] += 1
+        turns[item] = cases[function]
+    return sorted(turns, key=turns.get)
+
+
 class Recorder:
-    """The pytest plug-in that chooses the tests and logs them."""
+    """The pytest plug-in that chooses one file's tests and logs them."""
 
-    def __init__(self, options):
+    def __init__(self, path, options):
         self.options = options
-        self.done = read(options.log)
-        self.earlier = read(options.of) if options.of else None
+        records = {test: record for test, record in read(options.log).items() if file_of(test) == path.name}
+        self.known = set(records)
+        self.done = {test for test, record in records.items() if record["outcome"] != "left out"}
+        self.seconds = sum(record.get("seconds", 0) for record in records.values())
 
-    def is_wanted(self, test):
-        if test in self.done or zlib.crc32(test.encode()) % self.options.one_in:
-            return False
-        return self.earlier is None or self.earlier.get(test, {}).get("outcome") in self.options.that
-
-    def write(self, test, outcome, **details):
+    def write(self, tests, outcome, **details):
         with self.options.log.open("a") as log:
-            print(json.dumps({"test": test, "outcome": outcome, **details}), file=log)
+            log.writelines(json.dumps({"test": test, "outcome": outcome, **details}) + "\n" for test in tests)
 
-    def pytest_configure(self):
-        if self.options.as_cpu:
-            from jax._src import config, test_util  # noqa: F401  (it defines the flag)
+    def pytest_collectreport(self, report):
+        if not report.passed and report.nodeid not in self.done:
+            self.write([report.nodeid], report.outcome, why=report.longreprtext)
 
-            config.update("jax_test_dut", "cpu")
-
+    @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):
-        items[:] = [item for item in items if self.is_wanted(item.nodeid)]
+        if self.options.failed_in:
+            wanted = failures(self.options.failed_in)
+            items[:] = [item for item in items if item.nodeid in wanted]
+        ordered = shuffled(items) if self.options.seconds < math.inf else items
+        items[:] = [item for item in ordered if item.nodeid not in self.done]
+        self.write([item.nodeid for item in items if item.nodeid not in self.known], "left out")
 
-    def pytest_runtest_logstart(self, nodeid):
-        self.write(nodeid, "crashed")  # stands unless the test ends
+    def pytest_runtest_protocol(self, item):
+        if self.seconds >= self.options.seconds:
+            pytest.exit("the sample is complete", pytest.ExitCode.OK)
+        self.write([item.nodeid], "crashed")  # stands unless the test ends
         self.start, self.reports = time.process_time(), []
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        signal.alarm(HANG_SECONDS)
 
     def pytest_runtest_logreport(self, report):
         self.reports.append(report)
 
     def pytest_runtest_logfinish(self, nodeid):
         worst = max(self.reports, key=lambda report: (report.failed, report.skipped))
-        self.write(nodeid, worst.outcome, seconds=round(time.process_time() - self.start, 2), why=worst.longreprtext)
+        seconds = round(time.process_time() - self.start, 3)
+        self.seconds += seconds
+        self.write([nodeid], worst.outcome, seconds=seconds, why=worst.longreprtext)
 
 
 def run_once(path, options):
-    arguments = [str(path), "-qq", "--tb=short", "--no-summary", "--assert=plain", "-k", options.k]
-    status = pytest.main(arguments, plugins=[Recorder(options)])
-    raise SystemExit(
-        status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
-    )
+    # JAX's wheel lacks some of the tests' helpers, which are then found in the checkout.
+    sys.modules["jax._src"].__path__.append(str(path.resolve().parents[1] / "jax/_src"))
+    arguments = [str(path), "-qq", "--tb=short", "--no-summary", "--assert=plain", "--capture=no", "-k", options.k]
+    status = pytest.main(arguments, plugins=[Recorder(path, options)])
+    raise SystemExit(status in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR))
 
 
 def run(path, options):
-    """Start one process after another, for as long as each dies having got further."""
+    """Start one process after another, for as long as each dies in a test."""
     while True:
-        before = len(read(options.log))
-        process = multiprocessing.Process(target=run_once, args=(path, options))
+        before = failures(options.log)
+        process = multiprocessing.get_context("fork").Process(target=run_once, args=(path, options))
         process.start()
         process.join()
         if process.exitcode == 0:
             return
-        if len(read(options.log)) == before:
-            raise SystemExit(f"{path} could not be run")
+        if failures(options.log) == before:
+            Recorder(path, options).write([str(path)], "crashed", why=f"status {process.exitcode} outside any test")
+            return
 
 
 def summarise(log):
     counts = defaultdict(Counter)
     for test, record in read(log).items():
-        counts[Path(test.partition("::")[0]).name][record["outcome"]] += 1
-    print(f"{'':36}", *(f"{outcome:>8}" for outcome in OUTCOMES))
-    for name, count in counts.items():
-        print(f"{name:36}", *(f"{count[outcome]:8}" for outcome in OUTCOMES))
+        counts[file_of(test)][record["outcome"]] += 1
+    print(f"{'':44}", *(f"{outcome:>8}" for outcome in OUTCOMES))
+    for name, count in [*sorted(counts.items()), ("all", sum(counts.values(), Counter()))]:
+        print(f"{name:44}", *(f"{count[outcome]:8}" for outcome in OUTCOMES))
 
 
 def main():
@@ -100,14 +130,16 @@ def main():
     parser.add_argument("log", type=Path)
     parser.add_argument("files", type=Path, nargs="*")
     parser.add_argument("-k", default="", help="as pytest's")
-    parser.add_argument("--one-in", type=int, default=1, metavar="N", help="run a sample")
-    parser.add_argument("--of", type=Path, metavar="LOG", help="run only tests from this earlier log")
-    parser.add_argument(
-        "--that", nargs="+", choices=OUTCOMES, default=["failed", "crashed"], help="their outcomes there"
-    )
-    parser.add_argument("--as-cpu", action="store_true", help="tell the tests that the platform is called cpu")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="of CPU time for each file's tests")
+    parser.add_argument("--failed-in", type=Path, metavar="LOG", help="run only the failures of this earlier log")
     options = parser.parse_args()
-    for path in options.files:
+    files = options.files
+    if options.failed_in:
+        names = {file_of(test) for test in failures(options.failed_in)}
+        files = [path for path in files if path.name in names]
+    for module in PRELOADED if files else ():
+        importlib.import_module(module)
+    for path in files:
         run(path, options)
     summarise(options.log)
 
