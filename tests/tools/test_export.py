@@ -156,7 +156,7 @@ def test_names_stay_text_and_two_exports_link_together(tmp_path):
         ("HloModule m, replica_count=2\nENTRY e { y = u32[] replica-id() }", {}, "is for 2 devices"),
         (DOUBLE % '"x"', {"triple": "aarch64-linux-gnu", "cpu": "haswell"}, "must be one of generic"),
         (DOUBLE.replace("[2]", "[<=2]") % '"x"', {}, "not fixed"),
-        (DOUBLE.replace("add(x, x)", 'custom-call(x), custom_call_target="mine"') % '"x"', {}, '"mine" needs Python'),
+        (DOUBLE.replace("add(x, x)", 'custom-call(x), custom_call_target="mine"') % '"x"', {}, '"mine" needs hlow'),
     ],
 )
 def test_what_cannot_be_exported_is_refused(tmp_path, program, keywords, message):

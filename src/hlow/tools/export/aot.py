@@ -101,7 +101,8 @@ def _check_calls(thunks: list[Thunk], callbacks_fail: bool, *, in_branch: bool) 
             if is_callback and in_branch and callbacks_fail:
                 continue
             what = f'the custom call "{target}"' if target else node.op
-            message = f"{'a JAX callback' if is_callback else what} needs Python, so it cannot be exported"
+            reason = "a JAX callback needs Python" if is_callback else f"{what} needs hlow's runtime"
+            message = f"{reason}, so it cannot be exported"
             if is_callback and in_branch:
                 message += "; if it only reports an error, use callbacks_fail (--callbacks-fail)"
             raise UnsupportedError(message, node.span)
