@@ -167,14 +167,14 @@ class _LapackSolvers:
         if len(a) == 1:
             return [a]
         reduced, taus, info = _lapack("gehrd", a, lo=self.sizes["p"] - 1, hi=self.sizes["q"] - 1, lwork=self.work)
-        return reduced, np.append(taus, 0), info
+        return reduced, np.pad(taus, (0, 1)), info
 
     def tridiagonalize(self, a: Array) -> Any:
         if len(a) == 1:
             return a.real, a[0].real
         name = "hetrd" if self.is_complex else "sytrd"
         reduced, diagonal, beside, taus, info = _lapack(name, a, lower=self.has("lower"), lwork=self.work)
-        return reduced, diagonal, np.append(beside, 0), np.append(taus, 0), info
+        return reduced, diagonal, np.pad(beside, (0, 1)), np.pad(taus, (0, 1)), info
 
     def tridiagonal_solve(self, below: Array, diagonal: Array, above: Array, b: Array) -> Any:
         if len(diagonal) == 1:
