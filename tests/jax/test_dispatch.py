@@ -41,6 +41,11 @@ def test_only_long_programs_that_surely_end_and_never_call_out_are_queued():
     assert queueing(lambda x: lax.while_loop(lambda x: x[0, 0] < 9, lambda x: x @ x, x)) == "never"
     assert queueing(lambda x: jax.debug.callback(len, x @ x)) == "never"
 
+    def halving_sum(a, b):
+        return lax.while_loop(lambda total: total > 9, lambda total: total / 2, a + b)
+
+    assert queueing(lambda x: lax.reduce(x @ x, 0.0, halving_sum, [0])) == "never"
+
 
 def test_a_call_returns_at_once_and_what_needs_it_is_queued_behind(gated):
     x, increment = on_hlow(range(4)), hlow.jit(lambda x: x + 1)

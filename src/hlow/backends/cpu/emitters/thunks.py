@@ -15,7 +15,7 @@ from hlow.backends.cpu.runtime.abi import BlasUse, RunStatus, Slot
 from hlow.buffers.thunks import Call, Copy, Fill, Launch, Slice, Space, Thunk, slices_of, walk
 from hlow.codegen.random_state import draw
 from hlow.errors import UnsupportedError
-from hlow.ir import Computation, DType, Op
+from hlow.ir import Computation, DType, Node, Op
 from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
@@ -57,7 +57,7 @@ class ThunkEmitter:
         match thunk:
             case Launch(node):
                 with self._using_blas(self.kernels.strategy(node).blas):
-                    return self._launch(*self._kernel_of(thunk))
+                    return self._launch(*self._kernel_of(thunk)) + _cost_of_loops(node)
             case Copy(source, destination) if source.nbytes <= tuning.SERIAL_COPY_BYTES:
                 self.address(destination).copy_from(self.address(source), source.nbytes)
                 return source.nbytes / 16
@@ -84,7 +84,7 @@ class ThunkEmitter:
             pack_arguments(k, pointers, block.at(_GROUP_HEADER + _TASK_HEADER, DType.S64))
             block, total, cost = block.at(length, DType.S64), total + tasks, cost + function.phase.cost
         self._parallel_for(k.unit.outline("group_task", _group_task), start, total)
-        return cost
+        return cost + sum(_cost_of_loops(launch.node) for launch in launches)
 
     def _kernel_of(self, launch: Launch) -> tuple[list[PhaseFunction], list[Pointer]]:
         pointers = [self.imports, *map(self.address, [launch.workspace, *launch.inputs, *launch.outputs])]
@@ -160,6 +160,12 @@ class ThunkEmitter:
 
 def overwritten_by(launch: Launch) -> frozenset[int]:
     return frozenset(i for i, each in enumerate(launch.inputs) if each in launch.outputs)
+
+
+def _cost_of_loops(fusion: Node) -> float:
+    """Nothing bounds the trips of a loop in a reducer, a comparator or a combiner."""
+    nodes = (x for callee in fusion.callees for each in callee.call_graph() for x in each.nodes)
+    return float("inf") if any(x.op is Op.LOOP for x in nodes) else 0
 
 
 def _add_atomically(word: Pointer, step: Value) -> Value:
