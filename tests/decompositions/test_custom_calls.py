@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 import numpy as np
 import pytest
+import scipy.linalg
 from jax import lax
 from support.calls import ffi, program
 from support.matrices import assert_close, check_against_xla, dominant, normal, positive_definite
@@ -259,13 +260,13 @@ def lu_in_layouts(a, operand, result):
     return hlow.compile(hlow.lower(call, a), "interpreter")(a)[0]
 
 
-@pytest.mark.parametrize(
-    ("operand", "result", "role"),
-    [((0, 1, 2), (0, 2, 1), "operand"), ((2, 1, 0), (0, 2, 1), "operand"), ((0, 2, 1), (0, 1, 2), "result")],
-)
-def test_lapack_is_refused_a_layout_that_it_would_misread(operand, result, role):
-    with pytest.raises(hlow.UnsupportedError, match=rf"sgetrf_ffi: {role} 0, .* must have the layout \{{1,2,0\}}"):
-        lu_in_layouts(np.ones((2, 3, 3), np.float32), operand, result)
+@pytest.mark.parametrize("operand", [(0, 1, 2), (2, 1, 0), (0, 2, 1)])
+@pytest.mark.parametrize("result", [(0, 1, 2), (1, 2, 0), (0, 2, 1)])
+def test_lapack_takes_memory_for_column_major_whatever_its_layout(operand, result):
+    a = np.random.default_rng(0).normal(size=(2, 3, 3)).astype(np.float32)
+    seen = a.transpose(operand).reshape(2, 3, 3).mT
+    memory = np.stack([scipy.linalg.lu_factor(each)[0].T for each in seen])
+    np.testing.assert_allclose(lu_in_layouts(a, operand, result).transpose(result).ravel(), memory.ravel(), rtol=1e-5)
 
 
 def test_an_axis_of_one_element_may_be_anywhere_in_a_layout():
@@ -284,3 +285,14 @@ def test_top_k_keeps_the_order_that_its_settings_name(order, kind, wanted):
     }}"""
     for spelling in text, str(hlow.parse(text)):
         assert hlow.compile(spelling, "interpreter")(np.float32([-0.0, -1, 0]))[1].tolist() == wanted
+
+
+def test_a_control_dependency_changes_no_value():
+    """JAX gives a future the layout of a scalar."""
+    text = """func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
+        stablehlo.custom_call @control_dep(%x) {
+            has_side_effect = true, operand_layouts = [dense<> : tensor<0xindex>], result_layouts = []
+        } : (tensor<2xf32>) -> ()
+        return %x : tensor<2xf32>
+    }"""
+    assert hlow.compile(text, "interpreter")(np.float32([1, 2]))[0].tolist() == [1, 2]

@@ -144,3 +144,8 @@ def test_jaxs_persistent_cache_is_shared_with_xla_and_never_mixed_up(tmp_path):
     for _ in range(2):  # hlow is now called `cpu` too
         printed = run_script(script, JAX_PLATFORMS="hlow", **settings)
     assert printed.splitlines() == ["4.0 True 1", "4.0 True 2"]
+
+
+def test_a_value_that_is_sunk_is_computed():
+    sunk = hlow.jit(lambda x: (lax.dce_sink(jnp.sin(x), prevent_mlir_dce=True), -x)[1]).lower(X).compile()
+    assert "sine" in sunk.as_text() and np.array_equal(sunk(X), -X)

@@ -157,3 +157,4 @@ def _report_nan(counters: Sequence[Any], _: object, *, what: str, place: int) ->
 
 
 register_custom_call(TRAP_TARGET, _report_nan, convention="views")
+register_custom_call("dce_sink", lambda *_, **__: None, convention="in-place")  # JAX's way to keep a value computed

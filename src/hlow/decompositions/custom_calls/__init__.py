@@ -6,8 +6,8 @@ Importing each family of calls registers its decompositions.
 from __future__ import annotations
 
 from hlow.decompositions.custom_calls import cublas, cudnn, jax_kernels, lapack, top_k  # noqa: F401
-from hlow.decompositions.custom_calls.layouts import check_layouts
-from hlow.decompositions.custom_calls.registry import CustomCall, decomposition_for
+from hlow.decompositions.custom_calls.layouts import expand_on_raw_memory
+from hlow.decompositions.custom_calls.registry import decomposition_for
 from hlow.errors import HlowError
 from hlow.ir import Node
 
@@ -18,9 +18,6 @@ def decompose(node: Node) -> Node | None:
     if (decomposition := decomposition_for(target)) is None:
         return None
     try:
-        call = CustomCall(node)
-        expansion = call.expand(decomposition)
-        check_layouts(call)
-        return expansion
+        return expand_on_raw_memory(node, decomposition)
     except HlowError as error:
         raise type(error)(f"{target}: {error.message}", node.span) from None

@@ -36,12 +36,12 @@ def decomposition_for(target: str) -> Decomposition | None:
 
 @handles(
     "Sharding|SPMDFullToShardShape|SPMDShardToFullShape|LayoutConstraint|annotate_device_placement",
-    "MoveToHost|MoveToDevice|PinToDevice|Pin|Unpin|dce_sink",
+    "MoveToHost|MoveToDevice|PinToDevice|Pin|Unpin|control_dep",
     "Assume(Gather|Scatter)IndicesInBound|GatherScatterIndicesBitpacked",
     r"xla\.sdy\..+",
 )
 def mark(call: CustomCall, *operands: Node) -> Results:
-    """A note on sharding, layout, placement, indices or use, which changes no value. Alone, it may take tuples."""
+    """A note on sharding, layout, placement, indices or order, which changes no value. Alone, it may take tuples."""
     return operands if call.results else []
 
 

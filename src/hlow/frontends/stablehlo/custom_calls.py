@@ -94,6 +94,8 @@ def _laid_out(site: Site, name: str, shapes: Sequence[AnyShape]) -> tuple[AnySha
 
 
 def _with_layout(shape: AnyShape, layout: Dims, attr: str) -> Shape:
+    if isinstance(shape, Shape) and not layout:  # a future has none
+        return shape
     if not isinstance(shape, Shape) or sorted(layout) != list(range(shape.rank)):
         raise ShapeError(f"{list(layout)} is not a layout of {shape}", attr=attr)
     return Shape(shape.dtype, shape.dims, layout, shape.dynamic)
