@@ -27,6 +27,7 @@ from hlow.jax.internals import (
     dlpack,
     executables,
     ffi,
+    host_devices,
     inspectors,
     is_default_platform,
     stands_in_for,
@@ -171,6 +172,7 @@ def prepare_jax() -> None:
     wrap(compiler, "backend_compile_and_load", _compile_and_load)
     executables.install(lambda client: client in _platforms)
     dlpack.install(device_of)
+    host_devices.install(device_of)
     wrap(xla_client, "batched_device_put", _device_put)
     wrap(_export, "default_export_platform", _export_platform)
     _profiler.register_plugin_profiler(make_profiler_api())

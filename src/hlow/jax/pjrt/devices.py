@@ -57,9 +57,11 @@ def new_devices(platform: str, job: Sequence[JobDevice], process: int) -> list[P
         name, is_addressable = each.name, each.process == process
         hardware_id = int(name.partition(":")[2] or counts[each.process])
         counts[each.process] += 1
-        text = f"HlowDevice({name})" if len(job) == 1 else f"HlowDevice({name}, id={number})"
-        # Checkpoints name a device by its `str`, so one that stands in for XLA's has the same.
-        label = text if platform.startswith("hlow") else f"{platform}:{number if is_distributed else hardware_id}"
+        if platform.startswith("hlow"):
+            label = text = f"HlowDevice({name})" if len(job) == 1 else f"HlowDevice({name}, id={number})"
+        else:  # as XLA's, since checkpoints and libraries know a device by these
+            shown = number if is_distributed else hardware_id
+            label, text = f"{platform}:{shown}", f"{platform.capitalize()}Device(id={shown})"
         wait, wait_argument = (is_addressable and backend_of(name).waiter(name)) or (0, 0)
         device, *_ = memories = [
             PjrtDevice.forever(one=1, number=number, hardware_id=hardware_id) for _ in MEMORY_KINDS

@@ -52,8 +52,6 @@ from hlow.system.compiling import compiling
 if TYPE_CHECKING:
     from hlow.backends.code import Code
 
-_TOKEN_SHAPE = Shape(DType.PRED, (0,))
-
 
 class LoadedExecutable:
     """jaxlib may ask about its `native` side at once, and run it after `compile`."""
@@ -198,7 +196,6 @@ class LoadedExecutable:
         memory = self._kept([0] * (len(shapes) * Leaf.nbytes // WORD))
         places = {number: place for place, number in enumerate(_arrays_among(shapes))}
         for number, shape in enumerate(shapes):
-            shape = shape if number in places else _TOKEN_SHAPE
             leaf = Leaf.nth(memory, number)
             leaf.fill(type=ELEMENT_TYPES.index(shape.dtype), size=min(shape.nbytes, LARGEST + 1), rank=shape.rank)
             leaf.fill(dims=self._kept(shape.dims), place=places.get(number, NOWHERE))
