@@ -10,11 +10,9 @@ from itertools import pairwise
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from mpi4py import MPI
-
-import hlow
 
 FEATURES, RATE = 64, 0.05
 
@@ -26,9 +24,9 @@ def squared_error(layers, x, y):
     return jnp.mean((x @ weights + bias - y) ** 2)
 
 
+@jax.jit
 def step(layers, x, y):
-    """One rank's part. The gradient of the mean over ranks is summed over them, so every rank takes the same step."""
-    loss, gradients = jax.value_and_grad(lambda p: jax.lax.pmean(squared_error(p, x, y), "ranks"))(layers)
+    loss, gradients = jax.value_and_grad(squared_error)(layers, x, y)
     return loss, jax.tree.map(lambda p, gradient: p - RATE * gradient, layers, gradients)
 
 
@@ -37,27 +35,29 @@ def main():
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch", type=int, default=8192)
     parser.add_argument("--width", type=int, default=256)
-    options, rank, ranks = parser.parse_args(), MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
-    if options.batch % ranks or options.steps < 1:
-        parser.error(f"there must be a step, and a batch that {ranks} ranks can share evenly")
+    options = parser.parse_args()
+
+    jax.config.update("jax_platforms", "hlow")
+    if MPI.COMM_WORLD.size > 1:
+        jax.distributed.initialize()
+    if options.batch % jax.device_count() or options.steps < 1:
+        parser.error(f"there must be a step, and a batch that {jax.device_count()} devices can share evenly")
 
     rng, sizes = np.random.default_rng(0), [FEATURES, options.width, options.width, options.width, 1]
     layers = [(np.float32(rng.normal(0, m**-0.5, (m, n))), np.zeros(n, np.float32)) for m, n in pairwise(sizes)]
     x = rng.standard_normal((options.batch, FEATURES), np.float32)
     y = np.sin(x[:, :1] + x[:, 1:2])
 
-    mesh = AbstractMesh((ranks,), ("ranks",))
-    sharded = jax.shard_map(step, mesh=mesh, in_specs=(P(), P("ranks"), P("ranks")), out_specs=P())
-    run = hlow.compile(hlow.lower(sharded, layers, x, y))  # traced on whole arrays, and called on this rank's shards
-
-    parameters, shards, seconds = jax.tree.leaves(layers), [np.split(each, ranks)[rank] for each in (x, y)], []
+    mesh, seconds = Mesh(jax.devices(), "batch"), []
+    layers = jax.device_put(layers, NamedSharding(mesh, P()))
+    x, y = jax.device_put((x, y), NamedSharding(mesh, P("batch")))
     for number in range(options.steps):
         start = time.perf_counter()
-        loss, *parameters = run(*parameters, *shards)
+        loss, layers = jax.block_until_ready(step(layers, x, y))
         seconds.append(time.perf_counter() - start)
-        if rank == 0:
-            print(f"step {number}: loss {float(np.asarray(loss)):.6f}")
-    if rank == 0:
+        if jax.process_index() == 0:
+            print(f"step {number}: loss {loss:.6f}")
+    if jax.process_index() == 0:
         print(f"median step: {1e3 * np.median(seconds):.2f} ms")
 
 

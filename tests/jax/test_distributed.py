@@ -3,6 +3,10 @@
 import pytest
 from support.ranks import launch, launch_on_two_hosts, needs_mpi
 
+import hlow
+from hlow.jax.platforms import local_devices
+from hlow.runtime.devices import backend_of
+
 pytestmark = needs_mpi
 
 IMPORTS = """
@@ -56,6 +60,8 @@ x = on(devices[1:3], jnp.negative, a)
 for ids in [0, 1], [4, 3], [1, 0]:
     x = jax.device_put(x, NamedSharding(Mesh([devices[i] for i in ids], "x"), P("x")))
     check(x, -a)
+for a in np.bool_(True), np.ones((0, 2), np.float32), np.array([1.5, 3], jnp.bfloat16):
+    check(jax.device_put(jax.device_put(a, devices[0]), devices[4]), np.asarray(a))
 
 if rank:  # a program with no collective waits for nobody
     check(on(devices[:4], jnp.negative, np.arange(4, dtype=np.int32)), -np.arange(4))
@@ -92,9 +98,23 @@ assert y.is_deleted()
 
 from jax.experimental import serialize_executable
 if rank == 0:
-    assert "hlow.collective" in step.as_text()
+    assert "all-reduce" in step.as_text()
     step = serialize_executable.deserialize_and_load(*serialize_executable.serialize(step))
 check(step(on(devices, total, whole[:4])), np.full(4, 24))
+
+everything = multihost_utils.process_allgather(x, tiled=True)
+assert everything.tolist() == whole.tolist()
+assert multihost_utils.process_allgather(np.int32(rank)).tolist() == [0, 1]
+assert multihost_utils.broadcast_one_to_all(own, is_source=rank == 1).tolist() == [10, 11, 12, 13]
+multihost_utils.sync_global_devices("here")
+assert x.max() == 13 and jax.jit(lambda x: x @ x)(x) == whole @ whole
+check(jnp.cumsum(jax.device_put(whole, rows)[::-1]), np.cumsum(whole[::-1]))
+check(jax.device_put(x, NamedSharding(Mesh(devices[::-1], "x"), P("x"))), whole)
+
+# A program of hlow's own has a replica on each rank, in the same job.
+import hlow
+summed = jax.shard_map(total, mesh=jax.sharding.AbstractMesh((2,), ("x",)), in_specs=P("x"), out_specs=P("x"))
+assert hlow.compile(hlow.lower(summed, whole))(own)[0].tolist() == [10, 12, 14, 16]
 print("checked;")
 """
 
@@ -174,7 +194,7 @@ print("went on")
     assert "rank 1 failed" in job.stderr and "not three" in job.stderr
 
 
-def test_a_script_that_does_not_ask_for_hlow_is_left_alone():
+def test_nothing_joins_unless_hlow_is_asked_for_and_then_the_count_must_be_the_launchers():
     script = """
 import sys
 assert "hlow" not in sys.modules
@@ -182,6 +202,20 @@ import jax
 from jax._src.clusters import ClusterEnv
 assert not next(each for each in ClusterEnv._cluster_types if each.name == "hlow").is_env_present()
 assert "mpi4py" not in sys.modules
-print("checked;")
+
+from hlow.runtime.collectives.joining import DeviceError, devices_of_job
+try:
+    devices_of_job(["cpu"], 0, 2)
+except DeviceError as error:
+    assert "given 2 processes, but mpiexec started 1" in str(error)
+    print("checked;")
 """
     assert_passes(launch(1, "-c", script, JAX_PLATFORMS="cpu"), 1)
+
+
+def test_a_process_has_the_gpus_that_jax_gives_it(monkeypatch):
+    monkeypatch.setattr(backend_of("cuda"), "devices", lambda: ["cuda:0", "cuda:1", "cuda-sim"])
+    assert local_devices("cuda:0", 4, "all") == ["cuda:0", "cuda:1"]
+    assert local_devices("cuda:0", 4, "1") == local_devices("cuda:1", 4, "all") == ["cuda:1"]
+    with pytest.raises(hlow.DeviceError, match="gives this process cuda:2, but it sees only cuda:0, cuda:1"):
+        local_devices("cuda:0", 1, "2")

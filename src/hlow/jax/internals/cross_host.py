@@ -37,6 +37,13 @@ def install(platforms: Any) -> None:
             for x, where, target, how in zip(arrays, devices, shardings, semantics)
         ]
 
+    def put(original: Any, aval: Any, sharding: Any, shards: Any, devices: Any, *args: Any, **kwargs: Any) -> Any:
+        x = shards[0] if len(shards) == sharding.num_devices == 1 else None
+        if isinstance(x, jax.Array) and x.committed and x.sharding.num_devices == 1 and crosses(x.sharding, sharding):
+            return _moved(x, sharding, platforms[devices[0].client])
+        return original(aval, sharding, shards, devices, *args, **kwargs)
+
+    wrap(xla_client, "batched_device_put", put)  # when the target is a device, and not a sharding
     wrap(dispatch, "_is_supported_cross_host_transfer", is_supported)
     wrap(xla_client, "batched_copy_array_to_devices_with_sharding", copy)
 

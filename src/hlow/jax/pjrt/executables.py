@@ -119,7 +119,7 @@ class LoadedExecutable:
 
     def text(self) -> str:
         """The HLO that the passes leave; or on several devices the partitioner, while collectives are still HLO's."""
-        code = self._code() if len(self._devices) == 1 else None
+        code = self._code() if len(self.device_ids) == 1 else None
         return str(Module(self.lowered.module.name, code.fused) if code else self.lowered.module)
 
     def costs(self) -> dict[str, float]:
