@@ -1,8 +1,10 @@
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.pipeline import check_on_cpu, fused, fusions, plan_of
+from support.pipeline import check_on_cpu, cpu_code, fused, fusions, plan_of
 
 import hlow
 from hlow.ir import Op
@@ -109,3 +111,47 @@ def test_a_chain_of_stencils_does_not_blow_up():
     module = lowered(smooth, (1000,))
     check_on_cpu(module, [np.random.default_rng(0).random(1000, np.float32)])
     assert len(fusions(fused(module))) >= 8
+
+
+@pytest.mark.parametrize(
+    ("use", "width", "is_fused"),
+    [
+        (lambda x, i, y: x.at[i].add(jnp.floor(jnp.sqrt(abs(y)) / 0.3)), 2, False),
+        (lambda x, i, y: x.at[i].add(jnp.floor(jnp.sqrt(abs(y)) / 0.3)), 64, True),
+        (lambda x, i, y: x.at[i].add(2 * y), 2, True),
+        (lambda x, i, y: jnp.sort(jnp.floor(jnp.sqrt(abs(y)) / 0.3), 0), 2, False),
+    ],
+)
+def test_costly_work_stays_out_of_a_kernel_that_would_do_it_in_scalars(use, width, is_fused):
+    module = hlow.lower(use, jnp.zeros((9, width)), jnp.zeros(300, np.int32), jnp.zeros((300, width)))
+    assert any(x.attrs["kind"] is FusionKind.LOOP for x in fusions(fused(module))) != is_fused
+    check_on_cpu(module)
+
+
+def test_a_long_chain_is_split_into_kernels_of_bounded_length():
+    def chain(x):
+        for i in range(300):
+            x = jnp.cos(x) * i
+        return x
+
+    counts = [count(Op.COSINE, x.attrs["calls"]) for x in fusions(fused(lowered(chain, ())))]
+    assert sum(counts) == 300 and 20 < max(counts) < 60
+
+
+def levels_of_reshape_and_concatenate(seed, levels):
+    def function(x):
+        choices = random.Random(seed)
+        for level in range(levels):
+            parts = choices.choice([2, 2, 4])
+            y = jnp.unstack(x.reshape(len(x), -1, parts, 1 << choices.randrange(9)), axis=2)
+            mixed = [y[i] + y[i - 1] if (i + level) % 2 else y[i] - y[i - 1] for i in range(parts)]
+            x = choices.choice([jnp.stack, jnp.concatenate])(mixed, choices.choice([1, 2])).reshape(x.shape)
+        return x
+
+    return lowered(function, (3, 1024))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_twice_the_levels_take_at_most_three_times_the_code(seed):
+    few, many = (cpu_code(levels_of_reshape_and_concatenate(seed, n)).text.count("\n") for n in (8, 16))
+    assert many <= 3 * few

@@ -15,6 +15,8 @@ FREE = (maps.MOVES - {Op.GATHER}) | {Op.IOTA}
 _KERNEL_COST = 160  # of having one more kernel, in time to compile it as much as to run it
 _LEAST_ELEMENTS = 8  # fewer cost as much, since they still take an instruction
 _MOST_SOURCES = 8
+_USUAL_LOADS = 3  # that an estimate counts: as many as wrapping a negative index takes
+_CHEAP_IN_SCALARS = 8
 _FEW_COPIES = 4  # of an instruction's code, which are allowed whatever it costs
 _NARROW_FLOAT_CODE = 4  # times an op's own code, since its operands are widened and its result is rounded
 _MOST_IN_PIECES = 1000  # the cost of the code that a kernel's pieces all repeat, when they are more than a few
@@ -64,6 +66,11 @@ class CostModel:
         is_narrow = any(shape.dtype.is_narrow_float for shape in node.type.leaves())
         code = self.per_element[node] * (_NARROW_FLOAT_CODE if is_narrow else 1)
         return count <= _FEW_COPIES or count * code <= _KERNEL_COST
+
+    def is_worth_vectorising(self, node: Node) -> bool:
+        """Whether a value takes so much arithmetic that a vector loop of its own repays storing it."""
+        arithmetic = self.per_element.get(node, 0) - _USUAL_LOADS * node.dtype.itemsize
+        return arithmetic > _CHEAP_IN_SCALARS and node.op is not Op.BROADCAST and size_of(node) > _KERNEL_COST
 
     def prefers_duplicating(self, node: Node, evaluations: Collection[float], kernels: int) -> bool:
         """Whether to compute a value at each of its uses, which take so many of its elements, rather than store it."""

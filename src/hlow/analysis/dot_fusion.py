@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hlow.analysis.matmuls import Dot, minor_axis
+from hlow.analysis.matmuls import Dot, has_many_axes, minor_axis
 from hlow.ir import Node, Op
 
 _ONE_BLOCK = 256  # rows or columns; an operand is read once for each block of the other's
@@ -26,7 +26,8 @@ def is_view(node: Node) -> bool:
     minor = minor_axis(node.dims) if node.op in (Op.TRANSPOSE, Op.SLICE) else -1
     match node.op:
         case Op.TRANSPOSE:
-            return bool(minor < 0 or node.attrs["dimensions"][minor] == minor_axis(node.operands[0].dims))
+            keeps_minor = minor < 0 or node.attrs["dimensions"][minor] == minor_axis(node.operands[0].dims)
+            return bool(keeps_minor and not has_many_axes(node))
         case Op.SLICE:
             return bool(minor < 0 or node.attrs["slice"][minor].stride == 1)
     return node.op in (Op.RESHAPE, Op.DYNAMIC_SLICE)

@@ -9,8 +9,10 @@ import math
 from collections.abc import Sequence
 
 from hlow.analysis import dot_fusion
+from hlow.analysis.matmuls import minor_axis
 from hlow.indexing import maps
 from hlow.ir import Computation, Node, Op
+from hlow.ir.shapes import other_axes
 
 MATMULS = frozenset({Op.DOT, Op.CONVOLUTION})  # these may also have an epilogue
 _HEROES = MATMULS | {Op.SCATTER, Op.SORT, Op.TOPK, Op.CUMULATIVE, Op.SELECT_AND_SCATTER, Op.LIBRARY_CALL}
@@ -57,3 +59,22 @@ def unfused_operands(hero: Node) -> list[int]:
         fused = dot_fusion.fused_operands(hero)
         return [i for i in range(len(hero.operands)) if i not in fused]
     return list(range(len(hero.operands if hero.op is Op.LIBRARY_CALL else updated_operands(hero))))
+
+
+def elements_read(hero: Node, operand: Node) -> int:
+    """How many elements of an operand a hero takes. Pooling windows that overlap take each one several times."""
+    if hero.op is Op.SELECT_AND_SCATTER and operand is hero.operands[0]:
+        return hero.operands[1].shape.size * math.prod(maps.reduced_sizes(hero))
+    return operand.shape.size
+
+
+def run_length(hero: Node, operand: Node) -> int:
+    """How many neighbouring elements of an operand a hero can take at once."""
+    if hero.op is Op.SORT:
+        return 1
+    if hero.op is not Op.SCATTER:
+        return operand.shape.size
+    attrs, dims = hero.attrs, hero.operands[0].dims
+    spanned = other_axes(len(dims), attrs["inserted_window_dims"], attrs["input_batching_dims"])
+    along = dict(zip(spanned, attrs["update_window_dims"])).get(minor_axis(dims))
+    return 1 if along is None or operand is hero.operands[len(hero.operands) // 2] else int(operand.dims[along])

@@ -16,6 +16,7 @@ from hlow.ir.dtypes import F32, F64, S32, S64
 from hlow.ir.shapes import other_axes
 
 _TINY_DOT = 1000  # multiplications; under this, setting up tiles costs more than they save
+_FEW_AXES = 6
 LONG_CONTRACTION = 64  # elements of K; enough to repay adding up a vector's lanes, or transposing the result
 
 
@@ -180,6 +181,11 @@ class Convolution(MatMul):
     def result(self, batch: Index, row: Index, column: Index) -> MultiIndex:
         feature = batch * self.columns + column
         return _delinearized(self.node.dims, (self.point_axes, row), ((self.axes.output_feature,), feature))
+
+
+def has_many_axes(node: Node) -> bool:
+    """Whether it is like a tensor network's arrays, whose axes are too many and too short to be read in place."""
+    return sum(size > 1 for size in node.dims) > _FEW_AXES
 
 
 def minor_axis(dims: Dims) -> int:

@@ -75,9 +75,10 @@ def _either_way(node: Node, op: Op) -> list[tuple[Node, ...]]:
 def _key(comparator: Computation, sides: _Sides, comparison: Node) -> Key:
     is_swapped = sides.read[comparison.operands[0]] == _RIGHT
     left, lefts = comparison.operands[is_swapped], comparator.parameters[::2]
+    alone = Computation("key", lefts, left)
 
     def function(*elements: Node) -> Node:
-        key = build.substitute(comparator, dict(zip(lefts, elements)))[left]
+        key = build.inline(alone, elements)
         tells_zeros_apart = not key.dtype.is_float or comparison.attrs["type"] == "TOTALORDER"
         return key if tells_zeros_apart else build.select(key.eq(0), 0, key)
 

@@ -94,9 +94,14 @@ def _extreme(name: str, x: Value, y: Value) -> Value:
     """IEEE's maximum or minimum: NaN wins, and -0 < 0. On x86 that is five instructions, but for a constant."""
     k = x.kernel
     x, y = (y, x) if x.constant is not None else (x, y)
+    is_maximum = name == "maximum"
+    if y.constant is None and k.target.is_x86 and x.lanes == y.lanes == 1:
+        # LLVM would branch on a sign. The two orders differ only for zeros and NaN, whose bits are merged.
+        x, y = (-x, -y) if is_maximum else (x, y)
+        least = (bits_of(k.min(x, y)) | bits_of(k.min(y, x))).bitcast(x.dtype)
+        return -least if is_maximum else least
     if y.constant is None or math.isnan(y.constant) or not k.target.is_x86:
         return k.intrinsic(name, x, y)
-    is_maximum = name == "maximum"
     if y.constant == 0 and (math.copysign(1, y.constant) > 0) == is_maximum:  # this zero beats the other one
         return k.select(x <= y if is_maximum else x >= y, y, x)
     return k.max(y, x) if is_maximum else k.min(y, x)

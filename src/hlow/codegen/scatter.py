@@ -27,8 +27,11 @@ class Scatter:
     @property
     def independent_axes(self) -> int:
         """How many leading axes of the batch keep windows apart."""
-        if self.attrs["unique_indices"]:
-            return len(self.batch_sizes)
+        return len(self.batch_sizes) if self.attrs["unique_indices"] else self.batching_axes
+
+    @property
+    def batching_axes(self) -> int:
+        """How many leading axes of the batch are axes of the result too."""
         vector_axis = self.attrs["index_vector_dim"]
         batching = {d - 1 if d > vector_axis else d for d in self.attrs["scatter_indices_batching_dims"]}
         return next(d for d in range(len(self.batch_sizes) + 1) if d not in batching)

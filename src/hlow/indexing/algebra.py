@@ -71,7 +71,16 @@ class Quotient(Nonlinear):
 
 
 class Remainder(Nonlinear):
-    __slots__ = ()
+    __slots__ = ("_quotient",)
+
+    _quotient: Index
+
+    @property
+    def quotient(self) -> Index:
+        """Of the same division. It is kept, since every reshape asks for it again."""
+        if not hasattr(self, "_quotient"):
+            self._quotient = self.inner // self.numbers[0]
+        return self._quotient
 
     def on(self, x: Any) -> Any:
         return x % self.numbers[0]
@@ -119,7 +128,7 @@ class Index:
     def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
             return Index(self.terms, self.offset + other) if other else self
-        return _combination(((self, 1), (other, 1)))
+        return other if self is ZERO else _combination(((self, 1), (other, 1)))
 
     __radd__ = __add__
 
@@ -171,6 +180,8 @@ class Index:
     def _split(self, divisor: int) -> tuple[Index, Index]:
         """`whole` and `rest` such that this is `whole * divisor + rest`."""
         whole = {atom: factor // divisor for atom, factor in self.terms.items() if factor % divisor == 0}
+        if not whole and 0 <= self.offset < divisor:
+            return ZERO, self
         rest = {atom: factor for atom, factor in self.terms.items() if factor % divisor}
         return Index(whole, self.offset // divisor), Index(rest, self.offset % divisor)
 
@@ -242,25 +253,39 @@ def _combination(parts: Iterable[tuple[Index, int]]) -> Index:
     terms: dict[Atom, int] = {}
     offset = 0
     for index, scale in parts:
-        offset += index.offset * scale
-        for atom, factor in index.terms.items():
-            if total := terms.get(atom, 0) + factor * scale:
-                terms[atom] = total
-            else:
-                terms.pop(atom, None)
+        offset += _add_to(terms, index, scale)
     return Index(terms, offset)
+
+
+def _add_to(terms: dict[Atom, int], index: Index, scale: int) -> int:
+    """Add a multiple of an index's terms. Returns that of its offset."""
+    for atom, factor in index.terms.items():
+        if total := terms.get(atom, 0) + factor * scale:
+            terms[atom] = total
+        else:
+            terms.pop(atom, None)
+    return index.offset * scale
 
 
 def _recombined(index: Index) -> Index:
     """Turn each `x // n * n + x % n` back into `x`."""
-    for atom, factor in index.terms.items():
+    terms, offset = index.terms, index.offset
+    while atom := _with_its_quotient(terms):
+        terms = dict(terms)
+        factor = terms.pop(atom)
+        offset += _add_to(terms, atom.inner, factor) + _add_to(terms, atom.quotient, -factor * atom.numbers[0])
+    return index if terms is index.terms else Index(terms, offset)
+
+
+def _with_its_quotient(terms: dict[Atom, int]) -> Remainder | None:
+    for atom, factor in terms.items():
         if isinstance(atom, Remainder):
-            (period,) = atom.numbers
-            quotient = atom.inner // period
-            if all(index.terms.get(part) == scale * factor * period for part, scale in quotient.terms.items()):
-                parts = (index, 1), (atom.inner, factor), (quotient, -factor * period), (Index({atom: 1}), -factor)
-                return _recombined(_combination(parts))
-    return index
+            for part, scale in atom.quotient.terms.items():
+                if terms.get(part) != scale * factor * atom.numbers[0]:
+                    break
+            else:
+                return atom
+    return None
 
 
 def linearize(at: Sequence[Index], dims: Sequence[int]) -> Index:

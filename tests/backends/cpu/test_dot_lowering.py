@@ -84,3 +84,12 @@ def test_a_sum_of_negative_zeros_is_zero(spec, strategy):
     module = Module("m", build.trace("main", shapes, lambda x, y: einsum(spec, x, y)))
     x, y = (np.full(shape.dims, value, np.float32) for shape, value in zip(shapes, (-1, 0)))
     assert not np.signbit(hlow.compile(module, "cpu", dot_strategy=strategy)(x, y)[0]).any()
+
+
+@pytest.mark.parametrize(
+    "spec", ["wxad,adefghij", "wxdh,adefghij", "wxja,adefghij", "adefghij,gdwx", "bwxfi,abdefghij"]
+)
+def test_a_contraction_of_many_short_axes_is_a_dot_of_matrices(spec):
+    shapes = shapes_for(spec, F32, **dict.fromkeys("abdefghijwx", 2) | {"e": 9})
+    (dot,) = dots_after_lowering(shapes, lambda x, y: einsum(spec, x, y))
+    assert [len(x.dims) for x in dot.operands] == [3, 3]

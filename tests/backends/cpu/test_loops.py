@@ -145,3 +145,15 @@ def test_scatters_with_wild_indices(mode):
 def test_the_gradient_of_max_pooling(window, strides):
     pooled = lambda x: (lax.reduce_window(x, -np.inf, lax.max, window, strides, "SAME") ** 2).sum()  # noqa: E731
     check_on_cpu(lowered(jax.grad(pooled), (3, 9, 8, 21)))
+
+
+def test_a_pipeline_stage_whose_axes_collapse_across_rows_is_vectorised():
+    def function(x):
+        y = lax.reduce_window(x, -np.inf, lax.max, (2, 1, 1), (2, 1, 1), "VALID")
+        return y - y.sum(-1, keepdims=True)
+
+    module = hlow.lower(function, jnp.zeros((60, 34, 100)))
+    code = cpu_code(module)
+    assert [x.emitter for x in code.emitted().values()] == ["rows (loop + row reduce + loop)"]
+    assert "load float," not in code.text.split("define ")[1]
+    check_on_cpu(module)

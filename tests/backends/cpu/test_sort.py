@@ -5,6 +5,7 @@ import pytest
 from support.lanes import edge_values, needs_x86, samples
 from support.lines import check_exactly, drawn, on_cpu, strategy_names
 from support.lowering import traced
+from support.pipeline import cpu_code
 from support.targets import for_each_target
 
 from hlow.backends.cpu import backend
@@ -65,6 +66,35 @@ def test_several_keys():
 
     values = np.int8([-1, 0, 5]), np.float64([-0.0, 0, 1, 1 + 2**-52, -np.inf]), edge_values(S64)
     check_exactly(sorting(precedes), *[drawn(x, 2, 500, seed=i) for i, x in enumerate(values)])
+
+
+def lexically(directions):
+    def precedes(*xs):
+        pairs = list(zip(xs[::2], xs[1::2], directions))
+        result = total(directions[-1])(*pairs[-1][:2])
+        for a, b, direction in reversed(pairs[:-1]):
+            result = total(direction)(a, b) | (total("EQ")(a, b) & result)
+        return result
+
+    return precedes
+
+
+@pytest.mark.parametrize(("axis", "directions"), [(0, ["LT", "GT"]), (1, ["GT", "LT"])])
+@pytest.mark.parametrize("turn", [0, 3, 6, 9])
+def test_many_keys_of_every_kind(axis, directions, turn):
+    dtypes = [PRED, DType.S4, S8, U32, S64, BF16, U64, DType.F8E4M3FNUZ, F16, F32, F64, S32]
+    keys = [drawn(edge_values(x), 40, 45, seed=i) for i, x in enumerate(dtypes[turn:] + dtypes[:turn])]
+    for i, key in enumerate(keys[:-3]):  # most ties last until the later keys
+        key[drawn([True] * 9 + [False], 40, 45, seed=99 + i)] = key[0, 0]
+    check_exactly(sorting(lexically(directions * 6), axis), *keys)
+
+
+def test_the_code_of_a_sort_is_linear_in_its_keys():
+    def lines(count):
+        function = sorting(lexically(["LT"] * count))
+        return cpu_code(traced(function, *[np.zeros(200, np.int32)] * count)).text.count("\n")
+
+    assert lines(40) < 2.2 * lines(20) < 11000
 
 
 @pytest.mark.parametrize("length", [2, 5, 64, 1001])

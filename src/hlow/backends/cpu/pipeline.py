@@ -16,7 +16,7 @@ from hlow.backends.cpu.passes.fft_boundary import interleave_fft_boundaries
 from hlow.backends.cpu.runtime.abi import CpuProgram
 from hlow.buffers.planning import make_plan
 from hlow.buffers.thunks import Launch, Plan, Thunk, walk
-from hlow.ir import Computation
+from hlow.ir import Computation, DType
 from hlow.llvm.builder import Unit
 from hlow.llvm.target import Target
 from hlow.passes.expanders import expand
@@ -32,7 +32,11 @@ from hlow.system.progress import stage
 def passes(compilation: Compilation, target: Target) -> list[Pass]:
     options = compilation.options
     policy = FusionPolicy(
-        tuning.FUSION_MOST_OPERANDS, tuning.PIPELINE_ROW_BYTES, tuning.PIPELINE_LEAST_BYTES, pipelines_dots=True
+        tuning.FUSION_MOST_OPERANDS,
+        tuning.PIPELINE_ROW_BYTES,
+        tuning.PIPELINE_LEAST_BYTES,
+        pipelines_dots=True,
+        lanes=target.lanes(DType.F32),
     )
     return [
         *compilation.first_passes,

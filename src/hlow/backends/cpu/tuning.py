@@ -119,13 +119,18 @@ SCAN_WORTH_SHARING = 100_000  # the cost of a line that they then share
 SCAN_LEAST_STRIP = 64  # lines; threads that take fewer fight over cache lines
 SCAN_STRIP = 512  # neighbouring lines that advance together, when the axis is not the last
 
-# Scatter (emitters/scatter.py)
+# Scatter and select-and-scatter (emitters/scatter.py, emitters/select_and_scatter.py)
 SCATTER_INDEX_COST = 6  # of reading and checking one window's indices
 SCATTER_MOST_REGISTERS = 8  # of a window, at a time
-SCATTER_FILTER_BLOCK = 256  # indices that a band looks through at a time
+SCATTER_LIST_BLOCK = 512  # indices that a band, or a tile of rows, looks through at a time
+SCATTER_ROWS_IN_TILE = range(4, 32)  # the least and most that share one reading of the indices
+POOL_FEW_TAPS = 16  # in a window whose gradient is scattered by a second pass over it, with masks
 
 # Sort (emitters/sort/). Costs are in cycles.
 SORT_COMPARATOR_COST = 40  # for each element, in a pass of the merge sort that calls a comparator
+SORT_MOST_KEY_BITS = (
+    160  # for one kernel, whose code has a round for every 50 or so; more take a loop (passes/sorts.py)
+)
 SORT_WORD_COST = 2  # to make a word, and again to move its element
 SORT_WORD_SHARE = 0.04  # of that, for each fused op, which optimising would save; the rest is a wait for memory
 BITONIC_PASS_COST = 2.5  # for each word

@@ -5,11 +5,15 @@ In XLA: TransposeFolding and OperandUpcaster.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from itertools import groupby
 
-from hlow.analysis.matmuls import Convolution, Dot, DotOperand
+from hlow.analysis.matmuls import LONG_CONTRACTION, Convolution, Dot, DotOperand, has_many_axes
 from hlow.ir import Node, Op, Shape, build, make
 from hlow.ir.attributes import WindowAxis
+
+_SHORT_RUN = 8  # elements
 
 
 def of_one_kind(node: Node) -> Node:
@@ -46,6 +50,33 @@ def _untransposed(operand: DotOperand) -> DotOperand:
     groups = operand.batch, operand.free, operand.contracting
     batch, free, contracting = ([source[d] for d in axes] for axes in groups)
     return DotOperand(operand.node.operands[0], batch, contracting) if free == sorted(free) else operand
+
+
+def is_interleaved(operand: DotOperand) -> bool:
+    """Whether free and contracting axes alternate in runs too short for a GEMM to read, as in a tensor network."""
+    dims = operand.node.dims
+    long_axes = [d for d, size in enumerate(dims) if size > 1 and d not in operand.batch]
+    runs = [math.prod(dims[d] for d in run) for _, run in groupby(long_axes, operand.free.__contains__)]
+    return len(runs) > 2 and (runs[-1] < _SHORT_RUN or has_many_axes(operand.node))
+
+
+def as_matrices(dot: Dot) -> Dot:
+    """With operands of [batch, M, K] and [batch, K, N], or as near as reshapes come. In XLA: DotDecomposer.
+
+    An interleaved operand is transposed by a kernel of its own. Contractions of like size then share one GEMM.
+    """
+
+    def matrix(x: DotOperand, is_contracting_last: bool) -> DotOperand:
+        is_contracting_last = is_contracting_last if is_interleaved(x) else x.is_contracting_last
+        groups = [x.batch, *([x.free, x.contracting] if is_contracting_last else [x.contracting, x.free])]
+        ordered = build.transpose(x.node, [d for group in groups for d in group])
+        return DotOperand(
+            build.reshape(ordered, [math.prod(x.sizes(g)) for g in groups]), [0], [1 + is_contracting_last]
+        )
+
+    # The larger operand's lines go along the lanes, unless it is deep enough to be read along K.
+    is_deep = dot.depth >= LONG_CONTRACTION
+    return dot_of(matrix(dot.lhs, is_deep or dot.rows <= dot.columns), matrix(dot.rhs, False), dot.node)
 
 
 def unswapped(swapped: Node, dot: Dot) -> Node:

@@ -29,7 +29,7 @@ from hlow.indexing import Index, MultiIndex, linearize, maps
 from hlow.ir import Computation, Dims, Node, Op
 from hlow.ir.fusions import FusionKind
 
-_MOST_MEMBERS = 1500
+_MOST_CODE = 1500  # in one kernel, by its ops' costs. LLVM's time is quadratic in a function's length
 _MOST_DEPTH = 48  # of ops that are not elementwise: the elemental emitter recurses on those
 _MOST_INDEX_OPERATIONS = 64  # each reshape and transpose in turn can double them
 _MOST_RESULTS = 12
@@ -50,6 +50,7 @@ class FusionPolicy(NamedTuple):
     least_shared_bytes: int = 0  # that stages pass on or both read, for a pipeline to be worth having
     small_bytes: int = 0  # of a stage's results, up to which saving a launch matters more than having rows to share
     pipelines_dots: bool = False  # whether a dot may be a stage
+    lanes: int = 1  # of a vector; a hero that takes an operand's elements one at a time wastes the others
 
 
 @dataclass(eq=False)
@@ -70,6 +71,7 @@ class Group:
     is_plain: bool = True  # fit to be a matmul's epilogue
     writes_at: Index | None = None  # the offset that an in-place update writes
     pieces: int = 1  # the most parts of one concatenation; its loop may be cut at each
+    code: int = 0  # the cost of the members, each counted once
     common_cost: int = 0  # of the members that every piece needs
 
     @property
@@ -210,7 +212,7 @@ class _Grouper:
         """Why the kernel's emitter could not compute this element."""
         if heroes.is_hero(node) and node.op not in heroes.MATMULS:
             return f"nothing fuses after the {_name_of(node)}"
-        if len(kernel.members) > _MOST_MEMBERS or use.depth >= _MOST_DEPTH:
+        if kernel.code > _MOST_CODE or use.depth >= _MOST_DEPTH:
             return _TOO_MUCH_CODE
         if not allows_pieces(*self.pieces_with(node, kernel, at, use)):
             return _TOO_MUCH_CODE
@@ -303,6 +305,7 @@ class _Grouper:
             self.include(node, kernel, at, use)
 
     def include(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> None:
+        kernel.code += 0 if node in kernel.members else max(node.op.row.cost, 1)
         kernel.members.add(node)
         kernel.pieces, kernel.common_cost = self.pieces_with(node, kernel, at, use)
         kernel.operands.discard(node)
@@ -337,7 +340,10 @@ class _Grouper:
         else:
             reads = [maps.Choice(x, fresh_index(x.dims)) for i, x in enumerate(node.operands) if i not in unfused]
         for x, index, _ in reads:
-            self.add_use(x, kernel, index, Use(x.shape.size, 1))
+            if self.costs.is_worth_vectorising(x) and 2 * heroes.run_length(node, x) <= self.policy.lanes:
+                self.need(x, kernel.place)
+                kernel.why_not_fused[value_of(x).node] = f"the {node.op} would compute it an element at a time"
+            self.add_use(x, kernel, index, Use(heroes.elements_read(node, x), 1))
 
     def add_use(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> None:
         earlier = self.uses[node].get((kernel, at))

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from hlow.analysis.dot_fusion import has_short_side
-from hlow.analysis.matmuls import LONG_CONTRACTION, Convolution, Dot, DotOperand, is_wanted_transposed
+from hlow.analysis.matmuls import LONG_CONTRACTION, Convolution, Dot, DotOperand, has_many_axes, is_wanted_transposed
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.gemm.tiles import choose_tile
 from hlow.backends.cpu.passes.convolution_layouts import for_kernels
@@ -14,7 +14,14 @@ from hlow.ir import Computation, Node, Op, build
 from hlow.ir.rewrite import map_callees, rebuild
 from hlow.llvm.target import Target
 from hlow.options import Options
-from hlow.passes.dots.canonical import dot_of, of_one_kind, unswapped, with_transposes_folded
+from hlow.passes.dots.canonical import (
+    as_matrices,
+    dot_of,
+    is_interleaved,
+    of_one_kind,
+    unswapped,
+    with_transposes_folded,
+)
 from hlow.passes.dots.dilations import by_phases
 from hlow.passes.dots.strength_reduction import convolution_as_reduction, dot_as_reduction, should_be_reduction
 
@@ -54,6 +61,8 @@ class _DotLowering:
     def dot(self, dot: Dot, is_invariant: list[bool], users: list[Node]) -> Node:
         if should_be_reduction(dot, self.options):
             return dot_as_reduction(dot)
+        if is_interleaved(dot.lhs) or is_interleaved(dot.rhs) or has_many_axes(dot.node):
+            return build.reshape(self.prepacked(as_matrices(dot), *is_invariant), dot.node.dims)
         if is_wanted_transposed(dot, users) or (not is_invariant[1] and _is_short_and_wide(dot)):
             return unswapped(self.prepacked(dot_of(dot.rhs, dot.lhs, dot.node), *is_invariant[::-1]), dot)
         return self.prepacked(dot, *is_invariant)

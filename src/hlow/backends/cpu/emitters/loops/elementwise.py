@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from hlow.analysis.accesses import Accesses, Reader, fresh_index, results_at, trace
 from hlow.backends.cpu.emitters.loops import axes
+from hlow.backends.cpu.emitters.loops.nest import with_whole_rows
 from hlow.backends.cpu.emitters.loops.unrolled import unrolled_strategy
 from hlow.backends.cpu.emitters.loops.vectorisation import cache_blocked, vectorisations
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Strategy
@@ -29,7 +30,7 @@ def loop_strategy(job: Job, update: Node | None = None) -> Strategy:
         found, stores = survey(at, sizes)
         return found.indices() + stores
 
-    sizes = axes.refine(dims, indices_at)
+    sizes = with_whole_rows(axes.refine(dims, indices_at), job.rows)
     at = fresh_index(sizes)
     lanes = axes.register_lanes(fusion, job.target)
     cost, nest = min(vectorisations(sizes, at, *survey(at, sizes), lanes, job.rows), key=lambda x: x.cost)

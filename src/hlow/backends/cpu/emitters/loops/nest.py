@@ -82,6 +82,16 @@ def row_axes(sizes: Dims, rows: int) -> int:
     return next(n for n in range(len(sizes) + 1) if math.prod(sizes[:n]) % rows == 0)
 
 
+def with_whole_rows(sizes: Dims, rows: int) -> Dims:
+    """With an inner axis split where a pipeline's row ends, so that there is one for the lanes to go along."""
+    count = row_axes(sizes, rows) if rows else 0
+    if count < 2:
+        return sizes
+    outer = rows // math.gcd(rows, math.prod(sizes[: count - 1]))
+    inner = sizes[count - 1] // outer
+    return (*sizes[: count - 1], outer, inner, *sizes[count:]) if inner > 1 else sizes
+
+
 class _NestEmitter:
     def __init__(
         self,

@@ -16,7 +16,7 @@ from hlow.analysis.reducers import monoid_ops
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.loops import axes
 from hlow.backends.cpu.emitters.loops.accumulation import ReducedLoops, TripRange
-from hlow.backends.cpu.emitters.loops.nest import Nest
+from hlow.backends.cpu.emitters.loops.nest import Nest, with_whole_rows
 from hlow.backends.cpu.emitters.loops.vectorisation import even_width, has_shuffles, vectorisations
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.buffers.alignment import aligned
@@ -39,9 +39,10 @@ class Reduction:
         self.commutes = monoid_ops(node.attrs["to_apply"]) is not None
         anywhere = fresh_index(self.dims)
         inner = axes.refine(self.reduced, lambda at, sizes: self.survey(anywhere, self.dims, at, sizes).indices())
-        self.sizes = axes.refine(
+        kept = axes.refine(
             self.dims, lambda at, sizes: self.survey(at, sizes, fresh_reduction_index(inner), inner).indices()
         )
+        self.sizes = with_whole_rows(kept, job.rows)
         self.cost, self.nest, self.reduced_loops, self.is_wide = self.vectorise(inner)
 
     def survey(self, at: MultiIndex, sizes: Dims, inner: MultiIndex, inner_sizes: Dims) -> Accesses:
