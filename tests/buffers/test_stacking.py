@@ -76,6 +76,7 @@ COVERED = {
     "overlapping windows": loop(rows=3),
     "from an offset": loop(first=5, limit=25, start="p", extra="five = s32[] constant(5)  p = s32[] subtract(i, five)"),
     "twice the counter": loop(limit=10, rows=2, start="p", extra="p = s32[] add(i, i)"),
+    "two counters": loop(start="p", extra="p = s32[] subtract(i, k)"),
 }
 NOT_COVERED = {
     "the first row is missed": loop(first=1),
@@ -84,7 +85,7 @@ NOT_COVERED = {
     "part of each row": loop(columns=49),
     "a start that is not linear": loop(start="p", extra="p = s32[] multiply(i, i)"),
     "a start that is not counted": loop(start="k"),
-    "two counters": loop(start="p", extra="p = s32[] subtract(i, k)"),
+    "a start that stays": loop(start="p", extra="p = s32[] subtract(j, i)"),
     "a start that wraps": loop(index="u4", limit=10, rows=2, start="p", extra="p = u4[] add(i, i)"),
     "it reads the array": loop(update="v", extra="v = f32[1,50] slice(a), slice={[19:20], [0:50]}"),
     "it reads the old row": loop(

@@ -11,6 +11,7 @@ from hlow.ir import Computation, Node, Op
 
 FUSIBLE = {op for op in Op if op.elementwise} | maps.MOVES | maps.CHOICES | maps.REDUCTIONS | {Op.IOTA}
 FREE = (maps.MOVES - {Op.GATHER}) | {Op.IOTA}
+UNKNOWN_TRIPS = 32  # a guess for a loop that is not counted
 
 _KERNEL_COST = 160  # of having one more kernel, in time to compile it as much as to run it
 _LEAST_ELEMENTS = 8  # fewer cost as much, since they still take an instruction

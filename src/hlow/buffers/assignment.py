@@ -19,10 +19,11 @@ from hlow.analysis.arrays import HloValue, results_of, stored_value
 from hlow.buffers.copy_insertion import copy_before_update, copy_results, fill_pattern, find_copies
 from hlow.buffers.live_ranges import LiveRanges
 from hlow.buffers.scheduling import schedule
+from hlow.buffers.stacking import independent_trips
 from hlow.buffers.thunks import Call, Copy, Fill, For, Launch, Plan, Slice, Space, Switch, Thunk, While, sequences_in
 from hlow.ir import Computation, Node, Op
 
-_WORTH_ALTERNATING = 4096  # bytes
+_WORTH_ALTERNATING = 1024  # bytes
 _WORTH_OVERWRITING = 1 << 20  # bytes; to save less scratch, the proof is not worth its time
 
 
@@ -186,12 +187,13 @@ class _Sequence:
         body = trip(state, state)
         if count < 0:
             predicate = Slice(1)
-            return [While(self.nested(step.attrs["condition"], state + invariants, [], [predicate]), predicate, body)]
+            condition = self.nested(step.attrs["condition"], state + invariants, [], [predicate])
+            return [While(condition, predicate, body, step.origin)]
         # State that cannot be updated in place, such as a stencil's, is double-buffered.
         copied = {x.destination for x in body if isinstance(x, Copy) and x.source.nbytes >= _WORTH_ALTERNATING}
         unset = [state[i] for i in sorted(self.live.unset[step])]
         if copied.isdisjoint(state) or any(map(sequences_in, body)):
-            return [For(count, body, unset)]
+            return [For(count, body, unset, step.origin, independent_trips(step, state, invariants, body))]
         other = [Slice(each.nbytes) if each in copied else each for each in state]
-        pairs = For(count // 2, [For(1, trip(state, other)), For(1, trip(other, state))], unset)
+        pairs = For(count // 2, [For(1, trip(state, other)), For(1, trip(other, state))], unset, step.origin)
         return [pairs, For(1, body)] if count % 2 else [pairs]

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlow.ir import Node, Shape
+from hlow.ir import DType, Node, Origin, Shape
 
 
 class Space(Enum):
@@ -77,6 +77,23 @@ class While:
     condition: list[Thunk]
     predicate: Slice  # a pred, read after each run of `condition`
     body: list[Thunk]
+    origin: Origin | None = None
+
+
+class Counter(NamedTuple):
+    """An induction variable: the integer in this slice starts as `first`, and each trip adds `stride`."""
+
+    slice: Slice
+    dtype: DType
+    first: int
+    stride: int
+
+
+class IndependentTrips(NamedTuple):
+    """A loop's trips may run at once, if each has its own counters, and its own scratch but for the `shared` slices."""
+
+    counters: list[Counter]
+    shared: frozenset[Slice]
 
 
 @dataclass(eq=False)
@@ -84,6 +101,8 @@ class For:
     count: int
     body: list[Thunk]
     unset: list[Slice] = field(default_factory=list)  # state with no initial value, since the trips write all of it
+    origin: Origin | None = None
+    independent: IndependentTrips | None = None
 
 
 @dataclass(eq=False)

@@ -60,7 +60,7 @@ class Buffer:
             return self._load_run(uniform, 1)
         offsets = lane_numbers(varying)
         if offsets is None:
-            return self.address(uniform).gather(value_of(self.pointer.k, varying), self.shape.dtype)
+            return self._gather(self.address(uniform), value_of(self.pointer.k, varying))
         if side := _tile_side(offsets):
             rows = [self._load_run(uniform + int(start), side) for start in offsets[:side]]
             return shuffles.join(shuffles.transpose(rows))
@@ -100,6 +100,16 @@ class Buffer:
         for start, count in _runs(offsets, gap=1):
             picks = [lane_at[place] for place in range(start, start + count)]
             self._store_run(uniform + start, shuffles.shuffle(value, None, picks))
+
+    def _gather(self, base: Pointer, offsets: Value) -> Value:
+        """If a loop moves only the base, the offsets are taken out of their lanes once, ahead of it."""
+        k, dtype = base.k, self.shape.dtype
+        if offsets.scope.depth >= base.scope.depth or not 1 < offsets.lanes <= k.target.lanes(dtype):
+            return base.gather(offsets, dtype)
+        gathered = k.poison(dtype, offsets.lanes)
+        for i in range(offsets.lanes):
+            gathered = gathered.with_lane(i, base.at(offsets.lane(i).cast(k.index_type), dtype).load(dtype))
+        return gathered
 
     def _column(self, uniform: Index, offsets: Offsets) -> tuple[int, int] | None:
         """If the lanes take one element from each of some neighbouring groups, their size and the place in each."""

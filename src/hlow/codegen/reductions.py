@@ -5,24 +5,27 @@ Each lane reduces for itself. A back end that splits one reduction among lanes o
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 
-from hlow.analysis.reducers import monoid_ops
+from hlow.analysis.heroes import SHORT_REDUCTION
+from hlow.analysis.reducers import monoid_ops, sole_op
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.convert import convert
 from hlow.codegen.elementwise import apply, ordered_bits
-from hlow.codegen.indices import between, holds, lanes_of, loop_nest, scope_of
+from hlow.codegen.indices import between, holds, lane_indices, lanes_of, loop_nest, scope_of
 from hlow.codegen.protocol import ElementGenerator
 from hlow.indexing import Index, MultiIndex, delinearize, maps
-from hlow.ir import DType, Node, Op, build
+from hlow.ir import DType, Node, Op, TupleShape, build
 from hlow.ir.graph import post_order
 from hlow.llvm.builder import Variables
 from hlow.llvm.values import Value
 
 _MOST_UNROLLED_ITERATIONS = 16
 _MOST_UNROLLED_COST = 160
+_MOST_UNKEYED = 4  # elements of a maximum; the latency of a longer chain is worth making keys for
 LONGEST_CHAIN = 4096  # elements that one accumulator takes: rounding error grows with this
 
 
@@ -131,16 +134,40 @@ def _unrolled_loops(node: Node) -> int:
     return count
 
 
+def _vote(e: ElementGenerator, node: Node) -> Value | None:
+    """`any` or `all` of a whole short array, as the condition of a vmapped loop is: vectors, and a test of a mask."""
+    source, op = node.operands[0], sole_op(node.attrs["to_apply"])
+    if node.op is not Op.REDUCE or op not in (Op.OR, Op.AND) or source.dtype is not DType.PRED or e.k.target.is_gpu:
+        return None
+    if node.dims or not 4 <= source.shape.size <= SHORT_REDUCTION or source.shape.size % 4:
+        return None
+    # A register's worth at a time: the lanes of a longer mask would be packed together first.
+    widest = max(x.dtype.itemsize for x in post_order([source]) if not isinstance(x.type, TupleShape))
+    lanes = math.gcd(source.shape.size, e.k.target.vector_bytes // widest)
+    starts, (lane,) = range(0, source.shape.size, lanes), lane_indices(lanes)
+    masks = [e(source, delinearize(lane + start, source.dims)) for start in starts]
+    mask, initial = functools.reduce(functools.partial(apply, op), masks), e(node.operands[1], ())
+    return _combined(op, initial, e.k.any(mask) if op is Op.OR else ~e.k.any(~mask))
+
+
 def emit_reduction(e: ElementGenerator, node: Node, at: MultiIndex) -> list[Value]:
     k, sizes = e.k, maps.reduced_sizes(node)
+    if (vote := _vote(e, node)) is not None:
+        return [vote]
     looped = len(sizes) - _unrolled_loops(node)
-    reducer = Reducer(e, node)
+    reducer = Reducer(e, node, keyed=k.target.is_x86 and node.op is Op.REDUCE and math.prod(sizes) > _MOST_UNKEYED)
 
     def take_unrolled(partial: list[Value], outer: MultiIndex) -> list[Value]:
         for inner in itertools.product(*map(range, sizes[looped:])):
             partial = reducer.take(partial, at, (*outer, *map(Index.of, inner)))
         return partial
 
+    if not looped and reducer.ops and set(reducer.ops) <= {Op.MAXIMUM, Op.MINIMUM} and math.prod(sizes) > _MOST_UNKEYED:
+        steps = itertools.product(*map(range, sizes))  # in any order the result is the same, and a tree's comes soonest
+        partials = [reducer.take(reducer.start(), at, tuple(map(Index.of, step))) for step in steps]
+        while len(partials) > 1:
+            partials = [*partials[2:], reducer.combine(*partials[:2])]
+        return reducer.finish(partials[0])
     if not looped:
         return reducer.finish(take_unrolled(reducer.start(), ()))
     # The whole loop is invariant code, and can be hoisted, if all that it reads is at hand from the kernel's start.

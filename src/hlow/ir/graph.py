@@ -29,6 +29,7 @@ class Origin(NamedTuple):
     source_line: int = 0
     why_not_fused: str = ""  # on a fusion's parameter: why what makes that operand stayed out of the fusion
     why_moved: str = ""  # on a collective that the partitioner made
+    tiling: str = ""  # on a loop: the tiles of an ensemble that it goes through, or why it is no ensemble
 
 
 class Node:

@@ -8,22 +8,27 @@ from hlow.backends.code import Emitted
 from hlow.backends.compilation import Compilation
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.kernels import KernelEmitter
+from hlow.backends.cpu.emitters.parallel_loops import ParallelLoop, parallel_loops
 from hlow.backends.cpu.emitters.program import Probe, emit_program
 from hlow.backends.cpu.emitters.thunks import overwritten_by
+from hlow.backends.cpu.emitters.tiers import tight_fusions
 from hlow.backends.cpu.passes.dots import lower_dots
 from hlow.backends.cpu.passes.expanders import cpu_expanders
 from hlow.backends.cpu.passes.fft_boundary import interleave_fft_boundaries
 from hlow.backends.cpu.runtime.abi import CpuProgram
 from hlow.buffers.planning import make_plan
-from hlow.buffers.thunks import Launch, Plan, Thunk, walk
+from hlow.buffers.thunks import For, Launch, Plan, Thunk, walk
 from hlow.ir import Computation, DType
 from hlow.llvm.builder import Unit
 from hlow.llvm.target import Target
+from hlow.passes.ensembles import tile_ensembles
+from hlow.passes.ensembles.sizing import TilePolicy
 from hlow.passes.expanders import expand
 from hlow.passes.expanders.split_complex import split_complex
 from hlow.passes.fma_contraction import contract_to_fma
 from hlow.passes.fusion import fuse
 from hlow.passes.fusion.instruction_fusion import FusionPolicy
+from hlow.passes.loop_rotation import rotate_loops
 from hlow.passes.runner import Pass
 from hlow.passes.simplify import simplify
 from hlow.system.progress import stage
@@ -47,6 +52,10 @@ def passes(compilation: Compilation, target: Target) -> list[Pass]:
         Pass("split-complex", split_complex),
         # Algebraic simplification, constant folding, CSE, DCE and LICM.
         Pass("simplify", simplify, is_idempotent=True),
+        # Once loops carry only what changes, and while a dot is still a dot. It simplifies what it makes.
+        Pass("tile-ensembles", lambda x: tile_ensembles(x, _tile_policy(target))),
+        # After the proof that a tile may stop, and before FMAs make two copies of a test differ.
+        Pass("rotate-loops", lambda x: rotate_loops(x, wide_flags=True)),
         # Dot strength reduction and packing, once transposes and constants have settled.
         Pass("lower-dots", lambda x: lower_dots(x, target, options)),
         # Hoists and folds the packing of dots' operands.
@@ -57,14 +66,27 @@ def passes(compilation: Compilation, target: Target) -> list[Pass]:
     ]
 
 
+def _tile_policy(target: Target) -> TilePolicy:
+    return TilePolicy(
+        target.vector_bytes,
+        tuning.TILE_VECTORS,
+        tuning.TILE_LONE_VECTORS,
+        tuning.ENSEMBLE_LEAST_COST,
+        tuning.ENSEMBLE_SHAREABLE_COST,
+        tuning.ENSEMBLE_ENOUGH_TILES,
+    )
+
+
 def generate(compilation: Compilation, target: Target, probe: Probe | None = None) -> CpuCode:
     """`probe` emits code around each thunk, for a profiler."""
     fused = compilation.run(passes(compilation, target))
     with stage("emit"):
         # Each fusion's emitter is chosen first, since that settles how much scratch memory it needs.
-        kernels = KernelEmitter(Unit(target), compilation.options)
+        kernels = KernelEmitter(Unit(target), compilation.options, tight_fusions(fused))
         plan = make_plan(fused, lambda fusion: kernels.strategy(fusion).shared_bytes, compilation.donated)
-        return CpuCode(fused, target, plan, kernels, emit_program(plan, kernels, probe))
+        parallel = parallel_loops(plan.thunks, kernels.strategy)
+        program = emit_program(plan, kernels, {} if probe else parallel, probe)  # a probe's record is one thread's
+        return CpuCode(fused, target, plan, kernels, parallel, program)
 
 
 @dataclass
@@ -73,6 +95,7 @@ class CpuCode:
     target: Target
     plan: Plan
     kernels: KernelEmitter
+    parallel: dict[For, ParallelLoop | str]
     program: CpuProgram
 
     @property
@@ -81,6 +104,12 @@ class CpuCode:
 
     def emitted(self) -> dict[Thunk, Emitted]:
         return {thunk: self._emitted(thunk) for thunk in walk(self.plan.thunks) if isinstance(thunk, Launch)}
+
+    def threading(self) -> dict[Thunk, str]:
+        return {
+            loop: f"its trips are independent, but {x}" if isinstance(x, str) else f"in parallel, as {x.tasks} tasks"
+            for loop, x in self.parallel.items()
+        }
 
     def _emitted(self, thunk: Launch) -> Emitted:
         functions = self.kernels.functions(thunk.node, overwritten=overwritten_by(thunk))

@@ -48,6 +48,15 @@ PIPELINE_LEAST_BYTES = 1 << 17  # that stages share; a smaller value stays in ca
 PIPELINE_LEAST_TILES = 16  # that the rows are cut into, so that threads can share them
 PIPELINE_LEAST_DOT_ROWS = 48  # in a tile, so that reading a dot's right operand again costs little
 
+# Ensembles and parallel loops (pipeline.py, emitters/parallel_loops.py)
+ENSEMBLE_LEAST_COST = 50_000  # of a loop that is cut into tiles, which takes time to compile
+ENSEMBLE_SHAREABLE_COST = 120_000  # of one kernel, from which threads share it well enough with no tiles
+ENSEMBLE_ENOUGH_TILES = 16  # to be preferred to sharing such kernels; and likewise the trips of a parallel loop
+TILE_VECTORS = 4  # that a tile's average op fills. Hardware: so many in flight hide an op's latency
+TILE_LONE_VECTORS = 16  # that one member's average op must fill, for a tile to be that member alone
+PARALLEL_LOOP_MOST_TASKS = 2048  # so that claiming them costs little beside trips of unknown length
+PARALLEL_LOOP_MOST_BYTES = 1 << 24  # of a trip's scratch, which each thread needs; `lax.map` is often there to save it
+
 # Loop nests: vectorisation, peeling, unrolling and tiling (emitters/loops/)
 LOOP_MOST_SPLITS = 4  # of axes, to rid the indices of divisions
 LOOP_MOST_PEELED_PIECES = 34  # that one axis is cut into; each is a copy of the body
@@ -55,6 +64,11 @@ LOOP_ENOUGH_UNITS = 128  # trips of the outer loops, for threads to share
 LOOP_FEW_ELEMENTS = 512  # below which unrolling is not worth its compile time
 LOOP_MANY_ELEMENTS = 1 << 14  # from which a middling body is unrolled four times, not twice
 LOOP_MIDDLING_BODY = range(18, 72)  # ops: about one math function
+TIGHT_LOOP_LEAST_RUNS = 1000  # of a loop's body in a call, from which even its small kernels are unrolled
+TIGHT_LOOP_MOST_OPS = 400  # in that body
+TIGHT_LOOP_KERNEL_COST = 1000  # at most, of a kernel that is inlined into it
+TIGHT_LOOP_VECTORS = 4  # that such a kernel does at a time
+TIGHT_LOOP_MOST_COPIES = 32  # of such a kernel's body, if it is unrolled fully
 UNROLL_LONGEST_AXIS = 4  # elements of an axis that is unrolled fully
 UNROLL_MOST_OPS = 400  # in the unrolled body
 UNROLL_MARGIN = 1.2  # the factor by which it must beat other schedules, since it is slower to compile

@@ -39,10 +39,10 @@ def dot_as_reduction(dot: Dot) -> Node:
         axes = [*range(first_row), *range(first, first + len(operand.free)), *contracting]
         return build.broadcast(build.convert(ordered, dot.accumulator), dims, axes)
 
-    return _summed(broadcast(lhs, first_row) * broadcast(rhs, first_column), tuple(contracting), node.dtype)
+    return summed(broadcast(lhs, first_row) * broadcast(rhs, first_column), tuple(contracting), node.dtype)
 
 
-def _summed(terms: Node, axes: Dims, dtype: DType) -> Node:
+def summed(terms: Node, axes: Dims, dtype: DType) -> Node:
     """Even a sum of one term starts from 0, which turns -0 into 0."""
     return build.convert(build.reduce(Op.ADD, terms, axes) if axes else terms + 0, dtype)
 
@@ -67,7 +67,7 @@ def convolution_as_reduction(conv: Convolution) -> Node:
 
     dims, taps = (*x.dims, conv.columns), (2, *range(4, len(x.dims), 2))
     terms = build.broadcast(x, dims, range(len(x.dims))) * build.broadcast(kernel, dims, [1, *taps, len(x.dims)])
-    total = build.transpose(_summed(terms, taps, node.dtype), [0, *range(2, len(window) + 2), 1, len(window) + 2])
+    total = build.transpose(summed(terms, taps, node.dtype), [0, *range(2, len(window) + 2), 1, len(window) + 2])
     order = axes.output_batch, *axes.output_spatial, axes.output_feature
     return build.transpose(build.reshape(total, [node.dims[d] for d in order]), inverse_permutation(order))
 

@@ -17,8 +17,12 @@ _FIRST = Rules(zero_sized.rules, constant_folding.rules)
 _LAST = Rules(movement.rules, arithmetic.rules, idioms.rules, top_k.rules, barriers.rules)
 
 
+def algebraic_rules() -> Rules:
+    return Rules(_FIRST, constant_folding.folding(), _LAST)
+
+
 def simplify(computation: Computation) -> Computation:
-    rules = Rules(_FIRST, constant_folding.folding(), _LAST)
+    rules = algebraic_rules()
     computation = rewrite(computation, rules)
     for _ in range(_MOST_ROUNDS):
         changed = simplify_control_flow(computation)

@@ -31,9 +31,9 @@ def sink_broadcasts(node: Node) -> Node | None:
         if x.op is not Op.BROADCAST:
             return None
     axes = sorted({d for x in node.operands for d in x.attrs["dimensions"]})
-    if len(axes) == len(node.dims):
-        return None
     dims = [node.dims[d] for d in axes]
+    if len(axes) == len(node.dims) or (axes and math.prod(dims) == node.shape.size):
+        return None
     smaller = [build.broadcast(x.operands[0], dims, map(axes.index, x.attrs["dimensions"])) for x in node.operands]
     return build.broadcast(Node(node.op, tuple(smaller), node.attrs, node.shape.with_dims(dims)), node.dims, axes)
 

@@ -105,25 +105,31 @@ def _simplify_loop(node: Node, used: set[int], effects: list[Node]) -> Node:
     needed = _needed_parameters(condition, body, used & changing, changing)
     carried = sorted(needed & changing)
     state = [operands[i] for i in carried]
-    to_hoist = hoistable(body, {body.parameters[i] for i in unchanged})
-    outside = build.substitute(body, dict(zip(body.parameters, operands))) if to_hoist else {}
+    of_condition, of_body = (_hoisted(callee, operands, unchanged) for callee in (condition, body))
     invariants = [operands[i] for i in sorted(needed & unchanged) if not _is_splat(operands[i])]
-    invariants = list(dict.fromkeys(invariants + [outside[x] for x in to_hoist]))
+    invariants = list(dict.fromkeys([*invariants, *of_body.values(), *of_condition.values()]))
     if len(state) == len(body.results) and (*state, *invariants) == operands and trips == node.attrs["trip_count"]:
         effects.append(node)
         return node
 
-    def on_new_operands(old: Computation, hoisted: Sequence[Node], results: Sequence[Node] | None) -> Computation:
+    def on_new_operands(old: Computation, hoisted: dict[Node, Node], results: Sequence[Node] | None) -> Computation:
         parameters = build.parameters_like(state + invariants)
         passed = dict(zip(invariants, parameters[len(state) :]))
         known = {old.parameters[i]: passed.get(operands[i], operands[i]) for i in unchanged}
         known |= {old.parameters[i]: parameter for i, parameter in zip(carried, parameters)}
-        return _rebuilt(old, parameters, known | {x: passed[outside[x]] for x in hoisted}, results)
+        return _rebuilt(old, parameters, known | {x: passed[outside] for x, outside in hoisted.items()}, results)
 
-    condition = on_new_operands(condition, [], None)
-    body = on_new_operands(body, to_hoist, [body.results[i] for i in carried])
+    condition = on_new_operands(condition, of_condition, None)
+    body = on_new_operands(body, of_body, [body.results[i] for i in carried])
     new = make(Op.LOOP, *state, *invariants, condition=condition, body=body, trip_count=trips)
     return _finished(node, new, {i: operands[i] for i in unchanged} | dict(zip(carried, build.elements(new))), effects)
+
+
+def _hoisted(callee: Computation, operands: Sequence[Node], unchanged: set[int]) -> dict[Node, Node]:
+    """The invariants that are worth hoisting, and what each is outside the loop."""
+    inside = hoistable(callee, {callee.parameters[i] for i in unchanged})
+    outside = build.substitute(callee, dict(zip(callee.parameters, operands))) if inside else {}
+    return {x: outside[x] for x in inside}
 
 
 def _keeps(result: Node, parameter: Node, initial: Node) -> bool:

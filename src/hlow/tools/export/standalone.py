@@ -120,6 +120,7 @@ class Standalone:
             Slot.CANCEL: _STATE.seen_by(k).field_address("cancel"),
             Slot.RANDOM_STATE: k.data("@random", f"global i128 {INITIAL_RNG_STATE}"),
             Slot.PROGRAM: settings.address,
+            Slot.WHILE_WAITING: 0,
         }
         has_threads = program.is_parallel or bool(program.imports)
         if has_threads:

@@ -26,7 +26,7 @@ from hlow.tools.inspection.memory_usage import memory_of
 from hlow.tools.inspection.plan_printer import plan_text
 from hlow.tools.inspection.reasons import unfused_in
 from hlow.tools.inspection.roofline import measure_roofline
-from hlow.tools.inspection.steps import PlanStep, describe
+from hlow.tools.inspection.steps import PlanStep, describe, loop_notes
 
 _STAGES = ("hlo", "plan", "llvm", "asm", "ptx")
 _MOST_LIVE = 12  # in the text; the data has all
@@ -39,6 +39,7 @@ class Explanation:
         self.name, self.code, self.options = name, code, options
         self.steps = describe(code.plan, code.emitted())
         self.unfused = unfused_in(code.plan)
+        self.loops = loop_notes(code.plan, code.threading() if isinstance(code, cpu_pipeline.CpuCode) else {})
         self.memory = memory_of(code.plan, self.steps)
 
     def emit(self, stage: str) -> str:
@@ -61,6 +62,7 @@ class Explanation:
             "target": self.code.target.processor,
             "steps": list(map(dataclasses.asdict, self.steps)),
             "unfused": [each._asdict() for each in self.unfused],
+            "loops": [each._asdict() for each in self.loops],
             "memory": dataclasses.asdict(self.memory),
         }
 
@@ -84,6 +86,9 @@ class Explanation:
         if self.unfused:
             yield "\nNot fused"
             yield from table((">from", ">to", "value", "because"), self.unfused)
+        if self.loops:
+            yield "\nLoops"
+            yield from table((">loop", "from", "threads"), self.loops)
         memory = self.memory
         parts = [
             f"{part} {amount(getattr(memory, part), 'B')}" for part in ("inputs", "outputs", "constants", "scratch")

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import bisect
 import functools
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
 from hlow.analysis.heroes import is_hero
 from hlow.backends.code import Emitted
@@ -148,6 +150,25 @@ def _placed(thunks: Sequence[Thunk], within: list[str], numbers: Iterator[int]) 
         else:
             for label, sequence in zip(_labels(thunk, next(numbers)), sequences_in(thunk)):
                 yield from _placed(sequence, [*within, label], numbers)
+
+
+class LoopNote(NamedTuple):
+    loop: int
+    source: str
+    note: str
+
+
+def loop_notes(plan: Plan, threading: Mapping[Thunk, str]) -> list[LoopNote]:
+    """For each loop that the passes have considered, whether it was tiled and runs in parallel, or why not."""
+    numbered = (x for x in walk(plan.thunks) if not isinstance(x, Leaf) and not (isinstance(x, For) and x.count == 1))
+    notes = []
+    for number, thunk in enumerate(numbered, 1):
+        origin = (None if isinstance(thunk, Switch) else thunk.origin) or Origin()
+        tiling = "" if thunk in threading and origin.tiling.startswith("not") else origin.tiling
+        if note := "; ".join(filter(None, [tiling, threading.get(thunk)])):
+            sources = sources_of([origin]) or [f"line {line_of(origin.span)}" if origin.span else ""]
+            notes.append(LoopNote(number, os.path.basename(sources[0]), note))
+    return notes
 
 
 def _labels(thunk: While | For | Switch, number: int) -> list[str]:

@@ -36,8 +36,9 @@ class PhaseFunction:
 
 
 class KernelEmitter:
-    def __init__(self, unit: Unit, options: Options) -> None:
-        self.unit, self.options, self.threads = unit, options, threads_for(unit.target, options)
+    def __init__(self, unit: Unit, options: Options, tight: Container[Computation] = ()) -> None:
+        self.unit, self.options, self.tight = unit, options, tight
+        self.threads = threads_for(unit.target, options)
         self.imports: dict[str, int] = {}
         self.strategies: dict[tuple[Computation, int, bool], Strategy] = {}
         self.first: dict[Computation, Computation] = {}  # of equal fusions; strategies refer to its nodes
@@ -51,7 +52,7 @@ class KernelEmitter:
         rows = rows or node.attrs["rows"]
         key = fusion, rows, is_pipeline
         if key not in self.strategies:
-            job = Job(fusion, self.unit.target, self.options, rows)
+            job = Job(fusion, self.unit.target, self.options, rows, fusion in self.tight)
             self.strategies[key] = self._pipeline(job) if is_pipeline else strategy_for(job)
         return self.strategies[key]
 

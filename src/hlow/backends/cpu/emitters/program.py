@@ -8,7 +8,7 @@ LLVM's time grows faster than a function does, so a very long sequence, loop or 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from operator import methodcaller
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from typing import NamedTuple
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.kernels import KernelEmitter
 from hlow.backends.cpu.emitters.overlap import overlapped
+from hlow.backends.cpu.emitters.parallel_loops import ParallelLoop, trips_of_task
 from hlow.backends.cpu.emitters.thunks import ThunkEmitter
 from hlow.backends.cpu.emitters.tiers import cold_functions
 from hlow.backends.cpu.runtime.abi import CpuProgram
@@ -37,11 +38,15 @@ class _Shared(NamedTuple):
     requests: list[Computation]
     uses: Counter[Slice]
     probe: Probe | None
+    parallel: Mapping[For, ParallelLoop | str]
 
 
-def emit_program(plan: Plan, kernels: KernelEmitter, probe: Probe | None = None) -> CpuProgram:
+def emit_program(
+    plan: Plan, kernels: KernelEmitter, parallel: Mapping[For, ParallelLoop | str], probe: Probe | None = None
+) -> CpuProgram:
+    private_bytes = max((x.private_bytes for x in parallel.values() if isinstance(x, ParallelLoop)), default=0)
     kernels.cold = cold_functions(plan.thunks, kernels.strategy, kernels.threads)
-    emitter = _ControlFlowEmitter("run", plan.thunks, _Shared(kernels, [], _uses(plan.thunks), probe))
+    emitter = _ControlFlowEmitter("run", plan.thunks, _Shared(kernels, [], _uses(plan.thunks), probe, parallel))
     cost = emitter.sequence(plan.thunks)
     emitter.finish(prefix="", attributes=COLD)
     may_wait = emitter.requests or any(each.blas for each in kernels.strategies.values())
@@ -51,8 +56,8 @@ def emit_program(plan: Plan, kernels: KernelEmitter, probe: Probe | None = None)
         imports=tuple(kernels.imports),
         requests=tuple(emitter.requests),
         scratch_bytes=plan.scratch_bytes,
-        local_bytes=max((strategy.local_bytes for strategy in kernels.strategies.values()), default=0),
-        is_parallel="@task" in kernels.unit.globals,
+        local_bytes=private_bytes + max((strategy.local_bytes for strategy in kernels.strategies.values()), default=0),
+        is_parallel="@task" in kernels.unit.globals or private_bytes > 0,
         is_brief=cost <= tuning.BRIEF_PROGRAM_COST and not may_wait,
         exposed=tuple(
             (x.space.name, x.number, x.nbytes) for x in _exposed(plan.thunks) if x.space is not Space.SCRATCH
@@ -69,21 +74,24 @@ class _ControlFlowEmitter(ThunkEmitter):
         super().__init__(name, thunks, shared.kernels, shared.requests)
         self.shared, self.is_loop = shared, is_loop
         self.is_split = _weight(thunks) > tuning.MOST_FUNCTION_WEIGHT  # its thunks are too many for one function
+        self.task_loop: For | None = None  # of which this function does only a task's trips
 
     def sequence(self, thunks: Sequence[Thunk]) -> float:
         if self.is_split and len(thunks) > 1:
             return sum(self.outlined(part, methodcaller("sequence", part)) for part in _parts(thunks))
-        if self.shared.probe:  # it times one thunk at a time
+        if self.shared.probe or self.private:  # a probe times one thunk at a time, and a task has one thread
             return sum(map(self.thunk, thunks))
         steps = overlapped(thunks, self.kernels, is_awake=self.k.scope.depth > 0)
         return sum(self.together(step) if isinstance(step, list) else self.thunk(step) for step in steps)
 
     def thunk(self, thunk: Thunk) -> float:
         match thunk:
+            case For() if not self.private and isinstance(parallel := self.shared.parallel.get(thunk), ParallelLoop):
+                return self.in_parallel(parallel)
             case For() | While() if self.wants_registers(thunk):
                 return self.outlined([thunk], methodcaller("in_registers", thunk), is_hot_loop=True)
             case For(count, body):
-                with self.k.loop(0, count):
+                with self.k.loop(*(trips_of_task(self.local) if thunk is self.task_loop else (0, count))):
                     cost = self.sequence(body) + 1
                     if cost > tuning.SMALL_KERNEL_COST or count * cost > tuning.MOST_UNPOLLED_COST:
                         self.poll()
@@ -124,34 +132,57 @@ class _ControlFlowEmitter(ThunkEmitter):
         """Emit some thunks as a function of their own, and call it."""
         name = self.k.unit.reserve("loop" if is_hot_loop else "part")
         inner = _ControlFlowEmitter(name, thunks, self.shared, is_loop=is_hot_loop)
+        inner.private = self.private
         cost = emit(inner)
         inner.finish(prefix="internal", attributes="noinline" if is_hot_loop else COLD)
         self.stop_unless_ok(f"@{name}", *self.parameters)
         return cost
 
-    def wants_registers(self, loop: For | While) -> bool:
-        return not self.is_loop and loop not in self.kernels.cold and _weight([loop]) <= tuning.MOST_FUNCTION_WEIGHT
+    def in_parallel(self, parallel: ParallelLoop) -> float:
+        k, loop = self.k, parallel.loop
+        is_hot = loop not in self.kernels.cold and _weight([loop]) <= tuning.MOST_FUNCTION_WEIGHT
+        task = _ControlFlowEmitter(k.unit.reserve("loop"), [loop], self.shared, is_loop=is_hot)
+        task.private, task.task_loop = parallel.offsets, loop
+        parallel.set_counters(task.place, trips_of_task(task.local)[0])
+        cost = task.in_registers(loop, parallel.trips.shared & _written([loop])) if is_hot else task.thunk(loop)
+        task.finish(prefix="internal", attributes="noinline" if is_hot else COLD)
+        with self.using_blas(parallel.blas):
+            status = parallel.fork(k, f"@{task.k.name}", self.parameters)
+        self.return_unless_ok(status)
+        parallel.set_counters(self.address, k.constant(loop.count, DType.S64))
+        return cost
 
-    def in_registers(self, loop: For | While) -> float:
-        """Emit a loop with its tiny kernels inlined, and its small slices on the stack."""
+    def wants_registers(self, loop: For | While) -> bool:
+        """Not if it forks: the tasks cannot see this function's stack."""
+        if self.is_loop or loop in self.kernels.cold or loop is self.task_loop:
+            return False
+        forks = any(isinstance(self.shared.parallel.get(x), ParallelLoop) for x in walk([loop]) if isinstance(x, For))
+        return not forks and _weight([loop]) <= tuning.MOST_FUNCTION_WEIGHT
+
+    def in_registers(self, loop: For | While, shared: Container[Slice] = ()) -> float:
+        """Emit a loop with its tiny kernels inlined, and its small slices on the stack, but for those `shared`."""
         uses = _uses([loop])
-        written = {each for thunk in walk([loop]) for each in written_by(thunk)}
-        small = [each for each in uses if 0 < each.nbytes <= tuning.STACK_SLICE_BYTES][: tuning.MOST_STACK_SLICES]
+        small = [each for each in uses if 0 < each.nbytes <= tuning.STACK_SLICE_BYTES and each not in shared]
+        small = small[: tuning.MOST_STACK_SLICES]
         exposed = _exposed([loop])
         self.on_stack = {x: Pointer.stack(self.k, x.nbytes, ALIGNMENT if x in exposed else 32) for x in small}
         self.inlining_budget = tuning.MOST_INLINED_KERNELS
         # Only these have memory of their own all through the loop; the others' may be shared.
         lasting = [x for x in small if x.space is not Space.SCRATCH or uses[x] < self.shared.uses[x]]
         for each in lasting:
-            self.on_stack[each].copy_from(self.home(each), each.nbytes)
+            self.on_stack[each].copy_from(self.place(each), each.nbytes)
         cost = self.thunk(loop)
-        for each in filter(written.__contains__, lasting):
-            self.home(each).copy_from(self.on_stack[each], each.nbytes)
+        for each in filter(_written([loop]).__contains__, lasting):
+            self.place(each).copy_from(self.on_stack[each], each.nbytes)
         return cost
 
 
 def _uses(thunks: Sequence[Thunk]) -> Counter[Slice]:
     return Counter(each for thunk in walk(thunks) for each in slices_of(thunk))
+
+
+def _written(thunks: Sequence[Thunk]) -> set[Slice]:
+    return {each for thunk in walk(thunks) for each in written_by(thunk)}
 
 
 def _exposed(thunks: Sequence[Thunk]) -> Counter[Slice]:

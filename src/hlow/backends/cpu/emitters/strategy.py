@@ -16,7 +16,7 @@ from hlow.codegen.arrays import Buffer
 from hlow.codegen.elemental import Elemental
 from hlow.indexing import MultiIndex
 from hlow.indexing.rounding import ceil_div, round_up
-from hlow.ir import Computation, Dims, Node
+from hlow.ir import Computation, Dims, Node, Op
 from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.target import Target
@@ -34,6 +34,7 @@ class Job:
     # If not 0, the kernel is a stage of a row pipeline. Each output is then this many equal ranges of memory,
     # and the strategy must be one phase with no shared scratch, whose unit i makes range i.
     rows: int = 0
+    is_tight: bool = False  # whether it runs many times, in a short loop
 
     @property
     def threads(self) -> int:
@@ -86,7 +87,8 @@ class Frame:
         wanted = results_at(self.fusion, at, dims)
         values = [self.element(choice.operand, choice.at) for choice in wanted]
         for output, choice, value in zip(self.outputs, wanted, values):
-            output[choice.at] = value
+            # LLVM would make a masked store of a select in place. On AVX2 that is slow, and stalls the next load.
+            output[choice.at] = value.frozen() if choice.operand.op is Op.SELECT and self.reads_outputs else value
 
 
 @dataclass(frozen=True, eq=False)

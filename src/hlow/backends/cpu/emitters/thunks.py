@@ -5,7 +5,7 @@ They go in a function with the signature of `run`: see `runtime.abi`. Control fl
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from hlow.backends.cpu import tuning
@@ -38,6 +38,7 @@ class ThunkEmitter:
         widest = max((len(slices_of(thunk)) for thunk in walk(thunks)), default=0)
         self.block = Pointer.stack(k, 8 * (widest + _TASK_HEADER + 1), 8)  # the arguments of one call at a time
         self.on_stack: dict[Slice, Pointer] = {}
+        self.private: Mapping[Slice, int] = {}  # in a task of a parallel loop, offsets from its local memory
         self.inlining_budget = 0  # kernels
 
     def finish(self, *, prefix: str, attributes: str) -> None:
@@ -45,7 +46,10 @@ class ThunkEmitter:
         self.k.finish(prefix=prefix, returns="i32", attributes=attributes)
 
     def address(self, each: Slice) -> Pointer:
-        return self.on_stack.get(each) or self.home(each)
+        return self.on_stack.get(each) or self.place(each)
+
+    def place(self, each: Slice) -> Pointer:
+        return self.local.at(self.private[each]) if each in self.private else self.home(each)
 
     def home(self, each: Slice) -> Pointer:
         if each.space is Space.SCRATCH:
@@ -56,8 +60,9 @@ class ThunkEmitter:
         """Emit a thunk that holds no others, and say roughly how many instructions it takes."""
         match thunk:
             case Launch(node):
-                with self._using_blas(self.kernels.strategy(node).blas):
-                    return self._launch(*self._kernel_of(thunk)) + _cost_of_loops(node)
+                is_tight = node.attrs["calls"] in self.kernels.tight
+                with self.using_blas(self.kernels.strategy(node).blas):
+                    return self._launch(*self._kernel_of(thunk), is_tight=is_tight) + _cost_of_loops(node)
             case Copy(source, destination) if source.nbytes <= tuning.SERIAL_COPY_BYTES:
                 self.address(destination).copy_from(self.address(source), source.nbytes)
                 return source.nbytes / 16
@@ -90,18 +95,20 @@ class ThunkEmitter:
         pointers = [self.imports, *map(self.address, [launch.workspace, *launch.inputs, *launch.outputs])]
         return self.kernels.functions(launch.node, overwritten=overwritten_by(launch)), pointers
 
-    def _launch(self, functions: Sequence[PhaseFunction], pointers: Sequence[Pointer]) -> float:
+    def _launch(
+        self, functions: Sequence[PhaseFunction], pointers: Sequence[Pointer], *, is_tight: bool = False
+    ) -> float:
         k = self.k
         cost = sum(function.phase.cost for function in functions)
-        may_inline = self.inlining_budget > 0 and cost <= tuning.SMALL_KERNEL_COST
+        is_small = cost <= (tuning.TIGHT_LOOP_KERNEL_COST if is_tight else tuning.SMALL_KERNEL_COST)
+        may_inline = self.inlining_budget > 0 and is_small and not any(x.phase.is_shared for x in functions)
         is_inlined = may_inline and not any(function.phase in self.kernels.cold for function in functions)
         if is_inlined:
             self.inlining_budget -= 1
         arguments = pack_arguments(k, pointers, None if is_inlined else self.block.at(_TASK_HEADER, DType.S64))
         for function in functions:
             phase = function.phase
-            is_parallel = phase.is_worth_a_fork(is_awake=k.scope.depth > 0)
-            if is_parallel:
+            if not self.private and phase.is_worth_a_fork(is_awake=k.scope.depth > 0):
                 self._parallel_for(k.unit.outline("task", _task), self.block, self._describe(self.block, function))
             else:
                 begin, end = k.constant(0, DType.S64), k.constant(phase.units, DType.S64)
@@ -110,9 +117,9 @@ class ThunkEmitter:
         return cost + len(pointers)
 
     @contextmanager
-    def _using_blas(self, use: BlasUse) -> Iterator[None]:
+    def using_blas(self, use: BlasUse) -> Iterator[None]:
         def announce(each: BlasUse) -> None:
-            if use is not BlasUse.NONE:
+            if use is not BlasUse.NONE and not self.private:  # a task's caller has done so
                 self.k.do(f"call void {self.context.load_pointer(Slot.USE_BLAS).name}({self.context}, i64 {each})")
 
         announce(use)
@@ -152,10 +159,11 @@ class ThunkEmitter:
             self.stop_unless_ok(self.context.load_pointer(Slot.POLL).name, self.context)
 
     def stop_unless_ok(self, callee: str, *arguments: object) -> None:
-        k = self.k
-        status = k.here(DType.S32, 1, f"call i32 {callee}({', '.join(map(str, arguments))})")
-        with k.when(status.ne(RunStatus.OK), rarely=True):
-            k.ret(status)
+        self.return_unless_ok(self.k.here(DType.S32, 1, f"call i32 {callee}({', '.join(map(str, arguments))})"))
+
+    def return_unless_ok(self, status: Value) -> None:
+        with self.k.when(status.ne(RunStatus.OK), rarely=True):
+            self.k.ret(status)
 
 
 def overwritten_by(launch: Launch) -> frozenset[int]:

@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from hlow.analysis.cost_model import UNKNOWN_TRIPS
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.strategy import Phase, Strategy
 from hlow.buffers.thunks import For, Launch, Switch, Thunk, While, sequences_in, slices_of
-from hlow.ir import Node
+from hlow.ir import Computation, Node, Op
 
 Function = Phase | For | While  # a loop stands for the function that calls its kernels
 
@@ -30,6 +31,19 @@ def cold_functions(thunks: Sequence[Thunk], strategy_of: Callable[[Node], Strate
             spent += time
             (cold if spent <= budget else hot).add(function)
     return cold - hot
+
+
+def tight_fusions(computation: Computation, runs: int = 1) -> set[Computation]:
+    """Those of short loops that go round many times. They repay unrolling, however few their elements."""
+    fusions = {node.attrs["calls"] for node in computation.nodes if node.op is Op.FUSION}
+    is_tight = runs >= tuning.TIGHT_LOOP_LEAST_RUNS and sum(len(x.nodes) for x in fusions) <= tuning.TIGHT_LOOP_MOST_OPS
+    found = fusions if is_tight else set()
+    for node in computation.nodes:
+        if node.op in (Op.LOOP, Op.SWITCH):
+            trips = node.attrs.get("trip_count", 1)
+            for callee in node.callees:
+                found |= tight_fusions(callee, runs * (UNKNOWN_TRIPS if trips < 0 else trips))
+    return found
 
 
 class _TimedRegion:

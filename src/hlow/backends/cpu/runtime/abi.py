@@ -36,6 +36,7 @@ class Slot(IntEnum):
     RUN_ID = 9  # 0, until a custom call asks for one
     USE_BLAS = 10  # void (ptr context, i64 use): wait until the library may be used so; NONE ends that
     MEMBER = 11  # the runtime's `Member`, if the program runs on several devices of this process
+    WHILE_WAITING = 12  # 0, or void (ptr arguments), which PARALLEL_FOR calls now and then while it waits for workers
 
 
 class BlasUse(IntEnum):

@@ -126,7 +126,7 @@ def parallel_for(k: RuntimeFunction, context: Value, task: Value, arguments: Val
         k.call(_work, job.address, 0, 0)
         k.atomic_rmw("and", pool.field_address("open_jobs"), ~bit)
         k.atomic_rmw("add", pool.field_address("state"), _CHANGE - (seats - 1) * _SEAT)
-        _join(k, job)
+        _join(k, job, k.load(context + Slot.WHILE_WAITING * WORD))
         k.atomic_rmw("and", pool.field_address("taken_jobs"), ~bit)
     k.store(slot, itself)
 
@@ -165,7 +165,7 @@ def _partition(k: RuntimeFunction, job: Job, count: Value, seats: Value) -> None
         k.store(_word_of(job.has_tasks, first), bits, atomic=True)
 
 
-def _join(k: RuntimeFunction, job: Job) -> None:
+def _join(k: RuntimeFunction, job: Job, while_waiting: Value) -> None:
     """A worker takes a seat and then looks for tasks; the caller has seen none left, and then looks at the seats.
 
     So either the worker sees no task and touches nothing, or the caller waits for it. A late worker may hold any seat
@@ -178,6 +178,8 @@ def _join(k: RuntimeFunction, job: Job) -> None:
             with k.repeat() as leave_if:
                 leave_if(seat.is_taken.eq(0))
                 k.call("usleep", tuning.JOIN_NAP_MICROSECONDS)  # the worker may have been preempted
+                with k.when(while_waiting.ne(0)):
+                    k.call(while_waiting, job.arguments)
 
 
 def _work(k: RuntimeFunction, address: Value, me: Value, state: Value) -> None:

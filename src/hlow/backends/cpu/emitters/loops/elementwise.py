@@ -33,10 +33,11 @@ def loop_strategy(job: Job, update: Node | None = None) -> Strategy:
     sizes = with_whole_rows(axes.refine(dims, indices_at), job.rows)
     at = fresh_index(sizes)
     lanes = axes.register_lanes(fusion, job.target)
-    cost, nest = min(vectorisations(sizes, at, *survey(at, sizes), lanes, job.rows), key=lambda x: x.cost)
+    found, stores = survey(at, sizes)
+    cost, nest = min(vectorisations(sizes, at, found, stores, lanes, job), key=lambda x: x.cost)
     if update is None and (unrolled := unrolled_strategy(job, sizes, lanes, cost)):
         return unrolled
-    nest = cache_blocked(nest, fusion.results[0].dtype.itemsize).among(job.threads)
+    nest = cache_blocked(nest, fusion.results[0].dtype.itemsize).unrolled(job, lanes, found.size).among(job.threads)
 
     def emit(frame: Frame) -> None:
         def body(at: MultiIndex) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from hlow.backends.cpu import tuning
-from hlow.backends.cpu.emitters.strategy import Frame, Phase
+from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase
 from hlow.codegen.indices import between, counting, lane_indices, loop_nest
 from hlow.indexing import Index, MultiIndex, delinearize
 from hlow.indexing.rounding import ceil_div
@@ -27,6 +27,7 @@ class Nest:
     # Cache blocking: trips of a vector axis that go innermost, so that a transpose reads and writes long runs.
     blocks: dict[int, int] = field(default_factory=dict)
     keeps_step: bool = False  # loads need every vector to start a whole number of vectors after the first
+    is_unrolled: bool = False  # fully, so that every index is a constant and small arrays can be registers
     chosen_axes: range | None = None  # by `among`
 
     def among(self, threads: int) -> Nest:
@@ -58,6 +59,14 @@ class Nest:
 
     def step(self, axis: int) -> int:
         return self.widths.get(axis, 1) * self.blocks.get(axis, 1)
+
+    def unrolled(self, job: Job, lanes: int, body_size: int) -> Nest:
+        """In a tight loop, a copy of the body for each register: the masks of wider vectors are packed and unpacked."""
+        widths = {d: min(width, lanes) for d, width in self.widths.items()}
+        copies = math.prod(ceil_div(n, widths.get(d, 1)) for d, n in enumerate(self.sizes))
+        is_short = copies <= tuning.TIGHT_LOOP_MOST_COPIES and copies * body_size <= tuning.UNROLL_MOST_OPS
+        is_plain = len(widths) == 1 and not (self.rows or self.cuts or self.keeps_step)
+        return replace(self, widths=widths, is_unrolled=True) if job.is_tight and is_short and is_plain else self
 
     def phase(self, emit: Callable[[Frame], None], element_cost: float) -> Phase:
         shared = self.shared_axes
@@ -103,6 +112,7 @@ class _NestEmitter:
     ) -> None:
         self.nest, self.k, self.body, self.limits, self.may_repeat = nest, k, body, limits, may_repeat
         self.shared = nest.shared_axes if limits else range(0)
+        self.is_unrolled = nest.is_unrolled and not limits
 
     def loops(self, starts: MultiIndex, lanes: Dims) -> None:
         """Open the loop of the next axis. `starts` and `lanes` hold each outer axis's first index and lane count."""
@@ -117,6 +127,9 @@ class _NestEmitter:
             sizes = nest.sizes[d : self.shared.stop]
             with between(self.k, *self.limits, math.prod(sizes)) as unit:
                 self.loops(starts + delinearize(unit, sizes), lanes + (1,) * len(sizes))
+        elif self.is_unrolled:
+            for number in range(nest.sizes[d]):
+                self.loops((*starts, Index.of(number)), (*lanes, 1))
         else:
             with counting(self.k, 0, nest.sizes[d]) as i:
                 self.loops((*starts, i), (*lanes, 1))
@@ -127,7 +140,10 @@ class _NestEmitter:
         width, step = self.nest.widths[d], self.nest.step(d)
         steps_back = self.may_repeat and length > step and not (self.nest.rows and d in self.shared)
         whole = ceil_div(length, step) if steps_back else length // step
-        if whole:
+        if self.is_unrolled:
+            for number in range(whole):
+                self.loops((*starts, Index.of(min(number * step + low, high - step))), (*lanes, width))
+        elif whole:
             with self.trips(d, low, whole, step) as i:
                 self.loops((*starts, (i * step + low).clamp(low, high - step)), (*lanes, width))
         if (rest := length - whole * step) > 0:

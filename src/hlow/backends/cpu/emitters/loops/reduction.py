@@ -58,7 +58,7 @@ class Reduction:
         accumulators = max(1, min(tuning.REDUCE_ACCUMULATORS // inputs, tuning.REDUCE_MOST_OPS // body))
         widest = lanes * power_below(accumulators)
 
-        kept = [x for x in vectorisations(self.sizes, at, found, stores, lanes, job.rows) if len(x.nest.widths) < 2]
+        kept = [x for x in vectorisations(self.sizes, at, found, stores, lanes, job) if len(x.nest.widths) < 2]
         column_cost, nest = min(kept, key=lambda x: x.cost)
         along = [
             axes.vector_cost(found, [], var, lanes) + tuning.REDUCE_HORIZONTAL_COST for var in axes.variables(inner)

@@ -41,7 +41,11 @@ def unrolled_strategy(job: Job, sizes: Dims, lanes: int, rival: float) -> Strate
         stores = len(job.fusion.results) * sizes[axis] * (3 if axis == len(others) else 1)
         cost = (found.work + loads + stores + 1) / (lanes * sizes[axis])
         if cost * tuning.UNROLL_MARGIN < rival:
-            nest = Nest(others, {len(others) - 1: lanes}, cuts, job.rows).among(job.threads)
+            nest = (
+                Nest(others, {len(others) - 1: lanes}, cuts, job.rows)
+                .unrolled(job, lanes, found.size)
+                .among(job.threads)
+            )
             rival = cost * tuning.UNROLL_MARGIN
             best = Strategy("unrolled loop", [nest.phase(partial(_emit, nest, sizes, axis), cost * sizes[axis])])
     return best

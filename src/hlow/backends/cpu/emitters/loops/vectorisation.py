@@ -11,6 +11,7 @@ from hlow.analysis.accesses import Accesses, repeats
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.loops import axes
 from hlow.backends.cpu.emitters.loops.nest import Nest, row_axes
+from hlow.backends.cpu.emitters.strategy import Job
 from hlow.indexing import Index, MultiIndex, Var
 from hlow.indexing.rounding import ceil_div, round_up
 from hlow.ir import Dims
@@ -24,10 +25,10 @@ class Vectorisation(NamedTuple):
 
 
 def vectorisations(
-    sizes: Dims, at: MultiIndex, found: Accesses, stores: Sequence[Index], lanes: int, rows: int
+    sizes: Dims, at: MultiIndex, found: Accesses, stores: Sequence[Index], lanes: int, job: Job
 ) -> Iterator[Vectorisation]:
     """Each way to run the loops: on scalars, vectorised along one axis, or on a tile of two."""
-    loops = axes.variables(at)
+    loops, rows = axes.variables(at), job.rows
     accesses = sum(repeats([load.offset]) for load in found.loads) + len(stores)
     yield Vectorisation(found.work + accesses + 1, Nest(sizes, rows=rows))
     # A pipeline's rows must be whole trips of the outer loops, or ranges of the one outermost.
@@ -38,7 +39,7 @@ def vectorisations(
         cuts = axes.cuts(found, loops[d]) if size > lanes else []
         if cuts and d < of_rows:
             continue
-        width = even_width(size, lanes, lanes * _unroll_factor(math.prod(sizes), found, loops[d]))
+        width = even_width(size, lanes, lanes * _unroll_factor(job, math.prod(sizes), found, loops[d]))
         keeps_step = any(axes.is_dilated(load.offset, loops[d], lanes) for load in found.loads)
         nest = Nest(sizes, {d: width}, cuts, rows, keeps_step=keeps_step)
         yield Vectorisation(axes.vector_cost(found, stores, loops[d], lanes), nest)
@@ -47,8 +48,10 @@ def vectorisations(
                 yield Vectorisation(tile.cost, replace(tile.nest, rows=rows))
 
 
-def _unroll_factor(elements: int, found: Accesses, var: Var) -> int:
+def _unroll_factor(job: Job, elements: int, found: Accesses, var: Var) -> int:
     """A math function is one long chain of dependent instructions, so several must be in flight at once."""
+    if job.is_tight and not has_shuffles(found, var):
+        return tuning.TIGHT_LOOP_VECTORS
     if elements < tuning.LOOP_FEW_ELEMENTS or has_shuffles(found, var):
         return 1
     return 4 if found.size in tuning.LOOP_MIDDLING_BODY and elements >= tuning.LOOP_MANY_ELEMENTS else 2

@@ -1,0 +1,107 @@
+"""Whether an ensemble gains from tiles, and how many members a tile should have. It follows from shapes alone."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from hlow.analysis.cost_model import FREE, UNKNOWN_TRIPS, size_of
+from hlow.analysis.heroes import MATMULS
+from hlow.analysis.matmuls import MatMul
+from hlow.indexing import maps
+from hlow.indexing.rounding import ceil_div, power_above, round_up
+from hlow.ir import Node, Op
+from hlow.passes.ensembles.members import Members, NotAnEnsembleError, Scope, Site
+
+_IDLE = FREE | {Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.OPT_BARRIER}
+_HERO_COST = 16  # for each element of a sort, a solver and the like
+_READING_WEIGHTS = 3  # the cost of an element of a matmul's shared operand, which each tile reads
+
+
+class TilePolicy(NamedTuple):
+    """What a back end says of its device. Costs are in vector instructions."""
+
+    vector_bytes: int
+    vectors: int  # that the average op should have in flight
+    lone_vectors: int  # that one member's average op must fill, for a tile to be just that member
+    least_cost: int  # of a loop that is worth tiling
+    shareable_cost: int  # of a kernel that threads share well as it is
+    enough_tiles: int  # for the threads
+
+
+class Work:
+    """What a loop does in all of its trips, in ops on one element."""
+
+    def __init__(self, members: Members, policy: TilePolicy) -> None:
+        self.members, self.policy = members, policy
+        own = [x for scope, x in members.ties if x.op.elementwise and x.dtype.is_float]
+        self.lanes = policy.vector_bytes // max([4, *(x.dtype.itemsize for x in own)])
+        self.own = 0.0  # for each member
+        self.shared = 0.0  # which each tile repeats
+        self.chain = 0.0  # if every array of a member had one element
+        self.heaviest = 0.0  # one instruction, once, for all members
+        self._add_site(members.site, 1)
+
+    def _add_site(self, site: Site, times: float) -> None:
+        trips = site.node.attrs.get("trip_count", 1 / len(site.scopes))
+        for scope in site.scopes:
+            for node in scope.computation.nodes:
+                if node in scope.sites:
+                    self._add_site(scope.sites[node], times * (UNKNOWN_TRIPS if trips < 0 else trips))
+                elif node.op not in _IDLE:
+                    self._add(scope, node, times * (UNKNOWN_TRIPS if trips < 0 else trips))
+
+    def _add(self, scope: Scope, node: Node, times: float) -> None:
+        cost, elements = _cost_of(node)
+        if tie := self.members.ties.get((scope, node)):
+            self.own += times * cost * elements / self.members.count
+            self.chain += times * cost
+            self.heaviest = max(self.heaviest, cost * elements)
+            if node.op in MATMULS:
+                weights = sum(x.shape.size for x, axis in zip(node.operands, tie.operands) if axis is None)
+                self.shared += times * _READING_WEIGHTS * weights
+        elif node not in self.members.votes.get(scope, ()):
+            self.shared += times * cost * elements
+
+    def tile_size(self) -> int:
+        """The fewest members that keep the lanes full and dwarf the shared work, if that leaves two tiles."""
+        policy, count, lanes = self.policy, self.members.count, self.lanes
+        if self.own * count <= policy.least_cost * lanes:
+            raise NotAnEnsembleError("it has too little work")
+        if self.own >= policy.lone_vectors * lanes * self.chain + policy.vectors * self.shared:
+            size = 1
+        else:
+            vectors = policy.vectors / (2 if self.members.votes else 1)  # a tile runs as long as its slowest member
+            least = max(vectors * lanes * self.chain, policy.vectors * self.shared) / self.own
+            tiles = max(2, ceil_div(count, max(lanes, power_above(max(1, int(least))))))
+            size = min(count, round_up(ceil_div(count, tiles), lanes))
+        if why := self._objection(size):
+            raise NotAnEnsembleError(why)
+        return size
+
+    def suits(self, size: int) -> bool:
+        return not self._objection(size)
+
+    def _objection(self, size: int) -> str:
+        policy, count = self.policy, self.members.count
+        if size == count < self.lanes:
+            return "it has too few members"
+        if self.shared > self.own * size and (size < count or self.shared > self.own * size * policy.vectors):
+            return "most of its work is shared by all the members"
+        is_shareable = self.heaviest >= policy.shareable_cost * self.lanes and not self.members.votes
+        if is_shareable and count < size * policy.enough_tiles:
+            return "it has few members, and kernels that are large enough to share among threads"
+        return ""
+
+
+def _cost_of(node: Node) -> tuple[int, int]:
+    """The cost of an element, and how many there are."""
+    if node.op in MATMULS:
+        return 1, size_of(node) * MatMul.of(node).depth
+    if node.op in maps.REDUCTIONS:
+        return 1, size_of(node) * math.prod(maps.reduced_sizes(node))
+    if node.op is Op.DYNAMIC_UPDATE_SLICE:
+        return 1, node.operands[1].shape.size
+    if node.op is Op.SCATTER:
+        return Op.GATHER.row.cost, node.operands[-1].shape.size
+    return node.op.row.cost or (0 if node.op.elementwise else _HERO_COST), size_of(node)
