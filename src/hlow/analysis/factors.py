@@ -127,6 +127,9 @@ def _reads(node: Node, at: MultiIndex, step: MultiIndex) -> tuple[dict[Node, Mul
 
     if node.op in maps.MOVES:
         reads[node.operands[0]] = maps.moved(node, at, lookup)
+        if node.op is Op.GATHER and node.operands[1] not in reads:  # every start is clamped to 0
+            batch = tuple(at[d] for d in other_axes(len(at), node.attrs["offset_dims"]))
+            reads[node.operands[1]] = maps.index_part(node.operands[1], node.attrs["index_vector_dim"], batch, 0)
         return reads, []
     if node.op in maps.CHOICES:
         choices = maps.choices(node, at, lookup)

@@ -5,19 +5,22 @@ Before:
 After:
     loop (4 tiles) { t = f32[2,16] take(x); loop (1000 trips) { t = step(t) }; put(t) }
 
-XLA has no counterpart. The trips over tiles are independent, which `buffers.independent_trips` finds for itself.
+XLA has no counterpart. The trips over tiles are independent, which `buffers.stacking` finds for itself.
 """
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 
-from hlow.ir import Computation, Node, Op, Origin
+from hlow.ir import Computation, Node, Op, Origin, build
 from hlow.ir.rewrite import map_callees, rebuild
 from hlow.ir.subgraphs import replace_uses
 from hlow.passes.ensembles.lanes import Tiling
 from hlow.passes.ensembles.members import CONTROL, Members, NotAnEnsembleError, Site
 from hlow.passes.ensembles.regions import Region
+from hlow.passes.ensembles.settling import settled
 from hlow.passes.ensembles.sizing import TilePolicy, Work
 from hlow.passes.ensembles.stopping import check_stopping
 from hlow.passes.ensembles.ties import Axis
@@ -36,20 +39,19 @@ def tile_ensembles(entry: Computation, policy: TilePolicy) -> Computation:
 def _tile_loops(computation: Computation, policy: TilePolicy) -> Computation:
     if not any(node.op in CONTROL for node in computation.nodes):
         return computation
-    tried: dict[int, Origin | None] = {}  # by identity: a loop keeps its origin when its operands are replaced
-    made: set[int] = set()
+    # By identity: a loop keeps its origin when its operands are replaced.
+    refused, made = dict[int, Origin | None](), dict[int, Origin | None]()
     pending = list(reversed(computation.nodes))
     while pending:
-        if (loop := pending.pop()).op is not Op.LOOP or id(loop.origin) in tried:
+        if (loop := pending.pop()).op is not Op.LOOP or id(loop.origin) in refused or id(loop.origin) in made:
             continue
         try:
-            new, replacements = tiled(*_tiles_for(computation, loop, policy))
+            new, replacements = _tiled(computation, loop, policy)
         except NotAnEnsembleError as error:
             loop.origin = noted(loop, f"not tiled: {error}")
-            tried[id(loop.origin)] = loop.origin
+            refused[id(loop.origin)] = loop.origin
         else:
-            tried[id(new.origin)] = new.origin
-            made.add(id(new.origin))
+            made[id(new.origin)] = new.origin
             computation = replace_uses(computation, replacements)
             pending = list(reversed(computation.nodes))
 
@@ -60,41 +62,59 @@ def _tile_loops(computation: Computation, policy: TilePolicy) -> Computation:
     return rebuild(computation, within)
 
 
-def _tiles_for(computation: Computation, loop: Node, policy: TilePolicy) -> tuple[Region, Tiling]:
-    members, size = _best_axis(computation, loop, policy)
+def _tiled(computation: Computation, loop: Node, policy: TilePolicy) -> tuple[Node, dict[Node, Node]]:
+    """A new loop, and what replaces the old one's results and any others."""
+    used = _used(computation, loop)
+    if found := settled(loop):
+        with suppress(NotAnEnsembleError):
+            members, size = _best_axis(found.inner, found.operands, used, policy)
+            if Work(members, policy).outweighs_state():
+                body = found.outer.attrs["body"]
+                body = replace_uses(body, _tiled_region(body, members, size, policy)[1])
+                outer = found.outer.with_attrs(body=body)
+                outer.origin = noted(loop, "a trip at a time, until its members no longer mix")
+                return outer, {x: build.element(outer, x.attrs["index"]) for x in computation.users[loop]}
+    return _tiled_region(computation, *_best_axis(loop, loop.operands, used, policy), policy)
 
+
+def _tiled_region(
+    computation: Computation, members: Members, size: int, policy: TilePolicy
+) -> tuple[Node, dict[Node, Node]]:
     def prove(later: Node, given: dict[int, Axis]) -> Members | None:
         with suppress(NotAnEnsembleError):
             found = Members(_site_of(later), members.count)
             found.find(given)
-            _check_stopping(computation, found)
+            check_stopping(found, later.operands, _used(computation, later))
             return found if Work(found, policy).suits(size) else None
         return None
 
-    return Region(computation, members, prove), Tiling(members.count, size)
+    return tiled(Region(computation, members, prove), Tiling(members.count, size))
 
 
-def _best_axis(computation: Computation, loop: Node, policy: TilePolicy) -> tuple[Members, int]:
-    """The longest axis of the state that will do, and a tile's size. Else what stopped the one that got furthest."""
+def _best_axis(loop: Node, operands: Sequence[Node], used: list[int], policy: TilePolicy) -> tuple[Members, int]:
+    """An axis of the state that will do, and a tile's size. The likeliest is one that most operands have."""
     state = enumerate(loop.operands[: len(loop.attrs["body"].results)])
-    axes = sorted(((n, i, d) for i, x in state for d, n in enumerate(x.dims) if n > 1), key=lambda each: -each[0])
+    lengths = Counter(n for x in loop.operands for n in set(x.dims))
+    axes = [(n, i, d) for i, x in state for d, n in enumerate(x.dims) if n > 1]
     if not axes:
         raise NotAnEnsembleError("its state is all scalars")
     site, seen, failures = _site_of(loop), set[tuple[object, Axis]](), list[tuple[int, NotAnEnsembleError]]()
-    for count, i, dim in axes:
+    for count, i, dim in sorted(axes, key=lambda each: (-lengths[each[0]], -each[0])):
         if (site.operands[i], Axis(dim)) in seen or len(failures) == _MOST_CANDIDATES:
             continue
         members = Members(site, count)
         try:
             members.find({i: Axis(dim)})
             size = Work(members, policy).tile_size()
-            _check_stopping(computation, members)
+            if size == count and any(count < longer for longer, _ in failures):
+                continue  # one tile has no use for threads, and loops inside may tile the longer axis
+            check_stopping(members, operands, used)
         except NotAnEnsembleError as error:
-            failures.append((len(members.axes), error))
+            failures.append((count, error))
             seen.update(members.axes.items())
         else:
             return members, size
-    raise max(failures, key=lambda failure: failure[0])[1]
+    raise failures[0][1]
 
 
 def _site_of(loop: Node) -> Site:
@@ -104,6 +124,5 @@ def _site_of(loop: Node) -> Site:
     return Site(loop)
 
 
-def _check_stopping(computation: Computation, members: Members) -> None:
-    loop = members.site.node
-    check_stopping(members, members.site, loop.operands, [x.attrs["index"] for x in computation.users[loop]])
+def _used(computation: Computation, loop: Node) -> list[int]:
+    return [x.attrs["index"] for x in computation.users[loop]]

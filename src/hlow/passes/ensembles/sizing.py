@@ -15,6 +15,7 @@ from hlow.passes.ensembles.members import Members, NotAnEnsembleError, Scope, Si
 
 _IDLE = FREE | {Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.OPT_BARRIER}
 _HERO_COST = 16  # for each element of a sort, a solver and the like
+_STATE_PER_OP = 8  # elements
 _READING_WEIGHTS = 3  # the cost of an element of a matmul's shared operand, which each tile reads
 
 
@@ -78,6 +79,11 @@ class Work:
         if why := self._objection(size):
             raise NotAnEnsembleError(why)
         return size
+
+    def outweighs_state(self) -> bool:
+        """Whether copying the state in and out on every trip would cost little beside the trips themselves."""
+        state = sum(x.size for x in self.members.site.node.type.leaves())
+        return state <= _STATE_PER_OP * self.members.count * self.own / UNKNOWN_TRIPS
 
     def suits(self, size: int) -> bool:
         return not self._objection(size)

@@ -100,6 +100,12 @@ def simplify_select(node: Node) -> Node | None:
     return x if x is y else None
 
 
+@rules.on(Op.COMPARE)
+def drop_test_of_truth(node: Node) -> Node | None:
+    x, y = node.operands
+    return x if x.dtype is DType.PRED and node.attrs["direction"] == "NE" and _is(y, 0) else None
+
+
 @rules.on(Op.NEGATE, Op.NOT)
 def cancel_twice(node: Node) -> Node | None:
     (x,) = node.operands
