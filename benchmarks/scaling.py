@@ -1,4 +1,4 @@
-"""What ten times the work costs: the steps of a scan that updates in place, and the instructions to compile.
+"""What ten times the work costs: the steps of loops that update a large array, and the instructions to compile.
 
 python benchmarks/scaling.py
 """
@@ -9,6 +9,7 @@ import sys
 import time
 import timeit
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -25,6 +26,54 @@ def scan_seconds(steps, width=1024):
 
     x = np.ones((steps, width), np.float32)
     return min(timeit.repeat(functools.partial(hlow.compile(hlow.lower(fill, x)), x), number=1, repeat=9))
+
+
+def selected_update(steps):
+    def body(buffer, i):
+        return jnp.where(buffer[i - 1, 0] > -1, buffer.at[i].set(buffer[i - 1] * 0.5 + 1), buffer), None
+
+    return lambda x: lax.scan(body, jnp.zeros((steps, len(x))).at[-1].set(x), jnp.arange(steps))[0]
+
+
+def vmapped_while(steps):
+    def member(y):
+        def body(state):
+            i, y, buffer = state
+            return i + 1, y * 0.99 + 1, buffer.at[i].set(y)
+
+        return lax.while_loop(lambda state: state[0] < steps - y, body, (0, y, jnp.zeros(steps)))[2]
+
+    return lambda x: jax.vmap(member)(x[:8])
+
+
+def gradient_of_history(steps):
+    def loss(x):
+        def body(history, i):
+            return history.at[i].set(jnp.sin(history[i - 1]) + 0.1 * x), None
+
+        return (lax.scan(body, jnp.zeros((steps, len(x))), jnp.arange(steps))[0] ** 2).sum()
+
+    return jax.grad(loss)
+
+
+def gradient_of_lookups(steps):
+    def loss(table):
+        return lax.scan(lambda h, i: (jnp.tanh(h + table[i * 7 % steps]), h), table[0], jnp.arange(steps))[1].sum()
+
+    return lambda x: jax.grad(loss)(jnp.outer(jnp.sin(jnp.arange(steps)), x))
+
+
+def moved_carry(steps):
+    def body(i, carry):
+        return carry.ravel().at[i * 7].add(1).reshape(carry.shape).T.at[:, i].add(1).T
+
+    return lambda x: lax.fori_loop(0, steps, body, jnp.tile(x, (steps, 1)))
+
+
+def sparse_seconds(loop, steps):
+    """A plain compiler passes over the whole array on each step of these loops, and the array grows with the steps."""
+    x = np.linspace(0, 1, 32, dtype=np.float32)
+    return min(timeit.repeat(functools.partial(hlow.compile(hlow.lower(loop(steps), x)), x), number=1, repeat=9))
 
 
 def program(instructions):
@@ -57,6 +106,10 @@ def main():
         many <= 12 * few,
         f"scan, 2,000 and 20,000 steps: {few * 1e3:.2f} and {many * 1e3:.2f} ms, {many / few:.1f} times",
     )
+    for loop in (selected_update, vmapped_while, gradient_of_history, gradient_of_lookups, moved_carry):
+        few, many = sparse_seconds(loop, 2000), sparse_seconds(loop, 20_000)
+        name, times = loop.__name__.replace("_", " "), f"{few * 1e3:.2f} and {many * 1e3:.2f} ms"
+        hold(many <= 15 * few, f"{name}, 2,000 and 20,000 steps: {times}, {many / few:.1f} times")
     compile_seconds(100)
     few, many = compile_seconds(5000), compile_seconds(50_000)
     hold(

@@ -81,11 +81,14 @@ class _Scheduler:
                 self.endangered[step].discard(value)
         return [*left, *destroyers]
 
-    def priority(self, step: Node) -> tuple[bool, bool, bool, int]:
-        """What one barrier releases is finished ahead of the next, so that what is rematerialised is soon freed."""
+    def priority(self, step: Node) -> tuple[int, bool, bool, int]:
+        """If every step would force a copy, the smallest copy is made.
+
+        What one barrier releases is finished ahead of the next, so that what is rematerialised is soon freed.
+        """
         may_wait = step.op is Op.HOST_CALL and not step.operands and step.has_effects  # for a feed or a collective
-        is_deferred = may_wait or bool(self.endangered.get(step))
-        return is_deferred, self.growth[step] > 0, step not in self.released, self.place[step]
+        copied = sum(value.shape.nbytes for value in self.endangered.get(step, ()))
+        return max(copied, may_wait), self.growth[step] > 0, step not in self.released, self.place[step]
 
     def run(self) -> list[Node]:
         ready = sorted([self.priority(step) for step in self.steps if not self.awaited[step]])

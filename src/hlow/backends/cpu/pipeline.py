@@ -31,6 +31,7 @@ from hlow.passes.fusion.instruction_fusion import FusionPolicy
 from hlow.passes.loop_rotation import rotate_loops
 from hlow.passes.runner import Pass
 from hlow.passes.simplify import simplify
+from hlow.passes.sparse_updates import sparsify_updates
 from hlow.system.progress import stage
 
 
@@ -54,6 +55,8 @@ def passes(compilation: Compilation, target: Target) -> list[Pass]:
         Pass("simplify", simplify, is_idempotent=True),
         # Once loops carry only what changes, and while a dot is still a dot. It simplifies what it makes.
         Pass("tile-ensembles", lambda x: tile_ensembles(x, _tile_policy(target))),
+        # Makes a trip cost what it touches. After tiling, whose proofs read the selects that this removes.
+        Pass("sparse-updates", lambda x: sparsify_updates(x, flushes_subnormals=options.flush_subnormals)),
         # After the proof that a tile may stop, and before FMAs make two copies of a test differ.
         Pass("rotate-loops", lambda x: rotate_loops(x, wide_flags=True)),
         # Dot strength reduction and packing, once transposes and constants have settled.

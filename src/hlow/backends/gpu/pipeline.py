@@ -24,6 +24,7 @@ from hlow.passes.fusion import fuse
 from hlow.passes.fusion.instruction_fusion import FusionPolicy
 from hlow.passes.runner import Pass
 from hlow.passes.simplify import simplify
+from hlow.passes.sparse_updates import sparsify_updates
 from hlow.system.progress import stage
 
 
@@ -49,6 +50,8 @@ def passes(compilation: Compilation, target: Gpu, libraries: VendorLibraries) ->
         Pass("split-complex", split_complex),
         # Algebraic simplification, constant folding, CSE, DCE and LICM.
         Pass("simplify", simplify, is_idempotent=True),
+        # Makes a trip cost what it touches, once CSE has shown which arrays are the same.
+        Pass("sparse-updates", lambda x: sparsify_updates(x, flushes_subnormals=options.flush_subnormals)),
         # The GEMM rewriter and epilogue fusion, once transposes and constants have settled.
         Pass("offload", offload.rewrite_real),
         # Dot strength reduction, of what no library took.

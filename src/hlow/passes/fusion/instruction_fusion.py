@@ -25,6 +25,7 @@ from hlow.analysis import dot_fusion, heroes
 from hlow.analysis.accesses import Reader, fresh_index
 from hlow.analysis.arrays import value_of
 from hlow.analysis.cost_model import FREE, FUSIBLE, CostModel, allows_pieces, size_of
+from hlow.analysis.updates import overwritten_by, readers_first, unreshaped
 from hlow.indexing import Index, MultiIndex, linearize, maps
 from hlow.ir import Computation, Dims, Node, Op
 from hlow.ir.fusions import FusionKind
@@ -102,7 +103,7 @@ def _joined(one: Use, other: Use) -> Use:
 
 def group(computation: Computation, policy: FusionPolicy) -> list[Group]:
     grouper = _Grouper(computation, policy)
-    for place, node in reversed(list(enumerate(computation.nodes))):
+    for place, node in reversed(list(enumerate(readers_first(computation)))):
         grouper.visit(node, place, grouper.uses.pop(node, {}))
     return grouper.groups
 
@@ -130,8 +131,8 @@ def _is_tangled(at: MultiIndex) -> bool:
     return any(islice(operations, _MOST_INDEX_OPERATIONS, None))
 
 
-def _unreshaped(node: Node) -> Node:
-    return node.operands[0] if node.op is Op.RESHAPE else node
+def _is_updated_by(kernel: Group, node: Node) -> bool:
+    return kernel.hero is not None and node in heroes.updated_operands(kernel.hero)
 
 
 class _Grouper:
@@ -143,7 +144,8 @@ class _Grouper:
         self.uses: dict[Node, Uses] = defaultdict(dict)
         self.needed_by: dict[Node, int] = {computation.root: len(computation.nodes)}  # must be in memory by then
         updaters = [node for node in computation.nodes if heroes.is_hero(node)]
-        self.updated = {_unreshaped(x) for node in updaters for x in heroes.updated_operands(node)}
+        self.updated = {unreshaped(x) for node in updaters for x in heroes.updated_operands(node)}
+        self.updated.update(x for node in computation.nodes for x in overwritten_by(node))
 
     def need(self, node: Node, place: int) -> None:
         self.needed_by[node] = min(place, self.needed_by.get(node, place))
@@ -165,7 +167,8 @@ class _Grouper:
             for x in node.operands:
                 self.need(x, self.needed_by[node] if node.op is Op.TUPLE else place)
         elif node.op in (Op.RESHAPE, Op.BROADCAST, Op.IOTA):
-            self.duplicate(node, uses)
+            # An update must take its array as one operand, not also by way of the array that this is made from.
+            self.duplicate(node, {use: how for use, how in uses.items() if not _is_updated_by(use[0], node)})
             if needed and node.op is Op.RESHAPE:
                 self.need(node.operands[0], self.needed_by[node])
             elif needed:
@@ -246,14 +249,14 @@ class _Grouper:
 
     def endangers_update(self, node: Node, kernel: Group, at: MultiIndex) -> bool:
         """Whether reading an array in this kernel could force a copy of it, because something updates it in place."""
-        if not any(_unreshaped(x) in self.updated for x in node.operands):
+        if not any(unreshaped(x) in self.updated for x in node.operands):
             return False
-        ours = [_unreshaped(x) for x in heroes.updated_operands(kernel.hero)] if kernel.hero else []
+        ours = [unreshaped(x) for x in heroes.updated_operands(kernel.hero)] if kernel.hero else []
         for x, index, _ in self.reader.reads(node, at):
-            if _unreshaped(x) in ours:
-                if linearize(index, x.dims) != kernel.writes_at:
+            if unreshaped(x) in ours:
+                if not _is_updated_by(kernel, x) or linearize(index, x.dims) != kernel.writes_at:
                     return True
-            elif _unreshaped(x) in self.updated and 4 * size_of(node) <= x.shape.size:
+            elif unreshaped(x) in self.updated and 4 * size_of(node) <= x.shape.size:
                 return True  # this kernel may have to run after the update
         return False
 

@@ -126,7 +126,11 @@ def replace_whole(node: Node) -> Node | None:
 
 @rules.on(Op.PAD)
 def drop_pad(node: Node) -> Node | None:
-    return None if any(map(any, node.attrs["padding"])) else node.operands[0]
+    """A pad that adds nothing is a slice, as the gradient of a pad is."""
+    padding = node.attrs["padding"]
+    if any(amount > 0 for axis in padding for amount in axis) or not node.shape.size:
+        return None
+    return make(Op.SLICE, node.operands[0], slice=[Range(-low, n - low) for (low, _, _), n in zip(padding, node.dims)])
 
 
 @rules.on(Op.CONCATENATE)
