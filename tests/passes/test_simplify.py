@@ -178,3 +178,10 @@ def test_a_shared_multiply_is_fenced_from_a_reduction():
 
     total, square = contract_to_fma(build.trace("main", [Shape(DType.F32, [4])], squares)).results
     assert total.operands[0].op is Op.ARITHMETIC_FENCE and total.operands[0].operands == (square,)
+
+
+def test_work_on_many_short_axes_is_done_before_they_are_split():
+    many, arguments = "f32[2,2,2,2,2,2,2]", "x = f32[4,32] parameter(0)  y = f32[4,32] parameter(1)"
+    after = f"{arguments}  z = {many} reshape(subtract(x, y))"
+    check_pass(simplify, f"{arguments}  a = {many} reshape(x)  b = {many} reshape(y)  z = subtract(a, b)", after)
+    check_pass(simplify, f"{arguments}  a = f32[2,64] reshape(x)  b = f32[2,64] reshape(y)  z = subtract(a, b)")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hlow.analysis.matmuls import has_many_axes
 from hlow.ir import Node, Op, build, make
 from hlow.ir.attributes import Range
 from hlow.ir.rewrite import Rules
@@ -55,6 +56,17 @@ def fold_reshape(node: Node) -> Node | None:
         moved = dict(zip(_long_axes(x), _long_axes(node)))
         return build.broadcast(x.operands[0], node.dims, [moved[d] for d in x.attrs["dimensions"]])
     return x if x.dims == node.dims else None
+
+
+@rules.on(*[op for op in Op if op.elementwise])
+def sink_reshapes_to_many_axes(node: Node) -> Node | None:
+    """An index costs the compiler more with each axis, so work on the operands as they were, and reshape once."""
+    sources = [x.operands[0] for x in node.operands if x.op is Op.RESHAPE]
+    if len(sources) < len(node.operands) or len({x.dims for x in sources}) > 1:
+        return None
+    if not has_many_axes(node) or has_many_axes(sources[0]):
+        return None
+    return build.reshape(Node(node.op, tuple(sources), node.attrs, node.shape.with_dims(sources[0].dims)), node.dims)
 
 
 def _long_axes(node: Node) -> list[int]:

@@ -23,9 +23,10 @@ def unrolled_strategy(job: Job, sizes: Dims, lanes: int, rival: float) -> Strate
     """The best that costs less than `rival` for each element. Lanes go along the last of the other axes."""
     best = None
     first = row_axes(sizes, job.rows) if job.rows else 0
-    for axis in range(first, len(sizes)):
+    tiny = [axis for axis in range(first, len(sizes)) if sizes[axis] <= tuning.UNROLL_LONGEST_AXIS]
+    for axis in tiny[:1] + tiny[1:][-1:]:  # each try traces the whole fusion, and a tensor may have dozens
         others = sizes[:axis] + sizes[axis + 1 :]
-        if sizes[axis] > tuning.UNROLL_LONGEST_AXIS or not others or others[-1] < lanes:
+        if not others or others[-1] < lanes:
             continue
         if len(others) == first > 1:  # the lanes would go along one of several axes that tell a pipeline's rows apart
             continue
