@@ -11,7 +11,7 @@ from hlow.backends.cpu.emitters.loops.vectorisation import even_width
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.codegen.indices import Lane, as_index, counting, lanes_of, value_of
 from hlow.codegen.selection import each_tap, selected_tap, tapped
-from hlow.indexing import MultiIndex, delinearize
+from hlow.indexing import Index, MultiIndex, Var, delinearize
 from hlow.ir import Dims, Node
 from hlow.ir.attributes import WindowAxis
 from hlow.llvm.pointers import Pointer
@@ -76,7 +76,7 @@ def _scatter_by_lanes(frame: Frame, node: Node, at: MultiIndex) -> None:
         slot.store(vector.splat(lanes))
     with counting(k, 0, lanes) as i:
         winner, gradient = (slot.at(value_of(k, i), x.dtype).load(x.dtype) for slot, x in zip(spilled, vectors))
-        own = {var: i for index in at for var in index.variables if isinstance(var, Lane)}
+        own: dict[Var, Index] = {var: i for index in at for var in index.variables if isinstance(var, Lane)}
         with k.when(winner >= 0):
             tap = delinearize(as_index(winner, 0, math.prod(sizes) - 1), sizes)
             place = tuple(x.unclamped() for x in tapped(node, tuple(x.substitute(own) for x in at), tap).at)
