@@ -65,7 +65,7 @@ def has_threads(k: RuntimeFunction, devices: Value) -> Value:
     idle = _IDLE.seen_by(k)
     with k.when(idle.started < devices - 1), _locked(k):
         k.call(_have_idle, devices - 1)
-    return idle.started >= devices - 1
+    return k.word(idle.started) >= devices - 1
 
 
 def launch(k: RuntimeFunction, address: Value) -> Value:
