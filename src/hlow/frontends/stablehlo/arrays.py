@@ -8,11 +8,13 @@ from typing import Any
 
 from hlow.errors import ShapeError, UnsupportedError
 from hlow.frontends.mlir.tree import Dense
+from hlow.frontends.shardings import constrained
 from hlow.frontends.stablehlo.importer import Handler, Site
 from hlow.ir import Dims, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.attributes import ConvAxes, Padding, Range, WindowAxis
 from hlow.ir.dtypes import S32
 from hlow.ir.shapes import UNKNOWN, inverse_permutation
+from hlow.ir.sharding import Sharding
 from hlow.ir.slices import take_many
 
 _FORMAT = re.compile(r"e([0-9]{1,9})m([0-9]{1,9})")
@@ -176,6 +178,8 @@ def _reduce_precision(site: Site) -> Node:
 def _rng(site: Site) -> Node:
     a, b, sizes = site.arrays(3)
     distribution = "rng_" + site.get("rng_distribution", str).lower()
+    if manual := site.importer.meshes.manual:  # these devices draw numbers of their own
+        a = constrained(a, Sharding(manual=manual))
     return site.emit(Op.RNG, a, b, shape=_sized_by(site, sizes), distribution=distribution)
 
 

@@ -10,9 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hlow.analysis.factors import Factor, factors_of
-from hlow.analysis.reducers import sole_op
+from hlow.analysis.reducers import is_elementwise, monoid_ops, sole_op
+from hlow.interpreter import evaluate
 from hlow.ir import Node, Op
 from hlow.ir.sharding import WHOLE, MeshAxis, Sharding, are_independent, joined
+from hlow.ir.trees import flatten
 from hlow.passes.sharding.spmd.halos import Halo, Sliding, sliding_factors
 from hlow.passes.sharding.spmd.lookups import lookup_factors
 from hlow.passes.sharding.spmd.resharding import LATENCY, bytes_between, common_major, major_parts
@@ -85,7 +87,9 @@ class Assignment:
         return tuple(by_place.get(d, WHOLE) for d in range(rank))
 
     def _is_usable(self, factor: Factor) -> bool:
-        """A scatter's partial sums would each be rounded to a narrow type."""
+        if self.node.op is Op.REDUCE and factor.is_reduced:
+            return _has_neutral_value(self.node, [x.local for x in self.operands[len(self.results) :]])
+        # A scatter's partial sums would each be rounded to a narrow type.
         return not (self.node.op is Op.SCATTER and factor.is_reduced and self.results[0].dtype.is_narrow_float)
 
     def _partial_sums(self) -> tuple[MeshAxis, Sequence[int]]:
@@ -185,3 +189,14 @@ class Assignment:
                 row = math.prod(self.operand_sharding(0, axes).shard_dims(x.shape.dims)) // halo.held
                 cost += sum(LATENCY + (b - a) * row * x.shape.dtype.itemsize for shift, a, b in halo.pieces() if shift)
         return cost
+
+
+def _has_neutral_value(node: Node, initial: Sequence[Node]) -> bool:
+    """For a reduction's shards to start from: a known identity, or an initial value that may count many times."""
+    reducer = node.attrs["to_apply"]
+    if sole_op(reducer) is Op.ADD or monoid_ops(reducer):
+        return True
+    if not is_elementwise(reducer) or any(x.op is not Op.CONSTANT for x in initial):
+        return False
+    once = [x.attrs["value"] for x in initial]
+    return all(a == b for a, b in zip(once, flatten(evaluate(reducer, once * 2))))

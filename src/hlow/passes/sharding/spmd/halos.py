@@ -36,7 +36,8 @@ def sliding_factors(node: Node) -> Iterator[tuple[Factor, Sliding]]:
     labels, every = node.attrs.get("dim_labels"), range(x.shape.rank)
     axes = zip(labels.input_spatial, labels.output_spatial) if labels else zip(every, every)
     for place, (each, (d, out)) in enumerate(zip(node.attrs[attr], axes)):
-        if reach := _reach(each):
+        # A window as long as its axis may be a running total, which in pieces would take quadratic time.
+        if (reach := _reach(each)) and not (node.op is Op.REDUCE_WINDOW and each.size >= x.dims[d]):
             operands = (d, None) if labels else tuple(d if y.dims else None for y in node.operands)
             factor = Factor(results[0].dims[out], operands, (out,) * len(results))
             yield factor, Sliding(x.dims[d], *reach, attr, place)

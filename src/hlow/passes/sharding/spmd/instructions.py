@@ -14,7 +14,7 @@ from hlow.ir.sharding import WHOLE, MeshAxis, Sharding, are_independent
 from hlow.ir.slices import with_axis
 from hlow.passes.sharding.spmd import halos, lookups
 from hlow.passes.sharding.spmd.assignment import Assignment
-from hlow.passes.sharding.spmd.reshapes import carried
+from hlow.passes.sharding.spmd.reshapes import carried, surviving
 from hlow.passes.sharding.spmd.resharding import bytes_between
 from hlow.passes.sharding.spmd.shards import Partition, Shard
 
@@ -42,9 +42,9 @@ def _reshape(partition: Partition, node: Node, x: Shard, wanted: Sharding | None
     if wanted and not are_independent(*wanted.dims, wanted.unreduced, x.sharding.manual):
         wanted = None
     kept = x.sharding if wanted and wanted.unreduced == x.sharding.unreduced else x.sharding._replace(unreduced=WHOLE)
-    sources = [carried(carried(kept, old, new), new, old)]
+    sources = [surviving(kept, old, new)]
     if wanted:
-        sources.append(carried(kept._replace(dims=wanted.dims), new, old))
+        sources.append(surviving(carried(kept._replace(dims=wanted.dims), new, old), old, new))
 
     def cost(source: Sharding) -> float:
         made = carried(source, old, new)
@@ -183,7 +183,6 @@ class _LocalInstruction:
             self.operands = [build.convert(x, F32) for x in self.operands]
             reducer = build.combiner(Op.ADD, F32)
         initial, ops = self.operands[count:], (Op.ADD,) if op is Op.ADD else monoid_ops(reducer)
-        # Where the identity is not known, the initial value must serve as one, as HLO allows.
         neutral = [_identity(each, x) for each, x in zip(ops, initial)] if ops else initial
         self._mask(neutral)
         if ops:

@@ -35,6 +35,7 @@ Layout = Any
 CustomRule = Callable[["Scope", Node, Sequence[Shard], Sequence[Sharding | None]], Sequence[Shard] | None]
 
 _VARYING = frozenset([*COLLECTIVES, Op.PARTITION_ID])
+_DRAWS = Op.RNG, Op.RNG_GET_AND_UPDATE_STATE  # they give each partition other numbers
 _OPEN_DIMS = re.compile(r"unspecified_dims=\[([0-9,]*)\]")
 
 
@@ -73,8 +74,9 @@ class _Partitioner:
         return self._functions[key][1:]
 
     def kinds(self, node: Node) -> tuple[bool, bool]:
-        """Whether it or its callees say anything of shardings, and whether they tell partitions apart."""
+        """Whether it or its callees need partitioning even on whole arrays, and whether they tell partitions apart."""
         is_marked = node.op is Op.CUSTOM_CALL and (node.attrs["sharding"] is not None or self.custom_rule is not None)
+        is_marked |= node.op in _DRAWS
         varies = node.op in _VARYING
         for callee in node.callees:
             if id(callee) not in self._kinds:
@@ -140,6 +142,8 @@ class Scope:
             return self._constraint(node, operands[0]) if target == CONSTRAINT else self._edge(node, operands[0])
         if target is not None:
             return self._custom_call(node, operands, wish)
+        if node.op in _DRAWS:
+            return self._agreed(self._whole(node, operands))
         is_wished = any(each and each.is_split for each in _leaves(wish))
         if not (is_split or is_wished or self.partitioner.kinds(node)[0]):
             return self._whole(node, operands)
@@ -187,6 +191,14 @@ class Scope:
     def _whole(self, node: Node, operands: Sequence[Value]) -> Value:
         new = node.with_operands(self._gathered(node, operands))
         return self._emit(new, node.type, _completed(node.type, None, self._manual(node, operands)))
+
+    def _agreed(self, x: Shard) -> Shard:
+        """Partitions that should hold the same array all take the first one's."""
+        manual = x.sharding.manual
+        if not (copies := self.partitioner.every.without(manual)):
+            return x
+        groups = self.partition.groups(copies, [manual])
+        return x._replace(local=self.partition.broadcast(x.local, groups, "one device's random numbers"))
 
     def _constraint(self, node: Node, x: Shard) -> Shard:
         target = node.attrs["sharding"]
@@ -240,9 +252,11 @@ class Scope:
         which = self.partition.number.eq(device)
         new = make(Op.CONDITIONAL, which, taken, taken, branch_computations=branches)
 
+        group = device, *(p for p in range(self.partition.count) if p != device)
+
         def shared(x: Shard) -> Shard:
             is_data = x.shape.size and not x.shape.holds_token
-            return x._replace(local=self.partition.broadcast(x.local, device, "one device's result")) if is_data else x
+            return x._replace(local=self.partition.broadcast(x.local, [group], "one device's result")) if is_data else x
 
         return _mapped(shared, self._emit(new, node.type, _completed(node.type, None)))
 

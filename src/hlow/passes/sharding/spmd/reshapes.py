@@ -30,6 +30,12 @@ def carried(sharding: Sharding, dims: Dims, new_dims: Dims) -> Sharding:
     return sharding._replace(dims=tuple(new))
 
 
+def surviving(sharding: Sharding, dims: Dims, new_dims: Dims) -> Sharding:
+    """The part of a sharding that is `carried` with no loss. Each direction may lose some, so it is a fixed point."""
+    back = carried(carried(sharding, dims, new_dims), new_dims, dims)
+    return back if back == sharding else surviving(back, dims, new_dims)
+
+
 def _runs(dims: Dims, new_dims: Dims) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of axes that hold the same elements in both shapes. Axes of size 1 are in none."""
     axes, new_axes = (iter([d for d, n in enumerate(each) if n != 1]) for each in (dims, new_dims))

@@ -120,9 +120,9 @@ class Partition:
     def permute(self, x: Node, pairs: Sequence[tuple[int, int]], why: str) -> Node:
         return self._collective(Op.COLLECTIVE_PERMUTE, x, x.dims, why, source_target_pairs=tuple(pairs))
 
-    def broadcast(self, x: Node, sender: int, why: str) -> Node:
-        group = sender, *(p for p in range(self.count) if p != sender)
-        return self._collective(Op.COLLECTIVE_BROADCAST, x, x.dims, why, replica_groups=(group,))
+    def broadcast(self, x: Node, groups: Sequence[Dims], why: str) -> Node:
+        """From the first of each group."""
+        return self._collective(Op.COLLECTIVE_BROADCAST, x, x.dims, why, replica_groups=tuple(groups))
 
     def _all_to_all(self, x: Node, split: int, joined: int, groups: Sequence[Dims], why: str) -> Node:
         k, dims = len(groups[0]), list(x.dims)
