@@ -191,7 +191,7 @@ def test_other_devices_explain_or_refuse():
     matmul = hlow.lower(lambda x: x @ x, np.ones((256, 256), np.float32))
     assert [step.emitter for step in hlow.compile(matmul, "cuda-sim").explain().steps] == ["library"]
     with pytest.raises(hlow.UnsupportedError, match="runs as replicas"):
-        hlow.compile(LAYERS, "cpu", replicas=2).explain()
+        hlow.compile(LAYERS, "cpu", replicas=2).profile()
     with pytest.raises(hlow.UnsupportedError, match="nothing to explain"):
         hlow.compile(LAYERS, "interpreter").explain()
     with pytest.raises(hlow.UnsupportedError, match="only on the device cpu"):

@@ -74,6 +74,8 @@ class Executable:
 
         if self.device != "cpu":
             raise UnsupportedError(f"a program can be profiled only on the device cpu, not on {self.device}")
+        if self._build.replicas:
+            raise UnsupportedError("a program that runs as replicas cannot be profiled")
         arguments = self._conformed(positional, named)
         return profile(self._inspected(arguments), arguments)
 
@@ -83,8 +85,6 @@ class Executable:
 
     def _inspected(self, arguments: Sequence[Array] | None) -> Build:
         build = self._build
-        if build.replicas:
-            raise UnsupportedError("a program that runs as replicas cannot be explained or profiled")
         return replace(build, input=build.input if arguments is None else build.input.specialised(shapes_of(arguments)))
 
     def __repr__(self) -> str:

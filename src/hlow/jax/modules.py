@@ -9,6 +9,7 @@ import math
 import re
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -37,7 +38,6 @@ _ASKS_THE_PARTITIONER = re.compile(r"@(?:CustomSPMDPartitioning|InspectSharding|
 _BUFFER_CALLBACK_TARGET = "@xla_buffer_python_cpu_callback("
 _LAYOUT_CONSTRAINT = re.compile(r"@LayoutConstraint\(.*?result_layouts = \[dense<\[([\d, ]+)\]>")
 _DENSE_ELEMENTS = 18  # the builtin dialect's code for that attribute
-_DONATION_MARKS = "tf.aliasing_output", "jax.buffer_donor"
 _numbers = itertools.count()
 
 
@@ -72,8 +72,7 @@ class Lowered:
         main = _main_of(mlir)
         self.arguments = _elements(TupleShape(self.module.entry.parameter_shapes))
         self.results = _elements(self.module.entry.result_shape)
-        described = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else ()  # noqa: SIM401
-        self.donated = frozenset(i for i, each in enumerate(described) if any(m in each for m in _DONATION_MARKS))
+        self.donated = _donated(main, self.arguments, self.results)
         self.argument_memories = _memories_of(main, "arg_attrs", self.arguments)
         self.result_memories = _memories_of(main, "res_attrs", self.results)
 
@@ -89,9 +88,8 @@ class Lowered:
         module = parse(text, "<jax>", resources=resources, partitions=self._partitions, made_at=made_at)
         if not self._partition_call or self._partitions == 1 or not _ASKS_THE_PARTITIONER.search(text):
             return for_devices(module, self._partitions)
-        return for_devices(
-            module, self._partitions, partial(self._partition_call, is_first=not hasattr(self, "module"))
-        )
+        rule = partial(self._partition_call, is_first=not hasattr(self, "module"))
+        return for_devices(module, self._partitions, rule)
 
 
 def stub_module(mlir: Any, mark: str) -> Any:
@@ -115,6 +113,19 @@ def stub_module(mlir: Any, mark: str) -> Any:
 
 def _main_of(mlir: Any) -> Any:
     return ir.SymbolTable(mlir.operation)["main"]
+
+
+def _donated(main: Any, arguments: Sequence[Shape], results: Sequence[Shape]) -> frozenset[int]:
+    """Those that JAX has paired with a result; and, as on XLA, those that it offers and that fit another result."""
+    described = list(main.attributes["arg_attrs"]) if "arg_attrs" in main.attributes else []
+    paired = {i: each["tf.aliasing_output"].value for i, each in enumerate(described) if "tf.aliasing_output" in each}
+    donated, taken = set(paired), set(paired.values())
+    room = Counter(shape.nbytes for i, shape in enumerate(results) if i not in taken)
+    for i, (each, shape) in enumerate(zip(described, arguments)):
+        if "jax.buffer_donor" in each and room[shape.nbytes]:
+            room[shape.nbytes] -= 1
+            donated.add(i)
+    return frozenset(donated)
 
 
 def _memories_of(main: Any, name: str, shapes: Sequence[Shape]) -> list[str]:

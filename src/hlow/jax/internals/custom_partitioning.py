@@ -48,7 +48,7 @@ def _by_its_own_rule(
     key, results = opaque_of(node), list(node.type.leaves())
     shapes, given = [_shape_for_xla(x.shape) for x in operands], [_for_xla(x.sharding) for x in operands]
     shape = xla.Shape.tuple_shape(list(map(_shape_for_xla, results)))
-    can_infer = jax_side._sharding_callbacks[key].infer_sharding_from_operands is not None
+    can_infer = getattr(jax_side._sharding_callbacks[key], "infer_sharding_from_operands", None)  # not in newer JAX
     if can_infer and not any(wanted):
         proposed = jax_side._custom_partitioning_infer_sharding_from_operands(shapes, given, shape, key)
     else:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hlow.jax.watching import Call, Program, Watcher
+from hlow.runtime.collectives.replicas import Replicas
 from hlow.runtime.devices import backend_of
 from hlow.tools.inspection.explain import explain
 from hlow.tools.inspection.script_report import Variant
@@ -22,8 +23,11 @@ class Census(Watcher):
 
     def add(self, program: Program) -> None:
         variant = Variant(program.name, program.lowering.defined_at, program.arguments, program.compile_seconds)
-        if not self.times_kernels and len(program.devices) == 1 and program.devices[0] != "interpreter":
-            variant.explanation = explain(program.with_source_lines(), backend_of(program.devices[0]).generate)
+        if not self.times_kernels and program.devices[0] != "interpreter":
+            build = program.with_source_lines()
+            if (count := build.input.interface.partitioning.devices) > 1:
+                build.replicas = Replicas(build.input.module(), count, None)
+            variant.explanation = explain(build, backend_of(program.devices[0]).generate)
         self._of[program] = variant
         self.variants.append(variant)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from hlow.backends.code import Code
@@ -21,6 +21,7 @@ from hlow.runtime.collectives.replicas import Replicas
 from hlow.runtime.host import Host
 from hlow.system.compiling import compiling
 from hlow.tools.inspection import html_report
+from hlow.tools.inspection.communication import Communication, communication_in
 from hlow.tools.inspection.formatting import amount, few, printable, ranges, table
 from hlow.tools.inspection.memory_usage import memory_of
 from hlow.tools.inspection.plan_printer import plan_text
@@ -35,8 +36,8 @@ _MOST_LIVE = 12  # in the text; the data has all
 class Explanation:
     """What the compiler made of a program. Print it, or take its `data()`, its `html()` or a stage from `emit`."""
 
-    def __init__(self, name: str, code: Code, options: Options) -> None:
-        self.name, self.code, self.options = name, code, options
+    def __init__(self, name: str, code: Code, options: Options, collectives: Sequence[Communication] = ()) -> None:
+        self.name, self.code, self.options, self.collectives = name, code, options, collectives
         self.steps = describe(code.plan, code.emitted())
         self.unfused = unfused_in(code.plan)
         self.loops = loop_notes(code.plan, code.threading() if isinstance(code, cpu_pipeline.CpuCode) else {})
@@ -63,6 +64,7 @@ class Explanation:
             "steps": list(map(dataclasses.asdict, self.steps)),
             "unfused": [each._asdict() for each in self.unfused],
             "loops": [each._asdict() for each in self.loops],
+            "collectives": [each._asdict() for each in self.collectives],
             "memory": dataclasses.asdict(self.memory),
         }
 
@@ -78,7 +80,7 @@ class Explanation:
     def _lines(self) -> Iterator[str]:
         kernels = sum(step.kind == "kernel" for step in self.steps)
         yield f"{printable(self.name)} for {self.code.target.processor}: {counted(kernels, 'kernel')}\n"
-        heads = ">#", "emitter", "ops", "inputs", "outputs", ">bytes", ">FLOPs", "within", "from"
+        heads: Sequence[str] = ">#", "emitter", "ops", "inputs", "outputs", ">bytes", ">FLOPs", "within", "from"
         yield from table(heads, map(_row, self.steps))
         if copies := [step for step in self.steps if step.kind == "copy"]:
             yield "\nCopies"
@@ -89,6 +91,10 @@ class Explanation:
         if self.loops:
             yield "\nLoops"
             yield from table((">loop", "from", "threads"), self.loops)
+        if self.collectives:
+            yield f"\nCollectives: each device receives {amount(sum(x.bytes for x in self.collectives), 'B')}"
+            heads = "op", "result", ">devices", ">bytes", "within", "from", "for"
+            yield from table(heads, map(_collective_row, self.collectives))
         memory = self.memory
         parts = [
             f"{part} {amount(getattr(memory, part), 'B')}" for part in ("inputs", "outputs", "constants", "scratch")
@@ -105,8 +111,12 @@ def explain(build: Build, generate: Callable[[Compilation], Code]) -> Explanatio
     interface = build.input.interface
     if interface.specialize:
         raise ArgumentError(f"{interface.name} has symbolic sizes, so it needs arguments to settle them")
+    if build.replicas and build.replicas.spread:  # as threads, since the other ranks need not be asking too
+        build = dataclasses.replace(build, replicas=Replicas(build.input.module(), build.replicas.count, None))
     with compiling():
-        return Explanation(interface.name, generate(build.compilation), build.options)
+        code, replicas = generate(build.compilation), build.replicas
+        collectives = communication_in(build.input.module(), replicas.partitioning) if replicas else []
+        return Explanation(interface.name, code, build.options, collectives)
 
 
 def explain_for(target: str, module: Module, options: Options, replicas: Replicas | None = None) -> Explanation:
@@ -122,7 +132,7 @@ def explain_for(target: str, module: Module, options: Options, replicas: Replica
     return explain(build, lambda x: cpu_pipeline.generate(x, cpu))
 
 
-def origin_of(step: PlanStep) -> str:
+def origin_of(step: PlanStep | Communication) -> str:
     if step.sources:
         return few([os.path.basename(source) for source in step.sources], 2)
     noun = "lines" if len(step.lines) > 1 else "line"
@@ -133,3 +143,7 @@ def _row(step: PlanStep) -> tuple[object, ...]:
     arrays = few(step.inputs, 2), few(step.outputs, 2)
     work = amount(step.bytes, "B"), amount(step.flops)
     return step.number, step.emitter, few(step.ops, 3), *arrays, *work, ", ".join(step.within), origin_of(step)
+
+
+def _collective_row(x: Communication) -> tuple[object, ...]:
+    return x.op, x.result, x.devices, amount(x.bytes, "B"), ", ".join(x.within), origin_of(x), x.reason

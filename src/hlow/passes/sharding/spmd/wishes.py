@@ -18,6 +18,12 @@ def is_constraint(node: Node) -> bool:
     return target_of(node) == CONSTRAINT and node.attrs["sharding"] is not None
 
 
+def _is_argument(node: Node) -> bool:
+    while node.op is Op.GET_TUPLE_ELEMENT:
+        node = node.operands[0]
+    return node.op is Op.PARAMETER
+
+
 class Wishes:
     def __init__(self) -> None:
         self._known: dict[Node, Wish] = {}
@@ -50,7 +56,9 @@ class Wishes:
                 if user.attrs["backend_config"] and not user.attrs["sharding"].is_split and not user.has_effects:
                     return None  # it leaves some axes open, and asks for nothing along the others
                 last = computation.users[user][0] if self.is_passed_over(computation, user) else user
-                asked.add(last.attrs["sharding"]._replace(manual=WHOLE, device=None))
+                sharding = last.attrs["sharding"]._replace(manual=WHOLE, device=None)
+                is_undeclared = _is_argument(node) and not user.has_effects  # so no caller would give partial sums
+                asked.add(sharding._replace(unreduced=WHOLE) if is_undeclared else sharding)
             elif user.op is Op.CALL:
                 callee = user.attrs["to_apply"]
                 asked |= {self.of(callee, inner) for x, inner in zip(user.operands, callee.parameters) if x is node}
