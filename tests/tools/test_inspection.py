@@ -25,7 +25,7 @@ ENTRY main {
   w = f32[96,128] parameter(1)
   d = f32[64,128] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0},
     metadata={source_file="net.py" source_line=7}
-  t = f32[64,128] tanh(d)
+  t = f32[64,128] abs(d)
   s = f32[64,128] sort(t), dimensions={0}, to_apply=less
   n = f32[64,128] negate(s)
   ROOT both = (f32[64,128], f32[64,96]) tuple(n, x)
@@ -101,8 +101,9 @@ def test_each_stored_value_has_its_reason():
     assert reasons_in(lambda x: x - x.sum(), 100_000) == [
         "a reduce's result is read through a broadcast, not once for each element"
     ]
-    assert reasons_in(lambda x: jnp.sort(x.sum(0)), (300, 300)) == [
-        "the sort needs loops of its own, as does the reduce before it"
+    assert reasons_in(lambda x: jnp.sort(jnp.tanh(x)), 999) == ["the sort would compute it an element at a time"]
+    assert reasons_in(lambda x: jnp.cumsum(x.sum(0)), (300, 300)) == [
+        "the cumulative needs loops of its own, as does the reduce before it"
     ]
 
 
