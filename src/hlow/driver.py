@@ -24,6 +24,7 @@ from hlow.runtime.cache import interfaces, keys
 from hlow.runtime.devices import backend_of
 from hlow.runtime.host import Host
 from hlow.runtime.signature import ProgramSignature
+from hlow.system import store
 from hlow.system.launcher import launched_ranks
 
 if TYPE_CHECKING:
@@ -118,11 +119,12 @@ class Build:
         return Compilation(self.input.module(), self.options, self.host, self.donated, lower_collectives)
 
     def load(self) -> Compiled:
-        if self.host.device == "cpu":
-            image = self.cpu_image()
-            compiled = image.for_python(self.linked(image), self.donated)
-        else:
-            compiled = backend_of(self.host.device).compile(self.compilation)
+        with store.switched(keys.is_wanted(self.options)):
+            if self.host.device == "cpu":
+                image = self.cpu_image()
+                compiled = image.for_python(self.linked(image), self.donated)
+            else:
+                compiled = backend_of(self.host.device).compile(self.compilation)
         if self.input.text_digest or (dynamic := self.compilation.dynamic) is None:
             return compiled
         names = [spec.name for spec in ProgramSignature(self.input.interface).inputs]

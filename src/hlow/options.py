@@ -57,6 +57,12 @@ class Options:
         return cls(**chosen)
 
 
+def cache_in_environment() -> bool:
+    """The option `cache`, for what is compiled on behalf of no one program."""
+    is_on: bool = _read("HLOW_CACHE", os.environ.get("HLOW_CACHE") or "on", bool)
+    return is_on
+
+
 _WANTED: dict[type, str] = {int: "a whole number, 0 or more", bool: "on or off (True or False)", str: "text"}
 
 

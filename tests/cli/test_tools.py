@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hlow.cli import progress
-from hlow.runtime.cache import keys, store
+from hlow.system import fingerprint, store
 
 PROGRAM = """HloModule waves
 ENTRY main {
@@ -75,7 +75,7 @@ def test_export_lists_its_files(command):
 def test_the_cache_is_shown_and_cleared(command, monkeypatch, tmp_path):
     monkeypatch.setenv("HLOW_CACHE", "on")
     monkeypatch.setenv("HLOW_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(keys, "compiler_digest", lambda: "this code")
+    monkeypatch.setattr(fingerprint, "compiler_digest", lambda: "this code")
     assert "entries: 0" in command("cache info").out
     command("run p.hlo --random 0 --device cpu")
     assert command("cache info").out.startswith(f"folder: {tmp_path / 'cache'}\nentries: 1\n")

@@ -10,7 +10,8 @@ from support.processes import run_script
 
 import hlow
 from hlow.backends.cpu.backend import Cpu
-from hlow.runtime.cache import images, keys
+from hlow.runtime.cache import images
+from hlow.system import fingerprint
 
 jax = pytest.importorskip("jax")
 jnp, lax = jax.numpy, jax.lax
@@ -63,7 +64,7 @@ def test_what_is_kept_for_these_goes_with_the_function():
 def compiles(monkeypatch):
     made, image = [], Cpu.image
     monkeypatch.setenv("HLOW_CACHE", "0")
-    monkeypatch.setattr(keys, "compiler_digest", lambda: "this hlow")
+    monkeypatch.setattr(fingerprint, "compiler_digest", lambda: "this hlow")
     monkeypatch.setattr(Cpu, "image", lambda self, compilation: made.append(compilation) or image(self, compilation))
     return made
 
@@ -82,7 +83,7 @@ def test_a_serialised_program_is_loaded_without_compiling(compiles):
 def test_machine_code_that_was_made_for_anything_else_is_not_run(change, compiles, monkeypatch):
     saved, host_target = serialize(hlow.jit(lambda x: x * 2).lower(X).compile()), images.host_target
     if change == "hlow":
-        monkeypatch.setattr(keys, "compiler_digest", lambda: "another hlow")
+        monkeypatch.setattr(fingerprint, "compiler_digest", lambda: "another hlow")
     elif change == "processor":
         monkeypatch.setattr(images, "host_target", lambda cpu: replace(host_target(cpu), processor="another"))
     else:

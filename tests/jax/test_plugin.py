@@ -194,6 +194,7 @@ def test_a_hundred_processes_in_a_row_exit_cleanly():
     script = """
         import os, sys
         import jax, numpy as np
+        import hlow.backends.cpu.pipeline, hlow.frontends  # or each child would
         from hlow.jax.platforms import JobDevice, Platform
 
         Platform("spare", "cpu", [JobDevice("cpu")], 0)  # compiles the runtime functions that platforms share

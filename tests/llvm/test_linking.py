@@ -13,11 +13,10 @@ from hlow import ArgumentError, DeviceError, UnsupportedError
 from hlow.backends.cpu.runtime.invocation import call_host, invoke, poll
 from hlow.backends.cpu.runtime.thread_pool import parallel_for
 from hlow.llvm import linker
-from hlow.llvm.builder import Unit
 from hlow.llvm.linker import Library, link
 from hlow.llvm.machine_code import emit_assembly, emit_object
 from hlow.llvm.processors import host_features, host_target
-from hlow.llvm.runtime_functions import define
+from hlow.llvm.runtime_functions import RuntimeUnit, define
 from hlow.llvm.splitting import Submodule, split
 from hlow.llvm.target import Target, describe_cpu
 
@@ -120,10 +119,10 @@ def test_code_that_this_machine_cannot_run_is_not_loaded():
 
 @pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-apple-macosx13.0"])
 def test_the_runtime_compiles_for_arm(triple, monkeypatch):
-    monkeypatch.setattr("hlow.llvm.runtime_functions._ADDRESSES", {})
-    unit, defined = Unit(describe_cpu(triple, "generic", frozenset({"neon"}))), {}
+    monkeypatch.setattr("hlow.llvm.runtime_functions._loaded", lambda _: 0)
+    unit = RuntimeUnit(describe_cpu(triple, "generic", frozenset({"neon"})))
     for function in parallel_for, invoke, call_host, poll:
-        define(unit, function, defined)
+        define(unit, function)
     assert "fpcr" in emit_assembly(unit.text(), unit.target).lower()
 
 

@@ -11,7 +11,8 @@ import pytest
 
 import hlow
 from hlow.backends.cpu import pipeline
-from hlow.runtime.cache import keys, store
+from hlow.runtime.cache import keys
+from hlow.system import fingerprint, store
 
 X = np.arange(4, dtype=np.float32)
 KEY = "0" * 64
@@ -33,7 +34,7 @@ def compiles(tmp_path, monkeypatch):
     """Turns the cache on, and lists the compiles that it does not save."""
     monkeypatch.setenv("HLOW_CACHE", "on")
     monkeypatch.setenv("HLOW_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(keys, "compiler_digest", lambda: "this code")  # even if a file is edited meanwhile
+    monkeypatch.setattr(fingerprint, "compiler_digest", lambda: "this code")  # even if a file is edited meanwhile
     seen, original = [], pipeline.generate
     monkeypatch.setattr(pipeline, "generate", lambda *args: seen.append(args) or original(*args))
     return seen
@@ -165,7 +166,7 @@ def test_a_writer_killed_midway_leaves_the_old_entry(compiles):
     store.write(KEY, store.CacheEntry("old", []))
     script = f"""
 import resource, signal
-from hlow.runtime.cache import store
+from hlow.system import store
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
@@ -197,4 +198,4 @@ print(hlow.compile({SCALE!r}, "cpu")(numpy.ones(4, "f"))[0], "hlow.backends.comp
 
 def test_nothing_is_cached_by_code_that_changed_after_it_was_imported(monkeypatch):
     monkeypatch.setattr("hlow.system.installation.IMPORTED_AT", 0)
-    assert keys.compiler_digest.__wrapped__() is None
+    assert fingerprint.compiler_digest.__wrapped__() is None

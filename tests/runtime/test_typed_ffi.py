@@ -11,8 +11,8 @@ import hlow
 from hlow.backends.cpu import pipeline
 from hlow.errors import ArgumentError, ExecutionError, UnsupportedError
 from hlow.llvm.processors import host_target
-from hlow.runtime.cache import keys
 from hlow.runtime.custom_calls.ffi_api import register_type
+from hlow.system import fingerprint
 from hlow.system.resources import usable_threads
 
 IN_PLACE = ", output_to_operand_aliasing={{}: (0, {})}"
@@ -248,7 +248,7 @@ def test_a_target_that_hlow_has_a_meaning_for_goes_to_no_handler(library, device
 def test_a_cache_hit_calls_what_is_registered_now(library, tmp_path, monkeypatch):
     monkeypatch.setenv("HLOW_CACHE", "on")
     monkeypatch.setenv("HLOW_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(keys, "compiler_digest", lambda: "this code")
+    monkeypatch.setattr(fingerprint, "compiler_digest", lambda: "this code")
     text = unary("f32[2,2]", "{factor = 3.0 : f32}", ", operand_layout_constraints={f32[2,2]{0,1}}")
     x = np.float32([[1, 2], [3, 4]])
     hlow.register_custom_call("f", lambda x, factor: x + np.float32(factor))

@@ -3,7 +3,7 @@
 import typer
 
 from hlow.errors import ArgumentError
-from hlow.runtime.cache import store
+from hlow.system import store
 
 app = typer.Typer(no_args_is_help=True, help="Look at the disk cache, or empty it.")
 

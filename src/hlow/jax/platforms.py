@@ -20,8 +20,10 @@ from hlow.jax.pjrt.c_api import make_api
 from hlow.jax.pjrt.devices import new_devices, spread_over
 from hlow.jax.pjrt.executables import LoadedExecutable
 from hlow.options import Options
+from hlow.runtime.cache import keys
 from hlow.runtime.collectives.joining import JobDevice
 from hlow.runtime.devices import backend_of
+from hlow.system import store
 from hlow.system.background import in_background
 from hlow.system.compiling import compiling
 
@@ -69,7 +71,7 @@ class Platform:
         """
         options = _options_among(chosen)
         number = next(self._numbers)
-        with compiling():
+        with compiling(), store.switched(keys.is_wanted(options)):
             loaded = self._ready[number] = self._read(mlir, device_ids, callbacks, options)
             try:
                 # An MLIR context is not for two threads at once; from here on, this one has no need of it.

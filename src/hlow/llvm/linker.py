@@ -11,7 +11,7 @@ from typing import Any
 from hlow.errors import DeviceError, UnsupportedError
 from hlow.llvm.binding import binding, close_once
 from hlow.llvm.builder import MOST_OUTLINED
-from hlow.llvm.machine_code import emit_object
+from hlow.llvm.machine_code import emit_object, initialise_llvm
 from hlow.llvm.processors import host_features
 from hlow.llvm.splitting import Submodule, split
 from hlow.llvm.target import Target
@@ -29,6 +29,7 @@ class Library:
     """Object files, linked with each other and with this process. The code is unmapped when this is dropped."""
 
     def __init__(self, objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int] = {}) -> None:
+        initialise_llvm()
         builder = binding().JITLibraryBuilder().add_current_process()
         for image in objects:
             builder.add_object_img(image)

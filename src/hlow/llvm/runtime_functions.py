@@ -3,6 +3,9 @@
 Each function is a Python one, `f(k: RuntimeFunction, *words)`, that emits it. Every argument and result is a 64-bit
 word, addresses too, which is how the C calling convention passes integers and pointers alike. `address_of(f)` compiles
 it, with whatever it calls, once for the life of the process.
+
+The machine code is cached, so that a later process neither emits nor compiles it. So a function must emit the same text
+in every process: whatever differs, it reads from a `Struct.singleton`, or refers to by a `Symbol` or `python_object`.
 """
 
 from __future__ import annotations
@@ -13,27 +16,58 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from hlow.ir.dtypes import PRED, S64, DType
+from hlow.llvm import symbols
 from hlow.llvm.builder import Kernel, Unit
-from hlow.llvm.linker import Library, link
+from hlow.llvm.linker import Library, objects_of
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.processors import host_target
+from hlow.llvm.symbols import Symbol, function_name
+from hlow.llvm.target import Target
 from hlow.llvm.values import Value, type_text
+from hlow.system import fingerprint, store
 
 Word = Value | int
 Function = Callable[..., Word | None]
 WORD = 8
 T = TypeVar("T")
 
-_ADDRESSES: dict[Function, int] = {}
+_NAMELESS: dict[Function, int] = {}  # the addresses of the functions that have no `function_name`
 _LIBRARIES: list[Library] = []
 
 
+class RuntimeUnit(Unit):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.defined: dict[Function, str] = {}  # its runtime functions, and their symbols
+        self.imports: dict[str, str] = {}  # the symbol for each name of an address
+        self.holds_address = False  # one with no name, so that its code is of no use to another process
+
+
 class RuntimeFunction(Kernel):
+    unit: RuntimeUnit
     linkage = "dso_local"
 
-    def __init__(self, unit: Unit, name: str, defined: dict[Function, str]) -> None:
-        super().__init__(unit, name)
-        self.defined = defined  # the runtime functions in this unit, and their symbols
+    def constant(self, value: Any, dtype: DType, lanes: int = 1) -> Value:
+        if isinstance(value, Symbol):
+            return self._imported(value.name)
+        self.unit.holds_address |= isinstance(value, int) and symbols.is_mapped(int(value))
+        return super().constant(value, dtype, lanes)
+
+    def python_object(self, thing: object) -> Value:
+        """The address of a function or a class that is at the top level of its module."""
+        return self._imported(symbols.object_name(thing))
+
+    def constant_bytes(self, contents: bytes) -> Value:
+        """The address of constant bytes."""
+        return self.address_named(self.unit.table(contents))
+
+    def string(self, text: str) -> Value:
+        return self.constant_bytes(text.encode() + b"\0")
+
+    def _imported(self, name: str) -> Value:
+        symbol = self.unit.imports.setdefault(name, f"import.{len(self.unit.imports)}")
+        self.unit.globals[f"@{symbol}"] = f"@{symbol} = external global [0 x i8]"
+        return self.address_named(f"@{symbol}")
 
     def word(self, x: Word) -> Value:
         return self.as_value(x, S64).cast(S64)
@@ -49,19 +83,21 @@ class RuntimeFunction(Kernel):
         return self.here(returns, 1, text).cast(S64)
 
     def address_of(self, function: Function) -> Value:
-        if function in _ADDRESSES:
-            return self.word(_ADDRESSES[function])
-        return self.symbol_of(function)
+        if not _loaded(function):
+            return self.symbol_of(function)
+        name = function_name(function)
+        return self._imported(name) if name else self.memory_at(_NAMELESS[function], 0)
 
     def symbol_of(self, function: Function) -> Value:
         """The address of a runtime function's copy in this unit."""
-        return self.address_named(f"@{define(self.unit, function, self.defined, type(self))}")
+        return self.address_named(f"@{define(self.unit, function, type(self))}")
 
     def address_named(self, symbol: str) -> Value:
         return Value(self.root, S64, 1, f"ptrtoint (ptr {symbol} to i64)")
 
     def memory_at(self, address: int, nbytes: int) -> Value:
         """Memory of this process's that lasts for ever."""
+        self.unit.holds_address |= not isinstance(address, Symbol)
         return self.word(address)
 
     def return_(self, result: Word) -> None:
@@ -110,13 +146,12 @@ class RuntimeFunction(Kernel):
         return self.here(S64, 1, f"ptrtoint ptr {name} to i64")
 
 
-def define(
-    unit: Unit, function: Function, defined: dict[Function, str], kind: type[RuntimeFunction] = RuntimeFunction
-) -> str:
+def define(unit: RuntimeUnit, function: Function, kind: type[RuntimeFunction] = RuntimeFunction) -> str:
     """Add a runtime function to a unit, unless it is there, and give its symbol."""
+    defined = unit.defined
     if function not in defined:
         defined[function] = f"hlow_{function.__name__.strip('_<>')}_{len(defined)}"
-        k = kind(unit, defined[function], defined)
+        k = kind(unit, defined[function])
         parameters = [k.parameter(S64) for _ in range(len(inspect.signature(function).parameters) - 1)]
         result = function(k, *parameters)
         k.return_(0 if result is None else result)
@@ -127,24 +162,50 @@ def define(
 def addresses_of(*functions: Function, optimise: bool = False) -> list[int]:
     """Where these functions are. Those that are new are compiled together, which is quicker than one by one."""
     # Two threads may both compile a function. That does no harm, since they keep no state of their own.
-    if new := [function for function in functions if function not in _ADDRESSES]:
-        _compile(new, optimise)
-    return [_ADDRESSES[function] for function in functions]
+    if new := [function for function in dict.fromkeys(functions) if not _loaded(function)]:
+        names = list(map(function_name, new))
+        key = fingerprint.key_of("runtime", names, optimise, host_target().key) if all(names) and store.is_on() else ""
+        if not (key and (found := store.read(key)) and _link(found)):
+            _compile(new, optimise, key)
+    return list(map(_loaded, functions))
 
 
 def address_of(function: Function) -> int:
     return addresses_of(function)[0]
 
 
-def _compile(functions: list[Function], optimise: bool) -> None:
-    unit = Unit(host_target())
-    defined: dict[Function, str] = {}
+def _loaded(function: Function) -> int:
+    """Its address, or 0."""
+    name = function_name(function)
+    return symbols.ADDRESSES.get(name, 0) if name else _NAMELESS.get(function, 0)
+
+
+def _compile(functions: list[Function], optimise: bool, key: str) -> None:
+    unit = RuntimeUnit(host_target())
     for function in functions:
-        define(unit, function, defined)
+        define(unit, function)
     # Optimising takes five times as long, to save tens of nanoseconds a call.
-    library = link(unit.text(), unit.target, defined.values(), optimise=optimise)
+    objects = objects_of(unit.text(), unit.target, optimise=optimise)
+    exports = {symbol: function_name(function) for function, symbol in unit.defined.items()}
+    entry = store.CacheEntry({"imports": unit.imports, "exports": exports}, objects)
+    library = _link(entry)
+    assert library
+    _NAMELESS.update({f: library.address(symbol) for f, symbol in unit.defined.items() if not exports[symbol]})
+    if key and not unit.holds_address:
+        store.write(key, entry)
+
+
+def _link(entry: store.CacheEntry) -> Library | None:
+    """None if it calls a function that had been loaded when it was made, and that this process has not."""
+    imports = {symbol: symbols.resolve(name) or 0 for name, symbol in entry.header["imports"].items()}
+    if not all(imports.values()):
+        return None
+    library = Library(map(bytes, entry.parts), entry.header["exports"], imports)
     _LIBRARIES.append(library)
-    _ADDRESSES.update({function: library.address(symbol) for function, symbol in defined.items()})
+    for symbol, name in entry.header["exports"].items():
+        if name:
+            symbols.ADDRESSES.setdefault(name, library.address(symbol))
+    return library
 
 
 def immortal(thing: T) -> T:

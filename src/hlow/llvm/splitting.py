@@ -15,7 +15,7 @@ from hlow.llvm.builder import COLD, OUTLINED
 
 _ENTITY = re.compile(r"\n(?=define |declare |@)")
 _SYMBOL = re.compile(r"@[\w.$]+")
-_CONSTANT = re.compile(r"@[\w.]+ = private constant ")
+_CONSTANT = re.compile(r"@[\w.]+ = (private constant|external global) ")
 _FUNCTION_COST = 15  # in lines, which each take LLVM some 40 microseconds
 _LEAST_PART = 80  # lines; a part costs as much as 30 by itself
 _LEAST_COLD = 20  # less costs no more among optimised functions than a thread and a module of its own would

@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Self
 from hlow.indexing.rounding import round_up
 from hlow.ir.dtypes import S32, S64, U8, DType
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, immortal
+from hlow.llvm.symbols import Symbol
 from hlow.llvm.values import Value
 
 CACHE_LINE = 128  # the widest, and the pair that x86 fetches together
@@ -40,6 +41,11 @@ class Struct:
     @classmethod
     def forever(cls, **fields: int) -> Self:
         return immortal(cls.new(**fields))
+
+    @classmethod
+    def singleton(cls, **fields: int) -> Self:
+        """The only one of its class. Runtime functions refer to it by name, so their code can be cached."""
+        return cls(Symbol(f"{cls.__module__}.{cls.__qualname__}", cls.forever(**fields).address))
 
     @classmethod
     def nth(cls, first: Word, number: Word) -> Self:

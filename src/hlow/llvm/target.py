@@ -27,6 +27,11 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def key(self) -> str:
+        """All that it says, the same in every process."""
+        return repr(vars(self) | {"features": sorted(self.features)})
+
     def lanes(self, dtype: DType) -> int:
         """How many elements of this type fill a register."""
         return max(1, self.vector_bytes // dtype.itemsize)

@@ -21,7 +21,7 @@ from jaxlib.mlir import ir
 from hlow.errors import ArgumentError, UnsupportedError
 from hlow.jax.modules import Lowered
 from hlow.jax.pjrt.executables import LoadedExecutable
-from hlow.runtime.cache import store
+from hlow.system import store
 
 _FORMAT = "hlow executable 1"
 

@@ -19,6 +19,7 @@ from hlow.jax.pjrt.storage import Storage, decref, incref, new_storage, object_a
 from hlow.jax.pjrt.work_queue import READY, is_busy, wait_for
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, address_in, immortal
 from hlow.llvm.structs import Bytes, Field, Struct, Words, words_at
+from hlow.llvm.symbols import Symbol
 from hlow.llvm.values import Value
 from hlow.runtime.devices import backend_of
 
@@ -30,7 +31,7 @@ ELEMENT_TYPES = [
     for name in """invalid pred s8 s16 s32 s64 u8 u16 u32 u64 f16 f32 f64 bf16 c64 c128 f8e5m2 f8e4m3fn f8e4m3b11fnuz
     f8e5m2fnuz f8e4m3fnuz s4 u4 token s2 u2 f8e4m3 f8e3m4 f8e8m0fnu f4e2m1fn s1 u1 f6e2m3fn f6e3m2fn""".split()  # noqa: SIM905
 ]
-_ITEMSIZES = immortal(Words(dtype.itemsize if dtype else -1 for dtype in ELEMENT_TYPES))
+_ITEMSIZES = Symbol("item sizes", immortal(Words(dtype.itemsize if dtype else -1 for dtype in ELEMENT_TYPES)).address)
 
 
 class BufferShape(Struct):
@@ -165,7 +166,7 @@ def _borrow_on_host(k: RuntimeFunction, buffer: Value) -> Storage:
 def from_host(k: RuntimeFunction, arguments: Value) -> Word:
     given = FromHostArgs(arguments)
     k.return_if(given.type >= len(ELEMENT_TYPES), UNIMPLEMENTED)
-    size = k.variable(k.load(_ITEMSIZES.address + given.type * WORD))
+    size = k.variable(k.load(given.type * WORD + _ITEMSIZES))
     is_dense = k.variable(k.word(1))
     k.return_if(size.get() < 0, UNIMPLEMENTED)
     with k.loop(0, given.rank) as i:

@@ -14,7 +14,7 @@ from hlow.jax.pjrt.devices import PjrtDevice
 from hlow.jax.pjrt.errors import UNIMPLEMENTED, Args, ErrorCode, PjrtError, ask_python, destroy_error, fixed_error
 from hlow.jax.pjrt.executables import LoadedExecutable
 from hlow.jax.pjrt.execution import executable_of, execute
-from hlow.jax.pjrt.storage import decref, incref
+from hlow.jax.pjrt.storage import decref, incref, object_at
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, addresses_of, c_string, immortal
 from hlow.llvm.structs import Bytes, Field, Struct, Words, words_at
 from hlow.llvm.values import Value
@@ -22,7 +22,6 @@ from hlow.system.capsules import new_capsule
 
 _MINOR_VERSION = 80  # from some later one on, jaxlib looks inside handles
 _SLOTS = 512  # jaxlib does not always check how many there are, so there are plenty
-_MLIR = c_string("mlir")
 _NO_SUCH_DEVICE = fixed_error(ErrorCode.INVALID_ARGUMENT, "There is no such device")
 _DEVICE_FAILED = fixed_error(ErrorCode.INTERNAL, "A program failed on the device")
 
@@ -46,59 +45,82 @@ class LookupArgs(Args):
     device = Field()
 
 
+class PjrtClient(Struct):
+    name = Field()
+    name_length = Field()
+    version = Field()
+    version_length = Field()
+    process = Field()
+    devices = Field()
+    device_count = Field()
+    own_devices = Field()  # those that this process can address
+    own_device_count = Field()
+    memories = Field()  # theirs
+    memory_count = Field()
+    load = Field()  # the Python function that compiles MLIR bytecode
+
+
+class CreateArgs(Args):
+    unused = Bytes(5 * WORD)
+    client = Field()
+
+
 def make_api(platform: str, devices: Sequence[PjrtDevice], load: Callable[[bytes], LoadedExecutable]) -> object:
     """A capsule with the table. `load` compiles MLIR bytecode."""
-    functions = _COMMON_FUNCTIONS | _client_functions(platform, devices)
-    functions[20] = _compile_function(load)  # Client_Compile
-    unimplemented, *addresses, _ = addresses_of(_unimplemented, *functions.values(), work_queue.pause)
+    unimplemented, *addresses, _ = addresses_of(_unimplemented, *_FUNCTIONS.values(), work_queue.pause)
     work_queue.open_queue()
-    slots = dict(zip(functions, addresses))
+    client = _new_client(platform, devices, load)
+    # The only function with no handle to tell the platform by. jaxlib calls it once, with no lock held.
+    create = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(lambda x: CreateArgs(x).fill(client=client.address))
+    slots = dict(zip(_FUNCTIONS, addresses))
+    slots[10] = ctypes.cast(immortal(create), ctypes.c_void_p).value or 0  # Client_Create
     head = [(5 + _SLOTS) * WORD, 0, 3 * WORD, 0, _MINOR_VERSION << 32]
     table = immortal(Words(head + [slots.get(slot, unimplemented) for slot in range(_SLOTS)]))
     return immortal(new_capsule(table.address, c_string("pjrt_c_api"), None))
 
 
-def _client_functions(platform: str, devices: Sequence[PjrtDevice]) -> dict[int, Function]:
-    own = [device for device in devices if device.is_addressable]
+def _new_client(platform: str, devices: Sequence[PjrtDevice], load: Callable[[bytes], LoadedExecutable]) -> PjrtClient:
+    own, version = [device for device in devices if device.is_addressable], f"hlow {__version__}"
     handles, own_handles = (immortal(Words(device.address for device in each)).address for each in (devices, own))
     memories = [memory for device in own for memory in words_at(device.memories, device.memory_count)]
-
-    def look_up(among: int, count: int, field: str) -> Function:
-        def function(k: RuntimeFunction, arguments: Value) -> Word:
-            call = LookupArgs(arguments)
-            with k.loop(0, count) as i:
-                call.device = device = k.load(among + i * WORD)
-                k.return_if(getattr(PjrtDevice(device), field).eq(call.number), 0)
-            return _NO_SUCH_DEVICE
-
-        return function
-
-    return {
-        10: _constant(handles, skipping=6),  # Client_Create
-        12: _constant_string(platform),  # Client_PlatformName
-        13: _constant(own[0].process),  # Client_ProcessIndex
-        14: _constant_string(f"hlow {__version__}"),  # Client_PlatformVersion
-        15: _constant(handles, len(devices)),  # Client_Devices
-        16: _constant(own_handles, len(own)),  # Client_AddressableDevices
-        17: look_up(handles, len(devices), "number"),  # Client_LookupDevice
-        18: look_up(own_handles, len(own), "hardware_id"),  # Client_LookupAddressableDevice
-        19: _constant(immortal(Words(memories)).address, len(memories)),  # Client_AddressableMemories
-        26: _constant_string(f"hlow {devices[0].name}"),  # DeviceDescription_Kind
-    }
+    client = PjrtClient.forever(name=c_string(platform), name_length=len(platform), process=own[0].process)
+    client.fill(version=c_string(version), version_length=len(version), load=id(immortal(load)))
+    client.fill(devices=handles, device_count=len(devices), own_devices=own_handles, own_device_count=len(own))
+    client.fill(memories=immortal(Words(memories)).address, memory_count=len(memories))
+    return client
 
 
-def _compile_function(load: Callable[[bytes], LoadedExecutable]) -> Function:
-    def in_python(arguments: int) -> None:
-        call = CompileArgs(arguments)
-        code = PjrtProgram(call.program)
-        call.executable = load(ctypes.string_at(code.start, code.length)).new_handle()
+def _look_up(among: str, count: str, field: str) -> Function:
+    """A function that finds a device in one of the client's lists."""
 
-    return lambda k, arguments: ask_python(k, in_python, arguments)
+    def look_up(k: RuntimeFunction, arguments: Value) -> Word:
+        call = LookupArgs(arguments)
+        client = PjrtClient(call.handle)
+        with k.loop(0, getattr(client, count)) as i:
+            call.device = device = k.load(getattr(client, among) + i * WORD)
+            k.return_if(getattr(PjrtDevice(device), field).eq(call.number), 0)
+        return _NO_SUCH_DEVICE
+
+    return look_up
+
+
+def _compile(k: RuntimeFunction, arguments: Value) -> Value:
+    return ask_python(k, _compile_in_python, arguments)
+
+
+def _compile_in_python(arguments: int) -> None:
+    call = CompileArgs(arguments)
+    code, load = PjrtProgram(call.program), object_at(PjrtClient(call.handle).load)
+    call.executable = load(ctypes.string_at(code.start, code.length)).new_handle()
+
+
+def _device_of(buffer: Value) -> PjrtDevice:
+    return PjrtDevice(PjrtBuffer(buffer).device)
 
 
 def _ready_event(k: RuntimeFunction, arguments: Value) -> None:
     query = QueryArgs(arguments)
-    device = PjrtDevice(PjrtBuffer(query.handle).device)
+    device = _device_of(query.handle)
     with k.when(device.wait.ne(0)):
         k.return_if(k.call(device.wait, device.wait_argument, returns=S32).ne(0), _DEVICE_FAILED)
     query.answer = k.call(buffers.ready_event, query.handle)
@@ -116,7 +138,7 @@ def _optimised_program(k: RuntimeFunction, arguments: Value) -> None:
     call = CompileArgs(arguments)
     native, program = executable_of(call.handle), PjrtProgram(call.program)
     k.return_if(native.signature.eq(0), UNIMPLEMENTED)
-    program.fill(length=native.signature_length, format=_MLIR, format_length=len("mlir"))
+    program.fill(length=native.signature_length, format=k.string("mlir"), format_length=len("mlir"))
     with k.when(program.start.ne(0)):
         k.call("memcpy", program.start, native.signature, native.signature_length)
 
@@ -131,10 +153,6 @@ def _constant(*answers: int | Function, skipping: int = 1) -> Function:
             k.store(place, word if isinstance(word, int) else k.address_of(word))
 
     return answer
-
-
-def _constant_string(text: str) -> Function:
-    return _constant(c_string(text), len(text))
 
 
 def _getter(view: Callable[[Value], Struct], *fields: str) -> Function:
@@ -171,7 +189,7 @@ _MEMORY_USE = "code_bytes", "argument_bytes", "result_bytes", "aliased_bytes", "
 _HOST_MEMORY_USE = ("zero",) * 5
 
 # By their places in `PJRT_Api`.
-_COMMON_FUNCTIONS: dict[int, Function] = {
+_FUNCTIONS: dict[int, Function] = {
     0: destroy_error,  # Error_Destroy
     1: _getter(PjrtError, "message", "length"),  # Error_Message
     2: _getter(PjrtError, "code"),  # Error_GetCode
@@ -182,10 +200,20 @@ _COMMON_FUNCTIONS: dict[int, Function] = {
     8: work_queue.await_event,  # Event_Await
     9: work_queue.on_ready,  # Event_OnReady
     11: _nothing,  # Client_Destroy
+    12: _getter(PjrtClient, "name", "name_length"),  # Client_PlatformName
+    13: _getter(PjrtClient, "process"),  # Client_ProcessIndex
+    14: _getter(PjrtClient, "version", "version_length"),  # Client_PlatformVersion
+    15: _getter(PjrtClient, "devices", "device_count"),  # Client_Devices
+    16: _getter(PjrtClient, "own_devices", "own_device_count"),  # Client_AddressableDevices
+    17: _look_up("devices", "device_count", "number"),  # Client_LookupDevice
+    18: _look_up("own_devices", "own_device_count", "hardware_id"),  # Client_LookupAddressableDevice
+    19: _getter(PjrtClient, "memories", "memory_count"),  # Client_AddressableMemories
+    20: _compile,  # Client_Compile
     22: buffers.from_host,  # Client_BufferFromHostBuffer
     23: _getter(PjrtDevice, "number"),  # DeviceDescription_Id
     24: _getter(PjrtDevice, "process"),  # DeviceDescription_ProcessIndex
     25: _constant(0, 0),  # DeviceDescription_Attributes
+    26: _getter(PjrtDevice, "model", "model_length"),  # DeviceDescription_Kind
     **dict.fromkeys((27, 37), _getter(PjrtDevice, "label", "label_length")),  # {DeviceDescription,Memory}_DebugString
     **dict.fromkeys((28, 38), _getter(PjrtDevice, "text", "text_length")),  # {DeviceDescription,Memory}_ToString
     **dict.fromkeys((29, 33), _getter(PjrtDevice, "itself")),  # Device_{GetDescription,DefaultMemory}
@@ -214,7 +242,7 @@ _COMMON_FUNCTIONS: dict[int, Function] = {
     **dict.fromkeys((60, 61), _getter(PjrtBuffer, "dims", "rank")),  # Buffer_{,Unpadded}Dimensions
     62: _constant(0, 0),  # Buffer_DynamicDimensionIndices
     64: _getter(PjrtBuffer, "size"),  # Buffer_OnDeviceSizeInBytes
-    65: _getter(lambda handle: PjrtDevice(PjrtBuffer(handle).device), "itself"),  # Buffer_Device
+    65: _getter(_device_of, "itself"),  # Buffer_Device
     66: _getter(PjrtBuffer, "device"),  # Buffer_Memory
     67: buffers.delete,  # Buffer_Delete
     68: buffers.is_deleted,  # Buffer_IsDeleted

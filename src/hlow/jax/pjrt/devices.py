@@ -43,6 +43,8 @@ class PjrtDevice(Struct):
     label_length = Field()
     text = Field()  # its `repr`
     text_length = Field()
+    model = Field()  # its `device_kind`
+    model_length = Field()
     wait = Field()  # see `Backend.waiter`; or 0
     wait_argument = Field()
 
@@ -53,6 +55,7 @@ class PjrtDevice(Struct):
 def new_devices(platform: str, job: Sequence[JobDevice], process: int) -> list[PjrtDevice]:
     devices, counts = [], Counter[int]()
     is_distributed = any(each.process != process for each in job)
+    model = f"hlow {job[0].name}"
     for number, each in enumerate(job):
         name, is_addressable = each.name, each.process == process
         hardware_id = int(name.partition(":")[2] or counts[each.process])
@@ -76,6 +79,7 @@ def new_devices(platform: str, job: Sequence[JobDevice], process: int) -> list[P
             memory.fill(label=c_string(label + suffix), label_length=len(label + suffix))
             memory.fill(wait=wait, wait_argument=wait_argument)
         device.fill(process=each.process, is_addressable=is_addressable, is_gpu_memory=name.startswith("cuda:"))
+        device.fill(model=c_string(model), model_length=len(model))
         device.name, device.in_job = name, each
         devices.append(device)
     return devices

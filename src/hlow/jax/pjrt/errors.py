@@ -11,8 +11,9 @@ from hlow.backends.cpu.runtime.invocation import call_python, holding_gil
 from hlow.errors import ArgumentError, HlowError, UnsupportedError
 from hlow.ir.dtypes import S32
 from hlow.jax.pjrt.storage import decref, make_storage, object_at, release_pending
-from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, c_string, immortal
+from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, c_string
 from hlow.llvm.structs import Bytes, Field, Struct
+from hlow.llvm.symbols import Symbol
 from hlow.llvm.values import Value
 
 
@@ -45,15 +46,16 @@ class Args(Struct):
     handle = Field()
 
 
-def fixed_error(code: ErrorCode, message: str) -> int:
-    return int(PjrtError.forever(code=code, message=c_string(message), length=len(message)).address)
+def fixed_error(code: ErrorCode, message: str, name: str = "") -> Symbol:
+    error = PjrtError.forever(code=code, message=c_string(message), length=len(message))
+    return Symbol(f"error {code} {name or message}", error.address)
 
 
 UNIMPLEMENTED = fixed_error(ErrorCode.UNIMPLEMENTED, "hlow's PJRT plug-in does not do this")
 OUT_OF_MEMORY = fixed_error(ErrorCode.RESOURCE_EXHAUSTED, "Out of memory")
 DELETED = fixed_error(ErrorCode.INVALID_ARGUMENT, "PjrtBuffer has been deleted or donated")
 INTERRUPTED = fixed_error(ErrorCode.CANCELLED, "Interrupted")  # Python raises the exception itself
-_ABANDONED = fixed_error(ErrorCode.CANCELLED, "Interrupted")  # Python cannot be told to
+_ABANDONED = fixed_error(ErrorCode.CANCELLED, "Interrupted", "abandoned")  # Python cannot be told to
 
 
 def destroy_error(k: RuntimeFunction, arguments: Value) -> None:
@@ -66,7 +68,7 @@ def ask_python(k: RuntimeFunction, function: Callable[..., None], *numbers: Word
     """Emit a call of a Python function, and give its error or 0."""
     with holding_gil(k):
         k.call(release_pending, 0)
-        error = k.call(_outcome, call_python(k, id(immortal(function)), *numbers))
+        error = k.call(_outcome, call_python(k, k.python_object(function), *numbers))
     return error
 
 
@@ -83,7 +85,7 @@ def take_exception(k: RuntimeFunction, is_from_signal: Value) -> Value:
     parts = kind, exception, traceback
     k.call("PyErr_Fetch", *parts)
     k.call("PyErr_NormalizeException", *parts)
-    result = call_python(k, id(immortal(_error_for)), k.load(exception), is_from_signal)
+    result = call_python(k, k.python_object(_error_for), k.load(exception), is_from_signal)
     error = k.variable(k.word(INTERRUPTED))
     with k.when(result.ne(0)):
         error.set(k.call("PyLong_AsLongLong", result))

@@ -41,12 +41,13 @@ from hlow.llvm.runtime_functions import WORD, address_in, addresses_of
 from hlow.llvm.structs import Words, words_at
 from hlow.options import Options
 from hlow.passes.sharding.primitives import COLLECTIVE, NUMBER
-from hlow.runtime.cache import images, keys, store
+from hlow.runtime.cache import images
 from hlow.runtime.collectives.device_threads import has_threads, launch
 from hlow.runtime.collectives.replicas import Replicas
 from hlow.runtime.collectives.threads import run_together
 from hlow.runtime.devices import backend_of
 from hlow.runtime.host import Host
+from hlow.system import fingerprint, store
 from hlow.system.compiling import compiling
 
 if TYPE_CHECKING:
@@ -114,7 +115,7 @@ class LoadedExecutable:
 
     def saved_code(self) -> bytes:
         """Empty if there is no machine code that can be kept."""
-        entry = self._image and keys.compiler_digest() and images.as_entry(self._image, lambda: self._caller)
+        entry = self._image and fingerprint.compiler_digest() and images.as_entry(self._image, lambda: self._caller)
         return b"".join(store.packed(self._code_key(), entry)) if entry else b""
 
     def text(self) -> str:

@@ -33,7 +33,7 @@ class PendingReleases(Struct):
     first = Field(atomic=True)
 
 
-_PENDING = PendingReleases.forever()
+_PENDING = PendingReleases.singleton()
 
 
 def new_storage(k: RuntimeFunction, nbytes: Value) -> Value:

@@ -72,7 +72,7 @@ class WorkQueue(Struct):
     changed = Bytes(PTHREAD_OBJECT)
 
 
-QUEUE = WorkQueue.forever()
+QUEUE = WorkQueue.singleton()
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""The compilation cache: `store` keeps checked files, `keys` names them, and they hold `images` and `interfaces`."""
+"""The compilation cache: `keys` names the entries of `system.store` that hold `images` and `interfaces`."""

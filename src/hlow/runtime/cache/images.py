@@ -13,8 +13,9 @@ from hlow.ir import Computation
 from hlow.llvm.linker import check_runs_here
 from hlow.llvm.processors import host_target
 from hlow.options import Options
-from hlow.runtime.cache import keys, store
+from hlow.runtime.cache import keys
 from hlow.runtime.cache.interfaces import shapes_as_json, shapes_from_json
+from hlow.system import fingerprint, store
 
 _NOT_IN_JSON = ("text", "constants", "requests")
 
@@ -22,7 +23,7 @@ _NOT_IN_JSON = ("text", "constants", "requests")
 def key_for(digest: str, options: Options, donated: frozenset[int]) -> str:
     target = host_target(options.cpu)
     check_runs_here(target)  # machines may share a cache
-    return keys.key_of("image", digest, vars(target) | {"features": sorted(target.features)}, options, sorted(donated))
+    return fingerprint.key_of("image", digest, target.key, options, sorted(donated))
 
 
 def save(key: str, image: Image, entry: Computation) -> None:

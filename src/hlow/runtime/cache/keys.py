@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
-import os
-import sys
-from collections.abc import Iterator
 
-import ml_dtypes
 import numpy as np
 
 from hlow.ir import Computation, Op
 from hlow.options import Options
-from hlow.runtime.cache import store
-from hlow.system import installation
+from hlow.system import fingerprint, store
 
 
 def is_wanted(options: Options) -> bool:
     """A dump needs the passes to run."""
-    return options.cache and not options.dump and compiler_digest() is not None
-
-
-def key_of(*parts: object) -> str:
-    return hashlib.sha256(ascii((compiler_digest(), *parts)).encode()).hexdigest()
+    return options.cache and not options.dump and fingerprint.compiler_digest() is not None
 
 
 def text_digest(text: str | bytes) -> str:
@@ -55,24 +45,3 @@ def program_digest(entry: Computation, room: float | None = None) -> str | None:
 
 def bytes_of(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8).data
-
-
-@functools.cache
-def compiler_digest() -> str | None:
-    """Changes with any of hlow's files. None if they may not be the code that is running."""
-    import llvmlite
-
-    sources = sorted(_sources(installation.FOLDER))
-    if not sources or max(changed for _, _, changed in sources) >= installation.IMPORTED_AT:
-        return None
-    versions = sys.version, llvmlite.__version__, np.__version__, ml_dtypes.__version__  # NumPy folds constants
-    return hashlib.sha256(ascii((sources, versions)).encode()).hexdigest()
-
-
-def _sources(folder: str) -> Iterator[tuple[str, int, int]]:
-    """The time is the inode's, which no installer can set back."""
-    for each in os.scandir(folder) if os.path.isdir(folder) else ():
-        if each.name.endswith(".py") and each.is_file():
-            yield each.path, each.stat().st_size, each.stat().st_ctime_ns
-        elif each.name != "__pycache__" and each.is_dir():
-            yield from _sources(each.path)

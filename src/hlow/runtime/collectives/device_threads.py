@@ -16,7 +16,7 @@ from hlow.backends.cpu.runtime.thread_pool import PTHREAD_OBJECT, start_thread
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction
 from hlow.llvm.structs import CACHE_LINE, Bytes, Field, Struct
 from hlow.llvm.values import Value
-from hlow.runtime.collectives.members import MEMBER_KEY, Replication, run_member
+from hlow.runtime.collectives.members import THREAD_LOCALS, Replication, run_member
 from hlow.runtime.collectives.rendezvous import (
     Clique,
     Fault,
@@ -56,7 +56,7 @@ class IdleThreads(Struct):
     started = Field(atomic=True)  # idle or not
 
 
-_IDLE = IdleThreads.forever()
+_IDLE = IdleThreads.singleton()
 os.register_at_fork(after_in_child=_IDLE.clear)
 
 
@@ -84,9 +84,10 @@ def launch(k: RuntimeFunction, address: Value) -> Value:
     job.clique = clique.address
     k.call(open_clique, clique.address, count, ProgramSettings(job.settings).processors)
     k.call(_hand_out, address, first.get())
-    outer = k.call("pthread_getspecific", MEMBER_KEY)  # a callback or a signal's handler may be the caller
+    key = THREAD_LOCALS.seen_by(k).member_key
+    outer = k.call("pthread_getspecific", key)  # a callback or a signal's handler may be the caller
     k.call(_run, address, clique.member(0).address)
-    k.call("pthread_setspecific", MEMBER_KEY, outer)
+    k.call("pthread_setspecific", key, outer)
     k.call(join, clique.address)
     with _locked(k):
         DeviceThread(last.get()).next = idle.first
@@ -114,7 +115,7 @@ def _run(k: RuntimeFunction, address: Value, member_address: Value) -> None:
     settings = ProgramSettings(job.settings)
     inputs = job.addresses + member.number * (job.input_count + job.output_count) * WORD
     outputs, arena = inputs + job.input_count * WORD, job.arenas + member.number * arena_bytes(settings)
-    k.call("pthread_setspecific", MEMBER_KEY, member_address)
+    k.call("pthread_setspecific", THREAD_LOCALS.seen_by(k).member_key, member_address)
     with k.when(run_program(k, settings, k.address_of(run_member), 0, inputs, outputs, arena).ne(RunStatus.OK)):
         k.call(fail, member.clique)
     k.call(end, member_address)

@@ -37,13 +37,12 @@ class Replication(Struct):
     raiser = Field()  # `_raise_fault`
 
 
-def _new_key() -> int:
-    key = ctypes.c_ulong()
-    ctypes.CDLL(None).pthread_key_create(ctypes.byref(key), None)
-    return key.value
+class ThreadLocals(Struct):
+    member_key = Field()  # of the address of the Member that a thread runs
 
 
-MEMBER_KEY = _new_key()  # of the thread-specific address of the Member that a thread runs
+THREAD_LOCALS = ThreadLocals.singleton()
+ctypes.CDLL(None).pthread_key_create(ctypes.c_void_p(THREAD_LOCALS.field_address("member_key")), None)
 
 
 def replicate(program: LoadedProgram, requests: Sequence[Computation], count: int) -> None:
@@ -73,7 +72,7 @@ def _raise_fault(spans: Sequence[Span | None], address: int, names_replica: int)
 
 def run_member(k: RuntimeFunction, context: Value, inputs: Value, outputs: Value, scratch: Value) -> Value:
     """In place of the program's `run`. It gives HOST_ERROR for a fault too, but raises nothing for one."""
-    member = Member(k.call("pthread_getspecific", MEMBER_KEY))
+    member = Member(k.call("pthread_getspecific", THREAD_LOCALS.seen_by(k).member_key))
     asked = Clique(member.clique).field_address("is_asked")
     slots = {
         Slot.MEMBER: member.address,
@@ -116,7 +115,8 @@ def _call_host(k: RuntimeFunction, context: Value, request: Value, addresses: Va
 def _poll(k: RuntimeFunction, context: Value) -> Value:
     member = _member_of(k, context)
     clique = Clique(member.clique)
-    with k.when(k.call("pthread_getspecific", MEMBER_KEY).eq(member.address)):  # not on a worker of the pool
+    running = k.call("pthread_getspecific", THREAD_LOCALS.seen_by(k).member_key)
+    with k.when(running.eq(member.address)):  # not on a worker of the pool
         k.call(check_signals, member.address)
         with k.when(clique.first_queued.ne(0)):
             k.call(give_turn, member.address)

@@ -16,7 +16,7 @@ from hlow.llvm.structs import CACHE_LINE, Words
 from hlow.passes.sharding.primitives import Collective
 from hlow.runtime.collectives import rendezvous
 from hlow.runtime.collectives.communicator import Communicator
-from hlow.runtime.collectives.members import FAULTS, MEMBER_KEY, fault_of
+from hlow.runtime.collectives.members import FAULTS, THREAD_LOCALS, fault_of
 from hlow.runtime.collectives.transfers import communicate, loaded_transfer
 from hlow.system.cancellation import Stopper
 from hlow.system.resources import usable_threads
@@ -72,7 +72,7 @@ class Clique:
 
     def work(self, number: int, job: Callable[[], object]) -> None:
         result, member = None, self.native.member(number)
-        _LIBC.pthread_setspecific(ctypes.c_ulong(MEMBER_KEY), ctypes.c_void_p(member.address))
+        _LIBC.pthread_setspecific(ctypes.c_ulong(THREAD_LOCALS.member_key), ctypes.c_void_p(member.address))
         try:
             with self._stopper.watching(), self._connect(number, self).in_use():
                 result = job()

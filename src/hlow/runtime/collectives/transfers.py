@@ -169,13 +169,13 @@ def _do_task(k: RuntimeFunction, address: Value, number: Value, unused: Value) -
 @functools.cache
 def _reducer(op: Op, dtype: DType, source_count: int, target_count: int) -> int:
     """The address of a function that combines arrays in the same tree as `tree_reduced`. A target may be a source."""
-    from hlow.codegen.convert import convert
-    from hlow.codegen.elementwise import apply
-
     wide = F32 if dtype.is_narrow_float and op is Op.ADD else dtype
     widest = tuning.COLLECTIVE_STEP_BYTES // wide.itemsize
 
     def combined(k: RuntimeFunction, sources: Value, count: int, offset: Value, lanes: int) -> Value:
+        from hlow.codegen.convert import convert
+        from hlow.codegen.elementwise import apply
+
         if count == 1:
             return convert(k.pointer(k.load(sources) + offset).load(dtype, lanes), wide)
         half = power_above(count) // 2
@@ -183,6 +183,8 @@ def _reducer(op: Op, dtype: DType, source_count: int, target_count: int) -> int:
         return apply(op, left, combined(k, sources + half * WORD, count - half, offset, lanes))
 
     def reduce(k: RuntimeFunction, sources: Value, read: Value, targets: Value, written: Value, length: Value) -> None:
+        from hlow.codegen.convert import convert  # not needed if the cache has this
+
         middle = length - length % (widest * dtype.itemsize)
         for start, stop, lanes in (k.word(0), middle, widest), (middle, length, 1):
             with k.loop(start, stop, lanes * dtype.itemsize) as offset:

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.ir.dtypes import S32
-from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, addresses_of, c_string, immortal
+from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, addresses_of, immortal
 from hlow.llvm.structs import Bytes, Field, Struct, Words, words_at
 from hlow.llvm.values import Value
 from hlow.runtime.custom_calls import ffi_tasks
@@ -55,7 +56,7 @@ class Globals(Struct):
     escape_key = Field()  # of the thread-local address of a jmp_buf
 
 
-_GLOBALS = Globals.forever()
+_GLOBALS = Globals.singleton()
 ctypes.CDLL(None).pthread_key_create(ctypes.c_void_p(_GLOBALS.field_address("escape_key")), None)
 
 
@@ -94,11 +95,14 @@ def table() -> int:
 
 
 def _error(k: RuntimeFunction, code: str, message: str) -> Value:
-    return k.call(new_error, CODES.index(code), c_string(message), len(message))
+    return k.call(new_error, CODES.index(code), k.string(message), len(message))
 
 
 def _refusing(message: str) -> Function:
-    return lambda k, arguments: _error(k, "UNIMPLEMENTED", message)
+    def refuse(k: RuntimeFunction, arguments: Value) -> Value:
+        return _error(k, "UNIMPLEMENTED", message)
+
+    return refuse
 
 
 def call_handler(k: RuntimeFunction, handler: Value, frame: Word) -> Value:
@@ -190,4 +194,4 @@ def _get_device_ordinal(k: RuntimeFunction, arguments: Value) -> None:
 
 
 def _get_custom_options(k: RuntimeFunction, arguments: Value) -> None:
-    k.store(argument(arguments, 1), immortal(Words([6 * WORD, 0, 0, 0, 0, 0])).address)  # an empty dictionary
+    k.store(argument(arguments, 1), k.constant_bytes(struct.pack("6q", 6 * WORD, 0, 0, 0, 0, 0)))  # an empty dictionary

@@ -40,7 +40,7 @@ class TaskQueue(Struct):
     most_workers = Field()
 
 
-_QUEUE = TaskQueue.forever()
+_QUEUE = TaskQueue.singleton()
 
 
 def _reset() -> None:

@@ -13,8 +13,8 @@ from hlow.backends.cpu.runtime.thread_pool import POOL, parallel_for, running
 from hlow.buffers.alignment import ALIGNMENT, aligned
 from hlow.ir.dtypes import S32, S64
 from hlow.ir.host_calls import INITIAL_RNG_STATE
-from hlow.llvm.builder import Kernel, Unit
-from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word
+from hlow.llvm.builder import Kernel
+from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, RuntimeUnit, Word
 from hlow.llvm.structs import CACHE_LINE, Field, Struct
 from hlow.llvm.target import Target
 from hlow.llvm.values import Value
@@ -79,14 +79,13 @@ class Standalone:
         return [*(f"-l{name}" for name in sorted(wanted, reverse=True)), "-lm", "-lpthread"]
 
     def text(self) -> str:
-        unit = Unit(self.target)
+        unit = RuntimeUnit(self.target)
         head, _, body = self.program.text.partition("\n")
         # What the program declares must not be declared again.
         unit.globals = dict.fromkeys(_DECLARED.findall(body), "")
-        defined: dict[Function, str] = {}
-        self._run(_Portable(unit, "start", defined))
-        self._check_and_run(_Portable(unit, f"{self.name}_run", defined))
-        self._set_threads(_Portable(unit, f"{self.name}_set_threads", defined))
+        self._run(_Portable(unit, "start"))
+        self._check_and_run(_Portable(unit, f"{self.name}_run"))
+        self._set_threads(_Portable(unit, f"{self.name}_set_threads"))
         body = body.replace("define  i32 @run(", "define internal i32 @run(")
         text = _DEFINED.sub(self._with_attributes, "\n".join([head, body, *unit.globals.values()]))
         return f'{text}\n!llvm.ident = !{{!0}}\n!0 = !{{!"{BLANK_CHECKSUM}"}}\n'

@@ -42,7 +42,7 @@ class Allocator(Struct):
 def _new_allocator() -> Allocator:
     memory, swap = usable_memory(), swap_space()
     # Linux grants a block that is beyond a container's quota, and kills the process that then writes to it.
-    return Allocator.forever(limit=min(memory // 8, 4 << 30), largest=LARGEST if swap is None else memory + swap)
+    return Allocator.singleton(limit=min(memory // 8, 4 << 30), largest=LARGEST if swap is None else memory + swap)
 
 
 ALLOCATOR = _new_allocator()

@@ -36,7 +36,7 @@ class Blas(Struct):
     own_threads = Field()  # that it had before
 
 
-BLAS = Blas.forever()
+BLAS = Blas.singleton()
 
 
 def use_blas(k: RuntimeFunction, context: Value, use: Value) -> None:

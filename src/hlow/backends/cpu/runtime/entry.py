@@ -27,7 +27,7 @@ from hlow.backends.cpu.runtime.numpy_abi import (
 from hlow.errors import DeviceError
 from hlow.ir import Shape
 from hlow.ir.dtypes import S32
-from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, addresses_of, c_string, immortal
+from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, addresses_of, c_string
 from hlow.llvm.structs import Field, Struct, Words
 from hlow.llvm.values import Value
 
@@ -61,6 +61,14 @@ class CallTable(Struct):
     input_count = Field()
     output_count = Field()
     infos = Field()  # the inputs', then the outputs'
+
+
+class NumpyFunctions(Struct):
+    new_from_descr = Field()
+    set_base_object = Field()
+
+
+_NUMPY = NumpyFunctions.singleton()
 
 
 class EntryPoint:
@@ -102,6 +110,7 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_ob
 
 @functools.cache
 def _methods() -> dict[Function, MethodDef]:
+    _NUMPY.fill(new_from_descr=api_table()[NEW_FROM_DESCR], set_base_object=api_table()[SET_BASE_OBJECT])
     functions = _launch, _check_and_launch
     return {
         function: MethodDef.forever(name=c_string("run"), function=address, flags=_FASTCALL_WITH_KEYWORDS)
@@ -115,7 +124,7 @@ def _check_and_launch(k: RuntimeFunction, own: Value, arguments: Value, count: V
         give_up_if(keywords.ne(0) | count.ne(table.input_count))
         with k.loop(0, count) as i:
             array, info = NumpyArray(k.load(arguments + i * WORD)), ArrayInfo.nth(table.infos, i)
-            give_up_if(array.type.ne(id(np.ndarray)))
+            give_up_if(array.type.ne(k.python_object(np.ndarray)))
             is_plain = (array.flags & (CONTIGUOUS | ALIGNED)).eq(CONTIGUOUS | ALIGNED)
             give_up_if(~is_plain | array.dtype.ne(info.dtype) | array.rank.ne(info.rank))
             with k.loop(0, info.rank * WORD, WORD) as offset:
@@ -181,14 +190,14 @@ def _array_over(k: RuntimeFunction, address: Value, data: Value, owner: Value) -
     with k.when(array.eq(0)):
         k.call("Py_DecRef", owner)
     with k.otherwise():
-        k.call(k.word(api_table()[SET_BASE_OBJECT]), array, owner)
+        k.call(_NUMPY.seen_by(k).set_base_object, array, owner)
     return array
 
 
 def _new_array(k: RuntimeFunction, info: ArrayInfo, data: Word, flags: int) -> Value:
     k.call("Py_IncRef", info.dtype)  # NumPy takes a reference
-    new_from_descr = k.word(api_table()[NEW_FROM_DESCR])
-    return k.call(new_from_descr, id(np.ndarray), info.dtype, info.rank, info.dims, 0, data, flags, 0)
+    new_from_descr = _NUMPY.seen_by(k).new_from_descr
+    return k.call(new_from_descr, k.python_object(np.ndarray), info.dtype, info.rank, info.dims, 0, data, flags, 0)
 
 
 def _drop_block(k: RuntimeFunction, capsule: Value) -> None:
@@ -200,4 +209,4 @@ def _table_of(k: RuntimeFunction, own: Value) -> CallTable:
 
 
 def _raise(k: RuntimeFunction, message: str) -> None:
-    k.call("PyErr_SetString", id(immortal(DeviceError)), c_string(message))
+    k.call("PyErr_SetString", k.python_object(DeviceError), k.string(message))

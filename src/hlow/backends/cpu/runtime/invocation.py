@@ -20,6 +20,7 @@ from hlow.buffers.alignment import ALIGNMENT
 from hlow.ir.dtypes import S32
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction, Word, immortal
 from hlow.llvm.structs import Field, Struct
+from hlow.llvm.symbols import Symbol
 from hlow.llvm.values import Value
 from hlow.system import cancellation
 
@@ -31,8 +32,9 @@ class Alarm(Struct):
     main_thread = Field()
 
 
-ALARM = Alarm.forever()
-_STOP_FLAG = ctypes.addressof(immortal(cancellation.IS_ANY_ASKED))  # what a loop on any other thread watches
+ALARM = Alarm.singleton()
+# What a loop on any other thread watches.
+_STOP_FLAG = Symbol("stop flag", ctypes.addressof(immortal(cancellation.IS_ANY_ASKED)))
 
 
 def invoke(k: RuntimeFunction, address: Value, inputs: Value, outputs: Value) -> Value:
@@ -91,7 +93,7 @@ def status_of_python(k: RuntimeFunction, function: Word, *numbers: Word) -> Valu
 def poll(k: RuntimeFunction, context: Value) -> Value:
     """Run Python's signal handlers, and set the alarm again. So it ticks only while some loop is running."""
     with k.when(~is_main_thread(k)):
-        k.return_(status_of_python(k, id(immortal(cancellation.check))))
+        k.return_(status_of_python(k, k.python_object(cancellation.check)))
     alarm = ALARM.seen_by(k)
     alarm.is_due = 0
     with k.when(~start_thread(k, _ring_later, 0)):

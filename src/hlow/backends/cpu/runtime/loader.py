@@ -23,7 +23,6 @@ from hlow.ir import Shape
 from hlow.ir.host_calls import INITIAL_RNG_STATE, CallSite, HostServices
 from hlow.ir.trees import Array
 from hlow.llvm.linker import Library, link
-from hlow.llvm.machine_code import initialise_llvm
 from hlow.llvm.runtime_functions import WORD, address_in, addresses_of
 from hlow.llvm.structs import Words, words_at
 from hlow.llvm.target import Target
@@ -42,7 +41,6 @@ class LoadedProgram:
         sites = list(map(host.bind, program.requests))
         self.has_state = any(site.has_state for site in sites)
         exposed = program.exposed if any(site.native[0] for site in sites) else ()
-        initialise_llvm()
         library = Library(objects, ["run"]) if objects else link(program.text, target, ["run"])
         seen = {number for space, number, _ in exposed if space == "CONSTANT"}
         constants = [_aligned(constant, is_needed=i in seen) for i, constant in enumerate(program.constants)]

@@ -75,7 +75,7 @@ class ThreadPool(Struct):
     sleepers = Bytes(MOST_THREADS * WORD)  # addresses
 
 
-POOL = ThreadPool.forever()
+POOL = ThreadPool.singleton()
 os.register_at_fork(after_in_child=POOL.clear)  # the workers are gone, and are spawned again when needed
 
 

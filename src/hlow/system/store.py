@@ -13,12 +13,15 @@ import secrets
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hlow.errors import ArgumentError
+from hlow.options import cache_in_environment
+from hlow.system import fingerprint
 
 _DEFAULT_MEGABYTES = 1024
 _OURS = re.compile(r"[0-9a-f]{64}\.hlow(\.[0-9a-f]+)?")  # an entry, or one being written
@@ -27,12 +30,29 @@ _BLOCK = 4096  # the least that a file takes on disk
 _ABANDONED_AFTER = 3600  # seconds
 _EVICTIONS_PER_FILL = 64
 
+_is_chosen: ContextVar[bool | None] = ContextVar("is_chosen", default=None)
+
 Bytes = bytes | memoryview
 
 
 class CacheEntry(NamedTuple):
     header: Any
     parts: Sequence[Bytes]
+
+
+def is_on() -> bool:
+    """Whether to use the cache: as the program that is being loaded says, or else the environment."""
+    is_chosen = _is_chosen.get()
+    return (cache_in_environment() if is_chosen is None else is_chosen) and fingerprint.compiler_digest() is not None
+
+
+@contextmanager
+def switched(is_on: bool) -> Iterator[None]:
+    token = _is_chosen.set(is_on)
+    try:
+        yield
+    finally:
+        _is_chosen.reset(token)
 
 
 def folder() -> Path:
