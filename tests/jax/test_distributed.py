@@ -1,5 +1,7 @@
 """Unchanged JAX scripts that call `jax.distributed.initialize()`, under mpiexec."""
 
+import re
+
 import pytest
 from support.ranks import launch, launch_on_two_hosts, needs_mpi
 
@@ -186,12 +188,17 @@ def fussy(x):
     assert x != 3, "not three"
     return x
 
-on(devices, lambda x: total(jax.pure_callback(fussy, x, x) + x), np.arange(4))
-print("went on")
+try:
+    on(devices, lambda x: total(jax.pure_callback(fussy, x, x) + x), np.arange(4))
+except Exception as error:
+    print(f"rank {rank} heard:", str(error).replace("\\n", " "), flush=True)
+    sys.modules["mpi4py.MPI"].COMM_WORLD.Barrier()  # the first rank to exit ends the job
+    raise
 """
     job = launch(2, "-c", START + script, JAX_PLATFORMS="hlow", JAX_NUM_CPU_DEVICES="2")
-    assert job.returncode != 0 and "went on" not in job.stdout
-    assert "rank 1 failed" in job.stderr and "not three" in job.stderr
+    assert job.returncode != 0 and "TIMED OUT" not in job.stdout
+    assert re.search("rank 0 heard: .*rank 1 failed: .*not three", job.stdout), job
+    assert re.search("rank 1 heard: .*replica 3: .*not three", job.stdout), job
 
 
 def test_nothing_joins_unless_hlow_is_asked_for_and_then_the_count_must_be_the_launchers():

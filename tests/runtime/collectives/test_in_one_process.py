@@ -6,18 +6,23 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support.collectives import reducer, spelled
+from support.waiting import wait_until
 
 import hlow
+from hlow.backends.cpu.runtime import blas_threads
+from hlow.backends.cpu.runtime.abi import BlasUse, Slot
+from hlow.backends.cpu.runtime.context import ProgramSettings
 from hlow.buffers.thunks import Call, walk
 from hlow.ir import DType
 from hlow.llvm.runtime_functions import WORD, address_of
 from hlow.llvm.structs import Words, words_at
-from hlow.runtime.collectives import rendezvous, threads
+from hlow.runtime.collectives import members, rendezvous, threads
 from hlow.runtime.collectives.communicator import Communicator
 from hlow.runtime.devices import backend_of
 
@@ -132,6 +137,38 @@ def test_no_more_members_run_than_there_are_processors(processors):
             action(member)
     assert words_at(counts.address, 2) in ([0, 1], [0, 2])
     assert clique.native.free_turns == 2
+
+
+def test_a_member_keeps_its_turn_while_it_holds_the_blas(processors):
+    """The next one might wait for the BLAS, with the turn that this one needs to let go of it."""
+
+    def poll_in_a_parallel_loop(k, member, context):
+        k.call(blas_threads.use_blas, context, BlasUse.SERIAL)
+        k.call("pthread_setspecific", members.THREAD_LOCALS.member_key, member)
+        k.call(members._poll, context)
+        k.call("pthread_setspecific", members.THREAD_LOCALS.member_key, 0)
+        k.call(blas_threads.use_blas, context, BlasUse.NONE)
+
+    def call(function, *words):
+        ctypes.CFUNCTYPE(None)(address_of(function))(*map(ctypes.c_int64, words))
+
+    def users_of_the_blas_in_its_turn():
+        call(rendezvous.take_turn, second)
+        users = blas_threads.BLAS.users
+        call(rendezvous.give_turn, second)
+        return users
+
+    processors(1)
+    clique, settings = threads.Clique(2, None), ProgramSettings.new()
+    first, second = (clique.native.member(i).address for i in range(2))
+    context = Words({Slot.PROGRAM: settings.address, Slot.MEMBER: first}.get(slot, 0) for slot in Slot)
+    call(rendezvous.take_turn, first)
+    with ThreadPoolExecutor(1) as pool:
+        seen = pool.submit(users_of_the_blas_in_its_turn)
+        wait_until(lambda: clique.native.first_queued)
+        call(poll_in_a_parallel_loop, first, context.address)
+        call(rendezvous.give_turn, first)
+    assert seen.result() == 0
 
 
 def test_callbacks_may_wait_for_one_another_on_one_processor(processors):

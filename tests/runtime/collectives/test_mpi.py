@@ -126,6 +126,12 @@ def test_a_mishap_on_one_rank_stops_the_other(mishap, message):
     assert message in job.stdout + job.stderr
 
 
+def test_a_rank_that_is_busy_when_another_fails_has_time_to_say_so():
+    script = "import time\nrun = hlow.compile(SUM, 'interpreter')\nassert rank == 0\ntime.sleep(2)\nrun(x)"
+    job = launch(2, "-c", PRELUDE + SAVING_COVERAGE + script)
+    assert job.returncode != 0 and "rank 1 failed: AssertionError" in job.stderr, job
+
+
 def test_an_error_before_a_rank_joins_ends_the_job():
     job = launch(2, "-c", f"import os, hlow\nassert os.environ['PMI_RANK'] == '0', 'no data'\nhlow.compile({SUM!r})")
     assert job.returncode != 0

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 
 from hlow.backends.cpu.runtime.abi import RunStatus, Slot
+from hlow.backends.cpu.runtime.blas_threads import BLAS
 from hlow.backends.cpu.runtime.context import settings_of
 from hlow.backends.cpu.runtime.invocation import ALARM, call_host, is_main_thread, status_of_python
 from hlow.backends.cpu.runtime.loader import LoadedProgram
@@ -118,7 +119,8 @@ def _poll(k: RuntimeFunction, context: Value) -> Value:
     running = k.call("pthread_getspecific", THREAD_LOCALS.seen_by(k).member_key)
     with k.when(running.eq(member.address)):  # not on a worker of the pool
         k.call(check_signals, member.address)
-        with k.when(clique.first_queued.ne(0)):
+        # A parallel loop may hold the BLAS, which the others would then wait for with every turn taken.
+        with k.when(clique.first_queued.ne(0) & BLAS.seen_by(k).users.eq(0)):
             k.call(give_turn, member.address)
             k.call(take_turn, member.address)
     with k.when(clique.has_failed.ne(0)):

@@ -32,9 +32,10 @@ T = TypeVar("T")
 _EAGER_POLLS = 200
 _BUSY_SECONDS = 0.05  # of a wait, before it begins to sleep
 _SHORT_SLEEP, _LONG_SLEEP = 1e-4, 1e-3  # seconds
-_GRACE_SECONDS = 1.0  # for the other ranks to report a failure, before the job is aborted
+_GRACE_SECONDS = 15.0  # at most, for the other ranks to report a failure, before the job is aborted
+_FLUSH_SECONDS = 1.0  # for the launcher to pass their reports on
 _LONGEST_REASON = 500
-_ARRIVAL, _EXIT = range(2)  # the tags of notices
+_ARRIVAL, _EXIT, _REPORTED = range(3)  # the tags of notices
 
 
 class Member(NamedTuple):
@@ -66,6 +67,7 @@ class Rank:
         self._arrivals: defaultdict[Members, set[int]] = defaultdict(set)  # at a group that has no communicator yet
         self._gone: dict[int, int] = {}  # for each rank that has exited, how many handshakes it had with this one
         self._failure: str | None = None
+        self._silent = {self.number}  # the ranks that will print no more
         self._unfinished: list[object] = []  # requests, and memory that MPI may yet touch
         self._device_locks: dict[Member, threading.RLock] = {}
         self._lock = threading.RLock()  # never held during a wait
@@ -162,6 +164,11 @@ class Rank:
             return sum(count for ranks, count in self._handshakes.items() if rank in ranks)
 
     def _listen(self) -> None:
+        self._receive_notices()
+        if self._failure:
+            raise ExecutionError(self._failure)
+
+    def _receive_notices(self) -> None:
         status = MPI.Status()
         with self._lock:
             while message := self._notices.improbe(status=status):
@@ -170,8 +177,8 @@ class Rank:
                 else:
                     self._gone[status.source], failure = message.recv()
                     self._failure = self._failure or failure
-        if self._failure:
-            raise ExecutionError(self._failure)
+                    if status.tag == _REPORTED or not failure:
+                        self._silent.add(status.source)
 
     def _fail(self, error: BaseException) -> None:
         with self._lock:
@@ -180,10 +187,10 @@ class Rank:
                 self._failure = f"rank {self.number} failed: {reason}"[:_LONGEST_REASON]
                 self._send_exit_notice()
 
-    def _send_exit_notice(self) -> None:
+    def _send_exit_notice(self, tag: int = _EXIT) -> None:
         for rank in range(self.count):
             if rank != self.number:
-                self._unfinished.append(self._notices.isend((self._handshakes_with(rank), self._failure), rank, _EXIT))
+                self._unfinished.append(self._notices.isend((self._handshakes_with(rank), self._failure), rank, tag))
 
     def _leave(self, process: int) -> None:
         if MPI.Is_finalized() or process != os.getpid():
@@ -194,7 +201,19 @@ class Rank:
             self._send_exit_notice()
             MPI.Request.Waitall(self._unfinished)  # type: ignore[arg-type]
             return
-        _abort(process)
+        try:
+            self._await_reports()
+        finally:
+            _abort(process)
+
+    def _await_reports(self) -> None:
+        """A rank hears of a failure only at its next collective, and may be compiling until then."""
+        sys.stdout.flush()
+        self._send_exit_notice(_REPORTED)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while len(self._silent) < self.count and time.monotonic() < deadline:
+            self._receive_notices()
+            time.sleep(_LONG_SLEEP)
 
 
 def _copy_of_world() -> Any:
@@ -226,5 +245,5 @@ def _abort(process: int) -> None:
     """Finalising would wait for ranks that may be busy for hours."""
     if not MPI.Is_finalized() and process == os.getpid():
         sys.stdout.flush()
-        time.sleep(_GRACE_SECONDS)
+        time.sleep(_FLUSH_SECONDS)
         MPI.COMM_WORLD.Abort(1)

@@ -73,12 +73,13 @@ class Clique:
     def work(self, number: int, job: Callable[[], object]) -> None:
         result, member = None, self.native.member(number)
         _LIBC.pthread_setspecific(ctypes.c_ulong(THREAD_LOCALS.member_key), ctypes.c_void_p(member.address))
+        communicator = self._connect(number, self)
         try:
-            with self._stopper.watching(), self._connect(number, self).in_use():
+            with self._stopper.watching(), communicator.in_use():
                 result = job()
         except BaseException as error:
             if isinstance(error, HlowError) and not self.failure:
-                error.message = f"replica {number}: {error.message}"
+                error.message = f"replica {communicator.number}: {error.message}"
             self.fail(error)
         _call(rendezvous.end, member.address)
         with self.changed:
