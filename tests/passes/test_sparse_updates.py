@@ -75,6 +75,17 @@ def attends(b, i):
     return jnp.where(new.max() > i, new, b)
 
 
+def layer_by_layer(b, i):
+    layers = b.reshape(2, -1, 4)
+    for k in (1, i % 3):
+        layers = layers.at[k].set(shift(layers[k], i))
+    return layers.reshape(b.shape)
+
+
+def descends(rates):
+    return looped(lambda b, i: b - jnp.array(rates)[i % 3] * jax.grad(lambda b: b[i].sum())(b))
+
+
 def in_a_branch(b, i):
     def look_ahead():
         return lax.fori_loop(0, 9, lambda k, b: shift(b, i + k), b)[i + 3]
@@ -99,6 +110,11 @@ SPARSE = {
     "zeros added to some members": mapped(looped(sometimes(plus_zeros))),
     "reset": looped(lambda b, i: jnp.where(i == 7, 0, shift(b, i))),
     "one-hot": mapped(looped(lambda b, i: jnp.where((jnp.arange(ROWS) != i)[:, None], b, b[i - 1] * 2))),
+    "a slice that is written back": looped(sometimes(layer_by_layer)),
+    "a read through a column": looped(lambda b, i: b.at[i].set(b[:, 0][i - 1])),
+    "zeros times a rate": descends([0.5, -2.0, 0.0]),
+    "zeros times an infinite rate": descends([0.5, np.inf, -1.0]),
+    "zeros over a divisor": looped(lambda b, i: b + jnp.zeros_like(b).at[i].set(1) / (i - jnp.array([7, 99, -9, 1]))),
     "complex": of_complex,
     "narrow indices": looped(sometimes(lambda b, i: lax.dynamic_update_slice(b, b[:3], [i.astype(jnp.uint8)] * 2))),
     "integers": lambda b, ids: looped(lambda b, i: plus_zeros(b, i) | b * jnp.zeros_like(b).at[i].set(3))(

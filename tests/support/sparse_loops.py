@@ -32,10 +32,13 @@ class Steps:
         self.rng = random.Random(seed)
         self.is_differentiated = self.rng.random() < 0.5
         self.loops, self.adds_zeros, self.chooses_a_loop = 0, False, False
+        self.is_mapped = self.writes_a_slice_back = False
 
     @property
     def is_beyond_the_limits(self):
-        """Those that docs/architecture.md gives for inner loops. The results must be right all the same."""
+        """Those that docs/architecture.md gives. The results must be right all the same."""
+        if self.writes_a_slice_back and (self.is_differentiated or self.is_mapped):
+            return True
         return self.loops and (self.adds_zeros or (self.is_differentiated and self.chooses_a_loop))
 
     def index(self):
@@ -61,6 +64,18 @@ class Steps:
             self.adds_zeros = True
             return b + mostly_zeros
 
+        def half(ids):
+            return j(ids) % 3  # the last is out of bounds
+
+        def through_a_slice(b, v, ids):
+            self.writes_a_slice_back = True
+            halves = b.reshape(2, -1, WIDTH)
+            return halves.at[half(ids)].set(change(halves[half(ids)].at[i(ids)], v)).reshape(b.shape)
+
+        def scaled(b, v, ids):
+            rate = jnp.array([0.5, -2.0, 0.0, -0.0, 1.0, 4.0, -1.0] * 9 + [np.inf])[(i(ids) + 9 * j(ids)) % 64]
+            return plus(b, rate * jnp.zeros_like(b).at[i(ids)].set(v))
+
         with_dense_residuals = [
             lambda b, v, ids: b.at[ids[2:4]].min(two(v)),
             lambda b, v, ids: jnp.where((jnp.arange(len(b)) == i(ids))[:, None], v, b),
@@ -79,6 +94,8 @@ class Steps:
                 lambda b, v, ids: plus(b, jnp.zeros_like(b).at[ids[:2]].add(two(v))),
                 lambda b, v, ids: b - 2 * jnp.zeros_like(b).at[i(ids)].set(v),
                 lambda b, v, ids: plus(b, jnp.pad(two(jnp.where(i(ids) > 2, v, -v)), ((3, len(b) - 5), (0, 0)))),
+                scaled,
+                through_a_slice,
                 *([] if self.is_differentiated else with_dense_residuals),
             ]
         )
@@ -137,7 +154,7 @@ class Steps:
 
     def program(self):
         """A function of the buffer, a row, every trip's indices and a table."""
-        is_while, is_mapped = not self.is_differentiated and self.rng.random() < 0.4, self.rng.random() < 0.35
+        is_while, self.is_mapped = not self.is_differentiated and self.rng.random() < 0.4, self.rng.random() < 0.35
         starts_at_zero, step, write = self.rng.random() < 0.5, self.step(2), self.write()
 
         def body(state, ids, table):
@@ -158,7 +175,7 @@ class Steps:
             return back((jnp.ones_like(b) if starts_at_zero else table, v))
 
         function = gradient if self.is_differentiated else run
-        return (jax.vmap(function), (MEMBERS,)) if is_mapped else (function, ())
+        return (jax.vmap(function), (MEMBERS,)) if self.is_mapped else (function, ())
 
 
 def case_of(seed, rows):

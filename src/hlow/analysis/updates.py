@@ -17,6 +17,10 @@ def is_large(node: Node) -> bool:
     return isinstance(node.type, Shape) and node.type.size >= _LEAST_ELEMENTS
 
 
+def has_large_arrays(call: Node) -> bool:
+    return any(is_large(node) for callee in call.callees for each in callee.call_graph() for node in each.nodes)
+
+
 def unreshaped(node: Node) -> Node:
     while node.op is Op.RESHAPE:
         node = node.operands[0]

@@ -25,7 +25,7 @@ from hlow.analysis import dot_fusion, heroes
 from hlow.analysis.accesses import Reader, fresh_index
 from hlow.analysis.arrays import value_of
 from hlow.analysis.cost_model import FREE, FUSIBLE, CostModel, allows_pieces, size_of
-from hlow.analysis.updates import overwritten_by, readers_first, unreshaped
+from hlow.analysis.updates import is_large, overwritten_by, readers_first, unreshaped
 from hlow.indexing import Index, MultiIndex, linearize, maps
 from hlow.ir import Computation, Dims, Node, Op
 from hlow.ir.fusions import FusionKind
@@ -37,6 +37,7 @@ _MOST_RESULTS = 12
 _TINY = 64  # elements; such kernels are merged just to have fewer
 # Along a matmul's columns these would need gathers, and its emitter does not split its loops for them.
 _NOT_IN_EPILOGUE = maps.CHOICES | maps.REDUCTIONS | {Op.TRANSPOSE, Op.GATHER, Op.REVERSE}
+_SLICES = (Op.SLICE, Op.DYNAMIC_SLICE)
 _TRUNK = object()  # the arm that is outside every choice
 
 _NEEDED = "it must be in memory anyway: as a result, or for control flow, a call or another kernel"
@@ -146,6 +147,9 @@ class _Grouper:
         updaters = [node for node in computation.nodes if heroes.is_hero(node)]
         self.updated = {unreshaped(x) for node in updaters for x in heroes.updated_operands(node)}
         self.updated.update(x for node in computation.nodes for x in overwritten_by(node))
+        for node in computation.nodes:  # a small read through a large slice reads the array itself
+            if node.op in _SLICES and is_large(node) and unreshaped(node.operands[0]) in self.updated:
+                self.updated.add(node)
 
     def need(self, node: Node, place: int) -> None:
         self.needed_by[node] = min(place, self.needed_by.get(node, place))
@@ -228,7 +232,7 @@ class _Grouper:
                 return f"a {kernel.hero.op}'s epilogue cannot hold a {node.op}"
             if not (dot_fusion.is_view(node) or node.op is Op.GATHER):
                 return f"a {kernel.hero.op} cannot read through this {node.op}"
-        return "an update in place would then need a copy" if self.endangers_update(node, kernel, at) else None
+        return "an update in place would then need a copy" if self.endangers_update(node, kernel, at, use) else None
 
     def objection_to_loops(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> str | None:
         """Why a matmul or a long reduction could not take over the kernel's loops."""
@@ -247,16 +251,17 @@ class _Grouper:
         is_common = _TRUNK in use.arms and any(index.terms for index in at)
         return max(kernel.pieces, parts), kernel.common_cost + (node.op.row.cost if is_common else 0)
 
-    def endangers_update(self, node: Node, kernel: Group, at: MultiIndex) -> bool:
+    def endangers_update(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> bool:
         """Whether reading an array in this kernel could force a copy of it, because something updates it in place."""
         if not any(unreshaped(x) in self.updated for x in node.operands):
             return False
         ours = [unreshaped(x) for x in heroes.updated_operands(kernel.hero)] if kernel.hero else []
+        is_cut_later = node.op in _SLICES and is_large(node) and 4 * use.evaluations <= size_of(node)
         for x, index, _ in self.reader.reads(node, at):
             if unreshaped(x) in ours:
                 if not _is_updated_by(kernel, x) or linearize(index, x.dims) != kernel.writes_at:
                     return True
-            elif unreshaped(x) in self.updated and 4 * size_of(node) <= x.shape.size:
+            elif unreshaped(x) in self.updated and 4 * size_of(node) <= x.shape.size and not is_cut_later:
                 return True  # this kernel may have to run after the update
         return False
 

@@ -16,14 +16,11 @@ from __future__ import annotations
 
 from functools import partial
 
-from hlow.analysis.updates import is_large
-from hlow.ir import Computation, Node, Op, build
+from hlow.analysis.updates import has_large_arrays
+from hlow.ir import Computation, Op, build
 from hlow.ir.rewrite import Rebuilder, map_callees
 from hlow.passes.ensembles.tiles import is_over_tiles
-from hlow.passes.sparse_updates.loops import inner_loop, outermost_loop
 from hlow.passes.sparse_updates.negative_zeros import NegativeZeros
-from hlow.passes.sparse_updates.rewriter import Rewriter, Setting
-from hlow.passes.sparse_updates.switches import inner_switch
 
 
 def sparsify_updates(computation: Computation, *, flushes_subnormals: bool = False) -> Computation:
@@ -39,18 +36,10 @@ def _outside_loops(computation: Computation, zeros: NegativeZeros) -> Computatio
         # Tiles must not share scratch arrays, or threads could not take them apart.
         if old.op is Op.SWITCH or (old.op is Op.LOOP and is_over_tiles(old)):
             node = map_callees(node, partial(_outside_loops, zeros=zeros.inside(old)))
-        elif old.op is Op.LOOP and _has_large_arrays(old):
-            node = outermost_loop(old, node, Setting(zeros, _visit_call))
+        elif old.op is Op.LOOP and has_large_arrays(old):
+            from hlow.passes.sparse_updates.loops import outermost_loop  # most programs need not wait for it
+
+            node = outermost_loop(old, node, zeros)
         effects += [node] if old.has_effects else []
         new[old] = node if node.type == old.type else build.tuple_of(build.elements(node)[: len(build.elements(old))])
     return new.finish(effects)
-
-
-def _visit_call(outer: Rewriter, old: Node, node: Node) -> Node:
-    if not _has_large_arrays(old):
-        return node
-    return inner_loop(outer, old, node) if old.op is Op.LOOP else inner_switch(outer, old, node)
-
-
-def _has_large_arrays(call: Node) -> bool:
-    return any(is_large(node) for callee in call.callees for each in callee.call_graph() for node in each.nodes)

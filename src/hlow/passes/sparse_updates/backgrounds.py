@@ -14,6 +14,7 @@ import numpy as np
 
 from hlow.interpreter import evaluate_node
 from hlow.ir import Dims, DType, Node, Op, Shape, build
+from hlow.passes.sparse_updates.negative_zeros import is_negative_zero
 
 _MOST_LEAVES = 32
 
@@ -173,6 +174,8 @@ def applied(
         if node.op is Op.SELECT and isinstance(first, Constant):
             return trees[1 if first.value else 2]
         condition = next((x.condition for x in trees if isinstance(x, Choice)), None)
+        if condition is None and (scaled := _scaled_zero(node, trees)):
+            return scaled
         if condition is None:
             return _of_leaves(node, trees, lacks_negative_zero)
         if (budget := budget - 1) < 0:
@@ -198,6 +201,19 @@ def _given(tree: Background, condition: View, holds: bool) -> Background:
     return choice(tree.condition, _given(tree.yes, condition, holds), _given(tree.no, condition, holds))
 
 
+def _scaled_zero(node: Node, operands: Sequence[Background]) -> Choice | None:
+    """Zero times or over a broadcast value, such as a learning rate, is 0, -0 or NaN."""
+    if node.op not in (Op.MULTIPLY, Op.DIVIDE) or not node.dtype.is_float or node.dtype.bits < 16:
+        return None
+    match operands[::-1] if node.op is Op.MULTIPLY and isinstance(operands[0], View) else operands:
+        case [Constant() as zero, View() as x] if zero.value == 0 and 4 * x.array.shape.size <= node.shape.size:
+            scaled = build.full(x.array.shape, zero.value).apply(node.op, x.array + 0 if x.adds_zero else x.array)
+            is_nan, is_negative = (View(test, x.strides) for test in (scaled.ne(scaled), is_negative_zero(scaled)))
+            nan, negative, positive = (Constant.of(value, node.dtype) for value in (np.nan, -0.0, 0.0))
+            return Choice(is_nan, nan, Choice(is_negative, negative, positive))
+    return None
+
+
 def _of_leaves(node: Node, operands: Sequence[Background], lacks_negative_zero: Callable[[Node], bool]) -> Leaf | None:
     op, dtype = node.op, node.dtype
     constants = [x.value for x in operands if isinstance(x, Constant)]
@@ -206,6 +222,8 @@ def _of_leaves(node: Node, operands: Sequence[Background], lacks_negative_zero: 
         return Constant.of(evaluate_node(scalar, constants), dtype) if op.row.exact else None
     match operands[::-1] if op.row.commutative and isinstance(operands[0], Constant) else operands:
         case [View() as x, Constant() as y] if build.identity_of(Op.ADD, dtype) is not None:
+            if dtype.is_float and np.isnan(y.value) and op in (Op.ADD, Op.SUBTRACT):
+                return y
             if op is Op.SUBTRACT:
                 op, y = Op.ADD, Constant.of(np.negative(y.value), dtype)
             identity = 1 if op is Op.DIVIDE else build.identity_of(op, dtype)

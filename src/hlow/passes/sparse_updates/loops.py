@@ -7,23 +7,24 @@ from dataclasses import replace
 from functools import reduce
 from operator import or_
 
-from hlow.analysis.updates import is_large
+from hlow.analysis.updates import has_large_arrays, is_large
 from hlow.ir import Computation, Node, Op, build, make
 from hlow.passes.sparse_updates.backgrounds import Constant
 from hlow.passes.sparse_updates.commits import Loans, any_of
 from hlow.passes.sparse_updates.journals import Journal
-from hlow.passes.sparse_updates.negative_zeros import is_negative_zero
+from hlow.passes.sparse_updates.negative_zeros import NegativeZeros, is_negative_zero
 from hlow.passes.sparse_updates.regions import are_small
 from hlow.passes.sparse_updates.rewriter import Rewriter, Setting, rewritten, with_parameters
+from hlow.passes.sparse_updates.switches import inner_switch
 
 
-def outermost_loop(old: Node, node: Node, setting: Setting) -> Node:
+def outermost_loop(old: Node, node: Node, zeros: NegativeZeros) -> Node:
     """A loop whose first results are the old one's.
 
     An inner loop cannot tell whether an array has gained a -0 since it last ran. So where the trips make none, but
     the initial state may hold some, a second loop that knows of none takes over once they are gone.
     """
-    zeros, body = setting.zeros, node.attrs["body"]
+    setting, body = Setting(zeros, _visit_call), node.attrs["body"]
 
     def rewrite(loop: Node, known: Setting) -> Node:
         new = _body(loop, known)
@@ -52,7 +53,13 @@ def _while_negative_zeros(loop: Node, numbers: Iterable[int]) -> Node:
     )
 
 
-def inner_loop(outer: Rewriter, old: Node, node: Node) -> Node:
+def _visit_call(outer: Rewriter, old: Node, node: Node) -> Node:
+    if not has_large_arrays(old):
+        return node
+    return _inner_loop(outer, old, node) if old.op is Op.LOOP else inner_switch(outer, old, node)
+
+
+def _inner_loop(outer: Rewriter, old: Node, node: Node) -> Node:
     """Where a loop updates an array that must survive, a journal undoes its trips, and its result is a patch."""
     trips, count = node.attrs["trip_count"], len(node.attrs["body"].results)
     setting = outer.setting._replace(zeros=outer.zeros.inside(node))

@@ -15,8 +15,8 @@ from hlow.analysis.reducers import sole_op
 from hlow.indexing import maps
 from hlow.ir import Computation, DType, Node, Op, build
 from hlow.ir.trees import Array
-from hlow.passes.sparse_updates.memory import GAINED
 
+GAINED = -1  # the number of a new parameter, until its computation is finished
 _DEEPEST = 8  # levels of calls in a loop's body; each repeats the proofs inside it
 
 

@@ -142,6 +142,16 @@ class Region:
             self.dims, self.sizes, tuple(new[x] if isinstance(x, Node) else x for x in self.starts), self.batch
         )
 
+    def within(self, window: Region) -> Region:
+        """The same elements, in the array of which ours is that one window."""
+
+        def start(d: int) -> Start:
+            if window.sizes[d] == window.dims[d]:
+                return self.starts[d]
+            return build.convert(self.corner(d), window.index_type) + build.broadcast(window.corner(d), self.batch)
+
+        return Region(window.dims, self.sizes, tuple(map(start, range(len(self.dims)))), self.batch)
+
     def transposed(self, order: Sequence[int]) -> Region:
         dims, sizes = (tuple(each[d] for d in order) for each in (self.dims, self.sizes))
         return Region(dims, sizes, tuple(self.starts[d] for d in order), self.batch)
@@ -274,6 +284,7 @@ class Accesses:
                 return self._windows(node, node.operands[2].dims, batching, *axes)
             case _:
                 return None
+        starts = [_settled(start, whole - size) for start, whole, size in zip(starts, x.dims, sizes)]
         return Access(Region.of(x.dims, sizes, starts), sizes, tuple(range(len(sizes))))
 
     def _windows(
@@ -299,6 +310,12 @@ class Accesses:
         region = Region(x.dims, tuple(sizes.get(d, 1) for d in axes), tuple(starts.get(d, 0) for d in axes), batch)
         order = (*batch_axes, *window_axes)
         return Access(region, tuple(own[d] for d in order), tuple(inverse_permutation(order)))
+
+
+def _settled(start: Start, limit: int) -> Start:
+    if isinstance(start, Node) and start.op is Op.CONSTANT:
+        return min(max(int(start.attrs["value"]), 0), limit)
+    return start
 
 
 def one_hot_region(mask: Node) -> tuple[Region, bool] | None:

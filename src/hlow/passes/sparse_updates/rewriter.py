@@ -67,6 +67,7 @@ class Rewriter(Commits):
             is_plain = is_large(node) and (node.op.elementwise or node.op in (Op.RESHAPE, Op.TRANSPOSE))
             if is_plain and all(x in self.only_read or self._is_small_read(x, node) for x in old.users[node]):
                 self.only_read.add(node)
+        self.written_back = self._written_back()
         self.uses_left.update(setting.kept)
         for node in readers_first(old):
             self._step(node)
@@ -76,6 +77,16 @@ class Rewriter(Commits):
     def _is_small_read(self, node: Node, array: Node) -> bool:
         access = self.accesses.of(node) if node.op in _READS and array not in node.operands[1:] else None
         return access is not None and are_small([access.region], array)
+
+    def _written_back(self) -> dict[Node, Node]:
+        """For each update that fills the place of a large slice of the same array, as `x[i][j] = y` does: the slice."""
+
+        def places(*ops: Op) -> dict[tuple[Node, Region], Node]:
+            found = ((x, self.accesses.of(x)) for x in self.old.nodes if x.op in ops and is_large(x))
+            return {(x.operands[0], access.region): x for x, access in found if access}
+
+        slices, updates = places(Op.SLICE, Op.DYNAMIC_SLICE), places(Op.DYNAMIC_UPDATE_SLICE)
+        return {update: slices[place] for place, update in updates.items() if place in slices}
 
     def _step(self, old: Node) -> None:
         used = [base for x in old.operands for base in self.bases[x]]
@@ -93,10 +104,14 @@ class Rewriter(Commits):
             bases = set(arrays_of(self.lazy[node].background))
         self.new[old], self.bases[old] = node, bases
         self.uses_left.update(dict.fromkeys(bases, len(self.old.users[old])))
+        if old in self.written_back.values():
+            self.uses_left[node] += 1  # so that its updates stay lazy
 
     def _visit(self, old: Node, node: Node, *, is_changing: bool) -> Node:
         if parts := self._separated(node):
             return build.tuple_of(self._visit(old, x, is_changing=is_changing) for x in parts)
+        if old in self.written_back and (patched := self._through_slice(node, self.new[self.written_back[old]])):
+            return patched
         if node.op in (*_READS, *UPDATES, Op.PAD):
             node = self.on_whole_operands(node, first=0 if node.op is Op.PAD else 1)
         if node.op in _READS and (array := node.operands[0]) in self.lazy:
@@ -106,6 +121,14 @@ class Rewriter(Commits):
         if old not in self.eager and self.define(node):
             return node
         return node if is_changing and old in self.only_read and self.defer(node) else self.on_whole_operands(node)
+
+    def _through_slice(self, update: Node, original: Node) -> Node | None:
+        """If the update puts back a patch of the `original` slice, just that patch's regions."""
+        (array, new), access = update.operands[:2], self.accesses.of(update)
+        if not access or self.of(new).base is not original:
+            return None
+        regions = [self.reshaped(x, new.dims) for x in self.of(new).regions]
+        return self.patched(array, [x.within(access.region) for x in regions], [self.read(new, x) for x in regions])
 
     def _separated(self, node: Node) -> list[Node]:
         """A scatter for each array of a variadic one that cannot work in place, such as a complex array's two parts."""
