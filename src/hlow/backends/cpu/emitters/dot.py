@@ -11,7 +11,6 @@ from hlow.backends.cpu.emitters.gemm.epilogue import store_line
 from hlow.backends.cpu.emitters.gemm.microkernel import Word
 from hlow.backends.cpu.emitters.gemm.operands import Operand
 from hlow.backends.cpu.emitters.gemm.spans import IndexSpan, each, shifted
-from hlow.backends.cpu.emitters.library_calls.lapack import blas_use
 from hlow.backends.cpu.emitters.lines import units
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.backends.cpu.runtime.abi import BlasUse
@@ -27,6 +26,8 @@ def strategy(job: Job, hero: Node) -> Strategy:
     dot = Dot(hero)
     fits_blas = dot.accumulator.is_float and all(x.shape.size <= S32.max for x in (dot.node, *dot.node.operands))
     if job.options.dot_strategy == "blas" and fits_blas and not job.rows:
+        from hlow.backends.cpu.emitters.library_calls.lapack import blas_use  # with it come the FFTs and solvers
+
         blas = _Blas(dot)
         cost = dot.rows * dot.columns * dot.depth / job.target.lanes(dot.accumulator)
         use = blas_use((dot.rows, dot.columns, dot.depth), is_lone_blas=dot.batches == 1)

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import importlib
+
 from hlow.analysis.heroes import hero_of, long_reduction_of
-from hlow.backends.cpu.emitters import convolution, dot, library_calls, scan, scatter, select_and_scatter, sort, top_k
 from hlow.backends.cpu.emitters.loops.elementwise import loop_strategy
 from hlow.backends.cpu.emitters.loops.reduction import Reduction
 from hlow.backends.cpu.emitters.strategy import Job, Strategy
 from hlow.ir import Op
 
+# The module with each one's `strategy`. Importing them all would take as long as a small compile.
 _BY_HERO = {
-    Op.DYNAMIC_UPDATE_SLICE: loop_strategy,
-    Op.SCATTER: scatter.strategy,
-    Op.SELECT_AND_SCATTER: select_and_scatter.strategy,
-    Op.SORT: sort.strategy,
-    Op.TOPK: top_k.strategy,
-    Op.CUMULATIVE: scan.strategy,
-    Op.DOT: dot.strategy,
-    Op.CONVOLUTION: convolution.strategy,
-    Op.LIBRARY_CALL: library_calls.strategy,
+    Op.SCATTER: "scatter",
+    Op.SELECT_AND_SCATTER: "select_and_scatter",
+    Op.SORT: "sort",
+    Op.TOPK: "top_k",
+    Op.CUMULATIVE: "scan",
+    Op.DOT: "dot",
+    Op.CONVOLUTION: "convolution",
+    Op.LIBRARY_CALL: "library_calls",
 }
 
 
 def strategy_for(job: Job) -> Strategy:
-    if hero := hero_of(job.fusion):
-        return _BY_HERO[hero.op](job, hero)
-    reduction = long_reduction_of(job.fusion)
-    return Reduction(job, reduction).strategy() if reduction else loop_strategy(job)
+    hero = hero_of(job.fusion)
+    if hero and hero.op in _BY_HERO:
+        strategy: Strategy = importlib.import_module(f"{__package__}.{_BY_HERO[hero.op]}").strategy(job, hero)
+        return strategy
+    reduction = None if hero else long_reduction_of(job.fusion)
+    return Reduction(job, reduction).strategy() if reduction else loop_strategy(job, hero)
