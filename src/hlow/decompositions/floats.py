@@ -148,3 +148,7 @@ def horner(t: Node, coefficients: Sequence[Any]) -> Node:
     for coefficient in coefficients[-2::-1]:
         result = result * t + coefficient
     return result
+
+
+def is_negative_zero(x: Node) -> Node:
+    return reinterpret(x, DType.integer(x.dtype.bits, signed=False)).eq(1 << (x.dtype.bits - 1))

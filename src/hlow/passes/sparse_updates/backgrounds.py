@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from hlow.decompositions.floats import is_negative_zero
 from hlow.interpreter import evaluate_node
 from hlow.ir import Dims, DType, Node, Op, Shape, build
-from hlow.passes.sparse_updates.negative_zeros import is_negative_zero
 
 _MOST_LEAVES = 32
 

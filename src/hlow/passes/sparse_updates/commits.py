@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hlow.analysis.updates import is_large
+from hlow.decompositions.floats import is_negative_zero
 from hlow.ir import DType, Node, Op, Shape, build, make
 from hlow.passes.sparse_updates.backgrounds import Constant, Leaf, View, as_array, conditions, folded, laid_out, leaves
 from hlow.passes.sparse_updates.memory import GAINED, Scratch
-from hlow.passes.sparse_updates.negative_zeros import NegativeZeros, has_negative_zero, is_negative_zero
+from hlow.passes.sparse_updates.negative_zeros import NegativeZeros, has_negative_zero
 from hlow.passes.sparse_updates.patches import Patches
 from hlow.passes.sparse_updates.regions import Region
 

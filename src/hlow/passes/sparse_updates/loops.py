@@ -8,11 +8,12 @@ from functools import reduce
 from operator import or_
 
 from hlow.analysis.updates import has_large_arrays, is_large
+from hlow.decompositions.floats import is_negative_zero
 from hlow.ir import Computation, Node, Op, build, make
 from hlow.passes.sparse_updates.backgrounds import Constant
 from hlow.passes.sparse_updates.commits import Loans, any_of
 from hlow.passes.sparse_updates.journals import Journal
-from hlow.passes.sparse_updates.negative_zeros import NegativeZeros, is_negative_zero
+from hlow.passes.sparse_updates.negative_zeros import NegativeZeros
 from hlow.passes.sparse_updates.regions import are_small
 from hlow.passes.sparse_updates.rewriter import Rewriter, Setting, rewritten, with_parameters
 from hlow.passes.sparse_updates.switches import inner_switch

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from hlow.analysis.updates import unreshaped
 from hlow.ir import Node, Shape, build
 from hlow.passes.sparse_updates.backgrounds import Constant
-from hlow.passes.sparse_updates.negative_zeros import GAINED
 from hlow.passes.sparse_updates.regions import Region
+
+GAINED = -1  # the number of a new parameter, until its computation is finished
 
 
 class Scratch(NamedTuple):

@@ -13,20 +13,15 @@ import numpy as np
 
 from hlow.analysis.reducers import sole_op
 from hlow.indexing import maps
-from hlow.ir import Computation, DType, Node, Op, build
+from hlow.ir import Computation, Node, Op, build
 from hlow.ir.trees import Array
+from hlow.passes.sparse_updates.memory import GAINED
 
-GAINED = -1  # the number of a new parameter, until its computation is finished
 _DEEPEST = 8  # levels of calls in a loop's body; each repeats the proofs inside it
 
 
 def has_negative_zero(values: Array) -> bool:
     return bool(np.any(np.signbit(values) & (values == 0)))
-
-
-def is_negative_zero(x: Node) -> Node:
-    bits = x.dtype.bits
-    return build.reinterpret(x, DType.of(np.dtype(f"uint{bits}"))).eq(1 << (bits - 1))
 
 
 class NegativeZeros:
