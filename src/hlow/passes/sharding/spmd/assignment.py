@@ -20,7 +20,9 @@ from hlow.passes.sharding.spmd.lookups import lookup_factors
 from hlow.passes.sharding.spmd.resharding import LATENCY, bytes_between, common_major, major_parts
 from hlow.passes.sharding.spmd.shards import Partition, Shard
 
-_STEPS_PER_BYTE = 64  # how much arithmetic a partition should repeat to be spared the receipt of one byte
+# How much arithmetic a partition should repeat to be spared the receipt of one byte. A core does about so many
+# multiply-adds while it sums a byte of another's; at 64, each device did all of a small batch's weight gradient.
+_STEPS_PER_BYTE = 8
 
 # The operands in which an op is linear, taken together. Partial sums may pass through those.
 _EVERY = slice(None)
