@@ -55,6 +55,33 @@ def test_an_argument_is_copied_before_an_update_unless_it_is_donated():
     assert (thunks_of(donating, Copy), donating.donations) == ([], {0: 0})
 
 
+@pytest.mark.parametrize(
+    ("device", "options"),
+    [("cpu", {}), ("cpu", {"dot_strategy": "blas"}), ("cuda-sim", {})],
+    ids=["cpu", "blas", "gpu"],
+)
+@pytest.mark.parametrize("sizes", [(67, 45, 83), (35, 1100, 33), (64, 64, 64)], ids=["tails", "split-k", "whole"])
+def test_a_dots_epilogue_updates_donated_state_in_place(device, options, sizes):
+    def momentum(weights, speed, x, y):
+        speed = 2 * speed + x @ y
+        return weights - speed, speed
+
+    m, k, n = sizes
+    numbers = np.random.default_rng(0)
+    arguments = [numbers.integers(-3, 4, dims).astype(np.float32) for dims in [(m, n), (m, n), (m, k), (k, n)]]
+    module, expected = hlow.lower(momentum, *arguments), momentum(*arguments)
+    assert thunks_of(plan_of(module, donated=[0, 1]), Copy) == []
+    run = hlow.compile(module, device, donate=[0, 1], **options)
+    np.testing.assert_array_equal(run(*[hlow.device_put(x, device) for x in arguments]), expected)
+
+
+@pytest.mark.parametrize("f", [lambda x, y: x + x @ y, lambda x, y: x.T + y @ y, lambda x, y: x[::-1] + y @ y])
+def test_a_dot_leaves_alone_what_it_reads_at_other_elements(f):
+    x, y = np.random.default_rng(0).integers(-3, 4, (2, 150, 150)).astype(np.float32)
+    expected = f(x, y)
+    np.testing.assert_array_equal(hlow.compile(hlow.lower(f, x, y), donate=[0])(x, y)[0], expected)
+
+
 def test_scratch_is_reused_along_a_chain():
     def chain(x):
         for _ in range(10):

@@ -11,6 +11,7 @@ from hlow.analysis.heroes import hero_of, updated_operands
 from hlow.indexing import linearize
 from hlow.ir import Computation, Node, Op
 from hlow.ir.fusions import FusionKind
+from hlow.ir.graph import post_order
 from hlow.ir.host_calls import aliased_leaves
 
 
@@ -73,7 +74,7 @@ def _updates_of(step: Node) -> dict[int, int]:
 def _safe_pairs_of(fusion: Computation) -> set[tuple[int, int]]:
     """Each operand and result, by number, that may share their memory."""
     hero, reader = hero_of(fusion), Reader()
-    if hero is None:
+    if hero is None or hero.op is Op.DOT:  # a dot's epilogue makes each element once, as a loop does
         dims = fusion.results[0].dims
         at = fresh_index(dims)
         wanted, written = results_at(fusion, at, dims), linearize(at, dims)
@@ -85,10 +86,11 @@ def _safe_pairs_of(fusion: Computation) -> set[tuple[int, int]]:
     else:
         return set()
     loads = trace(fusion, wanted, reader).loads
+    multiplied = set(post_order([hero])) if hero and hero.op is Op.DOT else ()  # read while the sums are written
     return {
         (i, j)
         for i, parameter in enumerate(fusion.parameters)
-        if reads_only_at(loads, parameter, written)
+        if parameter not in multiplied and reads_only_at(loads, parameter, written)
         for j, result in enumerate(fusion.results)
         if (parameter.shape.size, parameter.dtype.itemsize) == (result.shape.size, result.dtype.itemsize)
     }
