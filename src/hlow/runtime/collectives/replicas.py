@@ -13,6 +13,7 @@ import numpy as np
 from hlow.errors import ArgumentError
 from hlow.ir import Computation, Module
 from hlow.options import Options
+from hlow.passes.sharding.collective_layouts import hoist_transposes
 from hlow.passes.sharding.collective_lowering import ACROSS_DEVICES, CollectiveLowering
 from hlow.passes.sharding.primitives import COLLECTIVE
 from hlow.passes.sharding.replica_groups import partitioning_over
@@ -85,6 +86,7 @@ class Replicas:
         return functools.partial(self._lower, device=device, deterministic=options.deterministic)
 
     def _lower(self, entry: Computation, *, device: str, deterministic: bool) -> Computation:
+        entry = hoist_transposes(entry)
         if self.spread is None:
             lowering = CollectiveLowering("", self.partitioning, transfers.reduces, shares_memory=True)
             lowering.overlaps = device != "cpu"  # there, a collective needs the very processors that the work does
