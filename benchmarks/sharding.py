@@ -1,12 +1,11 @@
 """Sharded training steps, NumPyro's parallel chains and bare collectives, beside XLA:CPU with as many devices.
 
-    python benchmarks/sharding.py [--devices 2] [--match REGEX] [--rounds 3]
+    python benchmarks/sharding.py [--devices 2] [--match REGEX] [--rounds 8]
 
-Each side runs in a process of its own, in turns, and a figure is its best. The ratio is XLA's time over hlow's.
+Each side has a process of its own. They take turns, and a figure is the best call. A ratio is XLA's time over hlow's.
 """
 
 import argparse
-import json
 import os
 import re
 import subprocess
@@ -21,7 +20,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-SECONDS = 0.5  # of calls, for each figure
+SECONDS = 0.3  # of calls, in each round
 
 
 def normal(*dims):
@@ -136,39 +135,53 @@ WORKLOADS = {
 }
 
 
-def measure(call):
-    """The best time of a call, and the mean of the first one's result."""
-    times, deadline = [], None
-    while deadline is None or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        result = call().block_until_ready()
+def best_time(call):
+    times, deadline = [], time.perf_counter() + SECONDS
+    while (start := time.perf_counter()) < deadline or not times:
+        call().block_until_ready()
         times.append(time.perf_counter() - start)
-        if deadline is None:
-            check, deadline = float(np.mean(np.asarray(result))), time.perf_counter() + SECONDS
-    return min(times), check
+    return min(times)
 
 
-def run_side(platform, name, devices):
-    command = [sys.executable, __file__, "--only", name, "--devices", str(devices)]
+def serve(name, devices):
+    """Print the mean of the first call's result, and then a time for each line that is read."""
+    jax.config.update("jax_num_cpu_devices", devices)
+    call = WORKLOADS[name](Mesh(jax.devices(), "i"))
+    print(np.mean(np.asarray(call())), flush=True)
+    for _ in sys.stdin:
+        print(best_time(call), flush=True)
+
+
+def start(platform, name, devices):
+    command = [sys.executable, __file__, "--serve", name, "--devices", str(devices)]
     environment = {**os.environ, "JAX_PLATFORMS": platform, "HLOW_CACHE": "off"}
-    return json.loads(subprocess.check_output(command, env=environment))
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def next_time(side):
+    print(file=side.stdin, flush=True)
+    return float(side.stdout.readline())
+
+
+def race(name, devices, rounds):
+    """XLA's best time, and hlow's."""
+    with start("cpu", name, devices) as theirs, start("hlow", name, devices) as ours:
+        expected, found = (float(side.stdout.readline()) for side in (theirs, ours))
+        np.testing.assert_allclose(found, expected, rtol=0.05 if name == "parallel chains" else 1e-4, err_msg=name)
+        return np.min([[next_time(theirs), next_time(ours)] for _ in range(rounds)], 0)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", type=int, default=2)
     parser.add_argument("--match", default="")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=WORKLOADS, help="time this one here, on JAX's default platform")
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--serve", choices=WORKLOADS, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.only:
-        jax.config.update("jax_num_cpu_devices", args.devices)
-        print(json.dumps(measure(WORKLOADS[args.only](Mesh(jax.devices(), "i")))))
-        return
+    if args.serve:
+        return serve(args.serve, args.devices)
     for name in filter(re.compile(args.match).search, WORKLOADS):
-        rounds = [[run_side(platform, name, args.devices) for platform in ("cpu", "hlow")] for _ in range(args.rounds)]
-        (theirs, expected), (ours, found) = map(min, zip(*rounds))
-        np.testing.assert_allclose(found, expected, rtol=0.05 if name == "parallel chains" else 1e-4, err_msg=name)
+        theirs, ours = race(name, args.devices, args.rounds)
         print(f"{name:34} XLA {theirs * 1e3:9.3f} ms  hlow {ours * 1e3:9.3f} ms  {theirs / ours:6.2f}x", flush=True)
 
 
