@@ -32,11 +32,16 @@ def stencil(x):
     return lax.fori_loop(0, 11, lambda _, x: x.at[1:-1].set(jnp.maximum(x[2:], x[:-2]) - 1), x)
 
 
+def accumulate_products(x):
+    left, right = jnp.sign(x[:, :30]), jnp.sign(x[:30])
+    return lax.fori_loop(0, 3, lambda i, total: total + (left + i) @ right, x)
+
+
 def elementwise(x):
     return lax.while_loop(lambda x: x[0, 0] < 50, lambda x: x + 3, x)
 
 
-@pytest.mark.parametrize("f", [recurrence, swap_rows, update_sometimes, stencil, elementwise])
+@pytest.mark.parametrize("f", [recurrence, swap_rows, update_sometimes, stencil, accumulate_products, elementwise])
 def test_loop_state_is_not_copied_on_each_trip(f):
     module = hlow.lower(f, BIG)
     assert large_copies_in_loops(plan_of(module)) == []

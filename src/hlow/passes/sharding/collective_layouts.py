@@ -30,8 +30,8 @@ def _is_sum_of_dots(computation: Computation, x: Node) -> bool:
     chain = [x, x.operands[0]] if x.op is Op.CONVERT else [x]
     if chain[-1].op not in (Op.ALL_REDUCE, Op.REDUCE_SCATTER):
         return False
-    chain.append(chain[-1].operands[0])
-    return chain[-1].op is Op.DOT and all(len(computation.users[each]) == 1 for each in chain)
+    summed = chain[-1].operands[0]
+    return summed.op is Op.DOT and all(len(computation.users[each]) == 1 for each in (*chain, summed))
 
 
 def _transposed(x: Node, order: tuple[int, ...]) -> Node:
