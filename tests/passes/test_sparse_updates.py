@@ -75,6 +75,38 @@ def attends(b, i):
     return jnp.where(new.max() > i, new, b)
 
 
+def until_positive(b, i):
+    """An uncounted loop, which ends only because of its own updates; and how many trips it made."""
+    return lax.while_loop(lambda s: s[0][i % 9, 0] < 0, lambda s: (s[0].at[i % 9].add(0.25), s[1] + 1), (b, 0.0))
+
+
+def counts_trips(b, i):
+    b, trips = until_positive(shift(b, i), i)
+    return b.at[20].add(trips)
+
+
+def while_there_are_indices(step):
+    def run(b, ids):
+        return lax.while_loop(lambda s: s[0] < ids[0] + 4, lambda s: (s[0] + 1, step(s[1], ids[s[0]])), (0, b))[1]
+
+    return run
+
+
+def counts_discarded_trips(b, i):
+    new, trips = until_positive(b, i)
+    return jnp.where(i % 2 == 0, new, b).at[20].add(trips)
+
+
+def shares_trips(b, ids):
+    """A member's result depends on the trips of another, whose own is discarded."""
+
+    def step(both, i):
+        new, trips = jax.vmap(until_positive)(both, i)
+        return jnp.where((i % 2 == 0)[:, None, None], new.at[:, 20].add(trips[::-1, None]), both)
+
+    return looped(step)(jnp.stack([b, -b]), jnp.stack([ids, ids + 1], 1))
+
+
 def layer_by_layer(b, i):
     layers = b.reshape(2, -1, 4)
     for k in (1, i % 3):
@@ -105,6 +137,9 @@ SPARSE = {
     "gradient of nested lookups": backwards(lookups),
     "gradient of nested updates": backwards(nested(shift)),
     "selected inner loop": mapped(looped(sometimes(lambda b, i: looped(shift)(b, i + jnp.arange(3))))),
+    "selected inner while": looped(sometimes(counts_trips)),
+    "while in a vmapped while": mapped(while_there_are_indices(counts_trips)),
+    "while in a vmapped cond": mapped(looped(lambda b, i: lax.cond(i > 2, counts_trips, lambda b, _: b, b, i))),
     "inner loop in a branch": looped(in_a_branch),
     "a -0 on every trip": looped(lambda b, i: plus_zeros(b, i).at[i + 2].set(-0.0)),
     "zeros added to some members": mapped(looped(sometimes(plus_zeros))),
@@ -124,6 +159,9 @@ SPARSE = {
 }
 DENSE = {
     "attention": mapped(looped(attends)),
+    "a discarded loop's trips": looped(counts_discarded_trips),
+    "a discarded member's trips": mapped(looped(counts_discarded_trips)),
+    "another member's trips": shares_trips,
     "too many regions": looped(
         sometimes(lambda b, i: lax.fori_loop(0, 18, lambda k, b: b.at[i + k].set(1), b, unroll=True))
     ),

@@ -32,12 +32,12 @@ class Steps:
         self.rng = random.Random(seed)
         self.is_differentiated = self.rng.random() < 0.5
         self.loops, self.adds_zeros, self.chooses_a_loop = 0, False, False
-        self.is_mapped = self.writes_a_slice_back = False
+        self.is_mapped = self.writes_a_slice_back = self.has_inner_while = False
 
     @property
     def is_beyond_the_limits(self):
         """Those that docs/architecture.md gives. The results must be right all the same."""
-        if self.writes_a_slice_back and (self.is_differentiated or self.is_mapped):
+        if self.has_inner_while or (self.writes_a_slice_back and (self.is_differentiated or self.is_mapped)):
             return True
         return self.loops and (self.adds_zeros or (self.is_differentiated and self.chooses_a_loop))
 
@@ -115,6 +115,7 @@ class Steps:
     def step(self, depth):
         kinds = ["write", "write", "read", "look up"]
         kinds += ["chain", "chain", "where", "either", "cond", "switch", "loop", "old", "pick"] * 2 if depth else []
+        kinds += ["while"] * 3 if depth and not self.is_differentiated else []
         kind = self.rng.choice(kinds)
         write, read, p, i = self.write(), self.read(), self.predicate(), self.index()
         if kind in ("write", "read", "look up"):
@@ -127,6 +128,7 @@ class Steps:
         f, g = self.step(depth - 1), self.step(depth - 1)
         self.chooses_a_loop |= self.loops > loops and kind not in ("chain", "loop")
         self.loops += kind == "loop"
+        self.has_inner_while |= kind == "while"
 
         def keep(b, v, *_):
             return b, v
@@ -141,6 +143,12 @@ class Steps:
         def loop(b, v, ids, table):
             return lax.scan(lambda s, k: (f(*s, ids + k, table), None), (b, v), jnp.arange(3))[0]
 
+        def uncounted(b, v, ids, table):
+            def goes_on(s):
+                return s[0] < i(ids) % 3 + (read(s[1], ids)[0] > 0)
+
+            return lax.while_loop(goes_on, lambda s: (s[0] + 1, *f(*s[1:], ids + s[0], table)), (0, b, v))[1:]
+
         return {
             "chain": lambda b, v, *rest: g(*f(b, v, *rest), *rest),
             "where": lambda *xs: where(p(xs[2]), f(*xs), xs),
@@ -149,6 +157,7 @@ class Steps:
             "switch": lambda *xs: lax.switch(i(xs[2]) % 3, [f, keep, g], *xs),
             "pick": lambda *xs: (lambda new: lax.cond(p(xs[2]), lambda: new, lambda: xs[:2]))(f(*xs)),
             "loop": loop,
+            "while": uncounted,
             "old": old_after_new,
         }[kind]
 

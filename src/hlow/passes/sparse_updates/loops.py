@@ -14,6 +14,7 @@ from hlow.passes.sparse_updates.backgrounds import Constant
 from hlow.passes.sparse_updates.commits import Loans, any_of
 from hlow.passes.sparse_updates.journals import Journal
 from hlow.passes.sparse_updates.negative_zeros import NegativeZeros
+from hlow.passes.sparse_updates.predication import predicate_loops
 from hlow.passes.sparse_updates.regions import are_small
 from hlow.passes.sparse_updates.rewriter import Rewriter, Setting, rewritten, with_parameters
 from hlow.passes.sparse_updates.switches import inner_switch
@@ -25,6 +26,7 @@ def outermost_loop(old: Node, node: Node, zeros: NegativeZeros) -> Node:
     An inner loop cannot tell whether an array has gained a -0 since it last ran. So where the trips make none, but
     the initial state may hold some, a second loop that knows of none takes over once they are gone.
     """
+    node = predicate_loops(node)
     setting, body = Setting(zeros, _visit_call), node.attrs["body"]
 
     def rewrite(loop: Node, known: Setting) -> Node:
