@@ -157,3 +157,11 @@ def test_a_pipeline_stage_whose_axes_collapse_across_rows_is_vectorised():
     assert [x.emitter for x in code.emitted().values()] == ["rows (loop + row reduce + loop)"]
     assert "load float," not in code.text.split("define ")[1]
     check_on_cpu(module)
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize(("rows", "length", "low"), [(1, 500, 1), (1, 400_003, 3), (3, 1024, 5), (3, 1001, 1)])
+def test_a_peeled_piece_whose_vectors_are_aligned(rows, length, low, threads):
+    program = f"""x = f32[{rows},{length - low - 2}] parameter(0)
+        ROOT y = pad(negate(x), f32[] constant(9)), padding=0_0x{low}_2"""
+    check_on_cpu(program, threads=threads)

@@ -51,16 +51,20 @@ PIPELINE_LEAST_DOT_ROWS = 48  # in a tile, so that reading a dot's right operand
 # Ensembles and parallel loops (pipeline.py, emitters/parallel_loops.py)
 ENSEMBLE_LEAST_COST = 50_000  # of a loop that is cut into tiles, which takes time to compile
 ENSEMBLE_SHAREABLE_COST = 120_000  # of one kernel, from which threads share it well enough with no tiles
-ENSEMBLE_ENOUGH_TILES = 16  # to be preferred to sharing such kernels; and likewise the trips of a parallel loop
+ENSEMBLE_ENOUGH_TILES = 16  # to be preferred to sharing such kernels
+ENSEMBLE_MOST_BYTES = 1 << 26  # of the terms that a distributed loop stacks, or of all tiles' copies of shared state
 TILE_VECTORS = 4  # that a tile's average op fills. Hardware: so many in flight hide an op's latency
 TILE_LONE_VECTORS = 16  # that one member's average op must fill, for a tile to be that member alone
 PARALLEL_LOOP_MOST_TASKS = 2048  # so that claiming them costs little beside trips of unknown length
 PARALLEL_LOOP_MOST_BYTES = 1 << 24  # of a trip's scratch, which each thread needs; `lax.map` is often there to save it
+PARALLEL_LOOP_MOST_BYTES_ALONE = 1 << 28  # the same, if the trip's kernels are too small to share among threads
+PARALLEL_LOOP_MARGIN = 1.25  # the factor by which threads in kernels must beat threads across trips, for their barriers
 
 # Loop nests: vectorisation, peeling, unrolling and tiling (emitters/loops/)
 LOOP_MOST_SPLITS = 4  # of axes, to rid the indices of divisions
 LOOP_MOST_PEELED_PIECES = 34  # that one axis is cut into; each is a copy of the body
 LOOP_ENOUGH_UNITS = 128  # trips of the outer loops, for threads to share
+LOOP_LEAST_ALIGNED_TRIPS = 8  # of a peeled piece, from which one more is worth it to align the stores
 LOOP_FEW_ELEMENTS = 512  # below which unrolling is not worth its compile time
 LOOP_MANY_ELEMENTS = 1 << 14  # from which a middling body is unrolled four times, not twice
 LOOP_MIDDLING_BODY = range(18, 72)  # ops: about one math function

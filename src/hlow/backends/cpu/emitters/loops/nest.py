@@ -139,13 +139,16 @@ class _NestEmitter:
         d, length = len(starts), high - low
         width, step = self.nest.widths[d], self.nest.step(d)
         steps_back = self.may_repeat and length > step and not (self.nest.rows and d in self.shared)
-        whole = ceil_div(length, step) if steps_back else length // step
+        first = low  # of the first vector, which is clamped to the piece as the last one is
+        if steps_back and length >= tuning.LOOP_LEAST_ALIGNED_TRIPS * step:
+            first -= low % (math.gcd(width, self.nest.sizes[d]) if d else width)
+        whole = ceil_div(high - first, step) if steps_back else length // step
         if self.is_unrolled:
             for number in range(whole):
-                self.loops((*starts, Index.of(min(number * step + low, high - step))), (*lanes, width))
+                self.loops((*starts, Index.of(min(max(number * step + first, low), high - step))), (*lanes, width))
         elif whole:
-            with self.trips(d, low, whole, step) as i:
-                self.loops((*starts, (i * step + low).clamp(low, high - step)), (*lanes, width))
+            with self.trips(d, first, whole, step) as i:
+                self.loops((*starts, (i * step + first).clamp(low, high - step)), (*lanes, width))
         if (rest := length - whole * step) > 0:
             assert d not in self.nest.blocks
             with self.trips(d, high - rest, 1, step):

@@ -56,7 +56,7 @@ class KeySort:
         total = sum(self.widths)
         # For each round, the bits of a word that hold its share of the keys.
         self.rounds = [range(self.index_bits, _WORD_BITS)[: total - done] for done in range(0, total, self.key_bits)]
-        self.algorithm = algorithm or min(MergeSort(lines, job.target), RadixSort(lines), key=self._cost)
+        self.algorithm = algorithm or min(MergeSort(lines, job.target), RadixSort(lines, job.threads), key=self._cost)
         self.stages = [self.algorithm.stages(bits) for bits in self.rounds]
         self.lanes = min(job.target.lanes(S32), self.algorithm.block)
         # Scratch: two arrays of words, the algorithm's tables, and two arrays of the order that earlier rounds found.

@@ -25,8 +25,8 @@ _BLOCK = 16  # words
 class RadixSort(SortAlgorithm):
     name = "radix sort"
 
-    def __init__(self, lines: Lines) -> None:
-        chunks = min(tuning.RADIX_ENOUGH_CHUNKS // lines.count, lines.length // tuning.RADIX_LEAST_CHUNK)
+    def __init__(self, lines: Lines, threads: int = 1) -> None:
+        chunks = min(max(tuning.RADIX_ENOUGH_CHUNKS, threads) // lines.count, lines.length // tuning.RADIX_LEAST_CHUNK)
         super().__init__(lines, _BLOCK, max(chunks, 1))
         self.table_bytes = self.chunks * _histogram_bytes()
 
