@@ -185,3 +185,9 @@ def test_work_on_many_short_axes_is_done_before_they_are_split():
     after = f"{arguments}  z = {many} reshape(subtract(x, y))"
     check_pass(simplify, f"{arguments}  a = {many} reshape(x)  b = {many} reshape(y)  z = subtract(a, b)", after)
     check_pass(simplify, f"{arguments}  a = f32[2,64] reshape(x)  b = f32[2,64] reshape(y)  z = subtract(a, b)")
+
+
+def test_any_of_a_scalar_is_the_scalar():
+    before = """or { a = pred[] parameter(0)  b = pred[] parameter(1)  ROOT r = pred[] or(a, b) }
+    ENTRY main { p = pred[] parameter(0)  ROOT y = reduce(p, pred[] constant(false)), dimensions={}, to_apply=or }"""
+    check_pass(simplify, before, "ROOT p = pred[] parameter(0)")

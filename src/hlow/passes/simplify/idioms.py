@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache, reduce
 
-from hlow.analysis.reducers import monoid_ops
+from hlow.analysis.reducers import monoid_ops, sole_op
 from hlow.analysis.splats import splat_value
 from hlow.ir import Computation, DType, Node, Op, Shape, build, make
 from hlow.ir.attributes import WindowAxis
@@ -12,6 +12,15 @@ from hlow.ir.rewrite import Rules
 from hlow.ir.shapes import other_axes
 
 rules = Rules()
+
+
+@rules.on(Op.REDUCE)
+def reduce_no_axes(node: Node) -> Node | None:
+    """Equinox asks `any` of a scalar in every condition, which would hide a loop's trip count."""
+    if node.attrs["dimensions"] or (op := sole_op(node.attrs["to_apply"])) not in (Op.AND, Op.OR):
+        return None
+    x, initial = node.operands
+    return x.apply(op, build.broadcast(initial, x.dims))
 
 
 @rules.on(Op.REDUCE_WINDOW)
