@@ -81,6 +81,20 @@ def test_a_jitted_loop_stops(device):
     assert run(-4) == 0
 
 
+@pytest.mark.parametrize("endless", [[0], [63], slice(None)], ids=["the caller's", "a worker's", "all"])
+def test_a_parallel_loop_stops(endless):
+    jax = pytest.importorskip("jax")
+    count = np.full(64, -50_000, np.int32)
+    each = jax.jit(lambda n: jax.lax.while_loop(lambda i: i != 0, lambda i: i + 2, n))
+    run = hlow.compile(hlow.lower(lambda ns: jax.lax.map(each, ns), count), "cpu", threads=2)
+    assert run.explain().loops[0].note.startswith("in parallel")
+    odd = count.copy()
+    odd[endless] = 1
+    with interrupted():
+        run(odd)
+    assert not run(count)[0].any()
+
+
 def replicas_left():
     threads = [each for each in threading.enumerate() if each.name.startswith("hlow replica")]
     for thread in threads:

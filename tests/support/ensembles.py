@@ -46,11 +46,16 @@ APART = [
     lambda v, m, w, i: lax.scan(lambda c, row: (c * 2 + row, c.sum()), v, jnp.tile(m, (4, 1)))[1][-4:],
     lambda v, m, w, i: lax.optimization_barrier((v, w))[0] + w[0],
     lambda v, m, w, i: v + lax.axis_index("members").astype(v.dtype),
+    lambda v, m, w, i: lax.bitcast_convert_type(v * 999, jnp.int8)[1].astype(v.dtype) + lax.clamp(i, v, 40),
+    lambda v, m, w, i: lax.bitcast_convert_type(jnp.tile(v.astype(jnp.int8), (4, 1)), v.dtype),
+    lambda v, m, w, i: m.ravel() @ jnp.tile(w, (3, 1)) + jnp.tile(w, (1, 3)) @ m.ravel(),
+    lambda v, m, w, i: (jnp.tile(m, (8, 6)) @ jnp.tile(m, (8, 6)).T)[1:5, 2],
+    lambda v, m, w, i: jnp.einsum("ab,b,ac->c", m, v, m) + jnp.einsum("ab,ab->a", w, jnp.tile(v, (4, 1))),
 ]
 MIXING = [
     lambda v, m, w, i: v + lax.psum(v, "members"),
     lambda v, m, w, i: v + lax.all_gather(v, "members")[1],
-    lambda v, m, w, i: lax.all_gather(m[0], "members")[v[0] % 2],
+    lambda v, m, w, i: lax.all_gather(m[0] + v, "members")[v[0] % 2],
     lambda v, m, w, i: lax.all_gather(v, "members")[::-1][lax.axis_index("members")],
     lambda v, m, w, i: lax.cond(lax.pmax(v[0], "members") % 2 > 0, lambda: v + 1, lambda: m[0]),
     lambda v, m, w, i: lax.while_loop(
@@ -65,7 +70,8 @@ def random_program(seed):
     steps, mixes = list(rng.choice(APART, rng.integers(1, 4))), rng.random() < 0.25
     if mixes:
         steps.insert(rng.integers(len(steps) + 1), rng.choice(MIXING))
-    kind, axis = rng.choice(["scan", "fori"] if mixes else ["scan", "fori", "while", "two scans"]), int(rng.integers(2))
+    kinds = ["scan", "fori", "sums"] if mixes else ["scan", "fori", "sums", "while", "two scans", "map", "map and sum"]
+    kind, axis = rng.choice(kinds), int(rng.integers(2))
 
     def member(v, m, w):
         def trip(state, i):
@@ -79,6 +85,17 @@ def random_program(seed):
             return lax.fori_loop(0, w[0, 0] % 3 + 2, lambda i, state: trip(state, i)[0], (v, m))
         if kind == "while":
             return lax.while_loop(lambda s: s[1] < v[0] % 7, lambda s: (trip(*s)[0], s[1] + 1), ((v, m), trips[0]))
+        if kind == "sums":
+
+            def summing(state, i):
+                (state, v), total = trip(state[0], i), state[1]
+                return (state, total * 3 % 101 + lax.psum(v, "members")), lax.psum(jnp.outer(v, v), "members")
+
+            return lax.scan(summing, ((v, m), w[0]), trips)
+        if kind == "map":
+            return lax.map(lambda row: lax.scan(trip, (row + v, m), trips), m)
+        if kind == "map and sum":
+            return lax.scan(lambda total, row: (total * 2 + lax.scan(trip, (row, m), trips)[0][0], total), v, m)
         state, stacked = lax.scan(trip, (v, m), trips)
         if kind == "two scans":
             return lax.scan(
@@ -101,19 +118,28 @@ def eager():
         yield
 
 
-def check(function, arguments):
-    """The CPU has the interpreter's results, on one thread and on several. Gives what `explain` says of the loops."""
-    module = hlow.parse(jax.jit(function, keep_unused=True).lower(*arguments).as_text())
+def lowered(function, arguments):
+    return hlow.parse(jax.jit(function, keep_unused=True).lower(*arguments).as_text())
+
+
+def notes(executable):
+    """What `explain` says of the loops, a line for each."""
+    return "\n".join(each.note for each in executable.explain().loops)
+
+
+def check(function, arguments, **options):
+    """The CPU has the interpreter's results, on several threads. Gives what `explain` says of the loops."""
+    module = lowered(function, arguments)
     wanted = jax.tree.leaves(hlow.compile(module, device="interpreter")(*arguments))
     with eager():
-        executable = hlow.compile(module, device="cpu", threads=3, cache=False)
-        for got, want in zip(jax.tree.leaves(executable(*arguments)), wanted, strict=True):
+        executable = hlow.compile(module, device="cpu", threads=3, cache=False, **options)
+        for got, want in zip(jax.tree.leaves(executable(*map(np.copy, arguments))), wanted, strict=True):
             np.testing.assert_array_equal(got, want, strict=True)
-        return [each.note for each in executable.explain().loops]
+        return notes(executable)
 
 
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     for seed in range(first, first + count):
         function, arguments, mixes = random_program(seed)
-        print(seed, "mixes" if mixes else "apart", check(function, arguments), flush=True)
+        print(seed, "mixes" if mixes else "apart", check(function, arguments).split("\n"), flush=True)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from hlow.analysis.arrays import stored_value
 from hlow.buffers.induction import Induction, Window
-from hlow.buffers.thunks import Call, Counter, IndependentTrips, Slice, Thunk, slices_of, walk
+from hlow.buffers.thunks import Call, Counter, IndependentTrips, Slice, Switch, Thunk, sequences_in, slices_of, walk
 from hlow.ir import Node, Op
 
 _LEAST_BYTES = 1024  # a smaller fill takes less time than this proof
@@ -30,7 +30,10 @@ def independent_trips(
     arrays = [i for i, x in enumerate(induction.body.results) if x.dims]
     if induction.trips < 2 or not all(_are_apart(induction.window(i), induction.trips) for i in arrays):
         return None
-    if len(arrays) + len(induction.counters) < len(state) or any(isinstance(x, Call) for x in walk(body)):
+    if len(arrays) + len(induction.counters) < len(state):
+        return None
+    may_repeat = not any(window and window.is_read for window in map(induction.window, arrays))
+    if any(isinstance(x, Call) for x in walk(body)) and not (may_repeat and _calls_rarely(body)):
         return None
     # An update that is in place reads only what it writes. Any other is preceded or followed by a copy.
     written = {state[i] for i in arrays}
@@ -38,6 +41,17 @@ def independent_trips(
         return None
     counters = [Counter(state[i], loop.operands[i].dtype, *x) for i, x in induction.counters.items()]
     return IndependentTrips(counters, frozenset([*written, *invariants]))
+
+
+def _calls_rarely(thunks: Sequence[Thunk], *, in_branch: bool = False) -> bool:
+    """Whether every call is of the host, and in a branch, as the report of an error is."""
+    for thunk in thunks:
+        if isinstance(thunk, Call) and not (in_branch and thunk.node.op is Op.HOST_CALL):
+            return False
+        is_inside = in_branch or isinstance(thunk, Switch)
+        if not all(_calls_rarely(each, in_branch=is_inside) for each in sequences_in(thunk)):
+            return False
+    return True
 
 
 def _is_large_fill(x: Node) -> bool:

@@ -90,7 +90,10 @@ class Counter(NamedTuple):
 
 
 class IndependentTrips(NamedTuple):
-    """A loop's trips may run at once, if each has its own counters, and its own scratch but for the `shared` slices."""
+    """A loop's trips may run at once, if each has its own counters, and its own scratch but for the `shared` slices.
+
+    Host calls must still come in order. If there are any, they are all in branches, and a trip may be run again.
+    """
 
     counters: list[Counter]
     shared: frozenset[Slice]

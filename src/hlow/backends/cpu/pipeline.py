@@ -77,6 +77,7 @@ def _tile_policy(target: Target) -> TilePolicy:
         tuning.ENSEMBLE_LEAST_COST,
         tuning.ENSEMBLE_SHAREABLE_COST,
         tuning.ENSEMBLE_ENOUGH_TILES,
+        tuning.ENSEMBLE_MOST_BYTES,
     )
 
 
@@ -87,7 +88,7 @@ def generate(compilation: Compilation, target: Target, probe: Probe | None = Non
         # Each fusion's emitter is chosen first, since that settles how much scratch memory it needs.
         kernels = KernelEmitter(Unit(target), compilation.options, tight_fusions(fused))
         plan = make_plan(fused, lambda fusion: kernels.strategy(fusion).shared_bytes, compilation.donated)
-        parallel = parallel_loops(plan.thunks, kernels.strategy)
+        parallel = parallel_loops(plan.thunks, kernels.strategy, kernels.threads)
         program = emit_program(plan, kernels, {} if probe else parallel, probe)  # a probe's record is one thread's
         return CpuCode(fused, target, plan, kernels, parallel, program)
 

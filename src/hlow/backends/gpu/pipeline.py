@@ -22,6 +22,7 @@ from hlow.passes.expanders.split_complex import split_complex
 from hlow.passes.fma_contraction import contract_to_fma
 from hlow.passes.fusion import fuse
 from hlow.passes.fusion.instruction_fusion import FusionPolicy
+from hlow.passes.loop_rotation import rotate_loops
 from hlow.passes.runner import Pass
 from hlow.passes.simplify import simplify
 from hlow.passes.sparse_updates import sparsify_updates
@@ -52,6 +53,8 @@ def passes(compilation: Compilation, target: Gpu, libraries: VendorLibraries) ->
         Pass("simplify", simplify, is_idempotent=True),
         # Makes a trip cost what it touches, once CSE has shown which arrays are the same.
         Pass("sparse-updates", lambda x: sparsify_updates(x, flushes_subnormals=options.flush_subnormals)),
+        # Before FMAs make two copies of a vmapped loop's test differ.
+        Pass("rotate-loops", lambda x: rotate_loops(x, wide_flags=False)),
         # The GEMM rewriter and epilogue fusion, once transposes and constants have settled.
         Pass("offload", offload.rewrite_real),
         # Dot strength reduction, of what no library took.

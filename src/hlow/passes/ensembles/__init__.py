@@ -15,19 +15,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from hlow.ir import Computation, Node, Op, Origin, build
+from hlow.ir.graph import post_order
 from hlow.ir.rewrite import map_callees, rebuild
 from hlow.ir.subgraphs import replace_uses
+from hlow.passes.ensembles.distribution import Distribution, carried_state
 from hlow.passes.ensembles.lanes import Tiling
-from hlow.passes.ensembles.members import CONTROL, Members, NotAnEnsembleError, Site
+from hlow.passes.ensembles.members import CONTROL, Members, MixingError, NotAnEnsembleError, Site
 from hlow.passes.ensembles.regions import Region
 from hlow.passes.ensembles.settling import settled
-from hlow.passes.ensembles.sizing import TilePolicy, Work
+from hlow.passes.ensembles.sizing import TilePolicy, Work, frees_trips
 from hlow.passes.ensembles.stopping import check_stopping
 from hlow.passes.ensembles.ties import Axis
 from hlow.passes.ensembles.tiles import noted, tiled
 from hlow.passes.simplify import simplify
 
 _MOST_CANDIDATES = 8
+
+_Change = tuple[Node, dict[Node, Node]]  # a new loop that needs no more work, and what replaces some values
 
 
 def tile_ensembles(entry: Computation, policy: TilePolicy) -> Computation:
@@ -46,24 +50,26 @@ def _tile_loops(computation: Computation, policy: TilePolicy) -> Computation:
         if (loop := pending.pop()).op is not Op.LOOP or id(loop.origin) in refused or id(loop.origin) in made:
             continue
         try:
-            new, replacements = _tiled(computation, loop, policy)
+            change: _Change | None = _tiled(computation, loop, policy)
         except NotAnEnsembleError as error:
-            loop.origin = noted(loop, f"not tiled: {error}")
-            refused[id(loop.origin)] = loop.origin
-        else:
+            if not (change := _accumulated_apart(computation, loop, policy)):
+                loop.origin = noted(loop, f"not tiled: {error}")
+                refused[id(loop.origin)] = loop.origin
+        if change:
+            new, replacements = change
             made[id(new.origin)] = new.origin
             computation = replace_uses(computation, replacements)
             pending = list(reversed(computation.nodes))
 
     def within(old: Node, node: Node) -> Node:
         is_open = node.op in CONTROL and id(node.origin) not in made
-        return map_callees(node, lambda callee: _tile_loops(callee, policy)) if is_open else node
+        inner = policy._replace(is_nested=True) if node.op is Op.LOOP else policy
+        return map_callees(node, lambda callee: _tile_loops(callee, inner)) if is_open else node
 
     return rebuild(computation, within)
 
 
-def _tiled(computation: Computation, loop: Node, policy: TilePolicy) -> tuple[Node, dict[Node, Node]]:
-    """A new loop, and what replaces the old one's results and any others."""
+def _tiled(computation: Computation, loop: Node, policy: TilePolicy) -> _Change:
     used = _used(computation, loop)
     if found := settled(loop):
         with suppress(NotAnEnsembleError):
@@ -77,9 +83,7 @@ def _tiled(computation: Computation, loop: Node, policy: TilePolicy) -> tuple[No
     return _tiled_region(computation, *_best_axis(loop, loop.operands, used, policy), policy)
 
 
-def _tiled_region(
-    computation: Computation, members: Members, size: int, policy: TilePolicy
-) -> tuple[Node, dict[Node, Node]]:
+def _tiled_region(computation: Computation, members: Members, size: int, policy: TilePolicy) -> _Change:
     def prove(later: Node, given: dict[int, Axis]) -> Members | None:
         with suppress(NotAnEnsembleError):
             found = Members(_site_of(later), members.count)
@@ -88,7 +92,26 @@ def _tiled_region(
             return found if Work(found, policy).suits(size) else None
         return None
 
-    return tiled(Region(computation, members, prove), Tiling(members.count, size))
+    region = Region(computation, members, prove)
+    for loop, each in region.loops.items():
+        if each.stacked_sums() is None:
+            return _distributed(computation, Distribution(loop, cuts=each.sums))
+    return tiled(region, Tiling(members.count, size))
+
+
+def _accumulated_apart(computation: Computation, loop: Node, policy: TilePolicy) -> _Change | None:
+    """For trips that are independent but for an accumulator, as those of the gradient of a `lax.map` are."""
+    if loop.attrs["trip_count"] < 2 or _calls_host(loop) or not (state := carried_state(loop.attrs["body"])):
+        return None
+    distribution = Distribution(loop, state)
+    return _distributed(computation, distribution) if frees_trips(distribution, policy) else None
+
+
+def _distributed(computation: Computation, distribution: Distribution) -> _Change:
+    """The first of the two loops has yet to be tried."""
+    second, results = distribution.loops()
+    second.origin = noted(second, "it accumulates, in order, what the loop before it has stacked")
+    return second, {x: results[x.attrs["index"]] for x in computation.users[distribution.loop]}
 
 
 def _best_axis(loop: Node, operands: Sequence[Node], used: list[int], policy: TilePolicy) -> tuple[Members, int]:
@@ -98,7 +121,8 @@ def _best_axis(loop: Node, operands: Sequence[Node], used: list[int], policy: Ti
     axes = [(n, i, d) for i, x in state for d, n in enumerate(x.dims) if n > 1]
     if not axes:
         raise NotAnEnsembleError("its state is all scalars")
-    site, seen, failures = _site_of(loop), set[tuple[object, Axis]](), list[tuple[int, NotAnEnsembleError]]()
+    site, seen = _site_of(loop), set[tuple[object, Axis]]()
+    failures: list[tuple[int, NotAnEnsembleError]] = []
     for count, i, dim in sorted(axes, key=lambda each: (-lengths[each[0]], -each[0])):
         if (site.operands[i], Axis(dim)) in seen or len(failures) == _MOST_CANDIDATES:
             continue
@@ -114,14 +138,26 @@ def _best_axis(loop: Node, operands: Sequence[Node], used: list[int], policy: Ti
             seen.update(members.axes.items())
         else:
             return members, size
-    raise failures[0][1]
+    # The likeliest axis may be a member's own, and then the first that does not mix says more.
+    apart = [each for each in failures if not isinstance(each[1], MixingError)]
+    told = dict.fromkeys([failures[0], *apart[:1]])
+    raise NotAnEnsembleError("; ".join(f"along an axis of {count}, {error}" for count, error in told))
 
 
 def _site_of(loop: Node) -> Site:
-    callees = [each for callee in loop.callees for each in callee.call_graph()]
-    if loop.has_effects or any(x.op is Op.HOST_CALL for callee in callees for x in callee.nodes):
+    if _calls_host(loop):
         raise NotAnEnsembleError("it calls the host, or has side effects")
     return Site(loop)
+
+
+def _calls_host(node: Node) -> bool:
+    """But for a pure call in a branch that is given only constants. That is there to raise, as `eqx.error_if`'s is."""
+
+    def may_repeat(call: Node) -> bool:
+        return node.op is Op.SWITCH and all(x.op is not Op.PARAMETER for x in post_order([call]))
+
+    inside = (x for callee in node.callees for x in callee.nodes)
+    return node.has_effects or any(not may_repeat(x) if x.op is Op.HOST_CALL else _calls_host(x) for x in inside)
 
 
 def _used(computation: Computation, loop: Node) -> list[int]:

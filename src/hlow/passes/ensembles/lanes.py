@@ -20,6 +20,7 @@ from hlow.passes.dots.strength_reduction import summed
 from hlow.passes.ensembles.ties import Axis, Tie
 
 _SMALL_DOT = 1 << 13  # multiplications for each member; with more, a GEMM for each beats lanes across them
+_SHALLOW_DOT = 8  # terms of each sum; so few are unrolled into their user, which beats a call of a microkernel
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,21 @@ class Tiling:
         shape = node.shape.with_dims(self.dims(node.dims, tie.result)) if node.op.row.declared else None
         return make(node.op, *operands, shape=shape, origin=node.origin, **attrs)
 
+    def partial_sum(self, node: Node, operands: Sequence[Node], first: Node) -> Node:
+        """A tile's part of a sum over all members. One that steps back leaves out those of the tile before."""
+
+        def own(x: Node) -> Node:
+            lane = build.iota(x.dims, len(x.dims) - 1, first.dtype)
+            return build.select(lane >= build.broadcast(first - (self.members - self.size), x.dims), x, 0)
+
+        terms = [own(x) if self.members % self.size else x for x in operands if x.dims]
+        if node.op is Op.REDUCE:
+            return build.reduce(Op.ADD, terms[0], (*node.attrs["dimensions"], len(terms[0].dims) - 1))
+        dot = Dot(node)
+        pairs = zip(terms, (dot.lhs, dot.rhs))
+        lhs, rhs = (DotOperand(x, old.batch, (*old.contracting, len(x.dims) - 1)) for x, old in pairs)
+        return dot_of(lhs, rhs, node).node
+
     def _attrs(self, node: Node, tie: Tie) -> dict[str, Any]:
         attrs, axis, last = node.attrs, tie.result, len(next(node.type.leaves()).dims)
         match node.op:
@@ -103,28 +119,30 @@ class Tiling:
         return batched | {"slice_sizes": (*attrs["slice_sizes"], 1)}
 
     def _dot(self, node: Node, tie: Tie, operands: Sequence[Node]) -> Node | None:
-        """With a shared operand, the members are a GEMM's columns. Otherwise each lane does its own small dot."""
+        """With a shared operand and long sums, the members are a GEMM's columns. Else each lane does its own dot."""
         dot = Dot(node)
         if of_one_kind(node) is not node:
             operands = [build.convert(x, node.dtype) for x in operands]
         lhs, rhs = (DotOperand(x, old.batch, old.contracting) for x, old in zip(operands, (dot.lhs, dot.rhs)))
-        if tie.operands[0] is None:
+        is_deep = dot.depth > _SHALLOW_DOT
+        if tie.operands[0] is None and is_deep:
             return dot_of(lhs, rhs, node).node
-        if tie.operands[1] is None:
+        if tie.operands[1] is None and is_deep:
             batch, columns, last = len(lhs.batch), len(lhs.batch + rhs.free), len(node.dims)
             order = [*range(batch), *range(columns, last), *range(batch, columns), last]
             return build.transpose(dot_of(rhs, lhs, node).node, order)
-        if dot.rows * dot.columns * dot.depth > _SMALL_DOT and min(dot.rows, dot.columns) > 1:
+        if all(tie.operands) and dot.rows * dot.columns * dot.depth > _SMALL_DOT and min(dot.rows, dot.columns) > 1:
             return None
         dims = (*self.dims(node.dims, tie.result)[:-1], *lhs.sizes(lhs.contracting), self.size)
         summed_axes = tuple(range(len(node.dims), len(dims) - 1))
 
-        def spread(x: DotOperand, first: int) -> Node:
-            ordered = build.transpose(x.node, x.batch + x.free[:-1] + x.contracting + x.free[-1:])
-            axes = [*range(len(x.batch)), *range(first, first + len(x.free) - 1), *summed_axes, len(dims) - 1]
+        def spread(x: DotOperand, free: Dims, first: int) -> Node:
+            lanes = x.free[len(free) :]  # a shared operand has none
+            ordered = build.transpose(x.node, x.batch + free + x.contracting + lanes)
+            axes = [*range(len(x.batch)), *range(first, first + len(free)), *summed_axes, *[len(dims) - 1] * len(lanes)]
             return build.broadcast(build.convert(ordered, dot.accumulator), dims, axes)
 
-        terms = spread(lhs, len(lhs.batch)) * spread(rhs, len(lhs.batch + dot.lhs.free))
+        terms = spread(lhs, dot.lhs.free, len(lhs.batch)) * spread(rhs, dot.rhs.free, len(lhs.batch + dot.lhs.free))
         return summed(terms, summed_axes, node.dtype)
 
     def _in_place(self, node: Node, tie: Tie, operands: Sequence[Node]) -> Node:

@@ -2,6 +2,7 @@
 
 The axis spreads from operands to results and back, as a sharding does. What it never reaches is *shared*: the same for
 all members. A constant, an iota or a broadcast along the axis stops it, since each user can take its own part of those.
+So does a sum over the members that none of them goes on to use, since each tile can add up its own.
 """
 
 from __future__ import annotations
@@ -12,13 +13,18 @@ from dataclasses import dataclass, field
 
 from hlow.analysis.votes import votes_in
 from hlow.ir import Computation, Node, Op
-from hlow.passes.ensembles.ties import RESULT, Axis, Tie, tie_of
+from hlow.passes.ensembles.distribution import Distribution, stack_of
+from hlow.passes.ensembles.ties import RESULT, Axis, Tie, summed_axes, tie_of
 
 CONTROL = (Op.LOOP, Op.SWITCH)
 
 
 class NotAnEnsembleError(Exception):
     """Its message says why, in the words that `explain` shows."""
+
+
+class MixingError(NotAnEnsembleError):
+    """The axis is not one of independent members."""
 
 
 @dataclass(eq=False)
@@ -91,13 +97,14 @@ def is_remade(node: Node, axis: Axis) -> bool:
 
 
 class Members:
-    """Where the members are, all through a loop. `find` raises NotAnEnsembleError if they mix."""
+    """Where the members are, all through a loop. `find` raises MixingError if they mix."""
 
     def __init__(self, site: Site, count: int) -> None:
         self.site, self.count = site, count
         self.axes: dict[Channel | tuple[Scope, Node], Axis] = {}
         self.ties: dict[tuple[Scope, Node], Tie] = {}
         self.votes: dict[Scope, list[Node]] = defaultdict(list)  # those that are over the members
+        self.sums: dict[Node, tuple[Axis | None, ...]] = {}  # over the members, in the body; and their operands' axes
         self._pending: list[Channel | tuple[Scope, Node]] = []
 
     def find(self, operands: dict[int, Axis]) -> None:
@@ -109,13 +116,24 @@ class Members:
                 self._visit_channel(each)
             else:
                 self._visit(*each)
+        if self.sums and self._uses_sums():
+            raise _mixing(next(iter(self.sums)))
+
+    def stacked_sums(self) -> list[int] | None:
+        """The state in which the sums are stacked, if the loop does no more with them."""
+        stacks = [i for x in self.sums if (i := stack_of(self.site.node, x)) is not None]
+        return stacks if len(stacks) == len(self.sums) else None
+
+    def _uses_sums(self) -> bool:
+        tail = Distribution(self.site.node, cuts=self.sums).tail
+        return any(x in self.sums or (self.site.scopes[-1], x) in self.axes for x in tail)
 
     def _assign(self, each: Channel | tuple[Scope, Node], axis: Axis) -> None:
         if each not in self.axes:
             self.axes[each] = axis
             self._pending.append(each)
         elif self.axes[each] != axis:
-            raise NotAnEnsembleError("the members lie along two axes of one array")
+            raise MixingError("the members lie along two axes of one array")
 
     def _demand(self, scope: Scope, node: Node, axis: Axis) -> None:
         if not is_remade(node, axis):
@@ -144,15 +162,21 @@ class Members:
                     self._tie(scope, user, slot, axis)
 
     def _tie(self, scope: Scope, node: Node, slot: int, axis: Axis) -> None:
+        may_sum = scope is self.site.scopes[-1] and self.site.node.attrs["trip_count"] > 1 and slot != RESULT
         if tie := self.ties.get((scope, node)):
             if (*tie.operands, tie.result)[slot] != axis:
-                raise NotAnEnsembleError(f"its {name_of(node)} mixes the members")
+                raise _mixing(node)
             return
-        if (tie := tie_of(node, slot, axis, self.count)) is None:
-            raise NotAnEnsembleError(f"its {name_of(node)} mixes the members")
-        self.ties[scope, node] = tie
-        self._assign((scope, node), tie.result)
-        for x, wanted in zip(node.operands, tie.operands):
+        if tie := tie_of(node, slot, axis, self.count):
+            if scope is self.site.scopes[-1] and node in self.sums:
+                raise _mixing(node)
+            self.ties[scope, node], operands = tie, tie.operands
+            self._assign((scope, node), tie.result)
+        elif may_sum and (summed := summed_axes(node, slot, axis)) and self.sums.setdefault(node, summed) == summed:
+            operands = summed
+        else:
+            raise _mixing(node)
+        for x, wanted in zip(node.operands, operands):
             if wanted is not None:
                 self._demand(scope, x, wanted)
 
@@ -161,7 +185,7 @@ def is_from_channel(node: Node) -> bool:
     return node.op is Op.GET_TUPLE_ELEMENT and node.operands[0].op in (*CONTROL, Op.OPT_BARRIER)
 
 
-def name_of(node: Node) -> str:
+def _mixing(node: Node) -> MixingError:
     origin = node.origin
     place = f" at {origin.source_file.rpartition('/')[2]}:{origin.source_line}" if origin and origin.source_file else ""
-    return f"{node.op}{place}"
+    return MixingError(f"its {node.op}{place} mixes the members")

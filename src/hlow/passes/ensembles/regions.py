@@ -26,6 +26,7 @@ class Region:
         self.ties: dict[Node, Tie] = {}
         self.axes: dict[Node, Axis] = {}
         self.inside: set[Node] = set()
+        self.partial: set[Node] = set()  # results of which each tile has one term
         self._add_loop(first)
         self._add_consumers(prove)
         self._drop_idle_consumers()
@@ -45,6 +46,8 @@ class Region:
         for x in self.computation.users[loop]:
             if axis := members.axes.get(members.site.results[x.attrs["index"]]):
                 self.axes[x] = axis
+            elif x.attrs["index"] in (members.stacked_sums() or ()):
+                self.partial.add(x)
 
     def _add(self, node: Node, tie: Tie) -> None:
         self.inside.add(node)
@@ -56,7 +59,7 @@ class Region:
             if node in self.inside or all(x not in self.inside and x not in later for x in node.operands):
                 continue
             given = {i: self.axes[x] for i, x in enumerate(node.operands) if x in self.axes}
-            if given and later.isdisjoint(node.operands):
+            if given and later.isdisjoint(node.operands) and self.partial.isdisjoint(node.operands):
                 if node.op is Op.LOOP and (members := prove(node, given)):
                     self._add_loop(members)
                 elif tie := self._light_tie(node, given):

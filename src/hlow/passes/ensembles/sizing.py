@@ -11,11 +11,14 @@ from hlow.analysis.matmuls import MatMul
 from hlow.indexing import maps
 from hlow.indexing.rounding import ceil_div, power_above, round_up
 from hlow.ir import Node, Op
-from hlow.passes.ensembles.members import Members, NotAnEnsembleError, Scope, Site
+from hlow.passes.ensembles.distribution import Distribution
+from hlow.passes.ensembles.members import CONTROL, Members, NotAnEnsembleError, Scope, Site
 
 _IDLE = FREE | {Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.OPT_BARRIER}
 _HERO_COST = 16  # for each element of a sort, a solver and the like
 _STATE_PER_OP = 8  # elements
+_COPIED_PER_OP = 2  # elements, at most, that a tile takes in
+_STACKING = 16  # the cost of an element that goes to memory and comes back
 _READING_WEIGHTS = 3  # the cost of an element of a matmul's shared operand, which each tile reads
 
 
@@ -28,6 +31,8 @@ class TilePolicy(NamedTuple):
     least_cost: int  # of a loop that is worth tiling
     shareable_cost: int  # of a kernel that threads share well as it is
     enough_tiles: int  # for the threads
+    most_bytes: int  # of stacked terms, or of all tiles' copies of the state that they share
+    is_nested: bool = False  # whether the loop is in another
 
 
 class Work:
@@ -41,24 +46,32 @@ class Work:
         self.shared = 0.0  # which each tile repeats
         self.chain = 0.0  # if every array of a member had one element
         self.heaviest = 0.0  # one instruction, once, for all members
+        self.is_guess = False  # whether a loop's trips are unknown
         self._add_site(members.site, 1)
+        loop, count = members.site.node, len(members.site.results)
+        is_own = [x in members.axes for x in members.site.operands]
+        self.taken = sum(x.shape.size for x, own in zip(loop.operands, is_own) if own) / members.count
+        self.repeated_bytes = sum(x.shape.nbytes for x, own in zip(loop.operands[:count], is_own) if not own)
+        if members.sums and members.stacked_sums() is None:
+            self.repeated_bytes += Distribution(loop, cuts=members.sums).nbytes
+        self.shared += _STACKING * self.repeated_bytes / 8
 
     def _add_site(self, site: Site, times: float) -> None:
-        trips = site.node.attrs.get("trip_count", 1 / len(site.scopes))
+        self.is_guess |= site.node.attrs.get("trip_count", 0) < 0
         for scope in site.scopes:
             for node in scope.computation.nodes:
                 if node in scope.sites:
-                    self._add_site(scope.sites[node], times * (UNKNOWN_TRIPS if trips < 0 else trips))
+                    self._add_site(scope.sites[node], times * _runs(site.node))
                 elif node.op not in _IDLE:
-                    self._add(scope, node, times * (UNKNOWN_TRIPS if trips < 0 else trips))
+                    self._add(scope, node, times * _runs(site.node))
 
     def _add(self, scope: Scope, node: Node, times: float) -> None:
         cost, elements = _cost_of(node)
-        if tie := self.members.ties.get((scope, node)):
+        if (tie := self.members.ties.get((scope, node))) or node in self.members.sums:
             self.own += times * cost * elements / self.members.count
             self.chain += times * cost
             self.heaviest = max(self.heaviest, cost * elements)
-            if node.op in MATMULS:
+            if tie and node.op in MATMULS:
                 weights = sum(x.shape.size for x, axis in zip(node.operands, tie.operands) if axis is None)
                 self.shared += times * _READING_WEIGHTS * weights
         elif node not in self.members.votes.get(scope, ()):
@@ -76,9 +89,15 @@ class Work:
             least = max(vectors * lanes * self.chain, policy.vectors * self.shared) / self.own
             tiles = max(2, ceil_div(count, max(lanes, power_above(max(1, int(least))))))
             size = min(count, round_up(ceil_div(count, tiles), lanes))
+        if size < (least := ceil_div(count, self._most_tiles)):
+            size = min(count, round_up(least, lanes))
         if why := self._objection(size):
             raise NotAnEnsembleError(why)
         return size
+
+    @property
+    def _most_tiles(self) -> int:
+        return max(1, self.policy.most_bytes // max(1, self.repeated_bytes))
 
     def outweighs_state(self) -> bool:
         """Whether copying the state in and out on every trip would cost little beside the trips themselves."""
@@ -94,10 +113,39 @@ class Work:
             return "it has too few members"
         if self.shared > self.own * size and (size < count or self.shared > self.own * size * policy.vectors):
             return "most of its work is shared by all the members"
+        if self.repeated_bytes * ceil_div(count, size) > policy.most_bytes:
+            return "each tile would need its own copy of too much shared state"
+        # With unknown trips, one copy in a call is a small stake.
+        if self.taken > _COPIED_PER_OP * self.own and (policy.is_nested or not self.is_guess):
+            return "it touches too little of its members' arrays to repay copying them"
         is_shareable = self.heaviest >= policy.shareable_cost * self.lanes and not self.members.votes
         if is_shareable and count < size * policy.enough_tiles:
             return "it has few members, and kernels that are large enough to share among threads"
+        if is_shareable and self.members.sums:
+            return "it adds up its members, in kernels that are large enough to share among threads"
         return ""
+
+
+def frees_trips(distribution: Distribution, policy: TilePolicy) -> bool:
+    """Whether the first loop would be worth running in parallel, and dwarf the second."""
+    body, tail, trips = distribution.body, distribution.tail, distribution.trips
+    if not any(x.op is Op.LOOP and x not in tail for x in body.nodes) or distribution.nbytes > policy.most_bytes:
+        return False
+    first = sum(_total_cost(x) for x in body.nodes if x not in tail)
+    second = sum(map(_total_cost, tail)) + _STACKING * sum(x.shape.size for x in distribution.terms)
+    return bool(trips * first > policy.least_cost * policy.vectors and first > policy.vectors * second)
+
+
+def _total_cost(node: Node) -> float:
+    if node.op in CONTROL:
+        return _runs(node) * sum(_total_cost(x) for callee in node.callees for x in callee.nodes)
+    return 0 if node.op in _IDLE else math.prod(_cost_of(node))
+
+
+def _runs(control: Node) -> float:
+    """How often each of its computations runs."""
+    trips: float = control.attrs.get("trip_count", 1 / len(list(control.callees)))
+    return UNKNOWN_TRIPS if trips < 0 else trips
 
 
 def _cost_of(node: Node) -> tuple[int, int]:

@@ -6,6 +6,8 @@ import math
 from typing import NamedTuple
 
 from hlow.analysis.factors import factors_of
+from hlow.analysis.reducers import sole_op
+from hlow.analysis.splats import splat_value
 from hlow.ir import Dims, Node, Op, library_calls
 
 RESULT = -1  # in place of an operand's number
@@ -40,6 +42,17 @@ def tie_of(node: Node, slot: int, axis: Axis, members: int) -> Tie | None:
         if (result := factor.results[0]) is not None and (*factor.operands, result)[slot] == axis.dim:
             operands = (None if d is None else Axis(d, axis.minor) for d in factor.operands)
             return Tie(tuple(operands), Axis(result, axis.minor))
+    return None
+
+
+def summed_axes(node: Node, slot: int, axis: Axis) -> tuple[Axis | None, ...] | None:
+    """The members' axis in each operand, if the op adds them up. A narrow float's parts would each be rounded."""
+    is_sum = node.op is Op.REDUCE and sole_op(node.attrs["to_apply"]) is Op.ADD and splat_value(node.operands[1]) == 0
+    if not (is_sum or node.op is Op.DOT) or node.dtype.bits < 32:
+        return None
+    for factor in factors_of(node):
+        if factor.is_reduced and factor.operands[slot] == axis.dim:
+            return tuple(None if d is None else Axis(d, axis.minor) for d in factor.operands)
     return None
 
 

@@ -51,10 +51,13 @@ def tiled(region: Region, tiling: Tiling) -> tuple[Node, dict[Node, Node]]:
     body = Computation(_TILE, parameters, build.tuple_of(results))
     condition = build.trace("more_tiles", body.parameter_shapes, lambda first, *_: first < padded)
     loop = make(Op.LOOP, *operands, condition=condition, body=body, trip_count=trips, origin=noted(region.first, note))
-    wholes = (
-        _whole(x, tiling) if axis else build.slice_along(x, 1, 0, 1) for x, axis in zip(build.elements(loop)[2:], axes)
-    )
-    return loop, {x: build.reshape(whole, x.dims) for x, whole in zip(exports, wholes)}
+
+    def whole(x: Node, room: Node) -> Node:
+        if x in region.axes:
+            return _whole(room, tiling)
+        return build.reduce(Op.ADD, room, [1]) if x in region.partial else build.slice_along(room, 1, 0, 1)
+
+    return loop, {x: build.reshape(whole(x, room), x.dims) for x, room in zip(exports, build.elements(loop)[2:])}
 
 
 def noted(loop: Node, note: str) -> Origin:
@@ -126,6 +129,9 @@ class _Frame:
                 tile, initial = (frame.new[x] for x in node.operands)
                 attrs = {**node.attrs, "dimensions": range(len(tile.dims))}
                 frame.new[node] = make(Op.REDUCE, tile, initial, origin=node.origin, **attrs)
+            elif scope is members.site.scopes[-1] and node in members.sums:
+                tiles = list(map(frame.operand, node.operands, members.sums[node]))
+                frame.new[node] = self.tiling.partial_sum(node, tiles, frame.first)
             elif node.op is Op.OPT_BARRIER:
                 axes = map(members.axes.get, scope.barriers[node])
                 frame.new[node] = make(node.op, build.tuple_of(map(frame.operand, node.operands[0].operands, axes)))

@@ -2,20 +2,24 @@
 
 A task has a context of its own, whose local memory follows the task's private scratch. Only the calling thread can poll
 for Ctrl-C, so the others watch a status word that it sets.
+
+A loop with host calls in its branches is speculative. The first task to reach one stops them all, and the caller starts
+again by itself. So the calls are made on its thread, once each and in order.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+from hlow.analysis.cost_model import UNKNOWN_TRIPS
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.strategy import Strategy, is_worth_a_fork
 from hlow.backends.cpu.runtime.abi import BlasUse, RunStatus, Slot
 from hlow.buffers.alignment import aligned
 from hlow.buffers.thunks import (
+    Call,
     For,
     IndependentTrips,
     Launch,
@@ -45,6 +49,7 @@ class _Word(IntEnum):
     GRAIN = 6
     TRIPS = 7
     PRIVATE_BYTES = 8
+    CALL_HOST = 9  # for the tasks' contexts
 
 
 @dataclass(frozen=True)
@@ -69,11 +74,19 @@ class ParallelLoop:
         words = {_Word.GRAIN: self.grain, _Word.TRIPS: self.loop.count, _Word.PRIVATE_BYTES: self.private_bytes}
         for word, number in (words | {_Word.STATUS: RunStatus.OK.value}).items():
             block.at(word, S64).store(k.constant(number, S64))
+        block.store_pointer(Pointer(k.root, _want_host(k.unit)), _Word.CALL_HOST)
         task, parallel_for = k.unit.outline("trips", _task), context.load_pointer(Slot.PARALLEL_FOR)
         context.store_pointer(Pointer(k.root, k.unit.outline("watch", _watch)), Slot.WHILE_WAITING)
         k.do(f"call void {parallel_for.name}({context}, ptr {task}, {block}, i64 {self.tasks})")
         context.at(Slot.WHILE_WAITING, S64).store(k.constant(0, S64))
-        return block.at(_Word.STATUS, S64).load(S32)
+        status = block.at(_Word.STATUS, S64)
+        if _is_speculative(self.loop):
+            with k.when(status.load(S32).eq(RunStatus.WANTS_HOST), rarely=True):
+                status.store(k.constant(RunStatus.OK.value, S64))
+                block.at(_Word.GRAIN, S64).store(k.constant(self.loop.count, S64))
+                block.store_pointer(context.load_pointer(Slot.CALL_HOST), _Word.CALL_HOST)
+                k.do(f"call void {task}({block}, i64 0, {context.load_pointer(Slot.LOCAL)})")
+        return status.load(S32)
 
     def set_counters(self, address: Callable[[Slice], Pointer], trip: Value) -> None:
         for counter in self.trips.counters:
@@ -85,40 +98,50 @@ def trips_of_task(local: Pointer) -> tuple[Value, Value]:
 
 
 def parallel_loops(
-    thunks: Sequence[Thunk], strategy_of: Callable[[Node], Strategy], *, is_awake: bool = False
+    thunks: Sequence[Thunk], strategy_of: Callable[[Node], Strategy], threads: int, *, is_awake: bool = False
 ) -> dict[For, ParallelLoop | str]:
     """How each loop with independent trips runs in parallel, or why it does not. In a loop, workers stay awake."""
     found: dict[For, ParallelLoop | str] = {}
     for thunk in thunks:
         if isinstance(thunk, For) and thunk.independent:
-            found[thunk] = _parallel_loop(thunk, thunk.independent, strategy_of, is_awake)
+            found[thunk] = _parallel_loop(thunk, thunk.independent, strategy_of, threads, is_awake)
             if isinstance(found[thunk], ParallelLoop):
                 inner = (x for x in walk(thunk.body) if isinstance(x, For) and x.independent)
                 found |= dict.fromkeys(inner, "a loop around it has the threads")
                 continue
         for sequence in sequences_in(thunk):
-            found |= parallel_loops(sequence, strategy_of, is_awake=is_awake or not isinstance(thunk, Switch))
+            found |= parallel_loops(sequence, strategy_of, threads, is_awake=is_awake or not isinstance(thunk, Switch))
     return found
 
 
 def _parallel_loop(
-    loop: For, trips: IndependentTrips, strategy_of: Callable[[Node], Strategy], is_awake: bool
+    loop: For, trips: IndependentTrips, strategy_of: Callable[[Node], Strategy], threads: int, is_awake: bool
 ) -> ParallelLoop | str:
-    cost = _cost_of(loop.body, strategy_of)
-    if not is_worth_a_fork(loop.count * cost, is_awake=is_awake):
+    cost, cost_shared = (_cost_of(loop.body, strategy_of, n) for n in (1, threads))
+    is_unbounded = any(isinstance(x, While) for x in walk(loop.body))
+    if not is_unbounded and not is_worth_a_fork(loop.count * cost, is_awake=is_awake):
         return "they have too little work for another thread"
     blas = max((strategy_of(x.node).blas for x in walk(loop.body) if isinstance(x, Launch)), default=BlasUse.NONE)
-    if blas is BlasUse.THREADED or _cost_of(loop.body, strategy_of, tuning.ENSEMBLE_ENOUGH_TILES) < cost / loop.count:
+    in_kernels, across_trips = loop.count * cost_shared, ceil_div(loop.count, threads) * cost
+    if blas is BlasUse.THREADED or tuning.PARALLEL_LOOP_MARGIN * in_kernels < across_trips:
         return "its kernels keep more threads busy"
+    is_shareable = tuning.PARALLEL_LOOP_MARGIN * cost_shared < cost
+    # A second attempt's kernels have one thread, and it would keep the BLAS from whatever the host runs.
+    if _is_speculative(loop) and (is_shareable or blas):
+        return "they may call the host"
     offsets, nbytes = _private_offsets(loop, trips)
-    if nbytes > tuning.PARALLEL_LOOP_MOST_BYTES:
+    if nbytes > (tuning.PARALLEL_LOOP_MOST_BYTES if is_shareable else tuning.PARALLEL_LOOP_MOST_BYTES_ALONE):
         return "each thread would need too much memory"
-    grain = min(int(tuning.LEAST_TASK_COST / cost), loop.count // 2)
+    grain = 1 if is_unbounded else min(int(tuning.LEAST_TASK_COST / cost), loop.count // 2)
     grain = max(grain, ceil_div(loop.count, tuning.PARALLEL_LOOP_MOST_TASKS))
     return ParallelLoop(loop, trips, grain, offsets, nbytes, blas)
 
 
-def _cost_of(thunks: Sequence[Thunk], strategy_of: Callable[[Node], Strategy], threads: int = 1) -> float:
+def _is_speculative(loop: For) -> bool:
+    return any(isinstance(x, Call) for x in walk(loop.body))
+
+
+def _cost_of(thunks: Sequence[Thunk], strategy_of: Callable[[Node], Strategy], threads: int) -> float:
     """The time that they take, if each kernel may have so many threads."""
     cost = 1.0
     for thunk in thunks:
@@ -128,12 +151,13 @@ def _cost_of(thunks: Sequence[Thunk], strategy_of: Callable[[Node], Strategy], t
                 cost += len(slices_of(thunk)) + sum(x.cost / min(threads, x.tasks(threads)) for x in phases)
             case For(count, body) if count:
                 cost += count * _cost_of(body, strategy_of, threads)
-            case While():
-                cost = math.inf
+            case While(condition, _, body):
+                cost += UNKNOWN_TRIPS * _cost_of([*condition, *body], strategy_of, threads)
             case Switch(_, branches):
                 cost += max(_cost_of(branch, strategy_of, threads) for branch in branches)
             case _:
-                cost += sum(x.nbytes for x in slices_of(thunk)) / 32
+                nbytes = sum(x.nbytes for x in slices_of(thunk))
+                cost += nbytes / 32 / (threads if nbytes > 2 * tuning.SERIAL_COPY_BYTES else 1)
     return cost
 
 
@@ -160,13 +184,17 @@ def _task(k: Kernel) -> None:
     context, local = Pointer.stack(k, 8 * len(Slot), 8), memory.at(private)
     context.copy_from(callers, 8 * len(Slot))
     context.store_pointer(local, Slot.LOCAL)
-    with k.when(k.here(PRED, 1, f"icmp ne {memory}, {callers.load_pointer(Slot.LOCAL).name}")):
+    context.store_pointer(block.load_pointer(_Word.CALL_HOST), Slot.CALL_HOST)
+    is_worker = k.here(PRED, 1, f"icmp ne {memory}, {callers.load_pointer(Slot.LOCAL).name}")
+    with k.when(is_worker):
         context.store_pointer(status, Slot.CANCEL)
         context.store_pointer(Pointer(k.root, _give_up(k.unit)), Slot.POLL)
     local.at(-2, S64).store(number * grain)
     local.at(-1, S64).store(k.min(number * grain + grain, trips))
     arguments = context, *map(block.load_pointer, range(1, 4))
     _unless_stopped(k, status, lambda: f"{block.load_pointer(_Word.FUNCTION).name}({', '.join(map(str, arguments))})")
+    with k.when(~is_worker):
+        callers.store_pointer(context.load_pointer(Slot.RUN_ID), Slot.RUN_ID)  # a custom call may have asked for one
 
 
 def _watch(k: Kernel) -> None:
@@ -189,6 +217,17 @@ def _give_up(unit: Unit) -> str:
     """A worker's POLL."""
     k = Kernel(unit, "give_up")
     Pointer.parameter(k)
-    k.ret(k.constant(RunStatus.INTERRUPTED, S32))
+    return _returning(k, RunStatus.INTERRUPTED)
+
+
+def _want_host(unit: Unit) -> str:
+    """A task's CALL_HOST."""
+    k = Kernel(unit, "want_host")
+    Pointer.parameter(k), k.parameter(S64), Pointer.parameter(k)
+    return _returning(k, RunStatus.WANTS_HOST)
+
+
+def _returning(k: Kernel, status: RunStatus) -> str:
+    k.ret(k.constant(status, S32))
     k.finish(returns="i32", attributes=COLD)
-    return "@give_up"
+    return f"@{k.name}"

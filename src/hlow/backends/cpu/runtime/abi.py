@@ -50,6 +50,7 @@ class RunStatus(IntEnum):
     HOST_ERROR = 1
     INTERRUPTED = 2
     OUT_OF_MEMORY = 3
+    WANTS_HOST = 4  # only from a task of a parallel loop to its caller
 
 
 @dataclass(frozen=True)
