@@ -19,7 +19,6 @@ from hlow.errors import ArgumentError
 from hlow.ir import Module, Partitioning, Shape
 from hlow.ir.cached import cached
 from hlow.options import Options
-from hlow.passes.dynamic_shapes.signature import DynamicSignature
 from hlow.runtime.cache import interfaces, keys
 from hlow.runtime.devices import backend_of
 from hlow.runtime.host import Host
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
     from hlow.backends.compilation import Compilation
     from hlow.backends.cpu.backend import Image
     from hlow.backends.cpu.runtime.loader import LoadedProgram
+    from hlow.passes.dynamic_shapes.signature import DynamicSignature
     from hlow.passes.sharding.spmd.partitioner import CustomRule
     from hlow.runtime.collectives.replicas import Replicas
 
@@ -144,7 +144,7 @@ class Build:
         digest = self._digest() if keys.is_wanted(self.options) else None
         if digest is None:
             return BACKEND.image(self.compilation)
-        key = images.key_for(digest, self.options, self.donated)
+        key = images.key_for((digest, sorted(self.donated)), self.options)
         if cache_hit := images.lookup(key, lambda: self.compilation.normal_form):
             return cache_hit
         image = BACKEND.image(self.compilation)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,6 +20,18 @@ class Source:
 
     def __reduce__(self) -> tuple[type[Source], tuple[str, str]]:
         return Source, (self.path, self.text)
+
+
+class LazySource(Source):
+    """One whose text is made only if an error needs it."""
+
+    def __init__(self, path: str, make_text: Callable[[], str], made_at: Callable[[Span], list[str]]) -> None:
+        vars(self).update(path=path, made_at=made_at, make_text=functools.cache(make_text))
+
+    @property
+    def text(self) -> str:
+        text: str = vars(self)["make_text"]()
+        return text
 
 
 class Span(NamedTuple):

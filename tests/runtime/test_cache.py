@@ -11,6 +11,8 @@ import pytest
 
 import hlow
 from hlow.backends.cpu import pipeline
+from hlow.llvm import linker
+from hlow.llvm.builder import OUTLINED
 from hlow.runtime.cache import keys
 from hlow.system import fingerprint, store
 
@@ -154,6 +156,7 @@ def test_the_least_recently_used_entries_go_and_other_files_stay(compiles, monke
     store.write(KEY, store.CacheEntry(0, []))
     (store.folder() / "notes.hlow").write_text("mine")
     for i in range(1, 30):
+        os.utime(store.folder() / f"{KEY}.hlow", (0, 0))
         assert store.read(KEY)
         store.write(f"{i:064x}", store.CacheEntry(i, [bytes(100_000)]))
         os.utime(store.folder() / f"{i:064x}.hlow", (i, i))
@@ -177,6 +180,80 @@ store.write({KEY!r}, store.CacheEntry("new", [bytes(1_000_000)]))
     assert store.read(KEY).header == "old"
     store.write(KEY, store.CacheEntry("newer", []))
     assert store.read(KEY).header == "newer"
+
+
+def test_a_write_that_runs_out_of_room_midway_leaves_nothing(compiles):
+    script = f"""
+import resource
+from hlow.system import store
+resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
+store.write({KEY!r}, store.CacheEntry("new", [bytes(1_000_000)]))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0 and "cannot write to its cache" in done.stderr and not store.files()
+
+
+def test_what_a_killed_writer_left_goes_in_time(compiles, monkeypatch):
+    store.write(KEY, store.CacheEntry(0, []))
+    old, recent = (store.folder() / f"{KEY}.hlow.{i}" for i in range(2))
+    old.touch(), recent.touch(), os.utime(old, (0, 0))
+    monkeypatch.setenv("HLOW_CACHE_MB", "1")
+    store.write(KEY, store.CacheEntry(0, [bytes(100_000)]))
+    assert recent.exists() and not old.exists()
+
+
+def test_processes_that_write_read_evict_and_clear_at_once_see_only_whole_entries(compiles, monkeypatch):
+    monkeypatch.setenv("HLOW_CACHE_MB", "1")
+    script = """
+import random, sys
+from hlow.system import store
+chance, hits = random.Random(sys.argv[1]), 0
+print(flush=True), input()
+for step in range(300):
+    key, byte = f"{chance.randrange(20):064x}", chance.randrange(256)
+    if found := store.read(key):
+        hits += 1
+        assert found.header[0] == key and found.parts == [bytes(found.header[1:]) * 100_000]
+    store.write(key, store.CacheEntry([key, byte], [bytes([byte]) * 100_000]))
+    if step == 150:
+        store.clear()
+assert hits
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    writers = [subprocess.Popen([sys.executable, "-W", "error", "-c", script, str(i)], **pipes) for i in range(3)]
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:
+        print(file=writer.stdin, flush=True)
+    assert [writer.communicate()[1] for writer in writers] == [""] * 3
+    assert sum(status.st_size for status in store.files().values()) <= 1 << 20
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
+def test_what_is_no_file_is_a_miss(compiles, make):
+    store.folder().mkdir()
+    make(store.folder() / f"{KEY}.hlow", 0o600)
+    assert store.read(KEY) is None
+
+
+def test_a_folder_that_cannot_be_made_costs_a_warning(compiles):
+    store.folder().write_text("a file")
+    with pytest.warns(RuntimeWarning, match="cannot write to its cache"):
+        assert hlow.compile(SCALE, "cpu")(X)[0].tolist() == [0, 2, 6, 12]
+
+
+def test_an_outlined_kernel_is_compiled_once_on_a_machine(compiles, monkeypatch):
+    outlined, emit = [], linker.emit_object
+    monkeypatch.setattr(linker, "emit_object", lambda x, *a, **k: outlined.append(OUTLINED in x) or emit(x, *a, **k))
+    text = """HloModule m ENTRY main {
+      x = f32[256,256] parameter(0)  y = f32[256,256] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+      ROOT z = f32[256,256] OP(y, x)
+    }"""
+    for op, wanted, is_new in ("add", 257, True), ("subtract", 255, False):
+        monkeypatch.setattr(linker, "_OUTLINED", {})  # as in a new process
+        outlined.clear()
+        assert (hlow.compile(text.replace("OP", op), "cpu")(np.ones((256, 256), np.float32))[0] == wanted).all()
+        assert outlined and any(outlined) == is_new
 
 
 def test_another_process_hits_until_hlow_changes(tmp_path):

@@ -14,6 +14,7 @@ from hlow.ir.shapes import inverse_permutation
 from hlow.ir.trees import Array
 
 INITIAL_RNG_STATE = 0x7012395  # as in XLA
+TRAP_TARGET = "hlow.trap_nans"  # the custom call that reports a NaN
 _ALIGNMENT = 64  # XLA's buffers have it, so C code may count on it
 
 

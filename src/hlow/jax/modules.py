@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import hashlib
 import io
 import itertools
 import math
@@ -13,24 +13,24 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
+from jaxlib.mlir.passmanager import PassManager
 
-from hlow.driver import for_devices
-from hlow.errors import UnsupportedError
-from hlow.frontends import parse
+from hlow.driver import Input, for_devices
+from hlow.errors import LazySource, Source, Span, UnsupportedError
 from hlow.ir import AnyShape, Module, Shape, TupleShape
+from hlow.ir.cached import cached
 from hlow.ir.dtypes import BY_MLIR
-from hlow.jax.buffer_callbacks import call_on_buffers
-from hlow.jax.propagation import propagated
-from hlow.jax.source_lines import source_lines
 from hlow.runtime.custom_calls.registry import register_custom_call
 
 Callback = Callable[..., Sequence[Any]]
 PartitionCall = Callable[..., Sequence[Any] | None]
 
+SOURCE_NAME = "<jax>"
 _MOST_PRINTED = 1024  # elements of a constant
 _ELIDED = "dense_resource<__elided__>"
 _CALLBACK_TARGET = re.compile(r"@xla_ffi_(partitioned_)?python_cpu_callback\b")
@@ -42,7 +42,7 @@ _numbers = itertools.count()
 
 
 class Lowered:
-    """A program from JAX. Its callbacks can be called for as long as its `module` lasts."""
+    """A program from JAX. Its callbacks can be called for as long as it or its `module` lasts."""
 
     def __init__(
         self,
@@ -52,44 +52,112 @@ class Lowered:
         with_locations: bool = False,
         partitions: int = 1,
         partition_call: PartitionCall | None = None,
+        recall: Callable[[Lowered], Module | None] | None = None,
     ) -> None:
-        """`partition_call` serves the custom calls by which JAX asks a partitioner to call back into Python."""
-        self._partition_call = partition_call
+        """`partition_call` serves the custom calls by which JAX asks a partitioner to call back into Python.
+
+        If `recall` finds the program's interface in a cache, it is parsed only when something needs its `module`.
+        """
+        self._partition_call, self._with_locations = partition_call, with_locations
         self.read_at = time.perf_counter()
+        self.callbacks = list(callbacks)
+        self._registration = _Registration(self.callbacks)
+        self.callback_target = self._registration.target
         # JAX caches an executable for as long as its module lasts, so only a copy of that may be held.
         self.mlir, self._partitions = mlir.operation.clone(False), partitions
-        self._propagated = propagated(self.mlir) if partitions > 1 else self.mlir
-        self.callbacks = callbacks = list(callbacks)
-        self.callback_target = target = f"jax_callbacks_{next(_numbers)}"
-        self.module = self.parse(with_locations=with_locations)
-        if callbacks:
-            register_custom_call(target, lambda *operands, index: tuple(callbacks[index](*operands)))
-            register_custom_call(
-                f"buffer_{target}", functools.partial(call_on_buffers, callbacks), convention="in-place"
-            )
-            for name in target, f"buffer_{target}":
-                weakref.finalize(self.module, register_custom_call, name, None)
+        self._printing = _Printing(self.mlir, partitions, self.callback_target if callbacks else "")
+        self.is_partitioned_by_python = False
+        self._is_first_reading = True
+        self.interface = (recall and recall(self)) or self.module
+        self._is_first_reading = False
         main = _main_of(mlir)
-        self.arguments = _elements(TupleShape(self.module.entry.parameter_shapes))
-        self.results = _elements(self.module.entry.result_shape)
+        self.arguments = _elements(TupleShape(self.interface.entry.parameter_shapes))
+        self.results = _elements(self.interface.entry.result_shape)
         self.donated = _donated(main, self.arguments, self.results)
         self.argument_memories = _memories_of(main, "arg_attrs", self.arguments)
         self.result_memories = _memories_of(main, "res_attrs", self.results)
 
+    @cached
+    def module(self) -> Module:
+        module = self.parse(with_locations=self._with_locations)
+        if self.callbacks:
+            weakref.finalize(module, id, self._registration)  # only to keep that
+        return module
+
+    @property
+    def input(self) -> Input:
+        return Input(self.interface, lambda: self.module)
+
+    def digest(self) -> str:
+        """Of all that `parse` starts from. The length of the callbacks' name moves the places that errors point at."""
+        module, digest = self.mlir, hashlib.sha256()
+        if not self._with_locations:
+            module = module.operation.clone(False)
+            stripper = PassManager.parse("builtin.module(strip-debuginfo)", module.context)
+            stripper.enable_verifier(False)
+            stripper.run(module.operation)
+        module.operation.write_bytecode(SimpleNamespace(write=digest.update))  # several times as quick as printing
+        return f"{digest.hexdigest()} {self._partitions} {len(self.callback_target)}"
+
+    def source(self) -> Source:
+        """The text that `module` is parsed from."""
+        printing, with_locations = self._printing, self._with_locations
+        return LazySource(SOURCE_NAME, lambda: printing.to_parse(with_locations)[0], printing.made_at)
+
     def parse(self, *, with_locations: bool) -> Module:
-        text, resources = _text_and_constants(self._propagated, with_locations)
+        from hlow.frontends import parse  # a cache hit does without it
+
+        text, resources = self._printing.to_parse(with_locations)
         for layout in _LAYOUT_CONSTRAINT.findall(text):
             _check_layout(f"{{{layout.replace(' ', '')}}}", layout.count(",") + 1)
-        if self.callbacks:
-            kind = r"\1" if self._partitions > 1 else ""
-            text = _CALLBACK_TARGET.sub(f"@{kind}{self.callback_target}", text)
-            text = text.replace(_BUFFER_CALLBACK_TARGET, f"@buffer_{self.callback_target}(")
-        made_at = partial(source_lines, partial(_printed, self._propagated, with_locations=True))
-        module = parse(text, "<jax>", resources=resources, partitions=self._partitions, made_at=made_at)
+        made_at = self._printing.made_at
+        module = parse(text, SOURCE_NAME, resources=resources, partitions=self._partitions, made_at=made_at)
         if not self._partition_call or self._partitions == 1 or not _ASKS_THE_PARTITIONER.search(text):
             return for_devices(module, self._partitions)
-        rule = partial(self._partition_call, is_first=not hasattr(self, "module"))
-        return for_devices(module, self._partitions, rule)
+        self.is_partitioned_by_python = True
+        return for_devices(module, self._partitions, partial(self._partition_call, is_first=self._is_first_reading))
+
+
+class _Registration:
+    """While this lasts, a program's callbacks are the custom calls `target` and `buffer_` + that."""
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self.target = target = f"jax_callbacks_{next(_numbers) if callbacks else 0}"
+        if callbacks:
+            from hlow.jax.buffer_callbacks import call_on_buffers
+
+            register_custom_call(target, lambda *operands, index: tuple(callbacks[index](*operands)))
+            register_custom_call(f"buffer_{target}", partial(call_on_buffers, callbacks), convention="in-place")
+            for name in target, f"buffer_{target}":
+                weakref.finalize(self, register_custom_call, name, None)
+
+
+class _Printing:
+    """A module as text, and the large constants that the text refers to by name."""
+
+    def __init__(self, mlir: Any, partitions: int, callback_target: str) -> None:
+        self._mlir, self._partitions, self._callback_target = mlir, partitions, callback_target
+
+    @cached
+    def _propagated(self) -> Any:
+        if self._partitions == 1:
+            return self._mlir
+        from hlow.jax.propagation import propagated
+
+        return propagated(self._mlir)
+
+    def to_parse(self, with_locations: bool) -> tuple[str, dict[str, bytes]]:
+        """With its shardings propagated, and its callbacks under their own name."""
+        text, constants = _text_and_constants(self._propagated, with_locations)
+        if target := self._callback_target:
+            kind = r"\1" if self._partitions > 1 else ""
+            text = _CALLBACK_TARGET.sub(f"@{kind}{target}", text).replace(_BUFFER_CALLBACK_TARGET, f"@buffer_{target}(")
+        return text, constants
+
+    def made_at(self, span: Span) -> list[str]:
+        from hlow.jax.source_lines import source_lines
+
+        return source_lines(partial(_printed, self._propagated, with_locations=True), span)
 
 
 def stub_module(mlir: Any, mark: str) -> Any:

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,8 +16,9 @@ from jaxlib import _jax
 
 from hlow.errors import DeviceError
 from hlow.ir.trees import Array
+from hlow.jax.cache import CacheSlot
 from hlow.jax.modules import Callback, Lowered, PartitionCall, stub_module
-from hlow.jax.pjrt.c_api import make_api
+from hlow.jax.pjrt.c_api import MARK, make_api
 from hlow.jax.pjrt.devices import new_devices, spread_over
 from hlow.jax.pjrt.executables import LoadedExecutable
 from hlow.options import Options
@@ -27,7 +29,7 @@ from hlow.system import store
 from hlow.system.background import in_background
 from hlow.system.compiling import compiling
 
-_MARK = re.compile(rb"hlow_compiled_(\d+)_")
+_MARK = re.compile(rf"{MARK}(\d+)_".encode())
 _OPTIONS = frozenset(option.name for option in dataclasses.fields(Options))
 
 
@@ -62,25 +64,36 @@ class Platform:
         callbacks: Sequence[Callback],
         chosen: Mapping[str, Any],
         hand_to_jaxlib: Callable[[Any], Any],
+        open_envelope: Callable[[bytes], Any],
         saved_code: bytes = b"",
     ) -> tuple[Any, LoadedExecutable]:
         """Compile a module, while jaxlib makes its executable of a stub that the plug-in will know.
 
         Through jaxlib, the program would be rewritten twice over, lose its CHLO ops and its callbacks, and have its
         errors made into jaxlib's.
+
+        Even a stub takes jaxlib longer than all the rest of a cache hit. So the cache keeps an *envelope*, which is how
+        jaxlib serialises its own part of the executable, and on a hit jaxlib opens that.
         """
         options = _options_among(chosen)
         number = next(self._numbers)
         with compiling(), store.switched(keys.is_wanted(options)):
-            loaded = self._ready[number] = self._read(mlir, device_ids, callbacks, options)
+            loaded = self._ready[number] = self._read(mlir, device_ids, callbacks, options, saved_code)
             try:
+                if envelope := loaded.slot.envelope_for(device_ids):
+                    loaded.compile(options)
+                    with suppress(JaxRuntimeError):  # what jaxlib cannot read back, it can still make of a stub
+                        return open_envelope(envelope + f"{number}_".encode()), loaded
+                    return hand_to_jaxlib(stub_module(mlir, f"{MARK}{number}_")), loaded
                 # An MLIR context is not for two threads at once; from here on, this one has no need of it.
-                stub = stub_module(mlir, f"hlow_compiled_{number}_")
+                stub = stub_module(mlir, f"{MARK}{number}_")
                 with in_background(partial(hand_to_jaxlib, stub), goes_first=True) as executable:
-                    loaded.compile(options, saved_code)
+                    loaded.compile(options)
+                if loaded.image and not loaded.is_cached and loaded.slot.can_keep(loaded.lowered):
+                    loaded.slot.keep(loaded.lowered, loaded.image, device_ids, _envelope_of(executable.result()))
+                return executable.result(), loaded
             finally:
                 del self._ready[number]
-        return executable.result(), loaded
 
     def send(self, x: Array, source: int, target: int) -> Array:
         """The source's array. Both devices' processes call this, the target's with one like it."""
@@ -100,13 +113,28 @@ class Platform:
         return loaded
 
     def _read(
-        self, mlir: Any, device_ids: Sequence[int], callbacks: Sequence[Callback], options: Options
+        self, mlir: Any, ids: Sequence[int], callbacks: Sequence[Callback], options: Options, saved_code: bytes = b""
     ) -> LoadedExecutable:
-        located = bool(options.dump) or options.trap_nans
+        devices = [self._devices[number] for number in ids]
+        own = [device.name for device in devices if device.is_addressable]
+        slot = CacheSlot(options, len(own) < len(devices), saved_code)
         lowered = Lowered(
-            mlir, callbacks, with_locations=located, partitions=len(device_ids), partition_call=self.partition_call
+            mlir,
+            callbacks,
+            with_locations=bool(options.dump) or options.trap_nans,
+            partitions=len(devices),
+            partition_call=self.partition_call,
+            recall=slot.recall if set(own) == {"cpu"} else None,
         )
-        return LoadedExecutable(lowered, [self._devices[number] for number in device_ids])
+        return LoadedExecutable(lowered, devices, slot)
+
+
+def _envelope_of(executable: Any) -> bytes:
+    """It ends with the plug-in's own part. It is empty if this jaxlib cannot make such a one."""
+    with suppress(JaxRuntimeError):
+        if (envelope := bytes(executable.serialize())).endswith(MARK.encode()):
+            return envelope
+    return b""
 
 
 def _options_among(chosen: Mapping[str, Any]) -> Options:

@@ -98,8 +98,8 @@ class Program:
         code: LoadedProgram | dict[str, Runner],
     ) -> None:
         self.lowered, self.devices, self._code = lowered, devices, code
-        self.name = lowered.module.name
-        self.build = Build(Input.of(lowered.module), options, Host(devices[0]), donated)
+        self.name = lowered.interface.name
+        self.build = Build(lowered.input, options, Host(devices[0]), donated)
         self.compile_seconds = time.perf_counter() - lowered.read_at
         self.lowering = LOWERINGS.pop(lowered.mlir.context, Lowering())
         self._runners = dict(code) if isinstance(code, dict) else {}
@@ -114,7 +114,7 @@ class Program:
 
     @cached
     def inputs(self) -> list[Shape]:
-        return [leaf for shape in self.lowered.module.entry.parameter_shapes for leaf in shape.leaves()]
+        return [leaf for shape in self.lowered.interface.entry.parameter_shapes for leaf in shape.leaves()]
 
     @property
     def arguments(self) -> list[str]:
@@ -156,7 +156,7 @@ class Program:
 
     def _call_code(self, inputs: int, outputs: int) -> None:
         assert self._interception and isinstance(self._code, LoadedProgram)
-        results = self.lowered.module.entry.result_shape.leaves
+        results = self.lowered.interface.entry.result_shape.leaves
         call = Call(lambda: _arrays_at(inputs, self.inputs), lambda: _arrays_at(outputs, list(results())))
         call.is_first_device = self._is_first_device()
         # The copy with clocks would start a handler's state afresh, and so could give other results.

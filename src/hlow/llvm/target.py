@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from hlow.ir.cached import cached
 from hlow.ir.dtypes import DType
 
 KIB = 1024
@@ -27,10 +28,10 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
-    @property
+    @cached
     def key(self) -> str:
         """All that it says, the same in every process."""
-        return repr(vars(self) | {"features": sorted(self.features)})
+        return repr(replace(self, features=frozenset())) + repr(sorted(self.features))
 
     def lanes(self, dtype: DType) -> int:
         """How many elements of this type fill a register."""

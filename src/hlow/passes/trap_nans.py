@@ -19,10 +19,9 @@ from typing import Any
 from hlow.indexing import maps
 from hlow.ir import Computation, DType, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.attributes import Config
-from hlow.ir.host_calls import request_for
+from hlow.ir.host_calls import TRAP_TARGET, request_for
 from hlow.ir.rewrite import Rebuilder
 
-TRAP_TARGET = "hlow.trap_nans"  # the host reports it
 _COUNTER = Shape(DType.S64)
 _PLUMBING = {Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.OPT_BARRIER, Op.SELECT, Op.IOTA}
 _MAKE_NONE = _PLUMBING | maps.MOVES | maps.CHOICES

@@ -13,9 +13,8 @@ import numpy as np
 from hlow.errors import ExecutionError
 from hlow.ir import Computation, Node, Op, TupleShape
 from hlow.ir.attributes import Config
-from hlow.ir.host_calls import CallSite, HostServices, laid_out, opaque_of
+from hlow.ir.host_calls import TRAP_TARGET, CallSite, HostServices, laid_out, opaque_of
 from hlow.ir.trees import Array, store, unflatten
-from hlow.passes.trap_nans import TRAP_TARGET
 from hlow.runtime.custom_calls.registry import (
     PYTHON_CONVENTIONS,
     CustomCallTarget,

@@ -5,11 +5,13 @@ An entry is written under another name and then renamed, so that no reader sees 
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import os
 import re
 import secrets
+import stat
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -28,6 +30,7 @@ _OURS = re.compile(r"[0-9a-f]{64}\.hlow(\.[0-9a-f]+)?")  # an entry, or one bein
 _CHECKSUM = hashlib.sha256().digest_size
 _BLOCK = 4096  # the least that a file takes on disk
 _ABANDONED_AFTER = 3600  # seconds
+_RECENT = 60  # seconds: an entry that was used since then is not marked as used again
 _EVICTIONS_PER_FILL = 64
 
 _is_chosen: ContextVar[bool | None] = ContextVar("is_chosen", default=None)
@@ -56,11 +59,18 @@ def switched(is_on: bool) -> Iterator[None]:
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("HLOW_CACHE_DIR"):
-        return Path(chosen)
+    return Path(_folder())
+
+
+def _folder() -> str:
+    return os.environ.get("HLOW_CACHE_DIR") or _users_folder()
+
+
+@functools.cache
+def _users_folder() -> str:
     import platformdirs
 
-    return Path(platformdirs.user_cache_dir("hlow"))
+    return platformdirs.user_cache_dir("hlow")
 
 
 def limit() -> int:
@@ -79,13 +89,15 @@ def read(key: str) -> CacheEntry | None:
     """An entry, on a cache hit. One that is damaged, or that someone else could have written, is a cache miss."""
     path = _path_of(key)
     try:
-        with open(path, "rb") as file:
-            if not _is_private(os.fstat(file.fileno())):
+        # Unblocked, or to open a pipe that had taken an entry's name would never end.
+        with open(path, "rb", buffering=0, opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
+            status = os.fstat(file.fileno())
+            if not (stat.S_ISREG(status.st_mode) and _is_private(status) and status.st_size <= largest_entry()):
                 return None
             data = file.read()
     except OSError:
         return None
-    if entry := unpacked(key, data):
+    if (entry := unpacked(key, data)) and time.time() - status.st_mtime > _RECENT:
         with suppress(OSError):
             os.utime(path)  # so that it is evicted last
     return entry
@@ -117,7 +129,8 @@ def write(key: str, entry: CacheEntry) -> None:
         home.mkdir(0o700, parents=True, exist_ok=True)
         with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.writelines(pieces)
-        os.replace(draft, _path_of(key))
+        with suppress(FileNotFoundError):  # another process has just cleared the cache
+            os.replace(draft, _path_of(key))
         # Eviction looks at every file, so it is done only so often, by lot, which needs no count shared by processes.
         if secrets.randbelow(limit()) < nbytes * _EVICTIONS_PER_FILL:
             _evict()
@@ -163,7 +176,7 @@ def _listing() -> Iterator[tuple[str, os.stat_result]]:
 
 def _path_of(key: str) -> str:
     """Not a `Path`, which would add each name to Python's table of interned strings."""
-    return os.path.join(folder(), f"{key}.hlow")
+    return os.path.join(_folder(), f"{key}.hlow")
 
 
 def _checksum(key: str, pieces: Sequence[Bytes]) -> bytes:

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import compiler, distributed, dtypes, source_info_util, xla_bridge
+from jax._src import compilation_cache, compiler, distributed, dtypes, source_info_util, xla_bridge
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.lax import linalg
@@ -170,6 +170,7 @@ def prepare_jax() -> None:
     xla_bridge._nonexperimental_plugins.add(NAME)
     wrap(mlir, "lower_jaxpr_to_module", _lower_module)
     wrap(compiler, "backend_compile_and_load", _compile_and_load)
+    wrap(compiler, "_get_cache_key", _jax_cache_key)
     executables.install(lambda client: client in _platforms)
     dlpack.install(device_of)
     host_devices.install(device_of)
@@ -179,6 +180,13 @@ def prepare_jax() -> None:
     ffi.install()
     inspectors.install()
     source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)))  # ops name the user's lines
+
+
+def _jax_cache_key(original: Any, options: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
+    """JAX digests each module for its own cache even when that has no folder, which takes as long as a hit in ours."""
+    cache: Any = compilation_cache
+    is_needless = backend in _platforms and cache.is_cache_used(backend) and cache._get_cache(backend) is None
+    return None if is_needless else original(options, backend, *args, **kwargs)
 
 
 def _export_platform(original: Any) -> Any:
@@ -236,6 +244,7 @@ def _compile_and_load(
         host_callbacks,
         chosen,
         lambda stub: original(backend, stub, executable_devices, options, ()),
+        functools.partial(executables.open_envelope, backend, executable_devices),
         **saved,
     )
     executables.remember(executable, loaded, chosen)

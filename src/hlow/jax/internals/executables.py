@@ -42,6 +42,11 @@ def remember(executable: Any, loaded: LoadedExecutable, chosen: dict[str, Any]) 
     executable.keep_alive(origin)  # it takes no weak references itself
 
 
+def open_envelope(client: Any, devices: Any, envelope: bytes) -> Any:
+    """jaxlib's executable, from what its own `serialize` gave."""
+    return xla_client.Client.deserialize_executable.__wrapped__(client, envelope, devices, None)
+
+
 def install(is_hlows: Callable[[Any], bool]) -> None:
     """`is_hlows` tells hlow's clients from others."""
     executable, client = xla_client.LoadedExecutable, xla_client.Client

@@ -17,11 +17,14 @@ from hlow.jax.pjrt.execution import executable_of, execute
 from hlow.jax.pjrt.storage import decref, incref, object_at
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word, addresses_of, c_string, immortal
 from hlow.llvm.structs import Bytes, Field, Struct, Words, words_at
+from hlow.llvm.symbols import Symbol
 from hlow.llvm.values import Value
 from hlow.system.capsules import new_capsule
 
 _MINOR_VERSION = 80  # from some later one on, jaxlib looks inside handles
 _SLOTS = 512  # jaxlib does not always check how many there are, so there are plenty
+MARK = "hlow_compiled_"  # all that an executable serialises to; with a number, it names one that is ready to be loaded
+_MARK = Symbol("mark", c_string(MARK))
 _NO_SUCH_DEVICE = fixed_error(ErrorCode.INVALID_ARGUMENT, "There is no such device")
 _DEVICE_FAILED = fixed_error(ErrorCode.INTERNAL, "A program failed on the device")
 
@@ -29,6 +32,12 @@ _DEVICE_FAILED = fixed_error(ErrorCode.INTERNAL, "A program failed on the device
 class CompileArgs(Args):
     program = Field()
     options = Bytes(2 * WORD)
+    executable = Field()
+
+
+class DeserialiseArgs(Args):
+    start = Field()
+    length = Field()
     executable = Field()
 
 
@@ -57,7 +66,7 @@ class PjrtClient(Struct):
     own_device_count = Field()
     memories = Field()  # theirs
     memory_count = Field()
-    load = Field()  # the Python function that compiles MLIR bytecode
+    load = Field()  # as `make_api` is given it
 
 
 class CreateArgs(Args):
@@ -66,7 +75,7 @@ class CreateArgs(Args):
 
 
 def make_api(platform: str, devices: Sequence[PjrtDevice], load: Callable[[bytes], LoadedExecutable]) -> object:
-    """A capsule with the table. `load` compiles MLIR bytecode."""
+    """A capsule with the table. `load` is given MLIR bytecode to compile, or a serialised executable."""
     unimplemented, *addresses, _ = addresses_of(_unimplemented, *_FUNCTIONS.values(), work_queue.pause)
     work_queue.open_queue()
     client = _new_client(platform, devices, load)
@@ -112,6 +121,16 @@ def _compile_in_python(arguments: int) -> None:
     call = CompileArgs(arguments)
     code, load = PjrtProgram(call.program), object_at(PjrtClient(call.handle).load)
     call.executable = load(ctypes.string_at(code.start, code.length)).new_handle()
+
+
+def _deserialise(k: RuntimeFunction, arguments: Value) -> Value:
+    return ask_python(k, _deserialise_in_python, arguments)
+
+
+def _deserialise_in_python(arguments: int) -> None:
+    call = DeserialiseArgs(arguments)
+    load = object_at(PjrtClient(call.handle).load)
+    call.executable = load(ctypes.string_at(call.start, call.length)).new_handle()
 
 
 def _device_of(buffer: Value) -> PjrtDevice:
@@ -231,12 +250,14 @@ _FUNCTIONS: dict[int, Function] = {
     45: _getter(executable_of, "code_bytes"),  # Executable_SizeOfGeneratedCodeInBytes
     47: _getter(executable_of, "result_count", "memory_kinds", "memory_kind_lengths"),  # Executable_OutputMemoryKinds
     48: _optimised_program,  # Executable_OptimizedProgram
+    49: _constant(_MARK, len(MARK), 0, _nothing),  # Executable_Serialize
     50: _drop_handle,  # LoadedExecutable_Destroy
     51: _share_handle,  # LoadedExecutable_GetExecutable
     52: _getter(executable_of, "devices", "device_count"),  # LoadedExecutable_AddressableDevices
     53: _nothing,  # LoadedExecutable_Delete
     54: _constant(False),  # LoadedExecutable_IsDeleted
     55: execute,  # LoadedExecutable_Execute
+    56: _deserialise,  # Executable_DeserializeAndLoad
     58: buffers.destroy,  # Buffer_Destroy
     59: _getter(PjrtBuffer, "type"),  # Buffer_ElementType
     **dict.fromkeys((60, 61), _getter(PjrtBuffer, "dims", "rank")),  # Buffer_{,Unpadded}Dimensions

@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING
 import jax
 
 from hlow.analysis.dynamic_shapes import has_dynamic_shapes
-from hlow.api.executable import Executable, replica_on
 from hlow.backends.backend import Runner
 from hlow.backends.cpu import tuning
-from hlow.backends.cpu.backend import Image
+from hlow.backends.cpu.backend import BACKEND, Image
 from hlow.backends.cpu.runtime import interception
 from hlow.backends.cpu.runtime.abi import CpuProgram
 from hlow.backends.cpu.runtime.allocator import LARGEST
 from hlow.backends.cpu.runtime.context import ProgramSettings
 from hlow.driver import Build, Input
-from hlow.ir import DType, Module, Shape
+from hlow.ir import Computation, DType, Module, Shape
+from hlow.jax.cache import CacheSlot
 from hlow.jax.modules import Lowered
 from hlow.jax.pjrt.buffers import ELEMENT_TYPES, move_to_host, on_device, set_contents
 from hlow.jax.pjrt.devices import (
@@ -40,37 +40,31 @@ from hlow.jax.watching import Program
 from hlow.llvm.runtime_functions import WORD, address_in, addresses_of
 from hlow.llvm.structs import Words, words_at
 from hlow.options import Options
-from hlow.passes.sharding.primitives import COLLECTIVE, NUMBER
-from hlow.runtime.cache import images
-from hlow.runtime.collectives.device_threads import has_threads, launch
-from hlow.runtime.collectives.replicas import Replicas
-from hlow.runtime.collectives.threads import run_together
 from hlow.runtime.devices import backend_of
 from hlow.runtime.host import Host
-from hlow.system import fingerprint, store
 from hlow.system.compiling import compiling
 
 if TYPE_CHECKING:
     from hlow.backends.code import Code
+    from hlow.runtime.collectives.replicas import Replicas
 
 
 class LoadedExecutable:
     """jaxlib may ask about its `native` side at once, and run it after `compile`."""
 
-    def __init__(self, lowered: Lowered, devices: Sequence[PjrtDevice]) -> None:
-        self.lowered = lowered
+    def __init__(self, lowered: Lowered, devices: Sequence[PjrtDevice], slot: CacheSlot) -> None:
+        self.lowered, self.slot = lowered, slot
+        self.is_cached = slot.image is not None
         self.device_ids = [device.number for device in devices]
         self._devices = [device.name for device in devices if device.is_addressable]
         self._spread = spread_over(devices)
-        self._run_together = self._spread.run if self._spread else run_together
         self._memory: list[object] = []
-        self._image: Image | None = None
+        self.image: Image | None = None
         self._arrays = _arrays_among(lowered.arguments), _arrays_among(lowered.results)
         self.native = PjrtExecutable.new(argument_count=len(lowered.arguments), result_count=len(lowered.results))
         self._describe(devices)
 
-    def compile(self, options: Options, saved_code: bytes = b"") -> None:
-        """`saved_code` is used only if this very hlow made it, for this processor and these options."""
+    def compile(self, options: Options) -> None:
         lowered, native = self.lowered, self.native
         inputs, outputs = self._arrays
         donated = frozenset(place for place, number in enumerate(inputs) if number in lowered.donated)
@@ -78,14 +72,12 @@ class LoadedExecutable:
         self._options, self._donated = options, donated
         if not self._devices:  # JAX has every process compile and call it, with no arrays here
             return
-        if set(self._devices) == {"cpu"} and not has_dynamic_shapes(lowered.module):
+        if self.is_cached or (set(self._devices) == {"cpu"} and not has_dynamic_shapes(lowered.module)):
             build = self._build()
-            saved = store.unpacked(self._code_key(), saved_code) if saved_code and not options.dump else None
-            image = images.from_entry(saved, lambda: build.compilation.normal_form) or build.cpu_image()
+            image, self.slot.image = self.slot.image or self._new_image(build), None
             program, donations = build.linked(image), image.donations
             self._choose_launch(image.program)
-            self._image = image._replace(program=replace(image.program, text=""))
-            self._caller = build.compilation.normal_form if image.program.requests else lowered.module.entry
+            self.image = image._replace(program=replace(image.program, text=""))
             native.fill(settings=program.settings.address, scratch_bytes=program.settings.scratch_bytes)
             native.own_run = program.settings.run
             self._watchable = Program(lowered, self._devices, donated, options, program)
@@ -98,25 +90,29 @@ class LoadedExecutable:
         native.aliased_bytes = sum(lowered.results[number].nbytes for number in donors)
         new_bytes = native.result_bytes - native.aliased_bytes
         native.peak_bytes = native.argument_bytes + new_bytes + native.scratch_bytes
-        if self._image and native.may_be_queued:
-            cost, nbytes = self._image.program.cost, new_bytes + native.scratch_bytes
+        if self.image and native.may_be_queued:
+            cost, nbytes = self.image.program.cost, new_bytes + native.scratch_bytes
             cost *= max(1, len(self._devices) / program.settings.processors)
             nbytes *= len(self._devices)
             share = max(cost / tuning.MOST_QUEUED_COST, nbytes / tuning.MOST_QUEUED_BYTES, 1 / tuning.MOST_QUEUED_CALLS)
             native.fill(is_long=cost >= tuning.LEAST_QUEUED_COST, weight=int(min(share, 2) * ROOM))
 
+    def _new_image(self, build: Build) -> Image:
+        """One that its slot cannot keep may yet be in the cache by its partitioned form."""
+        return BACKEND.image(build.compilation) if self.slot.can_keep(self.lowered) else build.cpu_image()
+
     def _choose_launch(self, program: CpuProgram) -> None:
-        native = () if self._spread else (COLLECTIVE, NUMBER)
-        needs_python = any(x.root.attrs.get("custom_call_target") not in native for x in program.requests)
+        needs_python = bool(program.requests) and (self._spread is not None or not _are_collectives(program.requests))
         self.native.runs_alone = len(self._devices) == 1 and not (self._spread and needs_python)
         self.native.may_be_queued = not needs_python and _may_be_queued(program)
         if len(self._devices) > 1 and not needs_python:
+            from hlow.runtime.collectives.device_threads import has_threads, launch
+
             self.native.launch, self.native.has_threads = addresses_of(launch, has_threads)
 
     def saved_code(self) -> bytes:
         """Empty if there is no machine code that can be kept."""
-        entry = self._image and fingerprint.compiler_digest() and images.as_entry(self._image, lambda: self._caller)
-        return b"".join(store.packed(self._code_key(), entry)) if entry else b""
+        return self.slot.packed(self.lowered, self.image) if self.image else b""
 
     def text(self) -> str:
         """The HLO that the passes leave; or on several devices the partitioner, while collectives are still HLO's."""
@@ -147,8 +143,16 @@ class LoadedExecutable:
             self._run_together([partial(self._run_on, device, its) for device, its in zip(self._devices, by_device)])
 
     def _replicas(self) -> Replicas | None:
-        count = len(self.device_ids)
-        return Replicas(self.lowered.module, count, self._spread) if count > 1 else None
+        if (count := len(self.device_ids)) == 1:
+            return None
+        from hlow.runtime.collectives.replicas import Replicas  # a program on one device imports no collectives
+
+        return Replicas(self.lowered.interface, count, self._spread)
+
+    def _run_together(self, jobs: Sequence[Callable[[], None]]) -> None:
+        from hlow.runtime.collectives.threads import run_together
+
+        (self._spread.run if self._spread else run_together)(jobs)
 
     def run_code(self, held: int, addresses: int) -> None:
         """Run the machine code on a Python thread for each device, given too the addresses of its arrays."""
@@ -166,8 +170,7 @@ class LoadedExecutable:
         interception.call(ProgramSettings(self.native.settings), addresses.address, outputs)
 
     def _build(self) -> Build:
-        program, host = Input.of(self.lowered.module), Host(self._devices[0])
-        return Build(program, self._options, host, self._donated, self._replicas())
+        return Build(self.lowered.input, self._options, Host(self._devices[0]), self._donated, self._replicas())
 
     def _code(self) -> Code | None:
         """The pipeline is run again, since what it leaves is too large to keep."""
@@ -175,9 +178,6 @@ class LoadedExecutable:
             return None
         with compiling():
             return backend_of(self._devices[0]).generate(self._build().compilation)
-
-    def _code_key(self) -> str:
-        return images.key_for("across ranks" if self._spread else "", self._options, self._donated)
 
     def _run_on(self, device: str, storage: Sequence[Storage]) -> None:
         arguments = self.lowered.arguments
@@ -205,7 +205,7 @@ class LoadedExecutable:
         return memory
 
     def _describe(self, devices: Sequence[PjrtDevice]) -> None:
-        native, module = self.native, self.lowered.module
+        native, module = self.native, self.lowered.interface
         arguments, results = self.lowered.arguments, self.lowered.results
         own = {partition: device.address for partition, device in enumerate(devices) if device.is_addressable}
         native.fill(devices=self._kept([*own.values()]), device_count=len(own), partition_count=len(devices))
@@ -243,6 +243,12 @@ class _References(list[Storage]):
             weakref.finalize(self, from_python(decref), address).atexit = False
 
 
+def _are_collectives(requests: Sequence[Computation]) -> bool:
+    from hlow.passes.sharding.primitives import COLLECTIVE, NUMBER
+
+    return all(x.root.attrs.get("custom_call_target") in (COLLECTIVE, NUMBER) for x in requests)
+
+
 def _may_be_queued(program: CpuProgram) -> bool:
     """Ctrl-C could not stop a long loop there, and BLAS's threads might be taken away from under it."""
     is_bounded = program.cost < (tuning.MOST_QUEUED_COST if program.has_loops else math.inf)
@@ -253,6 +259,8 @@ def _may_be_queued(program: CpuProgram) -> bool:
 def _runners(
     module: Module, devices: Sequence[str], donated: frozenset[int], options: Options, replicas: Replicas | None
 ) -> dict[str, Runner]:
+    from hlow.api.executable import Executable, replica_on
+
     if devices[0] == "cpu":
         donated = frozenset()  # its arguments are views of storage, which a result must not outlive
     if replicas is None:

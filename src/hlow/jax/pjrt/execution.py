@@ -30,7 +30,7 @@ from hlow.jax.pjrt.work_queue import READY, Job, is_busy, is_pending, submit, wa
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word
 from hlow.llvm.structs import Bytes, Field, Struct
 from hlow.llvm.values import Value
-from hlow.runtime.collectives.device_threads import Launch
+from hlow.runtime.collectives.launches import Launch
 
 NOWHERE = -1
 _MISMATCHED = fixed_error(ErrorCode.INVALID_ARGUMENT, "The arguments are not those that the program was compiled for")

@@ -1,1 +1,1 @@
-"""The compilation cache: `keys` names the entries of `system.store` that hold `images` and `interfaces`."""
+"""The compilation cache: what goes into the entries of `system.store`, and their keys."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,57 +15,54 @@ from hlow.llvm.linker import check_runs_here
 from hlow.llvm.processors import host_target
 from hlow.options import Options
 from hlow.runtime.cache import keys
-from hlow.runtime.cache.interfaces import shapes_as_json, shapes_from_json
+from hlow.runtime.cache.encoding import decoded, encoded
 from hlow.system import fingerprint, store
 
 _NOT_IN_JSON = ("text", "constants", "requests")
 
 
-def key_for(digest: str, options: Options, donated: frozenset[int]) -> str:
+def key_for(program: object, options: Options) -> str:
+    """`program` says all else that the code depends on."""
     target = host_target(options.cpu)
     check_runs_here(target)  # machines may share a cache
-    return fingerprint.key_of("image", digest, target.key, options, sorted(donated))
+    return fingerprint.key_of("image", program, target.key, options)
+
+
+def fits(image: Image) -> bool:
+    return sum(constant.nbytes for constant in image.program.constants) <= store.largest_entry()
 
 
 def save(key: str, image: Image, entry: Computation) -> None:
-    fits = sum(constant.nbytes for constant in image.program.constants) <= store.largest_entry()
-    if fits and (found := as_entry(image, lambda: entry)):
-        store.write(key, found)
+    """A host call is kept as its index among the computations, so its errors point into today's text."""
+    requests = image.program.requests
+    indices = {id(each): i for i, each in enumerate(entry.call_graph() if requests else ())}
+    if fits(image) and all(id(request) in indices for request in requests):
+        store.write(key, as_entry(image, requests=[indices[id(request)] for request in requests]))
 
 
 def lookup(key: str, entry: Callable[[], Computation]) -> Image | None:
-    return from_entry(store.read(key), entry)
-
-
-def as_entry(image: Image, entry: Callable[[], Computation]) -> store.CacheEntry | None:
-    """A host call is kept as its index among the computations, so it is always served as today's text says."""
-    program = image.program
-    indices = {id(each): i for i, each in enumerate(entry().call_graph() if program.requests else ())}
-    if any(id(request) not in indices for request in program.requests):
+    if (found := store.read(key)) is None:
         return None
+    computations = entry().call_graph() if found.header["requests"] else []
+    return from_entry(found, [computations[index] for index in found.header["requests"]])
+
+
+def as_entry(image: Image, **notes: Any) -> store.CacheEntry:
+    """The `notes` go into its header, and must tell the caller how to find the requests again."""
+    program = image.program
     plain = {each.name: getattr(program, each.name) for each in dataclasses.fields(program)}
     header = {
         "program": {name: value for name, value in plain.items() if name not in _NOT_IN_JSON},
-        "requests": [indices[id(request)] for request in program.requests],
         "donations": list(image.donations.items()),
         "objects": len(image.objects),
-        "inputs": shapes_as_json(image.inputs),
-        "outputs": shapes_as_json(image.outputs),
+        "signature": encoded((tuple(image.inputs), tuple(image.outputs))),
     }
-    return store.CacheEntry(header, [*image.objects, *map(keys.bytes_of, program.constants)])
+    return store.CacheEntry(header | notes, [*image.objects, *map(keys.bytes_of, program.constants)])
 
 
-def from_entry(found: store.CacheEntry | None, entry: Callable[[], Computation]) -> Image | None:
-    if found is None:
-        return None
+def from_entry(found: store.CacheEntry, requests: Sequence[Computation]) -> Image:
     header, parts = found
-    computations = entry().call_graph() if header["requests"] else []
-    program = CpuProgram(
-        text="",
-        constants=tuple(np.frombuffer(part, np.uint8).copy() for part in parts[header["objects"] :]),
-        requests=tuple(computations[index] for index in header["requests"]),
-        **header["program"],
-    )
-    objects = list(map(bytes, parts[: header["objects"]]))
-    inputs, outputs = shapes_from_json(header["inputs"]), shapes_from_json(header["outputs"])
-    return Image(program, objects, inputs, outputs, dict(header["donations"]))
+    constants = tuple(np.frombuffer(part, np.uint8).copy() for part in parts[header["objects"] :])
+    program = CpuProgram(text="", constants=constants, requests=tuple(requests), **header["program"])
+    inputs, outputs = decoded(header["signature"])
+    return Image(program, list(map(bytes, parts[: header["objects"]])), inputs, outputs, dict(header["donations"]))

@@ -16,6 +16,7 @@ from hlow.backends.cpu.runtime.thread_pool import PTHREAD_OBJECT, start_thread
 from hlow.llvm.runtime_functions import WORD, RuntimeFunction
 from hlow.llvm.structs import CACHE_LINE, Bytes, Field, Struct
 from hlow.llvm.values import Value
+from hlow.runtime.collectives.launches import Launch
 from hlow.runtime.collectives.members import THREAD_LOCALS, Replication, run_member
 from hlow.runtime.collectives.rendezvous import (
     Clique,
@@ -28,15 +29,6 @@ from hlow.runtime.collectives.rendezvous import (
     open_clique,
     spin_until,
 )
-
-
-class Launch(Struct):
-    settings = Field()
-    addresses = Field()  # for each device, those of its inputs and then of its outputs
-    input_count = Field()
-    output_count = Field()
-    arenas = Field()  # one after another
-    clique = Field()
 
 
 class DeviceThread(Struct):

@@ -15,6 +15,7 @@ from hlow.backends.gpu.emitters.signature import KernelSignature
 from hlow.backends.gpu.runtime.commands import Command, with_command_buffers
 from hlow.backends.gpu.runtime.driver import Function, LibraryKernel, PtxKernel
 from hlow.ir import Node
+from hlow.llvm.code_cache import cached_code
 from hlow.llvm.machine_code import emit_assembly
 
 
@@ -22,11 +23,15 @@ class Cuda(CudaDevice):
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self._libraries = Libraries(self)
-        self._setters = functools.cache(lambda: CudaModule(self, emit_assembly(graphs.SETTERS_TEXT, self.target), None))
+        self._setters = functools.cache(lambda: CudaModule(self, self._ptx(graphs.SETTERS_TEXT), None))
 
     def load(self, text: str, kernels: Sequence[KernelSignature]) -> list[Function]:
-        module = CudaModule(self, emit_assembly(text, self.target), None)
+        module = CudaModule(self, self._ptx(text), None)
         return [module.function(x.name, (*x.grid, 1), (x.threads, 1, 1), 0) for x in kernels]
+
+    def _ptx(self, text: str) -> str:
+        """NVIDIA's driver has a cache of its own, for the step from this to machine code."""
+        return cached_code(lambda: [emit_assembly(text, self.target).encode()], text, self.target, "PTX")[0].decode()
 
     def load_ptx(self, kernel: PtxKernel) -> Function:
         module = CudaModule(self, kernel.text, kernel.span)

@@ -17,6 +17,7 @@ from hlow.ir.dtypes import S32, S64, U8
 from hlow.llvm import linker
 from hlow.llvm.binding import binding, close_once, pass_builder
 from hlow.llvm.builder import Kernel, Unit
+from hlow.llvm.code_cache import cached_code
 from hlow.llvm.linker import Library
 from hlow.llvm.machine_code import emit_object
 from hlow.llvm.pointers import Pointer
@@ -26,24 +27,30 @@ from hlow.llvm.values import Value
 from hlow.system import cancellation
 
 SERVICES = ("sim_access", "sim_frame")  # the functions that kernels call
+_CHECK = "sim_cancellation_check"  # a Python function, by name so that the code holds no address
 _POLL_TICKS = 4096  # barriers between two looks for Ctrl-C
 
 
 @functools.cache
 def library() -> Library:
     unit = Unit(host_target())
+    unit.globals[f"@{_CHECK}"] = f"@{_CHECK} = external global [0 x i8]"
     for emit in (emit_access, _emit_frame, _emit_block, _emit_grid):
         emit(unit)
-    return link(unit.text(), unit.target, ["sim_grid", *SERVICES], {})
+    return link(unit.text(), unit.target, ["sim_grid", *SERVICES], {_CHECK: id(cancellation.check)})
 
 
 def link(
     text: str, target: Target, exports: Iterable[str], imports: Mapping[str, int], *, optimise: bool = True
 ) -> Library:
     """`linker.link`, for text that may hold coroutines."""
-    if "@llvm.coro." not in text:
-        return linker.link(text, target, exports, imports, optimise=optimise)
-    return Library([emit_object(_without_coroutines(text), target, optimise=optimise)], exports, imports)
+
+    def objects() -> list[bytes]:
+        if "@llvm.coro." not in text:
+            return linker.objects_of(text, target, optimise=optimise)
+        return [emit_object(_without_coroutines(text), target, optimise=optimise)]
+
+    return Library(cached_code(objects, text, target, ("simulated", optimise)), exports, imports)
 
 
 def _without_coroutines(text: str) -> str:
@@ -111,7 +118,7 @@ def _poll(state: State) -> None:
         state["next_poll"] = state["clock"] + _POLL_TICKS
         _take_gil(state)
         with k.when(k.here(S32, 1, k.call_text("i32", "@PyErr_CheckSignals")).eq(0)):
-            none = k.here(S64, 1, k.call_text("i64", "@PyObject_CallNoArgs", f"i64 {id(cancellation.check)}"))
+            none = k.here(S64, 1, k.call_text("i64", "@PyObject_CallNoArgs", f"ptr @{_CHECK}"))
             k.do(k.call_text("void", "@Py_DecRef", none))
         has_raised = k.here(S64, 1, k.call_text("i64", "@PyErr_Occurred")).ne(0)
         _drop_gil(state)
