@@ -54,6 +54,15 @@ def test_fusions_that_differ_only_in_their_reasons_are_equal():
     assert one == other
 
 
+@pytest.mark.parametrize(("axis", "kernels"), [(0, 1), (1, 2)])
+def test_a_window_fuses_into_a_gather_of_rows_but_not_of_elements(axis, kernels):
+    def f(x):
+        pooled = jax.lax.reduce_window(x, 0.0, jax.lax.add, (1, 3), (1, 1), "SAME")
+        return jnp.take(pooled, np.arange(64) * 7 % 64, axis, mode="clip")
+
+    assert len(fusions(fused(lowered(f, (64, 64))))) == kernels
+
+
 def test_costly_work_is_not_duplicated_under_a_broadcast():
     kernels = fusions(fused(lowered(lambda x, b: x + jnp.exp(b), (300, 70), (70,))))
     assert [count(Op.EXPONENTIAL, kernel.attrs["calls"]) for kernel in kernels] == [1, 0]

@@ -46,6 +46,8 @@ def widen(x: Value) -> Value:
     if dtype is BF16:
         return (x.bitcast(U16).cast(U32) << 16).bitcast(F32)
     if dtype is F16 and k.target.converts_f16:
+        if x.lanes == 1 and k.target.is_x86:  # LLVM would insert it into a used register, and so chain the trips
+            return widen(x.splat(4)).lane(0)
         half = _native(x, "half")
         as_half = k.pure(dtype, x.lanes, f"bitcast {x} to {half}", x)
         return k.pure(F32, x.lanes, f"fpext {half} {as_half.name} to {type_text(F32, x.lanes)}", as_half)

@@ -33,6 +33,7 @@ def case(kind, dims, rank, real=np.float32):
         ((5, 210), 1, np.float64),  # each unrolled radix
         ((2, 11 * 13), 1, np.float32),  # radices that loop
         ((3, 2 * 131), 1, np.float64),  # Bluestein
+        ((2, 36 * 131), 1, np.float32),  # on the large factor alone
         ((6000,), 1, np.float32),  # the four-step algorithm
         ((2, 12, 18), 2, np.float32),
         ((4, 5, 6), 3, np.float64),

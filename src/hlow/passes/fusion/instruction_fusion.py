@@ -25,6 +25,7 @@ from hlow.analysis import dot_fusion, heroes
 from hlow.analysis.accesses import Reader, fresh_index
 from hlow.analysis.arrays import value_of
 from hlow.analysis.cost_model import FREE, FUSIBLE, CostModel, allows_pieces, size_of
+from hlow.analysis.matmuls import minor_axis
 from hlow.analysis.updates import is_large, overwritten_by, readers_first, unreshaped
 from hlow.indexing import Index, MultiIndex, linearize, maps
 from hlow.ir import Computation, Dims, Node, Op
@@ -92,6 +93,7 @@ class Use(NamedTuple):
     depth: int
     arms: frozenset[object] = frozenset([_TRUNK])  # of the choices that want it, which cannot share its code
     through: Op | None = None  # the nearest op on the way to it that changes the index
+    is_gathered: bool = False  # an element at a time, so that each load behind it is a gather too
 
 
 Uses = dict[tuple[Group, MultiIndex], Use]
@@ -99,7 +101,9 @@ Uses = dict[tuple[Group, MultiIndex], Use]
 
 def _joined(one: Use, other: Use) -> Use:
     evaluations, depth = max(one.evaluations, other.evaluations), max(one.depth, other.depth)
-    return Use(evaluations, depth, one.arms | other.arms, one.through or other.through)
+    return Use(
+        evaluations, depth, one.arms | other.arms, one.through or other.through, one.is_gathered or other.is_gathered
+    )
 
 
 def group(computation: Computation, policy: FusionPolicy) -> list[Group]:
@@ -205,6 +209,8 @@ class _Grouper:
         if _decides_loops(node):
             is_duplicated = len(uses) > 1
         elif node.op in maps.REDUCTIONS:
+            if any(use.is_gathered and use.evaluations * self.policy.lanes > size_of(node) for use in uses.values()):
+                return f"through a gather, the {node.op} would load an element at a time"
             is_duplicated = len(uses) > 1 or sum(evaluations) > size_of(node)
         elif self.costs.prefers_duplicating(node, evaluations, kernels):
             return None
@@ -332,7 +338,8 @@ class _Grouper:
             for read in reads:
                 branches = node.op in maps.CHOICES and len(reads) > 1 and not read.is_fixed
                 arms = frozenset([object() for _ in use.arms]) if branches else use.arms
-                inner = Use(_evaluations(node, read, use), use.depth + 1, arms, through)
+                is_gathered = use.is_gathered or _gathers_elements(node, read.operand)
+                inner = Use(_evaluations(node, read, use), use.depth + 1, arms, through, is_gathered)
                 self.add_use(read.operand, kernel, read.at, inner)
 
     def include_hero(self, node: Node, kernel: Group, at: MultiIndex) -> None:
@@ -356,6 +363,13 @@ class _Grouper:
     def add_use(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> None:
         earlier = self.uses[node].get((kernel, at))
         self.uses[node][kernel, at] = _joined(earlier, use) if earlier else use
+
+
+def _gathers_elements(node: Node, operand: Node) -> bool:
+    if node.op is not Op.GATHER or operand is not node.operands[0]:
+        return False
+    minor = minor_axis(operand.dims)
+    return minor in node.attrs["start_index_map"] and bool(node.attrs["slice_sizes"][minor] == 1)
 
 
 def _evaluations(node: Node, read: maps.Choice, use: Use) -> float:

@@ -48,6 +48,10 @@ def _roots(exponents: np.ndarray[Any, Any], n: int) -> np.ndarray[Any, Any]:
     return roots
 
 
+def _convolution_size(n: int) -> int:
+    return min(odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5))
+
+
 def _reshaped(z: Planar[Node], dims: Dims) -> Planar[Node]:
     return z.map(lambda part: build.reshape(part, dims))
 
@@ -85,8 +89,14 @@ class _Transforms:
             return z
         if self.is_direct(n, outer * inner):
             return Planar(*self.kernel(kind, n, dims, z.real, z.imag))
-        has_large_factor = prime_factors(n)[-1] > tuning.FFT_LARGEST_RADIX
-        return self.bluestein(z, kind) if has_large_factor else self.four_step(z, kind)
+        rough = math.prod(p for p in prime_factors(n) if p > tuning.FFT_LARGEST_RADIX)
+        if rough == 1:
+            return self.four_step(z, kind, max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0))
+        # With the small factors taken out, Bluestein's two transforms may each be one pass in place of three.
+        is_split = not self.is_direct(_convolution_size(n), outer * inner)
+        if is_split and self.is_direct(_convolution_size(rough), outer * inner * n // rough):
+            return self.four_step(z, kind, n // rough)
+        return self.bluestein(z, kind)
 
     def is_direct(self, n: int, count: int) -> bool:
         longest = self.longest if 2 * count > self.lanes else tuning.FFT_SHORTEST_SPLIT - 1
@@ -103,10 +113,9 @@ class _Transforms:
         parts = (build.constant(part, self.dtype) for part in (values.real, values.imag))
         return Planar(*[build.broadcast(part, dims, range(1, 1 + values.ndim)) for part in parts])
 
-    def four_step(self, z: Planar[Node], kind: str) -> Planar[Node]:
+    def four_step(self, z: Planar[Node], kind: str, rows: int) -> Planar[Node]:
         """See each sequence as a matrix: transform its columns, multiply by twiddles, transpose, and do so again."""
         outer, n, inner = z.real.dims
-        rows = max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0)
         dims = outer, rows, n // rows, inner
         roots = _roots(np.outer(np.arange(rows), np.arange(n // rows)), n)
         z = self.along(_reshaped(z, dims), 1, kind) * self.table(roots if kind == "FFT" else roots.conj(), dims)
@@ -116,7 +125,7 @@ class _Transforms:
     def bluestein(self, z: Planar[Node], kind: str) -> Planar[Node]:
         """Bluestein's algorithm: between two products with a chirp, a transform is a convolution of any longer size."""
         outer, n, inner = dims = z.real.dims
-        size = min(odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5))
+        size = _convolution_size(n)
         chirp = _roots(np.arange(n) ** 2 % (2 * n), 2 * n)
         chirp, scale = (chirp, 1) if kind == "FFT" else (chirp.conj(), 1 / n)
         response = np.fft.fft(np.concatenate([chirp, np.zeros(size - 2 * n + 1), chirp[:0:-1]]).conj()) * scale
