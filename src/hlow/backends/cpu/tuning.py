@@ -142,13 +142,12 @@ SCATTER_INDEX_COST = 6  # of reading and checking one window's indices
 SCATTER_MOST_REGISTERS = 8  # of a window, at a time
 SCATTER_LIST_BLOCK = 512  # indices that a band, or a tile of rows, looks through at a time
 SCATTER_ROWS_IN_TILE = range(4, 32)  # the least and most that share one reading of the indices
+POOL_PASS_COST = 8  # in taps, of storing an element between the passes of a separable window (passes/windows.py)
 POOL_FEW_TAPS = 16  # in a window whose gradient is scattered by a second pass over it, with masks
 
 # Sort (emitters/sort/). Costs are in cycles.
 SORT_COMPARATOR_COST = 40  # for each element, in a pass of the merge sort that calls a comparator
-SORT_MOST_KEY_BITS = (
-    160  # for one kernel, whose code has a round for every 50 or so; more take a loop (passes/sorts.py)
-)
+SORT_MOST_KEY_BITS = 160  # for one kernel, with a round of code for every 50; more take a loop (passes/sorts.py)
 SORT_WORD_COST = 2  # to make a word, and again to move its element
 SORT_WORD_SHARE = 0.04  # of that, for each fused op, which optimising would save; the rest is a wait for memory
 BITONIC_PASS_COST = 2.5  # for each word

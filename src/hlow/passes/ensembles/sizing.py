@@ -13,12 +13,14 @@ from hlow.indexing.rounding import ceil_div, power_above, round_up
 from hlow.ir import Node, Op
 from hlow.passes.ensembles.distribution import Distribution
 from hlow.passes.ensembles.members import CONTROL, Members, NotAnEnsembleError, Scope, Site
+from hlow.passes.ensembles.ties import Axis
 
 _IDLE = FREE | {Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.OPT_BARRIER}
 _HERO_COST = 16  # for each element of a sort, a solver and the like
 _STATE_PER_OP = 8  # elements
 _COPIED_PER_OP = 2  # elements, at most, that a tile takes in
 _STACKING = 16  # the cost of an element that goes to memory and comes back
+_STRIDED_COPY = 64  # the cost of taking an element in and out, if it has a cache line to itself
 _READING_WEIGHTS = 3  # the cost of an element of a matmul's shared operand, which each tile reads
 
 
@@ -51,6 +53,8 @@ class Work:
         loop, count = members.site.node, len(members.site.results)
         is_own = [x in members.axes for x in members.site.operands]
         self.taken = sum(x.shape.size for x, own in zip(loop.operands, is_own) if own) / members.count
+        arrays = ((x, members.axes.get(each)) for x, each in zip(loop.operands, members.site.operands))
+        self.strided = sum(x.shape.size for x, axis in arrays if axis and _is_strided(x, axis, self.lanes))
         self.repeated_bytes = sum(x.shape.nbytes for x, own in zip(loop.operands[:count], is_own) if not own)
         if members.sums and members.stacked_sums() is None:
             self.repeated_bytes += Distribution(loop, cuts=members.sums).nbytes
@@ -82,7 +86,8 @@ class Work:
         policy, count, lanes = self.policy, self.members.count, self.lanes
         if self.own * count <= policy.least_cost * lanes:
             raise NotAnEnsembleError("it has too little work")
-        if self.own >= policy.lone_vectors * lanes * self.chain + policy.vectors * self.shared:
+        fills_lanes = self.own >= policy.lone_vectors * lanes * self.chain + policy.vectors * self.shared
+        if fills_lanes and self.own * count >= _STRIDED_COPY * self.strided:
             size = 1
         else:
             vectors = policy.vectors / (2 if self.members.votes else 1)  # a tile runs as long as its slowest member
@@ -134,6 +139,11 @@ def frees_trips(distribution: Distribution, policy: TilePolicy) -> bool:
     first = sum(_total_cost(x) for x in body.nodes if x not in tail)
     second = sum(map(_total_cost, tail)) + _STACKING * sum(x.shape.size for x in distribution.terms)
     return bool(trips * first > policy.least_cost * policy.vectors and first > policy.vectors * second)
+
+
+def _is_strided(x: Node, axis: Axis, lanes: int) -> bool:
+    """Whether one member's elements lie apart, in short runs."""
+    return math.prod(x.dims[: axis.dim]) > 1 and axis.minor * math.prod(x.dims[axis.dim + 1 :]) < lanes
 
 
 def _total_cost(node: Node) -> float:

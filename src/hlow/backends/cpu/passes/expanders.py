@@ -1,4 +1,4 @@
-"""The CPU's own expanders, which leave the forms of FFTs, sorts and triangular solves that its kernels take."""
+"""The CPU's own expanders, which leave the forms of FFTs, windows, sorts and solves that its kernels take."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from functools import cache, partial
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.passes.fft import expand_fft
 from hlow.backends.cpu.passes.sorts import sort_on_many_keys
+from hlow.backends.cpu.passes.windows import separate_window
 from hlow.ir import Node, Op, build, library_calls
 from hlow.ir.library_calls import transposed
 from hlow.ir.rewrite import Rules
@@ -18,6 +19,7 @@ from hlow.passes.expanders.solvers import by_columns
 def cpu_expanders(target: Target) -> Rules:
     rules = Rules()
     rules.on(Op.FFT)(partial(expand_fft, target))
+    rules.on(Op.REDUCE_WINDOW)(separate_window)
     rules.on(Op.SORT)(sort_on_many_keys)
     rules.on(Op.TRIANGULAR_SOLVE)(solve_from_the_right)
     return rules
