@@ -1,4 +1,4 @@
-"""What ten times the work costs: the steps of loops that update a large array, and the instructions to compile.
+"""What more work costs: the steps of loops that update a large array, and the levels or instructions to compile.
 
 python benchmarks/scaling.py
 """
@@ -46,6 +46,30 @@ def vmapped_while(steps):
     return lambda x: jax.vmap(member)(x[:8])
 
 
+def vmapped_cond(steps):
+    def member(y):
+        def body(i, buffer):
+            return lax.cond(buffer[i - 1] < y, lambda: buffer.at[i].set(2 * y), lambda: buffer)
+
+        return lax.fori_loop(0, steps, body, jnp.zeros(steps))
+
+    return lambda x: jax.vmap(member)(x[:8])
+
+
+def vmapped_nested_while(steps):
+    def member(y):
+        def until(stop, body, state):
+            return lax.while_loop(lambda state: state[0] < stop, body, state)
+
+        def write(state):
+            i, buffer = state
+            return i + 1, buffer.at[i].set(y)
+
+        return until(steps - y, lambda state: until(state[0] + 2 + y, write, state), (0, jnp.zeros(steps)))[1]
+
+    return lambda x: jax.vmap(member)(x[:8])
+
+
 def gradient_of_history(steps):
     def loss(x):
         def body(history, i):
@@ -74,6 +98,19 @@ def sparse_seconds(loop, steps):
     """A plain compiler passes over the whole array on each step of these loops, and the array grows with the steps."""
     x = np.linspace(0, 1, 32, dtype=np.float32)
     return min(timeit.repeat(functools.partial(hlow.compile(hlow.lower(loop(steps), x)), x), number=1, repeat=9))
+
+
+def butterfly_seconds(levels):
+    """To compile a Walsh-Hadamard transform, each of whose levels is a reshape and a concatenation."""
+
+    def transform(x):
+        for level in range(levels):
+            y = x.reshape(4, -1, 2, 2**level)
+            x = jnp.stack([y[:, :, 0] + y[:, :, 1], y[:, :, 0] - y[:, :, 1]], 2).reshape(4, -1)
+        return x
+
+    module = hlow.lower(transform, np.zeros((4, 2**levels), np.float32))
+    return min(timeit.repeat(lambda: hlow.compile(module, cache=False), number=1, repeat=3))
 
 
 def program(instructions):
@@ -106,10 +143,13 @@ def main():
         many <= 12 * few,
         f"scan, 2,000 and 20,000 steps: {few * 1e3:.2f} and {many * 1e3:.2f} ms, {many / few:.1f} times",
     )
-    for loop in (selected_update, vmapped_while, gradient_of_history, gradient_of_lookups, moved_carry):
+    vmapped = vmapped_while, vmapped_cond, vmapped_nested_while
+    for loop in (selected_update, *vmapped, gradient_of_history, gradient_of_lookups, moved_carry):
         few, many = sparse_seconds(loop, 2000), sparse_seconds(loop, 20_000)
         name, times = loop.__name__.replace("_", " "), f"{few * 1e3:.2f} and {many * 1e3:.2f} ms"
         hold(many <= 15 * few, f"{name}, 2,000 and 20,000 steps: {times}, {many / few:.1f} times")
+    few, many = butterfly_seconds(8), butterfly_seconds(16)
+    hold(many <= 3 * few, f"compile, 8 and 16 levels: {few:.2f} and {many:.2f} s, {many / few:.1f} times")
     compile_seconds(100)
     few, many = compile_seconds(5000), compile_seconds(50_000)
     hold(

@@ -191,6 +191,21 @@ def test_random_loops(seed):
     assert failure_of(seed, "cuda-sim" if seed % 5 == 0 else "cpu") is None
 
 
+def test_a_while_in_a_tile_of_vmapped_whiles_touches_little():
+    def member(stop):
+        def burst(s):
+            return lax.while_loop(
+                lambda t: t[0] < s[0] + stop % 3 + 1, lambda t: (t[0] + 1, t[1].at[t[0]].set(t[0])), s
+            )
+
+        return lax.while_loop(lambda s: s[0] < stop, burst, (0, jnp.zeros(ROWS, int)))[1]
+
+    stops = np.arange(16, dtype=np.int32)
+    module = hlow.lower(jax.vmap(member), stops)
+    assert largest_step_of_a_trip(cpu_code(module)) < ROWS
+    assert has_the_interpreters_bits(module, [stops])
+
+
 def adds(b, i):
     return b + jnp.zeros_like(b).at[i].set(1.5)
 

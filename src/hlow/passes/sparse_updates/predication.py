@@ -70,12 +70,13 @@ def _versions(node: Node) -> set[Node]:
 
 
 def _mask_of(select: Node) -> tuple[Node, Axis | None]:
-    """What its predicate is spread from; and if that is a vector, along which axis."""
+    """What its predicate is spread from; and if that has one long axis, along which axis."""
     steps, source = [], select.operands[0]
     while source.op in (Op.BROADCAST, Op.RESHAPE):
         steps.append(source)
         source = source.operands[0]
-    axis = Axis(0) if len(source.dims) == 1 and source.shape.size > 1 else None
+    long = [d for d, size in enumerate(source.dims) if size > 1]
+    axis = Axis(long[0]) if len(long) == 1 else None
     for step in reversed(steps):
         tie = tie_of(step, 0, axis, source.shape.size) if axis else None
         axis = tie.result if tie else None
@@ -118,7 +119,7 @@ def _predicated(computation: Computation, loop: Node, side: int) -> Computation 
         check_stopping(members, loop.operands, [x.attrs["index"] for x in axes])
         axes = {x: axis for x in axes if (axis := members.axes.get(site.results[x.attrs["index"]]))}
         vote = next(iter(members.votes.get(site.scopes[0], ())), None)
-        if vote and not (vote.operands[0].dims == mask.dims and going_on(site.scopes[0].computation, vote)):
+        if vote and not (vote.operands[0].shape.size == mask.shape.size and going_on(site.scopes[0].computation, vote)):
             return None
     if not _is_seen_only_under(mask, side, computation, axes) or _depends_on(mask, loop, computation):
         return None
@@ -168,8 +169,8 @@ def _is_seen_only_under(mask: Node, side: int, computation: Computation, results
 def _masked(mask: Node, axis: Axis | None, new: Node, old: Node) -> Node:
     if new is old:
         return old
-    spread = build.broadcast(mask, new.dims, [axis.dim]) if axis else build.broadcast(build.reshape(mask, ()), new.dims)
-    return build.select(spread, new, old)
+    flat = build.reshape(mask, [mask.shape.size] if axis else [])
+    return build.select(build.broadcast(flat, new.dims, [axis.dim] if axis else []), new, old)
 
 
 def _masked_loop(
@@ -183,12 +184,13 @@ def _masked_loop(
     else:
         if vote:
             tested = vote.operands[0]
-            test = build.substitute(condition, {tested: tested & inner})[test]
+            alike = build.reshape(inner, tested.dims)
+            test = build.substitute(condition, {tested: tested & alike})[test]
             # The body masks by its own copy of the test, which must stay the same for the loop to be rotated.
             copy = build.substitute(condition, dict(zip(condition.parameters, parameters)))[tested]
             both = rewrite(Computation(body.name, parameters, build.tuple_of([*results, copy])), Rules(), nested=False)
             *results, copy = both.results
-            new = build.substitute(both, {copy: copy & inner})
+            new = build.substitute(both, {copy: copy & alike})
             results, parameters = [new[x] for x in results], both.parameters
         for i, axis in arrays.items():
             results[i] = _masked(inner, axis, results[i], parameters[i])
