@@ -45,6 +45,7 @@ class Work:
         own = [x for scope, x in members.ties if x.op.elementwise and x.dtype.is_float]
         self.lanes = policy.vector_bytes // max([4, *(x.dtype.itemsize for x in own)])
         self.own = 0.0  # for each member
+        self.masking = 0.0  # the part of that in selects, which around a sparse update will cost next to nothing
         self.shared = 0.0  # which each tile repeats
         self.chain = 0.0  # if every array of a member had one element
         self.heaviest = 0.0  # one instruction, once, for all members
@@ -73,6 +74,7 @@ class Work:
         cost, elements = _cost_of(node)
         if (tie := self.members.ties.get((scope, node))) or node in self.members.sums:
             self.own += times * cost * elements / self.members.count
+            self.masking += times * cost * elements / self.members.count if node.op is Op.SELECT else 0
             self.chain += times * cost
             self.heaviest = max(self.heaviest, cost * elements)
             if tie and node.op in MATMULS:
@@ -86,7 +88,7 @@ class Work:
         policy, count, lanes = self.policy, self.members.count, self.lanes
         if self.own * count <= policy.least_cost * lanes:
             raise NotAnEnsembleError("it has too little work")
-        fills_lanes = self.own >= policy.lone_vectors * lanes * self.chain + policy.vectors * self.shared
+        fills_lanes = self.own - self.masking >= policy.lone_vectors * lanes * self.chain + policy.vectors * self.shared
         if fills_lanes and self.own * count >= _STRIDED_COPY * self.strided:
             size = 1
         else:
