@@ -14,6 +14,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
+import hlow
+
 jax.config.update("jax_num_cpu_devices", 8)
 MESH = Mesh(np.array(jax.devices()).reshape(4, 2), ("a", "b"))
 EXPLICIT = jax.make_mesh((4, 2), ("a", "b"), axis_types=(AxisType.Explicit,) * 2)
@@ -148,6 +150,34 @@ def test_a_donated_array_that_no_result_could_use_is_kept():
     jax.jit(lambda x: x.sum(0), donate_argnums=0)(x)
     jax.jit(lambda x: x + 1, donate_argnums=0)(y)
     assert (x.is_deleted(), y.is_deleted()) == (False, True)
+
+
+@pytest.mark.parametrize("manual", [{"a"}, {"a", "b"}])
+def test_a_shard_map_is_read_from_hlo(manual):
+    def part(x, y):
+        return lax.psum(x, "a"), y * y[0]
+
+    mapped = jax.shard_map(part, mesh=MESH, in_specs=P("a"), out_specs=(P(), P("a")), axis_names=manual)
+    whole = NamedSharding(MESH, P())
+    text = jax.jit(lambda x: mapped(x, x + 1), out_shardings=whole).lower(placed(X, "a")).as_text("hlo")
+    for total, scaled in hlow.compile(text).run_replicas([[X[p // 2 * 4 :][:4]] for p in range(8)]):
+        assert_allclose(total, X.reshape(4, 4, 8).sum(0), rtol=1e-5, atol=1e-5)
+        assert_array_equal(scaled, (X + 1) * np.repeat(X[::4] + 1, 4, 0))
+
+
+def test_a_shard_map_inside_another_is_refused_in_hlo():
+    inner = jax.shard_map(lambda x: lax.psum(x, "b"), in_specs=P(None, "b"), out_specs=P(), axis_names={"b"})
+    outer = jax.shard_map(inner, mesh=MESH, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
+    with pytest.raises(hlow.UnsupportedError, match="inside another"):
+        hlow.parse(jax.jit(outer).lower(placed(X, "a")).as_text("hlo"))
+
+
+def test_the_nan_trap_does_not_see_the_padding_of_uneven_shards():
+    x = placed(abs(X) + 1, "a")
+    work = jax.jit(lambda x: (x[:13] / x[:13]).sum(), compiler_options={"trap_nans": True})
+    assert work(x) == 13 * 8
+    with pytest.raises(Exception, match="NaN"):
+        work(placed(np.zeros_like(X), "a")).block_until_ready()
 
 
 def test_shardings_as_jax_wrote_them_before_shardy():

@@ -16,6 +16,7 @@ from hlow.passes.sharding.spmd.partitioner import partition
 from hlow.tools.inspection.communication import communication_in
 
 ADD = "to_apply={ a = f32[] parameter(0)  b = f32[] parameter(1)  c = add(a, b) }"
+LESS = "to_apply={ a = f32[] parameter(0)  b = f32[] parameter(1)  c = compare(a, b), direction=LT }"
 ROWS, COLUMNS, WHOLE = "sharding={devices=[4,1]<=[4]}", "sharding={devices=[1,4]<=[4]}", "sharding={replicated}"
 X = f"x = f32[8,12] parameter(0), {ROWS}  zero = f32[] constant(0)"
 
@@ -64,6 +65,7 @@ DOT = "lhs_contracting_dims={0}, rhs_contracting_dims={0}"
     ("text", "expected"),
     [
         ("y = multiply(x, x)", []),
+        ("y = reverse(x), dimensions={0,1}", [("collective-permute", 96)]),
         ("y = f32[4,2,12] reshape(x)", []),
         ("y = f32[2,4,12] reshape(x)", []),
         (f"y = f32[8,12] negate(x), {COLUMNS}", [("all-to-all", 72)]),
@@ -88,12 +90,12 @@ def test_common_ops_move_only_what_they_must(text, expected):
 
 
 def test_an_axis_with_no_rule_is_gathered_as_a_last_resort():
-    (move,) = moves_of("x = f32[8] parameter(0), sharding={devices=[4]<=[4]}  y = reverse(x), dimensions={0}")
-    assert (move.op, move.reason) == ("all-gather", "last resort: reverse cannot be split so")
+    (move,) = moves_of("x = f32[8] parameter(0), sharding={devices=[4]<=[4]}  y = sort(x), dimensions={0}, " + LESS)
+    assert (move.op, move.reason) == ("all-gather", "last resort: sort cannot be split so")
 
 
 def test_another_axis_takes_over_from_one_with_no_rule():
-    text = f"x = f32[64,64] parameter(0), {ROWS}  y = reverse(x), dimensions={{0}}, {ROWS}"
+    text = f"x = f32[64,64] parameter(0), {ROWS}  y = sort(x), dimensions={{0}}, {LESS}, {ROWS}"
     assert [x.op for x in moves_of(text)] == ["all-to-all"] * 2
 
 

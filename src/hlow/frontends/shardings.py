@@ -13,6 +13,8 @@ from hlow.frontends.replica_groups import transposed_iota
 from hlow.ir import AnyShape, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.sharding import CONSTRAINT, FULL_TO_SHARD, SHARD_TO_FULL, WHOLE, MeshAxis, Sharding, joined
 
+GLOBAL_TO_LOCAL, LOCAL_TO_GLOBAL = SHARDY_EDGES = "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape"
+
 _LIST = r"([0-9]{1,9}+(?:,[0-9]{1,9}+)*+)"
 _TILES = re.compile(rf"devices=\[{_LIST}\](?:<=\[{_LIST}\](?:T\({_LIST}\))?|{_LIST})")
 _KIND = re.compile(rf"(?:^|[{{,])\{{(replicated|manual|unreduced|unknown|maximaldevice=(\d{{1,9}})|{_TILES.pattern})")
@@ -98,9 +100,13 @@ def parts_of(shape: AnyShape) -> list[Shape]:
     return [shape] if isinstance(shape, Shape) else [part for each in shape.elements for part in parts_of(each)]
 
 
+def has_manual_edges(text: str) -> bool:
+    return any(target in text for target in (FULL_TO_SHARD, SHARD_TO_FULL, *SHARDY_EDGES))
+
+
 def is_unpartitioned(text: str) -> bool:
     """XLA leaves shardings on a program that it has partitioned, but then there are channels between the parts."""
-    if FULL_TO_SHARD in text or SHARD_TO_FULL in text:
+    if has_manual_edges(text):
         return True
     return ("{devices=" in text or "xla.sdy." in text) and not re.search(
         r"channel_(id|handle)\b|partition[-_]id\b", text

@@ -9,16 +9,17 @@ from typing import Any
 
 from hlow.errors import ParseError, ShapeError, Source, Span, UnsupportedError
 from hlow.frontends import literals, shardings
-from hlow.frontends.hlo import spellings
+from hlow.frontends.hlo import manual, spellings
 from hlow.frontends.hlo.values import ARRAY, ValueParser, unescaped
 from hlow.frontends.lexer import BLANK, COMMENT, DIGITS, QUOTED, token, without_comments
+from hlow.frontends.shardy import ShardyReader, devices_of
 from hlow.frontends.surroundings import end_of_code
 from hlow.ir import AnyShape, Computation, Module, Node, Op, Origin, Shape, TupleShape, build, make
 from hlow.ir.attributes import Alias, Kind
 from hlow.ir.limits import check_expansion, check_size
 from hlow.ir.shape_inference import checks
 from hlow.ir.shapes import leaf_names
-from hlow.ir.sharding import FULL_TO_SHARD, MARKS, ONE_DEVICE, SHARD_TO_FULL, checked_partitioning
+from hlow.ir.sharding import MARKS, ONE_DEVICE, checked_partitioning
 
 _NAME = r"%?([\w.-]++)"
 NAME = token(_NAME)
@@ -62,25 +63,30 @@ class _HloParser(ValueParser):
         self.file_names: dict[str, str] = {}
         self.tables: dict[tuple[str, str], dict[str, str]] = {}  # the fields of each row of the stack frames' tables
         self._metadata: dict[str, Metadata] = {}
-        self.partitioning = ONE_DEVICE
+        self.partitioning, self.shardy = ONE_DEVICE, ShardyReader({}, 1)
 
     def module(self) -> Module:
         header = self.match(_HEADER)
         aliases: tuple[Alias, ...] = ()
         counts = {"replica_count": 1, "num_partitions": 1}
+        meshes: dict[str, str] = {}
         while header and (attribute := self.match(_ATTRIBUTE)):
             if attribute[1] == "input_output_alias":
                 aliases = self.aliases()
             elif attribute[1] in counts:
                 counts[attribute[1]] = self.integer()
+            elif attribute[1] == "frontend_attributes":
+                meshes = manual.meshes_in(self._skipped())
             else:
                 self.skip_value()
         replicas, partitions = counts.values()
-        if partitions == 1 and any(target in self.text for target in (FULL_TO_SHARD, SHARD_TO_FULL)):
-            partitions = shardings.declared_partitions(self.text)  # what JAX prints leaves the count out
+        if partitions == 1 and shardings.has_manual_edges(self.text):  # what JAX prints leaves the count out
+            partitions = max(shardings.declared_partitions(self.text), devices_of(meshes))
         is_automatic = partitions > 1 and shardings.is_unpartitioned(self.text)
         self.partitioning = partitioning = checked_partitioning(replicas, partitions, is_automatic)
+        self.shardy = ShardyReader(meshes, partitions)
         entry = self._computations()
+        manual.refuse_nesting(self.computations)
         try:
             checks.aliases(aliases, entry.parameter_shapes, entry.result_shape, "input_output_alias")
         except ShapeError as error:
@@ -179,7 +185,9 @@ class _HloParser(ValueParser):
                 return self._leaf(op, name, shape, span, body)
             operands = self._operands(body)
             attrs, metadata = self._attributes(op)
-            sharding = attrs.pop("sharding", "")
+            sharding, notes = attrs.pop("sharding", ""), attrs.pop("notes", None)
+            if notes and attrs.get("custom_call_target") in shardings.SHARDY_EDGES:
+                return manual.edge(attrs["custom_call_target"], operands, notes, self.shardy, span)
             if opcode.endswith("-start"):
                 shape = spellings.result_of_start(opcode, shape)
             operands = spellings.respelled(opcode, op, shape, operands, attrs)
@@ -330,14 +338,20 @@ class _HloParser(ValueParser):
 
     def _for_the_partitioner(self, op: Op, name: str) -> dict[str, Any]:
         """In any other program than one that is yet to be partitioned, these are only notes."""
-        start = self.pos
-        self.skip_value()
+        text = self._skipped()
         if not self.partitioning.is_automatic:
             return {}
         if name == "sharding":
-            return {name: self.text[start : self.pos]}
-        found = _BATCH_DIMS.search(self.text, start, self.pos)
-        return {"num_batch_dims": int(found[1])} if found and op is Op.CUSTOM_CALL else {}
+            return {name: text}
+        if op is not Op.CUSTOM_CALL:
+            return {}
+        found = _BATCH_DIMS.search(text)
+        return {"notes": manual.notes_in(text)} | ({"num_batch_dims": int(found[1])} if found else {})
+
+    def _skipped(self) -> str:
+        start = self.pos
+        self.skip_value()
+        return self.text[start : self.pos]
 
     def _read_metadata(self) -> Metadata:
         text = self.take(_METADATA, "metadata in braces")[1]

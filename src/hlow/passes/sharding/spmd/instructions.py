@@ -30,6 +30,8 @@ def partition_instruction(
         return [_reshape(partition, node, operands[0], wanted[0])]
     if node.op is Op.CONCATENATE and _is_worth_padding(node, operands):
         return [_concatenate(partition, node, operands, wanted[0])]
+    if node.op is Op.REVERSE and _is_evenly_split(operands[0], node.attrs["dimensions"]):
+        return [_reverse(partition, node, operands[0])]
     return _LocalInstruction(Assignment(partition, node, operands, wanted)).results()
 
 
@@ -55,6 +57,21 @@ def _reshape(partition: Partition, node: Node, x: Shard, wanted: Sharding | None
     is_lost = x.sharding.shard_dims(old) != source.shard_dims(old) and source is sources[0]
     local = partition.resharded(x, source, last_resort(node) if is_lost else "for a reshape").local
     return Shard(build.reshape(local, made.shard_dims(new)), node.shape, made)
+
+
+def _is_evenly_split(x: Shard, along: Sequence[int]) -> bool:
+    sizes = [(x.shape.dims[d], x.sharding.dims[d].size) for d in along]
+    return any(k > 1 for _, k in sizes) and all(n % k == 0 for n, k in sizes) and not x.sharding.unreduced
+
+
+def _reverse(partition: Partition, node: Node, x: Shard) -> Shard:
+    """Each shard is reversed where it is, and is then the one that belongs at the other end."""
+    mirrored = x.sharding
+    for d in node.attrs["dimensions"]:
+        axis = mirrored.dims[d]
+        mirrored = mirrored.with_dim(d, MeshAxis(axis.size - 1 - p for p in axis.positions))
+    local = make(Op.REVERSE, x.local, dimensions=node.attrs["dimensions"])
+    return partition.resharded(Shard(local, x.shape, mirrored), x.sharding, "shards in reverse order")
 
 
 def _is_worth_padding(node: Node, operands: Sequence[Shard]) -> bool:
