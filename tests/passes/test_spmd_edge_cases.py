@@ -85,3 +85,17 @@ module attributes {mhlo.num_partitions = 4 : i32} {
 def test_random_numbers_differ_only_along_manual_axes(manual, first_alike):
     drawn = [y.tolist() for (y,) in hlow.compile(DRAWS.replace("AXES", manual)).run_replicas([[]] * 4)]
     assert list(map(drawn.index, drawn)) == first_alike
+
+
+def test_random_numbers_differ_in_a_shard_map_from_before_shardy():
+    text = """HloModule m, num_partitions=2
+    draw { r = f32[4] rng(f32[] constant(0), f32[] constant(1)), distribution=rng_uniform }
+    body { x = f32[4] parameter(0)  r = f32[4] call(), to_apply=draw  y = add(x, r) }
+    ENTRY main {
+      x = f32[8] parameter(0), sharding={devices=[2]<=[2]}
+      part = f32[4] custom-call(x), custom_call_target="SPMDFullToShardShape", sharding={manual}
+      y = f32[4] call(part), to_apply=body
+      z = f32[8] custom-call(y), custom_call_target="SPMDShardToFullShape", sharding={devices=[2]<=[2]}
+    }"""
+    (first,), (second,) = hlow.compile(text).run_replicas([[np.zeros(4, np.float32)]] * 2)
+    assert first.tolist() != second.tolist()

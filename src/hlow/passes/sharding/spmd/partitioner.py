@@ -65,11 +65,11 @@ class _Partitioner:
         self._functions: dict[tuple[Any, ...], tuple[Computation, Computation, Layout]] = {}
         self._kinds: dict[int, tuple[Computation, bool, bool]] = {}
 
-    def function(self, callee: Computation, layouts: Sequence[Layout]) -> tuple[Computation, Layout]:
+    def function(self, callee: Computation, layouts: Sequence[Layout], manual: MeshAxis) -> tuple[Computation, Layout]:
         """A callee for arguments that are laid out so, and how its result is."""
-        key = id(callee), tuple(_leaves(list(layouts)))
+        key = id(callee), tuple(_leaves(list(layouts))), manual
         if key not in self._functions:
-            scope = Scope(self, callee, layouts)
+            scope = Scope(self, callee, layouts, manual)
             self._functions[key] = callee, scope.finish(scope.result), _layout(scope.result)
         return self._functions[key][1:]
 
@@ -90,8 +90,11 @@ class _Partitioner:
 class Scope:
     """One computation, partitioned for one layout of its parameters."""
 
-    def __init__(self, partitioner: _Partitioner, old: Computation, layouts: Sequence[Layout]) -> None:
+    def __init__(
+        self, partitioner: _Partitioner, old: Computation, layouts: Sequence[Layout], manual: MeshAxis = WHOLE
+    ) -> None:
         self.partitioner, self.old, self.partition = partitioner, old, Partition(partitioner.partitioning)
+        self.manual = joined(manual, *{x.manual for x in _leaves(list(layouts))})  # as its caller and arguments are
         self.effects: list[Node] = []
         self.parameters = [
             build.parameter(i, _local_type(x.type, layout), x.origin)
@@ -116,7 +119,7 @@ class Scope:
         return self.partition.resharded(x, x.sharding._replace(dims=even), "a result with uneven shards")
 
     def call(self, callee: Computation, operands: Sequence[Value]) -> Value:
-        new, layout = self.partitioner.function(callee, list(map(_layout, operands)))
+        new, layout = self.partitioner.function(callee, list(map(_layout, operands)), self.manual)
         return self._emit(make(Op.CALL, *map(_packed, operands), to_apply=new), callee.result_shape, layout)
 
     def on_shards(self, node: Node, operands: Sequence[Shard]) -> list[Shard]:
@@ -194,7 +197,8 @@ class Scope:
 
     def _agreed(self, x: Shard) -> Shard:
         """Partitions that should hold the same array all take the first one's."""
-        manual = x.sharding.manual
+        manual = joined(x.sharding.manual, self.manual)
+        x = x._replace(sharding=x.sharding._replace(manual=manual))
         if not (copies := self.partitioner.every.without(manual)):
             return x
         groups = self.partition.groups(copies, [manual])
@@ -266,7 +270,9 @@ class Scope:
         layout = _mapped(lambda x, wished: wished or x.sharding, state, wish)
         while True:
             layout = _mapped(functools.partial(_with_manual, manual=manual), layout)
-            body, condition = (Scope(self.partitioner, node.attrs[name], [layout]) for name in ("body", "condition"))
+            body, condition = (
+                Scope(self.partitioner, node.attrs[name], [layout], self.manual) for name in ("body", "condition")
+            )
             ends = joined(manual, *{x.sharding.manual for x in _leaves([body.result, condition.result])})
             better = _mapped(
                 lambda each, wished, x: each if wished or each.is_split else _with_manual(x.sharding, each.manual),
@@ -287,7 +293,9 @@ class Scope:
 
     def _conditional(self, node: Node, operands: Sequence[Value], wish: Layout) -> Value:
         which, why = self.partition.resharded(operands[0], Sharding(), "a branch's choice"), "the result of a branch"
-        scopes = [Scope(self.partitioner, callee, [_layout(x)]) for callee, x in zip(node.callees, operands[1:])]
+        scopes = [
+            Scope(self.partitioner, callee, [_layout(x)], self.manual) for callee, x in zip(node.callees, operands[1:])
+        ]
         manual = joined(*{x.sharding.manual for x in _leaves([which, *(scope.result for scope in scopes)])})
 
         def chosen(wished: Sharding | None, *results: Shard) -> Sharding:
