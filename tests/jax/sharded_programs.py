@@ -98,6 +98,32 @@ def test_explicit_axes_keep_partial_sums_until_they_are_asked_for():
         assert_allclose(jax.reshard(sums, P("a")), 2 * X.T @ X, rtol=1e-5, atol=1e-5)
 
 
+def test_gradients_accumulate_through_scans_with_one_all_reduce():
+    def loss(weights, x):
+        return lax.scan(lambda x, w: (x @ w, None), x, weights)[0].sum()
+
+    @jax.jit
+    def total(weights, batches):
+        zeros = jax.reshard(jnp.zeros_like(weights), P(unreduced={"a"}))
+        return jax.reshard(lax.scan(lambda y, x: (y + jax.grad(loss)(weights, x), None), zeros, batches)[0], P())
+
+    expected = jax.grad(loss)(X.reshape(2, 8, 8), X)
+    with jax.set_mesh(EXPLICIT):
+        arguments = jax.device_put((X.reshape(2, 8, 8),) * 2, (P(reduced={"a"}), P(None, "a")))
+        assert total.lower(*arguments).compile().as_text().count(" all-reduce(") == 1
+        assert_allclose(total(*arguments), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_scalar_may_be_a_partial_sum_and_shards_become_one_in_place():
+    with jax.set_mesh(EXPLICIT):
+        x = jax.device_put(np.float32([1, 2, 3, 4]), P("a"))
+        total = jax.jit(lambda x: lax.reduce_sum(x, (0,), out_sharding=P(unreduced={"a"})))(x)
+        assert [np.asarray(each.data) for each in jax.reshard(total, P()).addressable_shards] == [10] * 8
+        whole = jax.device_put(np.ones(4, np.float32), P(reduced={"a"}))
+        slope = jax.jit(jax.grad(lambda y, x: (jax.reshard(y, P("a")) * x).sum()))(whole, x)
+        assert_array_equal([each.data for each in slope.addressable_shards[::2]], np.diag([1, 2, 3, 4]))
+
+
 def test_a_callback_sees_the_whole_array_once_or_each_shard_if_it_asks():
     whole, shards = [], []
 

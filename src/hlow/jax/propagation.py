@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.passmanager import PassManager
 
-# These weaken shardings to what a caller can hold. That suits `main`, but would gather at every call of a function.
-_EDGE_PASSES = "sdy-update-non-divisible-input-output-shardings,sdy-remove-sub-axes-in-input-output-shardings"
+# hlow's partitioner finds its own reshards, and Shardy's would sum partial sums at every call of a function. The pass
+# that dumps the module is not registered under its name.
+_LEFT_OUT = re.compile(
+    r"(sdy-save-module|sdy-insert-func-call-reshards|func\.func\(sdy-insert-explicit-reshards[^()]*\)),"
+)
 
 
 def propagated(module: Any) -> Any:
@@ -18,38 +22,17 @@ def propagated(module: Any) -> Any:
     copy = module.operation.clone(False)
     with copy.context:
         copy.operation.walk(_give_rule)
-        before, edges, after = _pipeline().partition(_EDGE_PASSES)
-        _run(before, copy)
-        kept = _shardings_of_calls(copy)
-        _run(edges, copy)
-        for op, name, attribute in kept:
-            op.attributes[name] = attribute
-        _run(after, copy)
+        passes = str(PassManager.parse("builtin.module(sdy-propagation-pipeline)"))
+        PassManager.parse(_LEFT_OUT.sub("", passes)).run(copy.operation)
+        copy.operation.walk(_free_call)
     return copy
 
 
-def _pipeline() -> str:
-    """Its passes, less the one that dumps the module, which has no name to be asked for by."""
-    text = str(PassManager.parse("builtin.module(sdy-propagation-pipeline)"))
-    return text.removeprefix("builtin.module(").removesuffix(")").replace("sdy-save-module,", "")
-
-
-def _run(passes: str, module: Any) -> None:
-    PassManager.parse(f"builtin.module({passes.strip(',')})").run(module.operation)
-
-
-def _shardings_of_calls(module: Any) -> list[tuple[Any, str, Any]]:
-    """The attributes that hold them, on each call and on each function but `main`."""
-    found: list[tuple[Any, str, Any]] = []
-
-    def visit(op: Any) -> Any:
-        if op.name == "func.call" or (op.name == "func.func" and op.attributes["sym_name"].value != "main"):
-            names = "arg_attrs", "res_attrs", "sdy.sharding"
-            found.extend((op, name, op.attributes[name]) for name in names if name in op.attributes)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
-    return found
+def _free_call(op: Any) -> Any:
+    """Shardy allows a call no uneven shards, as if JAX had to hold them. Its callee's ops have shardings anyway."""
+    if op.name == "func.call" and "sdy.sharding" in op.attributes:
+        del op.attributes["sdy.sharding"]
+    return ir.WalkResult.ADVANCE
 
 
 def _give_rule(op: Any) -> Any:

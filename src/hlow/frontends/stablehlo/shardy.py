@@ -22,6 +22,7 @@ class Meshes(ShardyReader):
         asked = max(tree.partitions, devices_of(tree.meshes))
         super().__init__(tree.meshes, max(asked, partitions))
         has_shardings = asked > 1 or (self.count > 1 and _has_older_shardings(tree))
+        self._has_partial_sums = has_shardings and "unreduced" in tree.source.text  # which even a scalar may be
         self.partitioning: Partitioning = checked_partitioning(replicas, self.count, has_shardings)
 
     @property
@@ -43,7 +44,8 @@ class Meshes(ShardyReader):
 
     def constraint(self, x: Node, written: Written, *, is_kept: bool = False) -> Node:
         sharding = written.sharding(self.manual)
-        if written.device is not None or not shardings.says_something(x.shape, sharding):
+        matters = shardings.says_something(x.shape, sharding) or (self._has_partial_sums and not x.shape.holds_token)
+        if written.device is not None or not matters:
             return x
         return shardings.constrained(x, sharding, written.open_dims, is_kept=is_kept)
 

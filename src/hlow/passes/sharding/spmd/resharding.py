@@ -24,6 +24,7 @@ class Move(Enum):
     PERMUTE = auto()
     ALL_TO_ALL = auto()
     ALL_GATHER = auto()
+    EMBED = auto()  # each puts its shard in its place among zeros, and the array is their sum
     UNREDUCE = auto()  # all but the first of a group hold zeros
 
 
@@ -50,7 +51,7 @@ def bytes_between(shape: Shape, source: Sharding, target: Sharding) -> float:
     total = 0.0
     for step in steps_between(shape.dims, source, target):
         held, k = math.prod(source.shard_dims(shape.dims)) * shape.dtype.itemsize, step.axis.size
-        if step.move is not Move.SLICE:
+        if step.move not in (Move.SLICE, Move.EMBED):
             shares = {Move.ALL_GATHER: k - 1, Move.ALL_REDUCE: 2 * (k - 1) / k, Move.PERMUTE: 1, Move.UNREDUCE: 1}
             total += LATENCY + held * shares.get(step.move, (k - 1) / k)
         source = step.result
@@ -96,6 +97,11 @@ def _possible_steps(dims: Dims, source: Sharding, target: Sharding) -> Iterator[
             yield Step(Move.SLICE, split(d, part), part, scattered=d)
 
     yield from _sums(source, target, lacking)
+
+    for d, extra in surplus.items():
+        if target.unreduced.holds(extra):
+            kept = source.dims[d].major(source.dims[d].size // extra.size)
+            yield Step(Move.EMBED, source.with_dim(d, kept)._replace(unreduced=source.unreduced * extra), extra, d)
 
     if surplus and [axis.size for axis in source.dims] == [axis.size for axis in target.dims]:
         yield Step(Move.PERMUTE, source._replace(dims=target.dims))

@@ -81,9 +81,12 @@ class Partition:
         others = _others(step, x.sharding)
         match step.move:
             case Move.SLICE:
-                start = self.start(axis, dims[d])
-                starts = [start if each == d else start.filled(0) for each in range(len(dims))]
+                starts = self._starts(axis, dims[d], d, len(dims))
                 return make(Op.DYNAMIC_SLICE, local, *starts, dynamic_slice_sizes=dims)
+            case Move.EMBED:
+                size, g = local.dims[step.gathered], step.gathered
+                zeros = build.full(local.shape.with_dims((*dims[:g], size * axis.size, *dims[g + 1 :])), 0)
+                local = make(Op.DYNAMIC_UPDATE_SLICE, zeros, local, *self._starts(axis, size, g, len(dims)))
             case Move.UNREDUCE:
                 return self.only_on_first(local, axis, 0)
             case Move.ALL_REDUCE:
@@ -98,6 +101,10 @@ class Partition:
             case Move.ALL_GATHER:
                 local = self.all_gather(local, step.gathered, axis, others, why)
         return resized_along(local, step.gathered, dims[step.gathered])
+
+    def _starts(self, axis: MeshAxis, size: int, d: int, rank: int) -> list[Node]:
+        start = self.start(axis, size)
+        return [start if each == d else start.filled(0) for each in range(rank)]
 
     def groups(self, axis: MeshAxis, others: Iterable[MeshAxis]) -> list[Dims]:
         """Partitions that differ along `axis` alone, in its order. The nth copies of shards go together."""

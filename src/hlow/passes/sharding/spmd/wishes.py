@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from hlow.ir import Computation, Node, Op, TupleShape
-from hlow.ir.sharding import CONSTRAINT, WHOLE
+from hlow.ir.sharding import CONSTRAINT, WHOLE, are_independent
 
 Wish = Any  # a `Sharding`, None, or for a tuple a list of wishes
 
@@ -40,7 +40,8 @@ class Wishes:
         if len(users) != 1 or not is_constraint(users[0]) or constraint.has_effects:
             return False
         ours, theirs = constraint.attrs["sharding"], users[0].attrs["sharding"]
-        return bool(theirs.unreduced and not ours.unreduced) and constraint is not computation.root
+        is_summed = theirs.unreduced and not ours.unreduced and are_independent(theirs.unreduced, *ours.dims)
+        return bool(is_summed) and constraint is not computation.root
 
     def _find(self, computation: Computation, node: Node) -> Wish:
         users = computation.users[node]
