@@ -13,7 +13,8 @@ from hlow.frontends.replica_groups import transposed_iota
 from hlow.ir import AnyShape, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.sharding import CONSTRAINT, FULL_TO_SHARD, SHARD_TO_FULL, WHOLE, MeshAxis, Sharding, joined
 
-GLOBAL_TO_LOCAL, LOCAL_TO_GLOBAL = SHARDY_EDGES = "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape"
+GLOBAL_TO_LOCAL = "xla.sdy.GlobalToLocalShape"
+SHARDY_EDGES = GLOBAL_TO_LOCAL, "xla.sdy.LocalToGlobalShape"  # of a manual computation, in HLO
 
 _LIST = r"([0-9]{1,9}+(?:,[0-9]{1,9}+)*+)"
 _TILES = re.compile(rf"devices=\[{_LIST}\](?:<=\[{_LIST}\](?:T\({_LIST}\))?|{_LIST})")

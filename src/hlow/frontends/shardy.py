@@ -54,9 +54,15 @@ class Written(NamedTuple):
 
 def devices_of(meshes: Mapping[str, str]) -> int:
     """How many the largest has."""
-    count = max((math.prod(int(size) for _, size in _AXIS.findall(text)) for text in meshes.values()), default=1)
-    if count > MAX_DEVICES:
-        raise UnsupportedError(f"a mesh has over {MAX_DEVICES:,} devices, the limit")
+    return max(map(_device_count, meshes.values()), default=1)
+
+
+def _device_count(mesh: str) -> int:
+    count = 1
+    for _, size in _AXIS.findall(mesh):
+        count *= int(size)
+        if count > MAX_DEVICES:  # at once, since a product of many sizes takes quadratic time
+            raise UnsupportedError(f"a mesh has over {MAX_DEVICES:,} devices, the limit")
     return count
 
 
@@ -107,7 +113,7 @@ class ShardyReader:
 
     def _axes_of(self, text: str, span: Span) -> dict[str, MeshAxis]:
         sizes = {name: int(size) for name, size in _AXIS.findall(text)}
-        stride = math.prod(sizes.values())
+        stride = _device_count(text)
         if stride == 1:
             return dict.fromkeys(sizes, WHOLE)
         ids = _device_ids(text) or range(stride)

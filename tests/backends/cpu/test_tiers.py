@@ -81,9 +81,11 @@ def test_cold_functions_get_a_module_of_their_own_when_there_are_enough(target):
     assert (kinds(0), kinds(12)) == ([False], [False, True])
 
 
-@pytest.mark.parametrize(("count", "is_cold"), [(20, True), (400, False)])
+@pytest.mark.parametrize(("most", "is_cold"), [(20_000, True), (1000, False)])
 @for_each_target
-def test_a_function_that_would_take_much_stack_is_optimised(count, is_cold, target):
+def test_a_function_that_would_take_much_stack_is_optimised(most, is_cold, target, monkeypatch):
+    monkeypatch.setattr("hlow.backends.cpu.tuning.MOST_COLD_VALUES", most)
+    count = 20
     powers = "".join(f"x{i + 1} = f32[64] power(x{i}, x0)\n" for i in range(count))
     rest = (
         f"y = f32[9999999] parameter(1)  z = f32[9999999] sine(y)  ROOT r = (f32[64], f32[9999999]) tuple(x{count}, z)"

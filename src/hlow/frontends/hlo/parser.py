@@ -76,7 +76,7 @@ class _HloParser(ValueParser):
             elif attribute[1] in counts:
                 counts[attribute[1]] = self.integer()
             elif attribute[1] == "frontend_attributes":
-                meshes = manual.meshes_in(self._skipped())
+                meshes = manual.meshes_in(self.raw_value())
             else:
                 self.skip_value()
         replicas, partitions = counts.values()
@@ -338,7 +338,7 @@ class _HloParser(ValueParser):
 
     def _for_the_partitioner(self, op: Op, name: str) -> dict[str, Any]:
         """In any other program than one that is yet to be partitioned, these are only notes."""
-        text = self._skipped()
+        text = self.raw_value()
         if not self.partitioning.is_automatic:
             return {}
         if name == "sharding":
@@ -347,11 +347,6 @@ class _HloParser(ValueParser):
             return {}
         found = _BATCH_DIMS.search(text)
         return {"notes": manual.notes_in(text)} | ({"num_batch_dims": int(found[1])} if found else {})
-
-    def _skipped(self) -> str:
-        start = self.pos
-        self.skip_value()
-        return self.text[start : self.pos]
 
     def _read_metadata(self) -> Metadata:
         text = self.take(_METADATA, "metadata in braces")[1]

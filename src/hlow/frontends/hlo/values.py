@@ -177,6 +177,11 @@ class ValueParser(Lexer):
     def config(self) -> str:
         return self.string() if self.at('"') else self.bracketed()
 
+    def raw_value(self) -> str:
+        start = self.pos
+        self.skip_value()
+        return self.text[start : self.pos]
+
     def skip_value(self) -> None:
         """Pass over the value of an attribute that means nothing to hlow."""
         if self.at('"'):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from hlow.frontends.shardy import ShardyReader, Written, devices_of
 from hlow.ir import Node, Shape
 from hlow.ir.sharding import Partitioning, Sharding, checked_partitioning
 
+_SHARDY = re.compile(r"\bsdy\.(?!mesh\b)")
+
 Attrs = Mapping[str, Any]
 
 
@@ -19,9 +22,8 @@ class Meshes(ShardyReader):
     def __init__(self, tree: Tree) -> None:
         replicas, partitions = (tree.attrs.get(f"mhlo.num_{name}") for name in ("replicas", "partitions"))
         replicas, partitions = (n if type(n) is int else 1 for n in (replicas, partitions))
-        asked = max(tree.partitions, devices_of(tree.meshes))
-        super().__init__(tree.meshes, max(asked, partitions))
-        has_shardings = asked > 1 or (self.count > 1 and _has_older_shardings(tree))
+        super().__init__(tree.meshes, max(tree.partitions, partitions, devices_of(tree.meshes)))
+        has_shardings = tree.partitions > 1 or (self.count > 1 and _has_shardings(tree.source.text))
         self._has_partial_sums = has_shardings and "unreduced" in tree.source.text  # which even a scalar may be
         self.partitioning: Partitioning = checked_partitioning(replicas, self.count, has_shardings)
 
@@ -57,5 +59,6 @@ class Meshes(ShardyReader):
         return Sharding(device=devices[0]) if devices else None
 
 
-def _has_older_shardings(tree: Tree) -> bool:
-    return "mhlo.sharding" in tree.source.text and shardings.is_unpartitioned(tree.source.text)
+def _has_shardings(text: str) -> bool:
+    """A mesh alone is not enough: the collectives of a partitioned program name its axes."""
+    return bool(_SHARDY.search(text)) or ("mhlo.sharding" in text and shardings.is_unpartitioned(text))
