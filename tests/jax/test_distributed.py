@@ -191,7 +191,7 @@ def fussy(x):
 try:
     on(devices, lambda x: total(jax.pure_callback(fussy, x, x) + x), np.arange(4))
 except Exception as error:
-    print(f"rank {rank} heard:", str(error).replace("\\n", " "), flush=True)
+    os.write(1, f"rank {rank} heard: {' '.join(str(error).splitlines())}\\n".encode())  # whole, or ranks' lines mix
     sys.modules["mpi4py.MPI"].COMM_WORLD.Barrier()  # the first rank to exit ends the job
     raise
 """
