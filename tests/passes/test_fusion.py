@@ -63,6 +63,15 @@ def test_a_window_fuses_into_a_gather_of_rows_but_not_of_elements(axis, kernels)
     assert len(fusions(fused(lowered(f, (64, 64))))) == kernels
 
 
+def test_a_formula_with_shared_terms_stays_out_of_a_scatter_of_elements():
+    def f(x, base):
+        for _ in range(12):
+            x = x * x + x
+        return base.at[np.arange(400) * 7 % 300].add(x)
+
+    assert count(Op.FMA, fusions(fused(lowered(f, (400,), (300,))))[-1].attrs["calls"]) == 0
+
+
 def test_costly_work_is_not_duplicated_under_a_broadcast():
     kernels = fusions(fused(lowered(lambda x, b: x + jnp.exp(b), (300, 70), (70,))))
     assert [count(Op.EXPONENTIAL, kernel.attrs["calls"]) for kernel in kernels] == [1, 0]

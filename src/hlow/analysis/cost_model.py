@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection
 
 from hlow.analysis.heroes import is_long_reduction
@@ -36,6 +37,7 @@ class CostModel:
     """For each value, an estimate of making one element, with the operands that will probably fuse into it."""
 
     def __init__(self, computation: Computation) -> None:
+        self.users = computation.users
         self.per_element: dict[Node, float] = {}
         self.sources: dict[Node, frozenset[Node]] = {}  # a few of the large stored arrays that it reads
         for node in computation.nodes:
@@ -71,7 +73,18 @@ class CostModel:
     def is_worth_vectorising(self, node: Node) -> bool:
         """Whether a value takes so much arithmetic that a vector loop of its own repays storing it."""
         arithmetic = self.per_element.get(node, 0) - _USUAL_LOADS * node.dtype.itemsize
-        return arithmetic > _CHEAP_IN_SCALARS and node.op is not Op.BROADCAST and size_of(node) > _KERNEL_COST
+        is_costly = arithmetic > _CHEAP_IN_SCALARS or self._has_long_formula(node)
+        return is_costly and node.op is not Op.BROADCAST and size_of(node) > _KERNEL_COST
+
+    def _has_long_formula(self, node: Node) -> bool:
+        """By the ops that only it needs. An estimate misses those behind a value that the formula uses twice."""
+        cost, pending, uses = 0, [node], Counter[Node]()
+        while pending and cost <= _CHEAP_IN_SCALARS:
+            if (x := pending.pop()).op.elementwise or x.op in (Op.RESHAPE, Op.TRANSPOSE):
+                cost += x.op.row.cost * (_NARROW_FLOAT_CODE if x.dtype.is_narrow_float else 1) * x.op.elementwise
+                uses.update(x.operands)
+                pending += [each for each in dict.fromkeys(x.operands) if uses[each] == len(self.users[each])]
+        return cost > _CHEAP_IN_SCALARS
 
     def prefers_duplicating(self, node: Node, evaluations: Collection[float], kernels: int) -> bool:
         """Whether to compute a value at each of its uses, which take so many of its elements, rather than store it."""
