@@ -196,3 +196,14 @@ def test_an_export_runs_its_trips_on_threads(tmp_path):
     addresses = [ctypes.byref(ctypes.c_void_p(x.ctypes.data)) for x in (rows, out)]
     assert library.model_run(*addresses, ctypes.create_string_buffer(nbytes)) == 0
     np.testing.assert_array_equal(out, mapped(rows))
+
+
+def test_the_nan_trap_names_the_first_trip_that_makes_one():
+    rows = ROWS.astype(np.float32)
+    with eager():
+        module = lowered(lambda rows: lax.map(lambda row: churn(jnp.sqrt(row) // 1), rows), [rows])
+        run = hlow.compile(module, "cpu", threads=3, trap_nans=True)
+    np.testing.assert_array_equal(run(rows)[0], mapped(np.sqrt(rows) // 1))
+    rows[[11, 30], 2] = -1
+    with pytest.raises(hlow.ExecutionError, match=r"sqrt.*made a NaN.*iteration 11"):
+        run(rows)
