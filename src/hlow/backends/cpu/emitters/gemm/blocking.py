@@ -9,7 +9,7 @@ from hlow.backends.cpu.emitters.gemm.operands import Operand
 from hlow.backends.cpu.emitters.gemm.spans import even_block
 from hlow.backends.cpu.emitters.gemm.tiles import choose_tile, narrow_tile
 from hlow.backends.cpu.emitters.strategy import Job
-from hlow.indexing.rounding import ceil_div, round_up
+from hlow.indexing.rounding import ceil_div, power_below, round_up
 from hlow.ir import Op
 from hlow.ir.dtypes import S16, S32
 
@@ -118,6 +118,9 @@ class Blocking:
         matmul = self.matmul
         units = matmul.batches * ceil_div(matmul.rows, self.group) * ceil_div(matmul.columns, 4 * self.tile.columns)
         splits = max(1, min(tuning.GEMM_ENOUGH_UNITS // units, matmul.depth // tuning.GEMM_LEAST_SPLIT_K))
+        if units < tuning.GEMM_ENOUGH_UNITS:  # threads that took rows instead would each pack the right operand again
+            long_splits = power_below(max(1, matmul.depth // tuning.GEMM_LONG_SPLIT_K))
+            splits = max(splits, min(long_splits, tuning.GEMM_MOST_SPLITS))
         return round_up(ceil_div(matmul.depth, 1 if self.job.rows else splits), self.kc)
 
     def _choose_mc_nc(self) -> tuple[int, int]:
