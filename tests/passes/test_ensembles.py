@@ -258,6 +258,14 @@ def test_the_reasons_for_leaving_a_loop_whole():
     assert "touches too little" in said(jax.vmap(repeated(lambda i, x, table: stirred(table[x]), 50)), x, tables)
 
 
+def test_a_large_gradient_is_not_stacked_for_a_few_members():
+    def loss(w, h):
+        return lax.scan(lambda h, _: (jnp.tanh(h @ w), None), h, length=128)[0].sum()
+
+    shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((128, 128), (32, 128))]
+    assert "it accumulates" not in said(jax.grad(loss), *shapes)
+
+
 def test_tiles_are_few_enough_for_their_copies_of_shared_state(monkeypatch):
     def function(x):
         return lax.scan(lambda s, _: ((stirred(s[0]), s[1] * 3), s[1]), (x, x[0]), length=1000)

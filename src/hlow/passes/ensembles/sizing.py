@@ -19,7 +19,7 @@ _IDLE = FREE | {Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.OP
 _HERO_COST = 16  # for each element of a sort, a solver and the like
 _STATE_PER_OP = 8  # elements
 _COPIED_PER_OP = 2  # elements, at most, that a tile takes in
-_STACKING = 16  # the cost of an element that goes to memory and comes back
+_STACKING = 16  # the cost of a vector that goes to memory and comes back
 _STRIDED_COPY = 64  # the cost of taking an element in and out, if it has a cache line to itself
 _READING_WEIGHTS = 3  # the cost of an element of a matmul's shared operand, which each tile reads
 
@@ -59,7 +59,8 @@ class Work:
         self.repeated_bytes = sum(x.shape.nbytes for x, own in zip(loop.operands[:count], is_own) if not own)
         if members.sums and members.stacked_sums() is None:
             self.repeated_bytes += Distribution(loop, cuts=members.sums).nbytes
-        self.shared += _STACKING * self.repeated_bytes / 8
+        self.stacking = _STACKING * self.lanes * self.repeated_bytes / policy.vector_bytes
+        self.shared += self.stacking
 
     def _add_site(self, site: Site, times: float) -> None:
         self.is_guess |= site.node.attrs.get("trip_count", 0) < 0
@@ -120,7 +121,8 @@ class Work:
             return "it has too few members"
         if self.shared > self.own * size and (size < count or self.shared > self.own * size * policy.vectors):
             return "most of its work is shared by all the members"
-        if self.repeated_bytes * ceil_div(count, size) > policy.most_bytes:
+        is_costly = size < count and self.stacking * policy.vectors > self.own * size
+        if is_costly or self.repeated_bytes * ceil_div(count, size) > policy.most_bytes:
             return "each tile would need its own copy of too much shared state"
         # With unknown trips, one copy in a call is a small stake.
         if self.taken > _COPIED_PER_OP * self.own and (policy.is_nested or not self.is_guess):
