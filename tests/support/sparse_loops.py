@@ -37,7 +37,8 @@ class Steps:
     @property
     def is_beyond_the_limits(self):
         """Those that docs/architecture.md gives. The results must be right all the same."""
-        if self.has_inner_while or (self.writes_a_slice_back and (self.is_differentiated or self.is_mapped)):
+        is_plain = not (self.is_differentiated or self.is_mapped or self.adds_zeros)
+        if self.has_inner_while or (self.writes_a_slice_back and not is_plain):
             return True
         return self.loops and (self.adds_zeros or (self.is_differentiated and self.chooses_a_loop))
 
