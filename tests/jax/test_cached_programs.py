@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src import compiler
 from jax.experimental import io_callback
+from jaxlib import xla_client
 from support.processes import run_script
 
 import hlow
@@ -54,11 +56,13 @@ def test_a_hit_is_parsed_for_whatever_needs_its_instructions(parses):
 @pytest.mark.parametrize("size", [4, 50_000])
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64, jnp.bfloat16, np.bool_])
 def test_one_element_of_a_constant_tells_programs_apart(parses, size, dtype):
+    indices, texts = np.arange(4), set()
     for place in 1, 2, 1:
         table = (np.arange(size) == place).astype(dtype)
-        found = afresh(lambda i, table=table: jnp.asarray(table)[i])(np.arange(4))
-        np.testing.assert_array_equal(found, table[:4])
-    assert len(parses) <= 2  # newer JAX makes a large constant an argument
+        function = afresh(lambda i, table=table: jnp.asarray(table)[i])
+        np.testing.assert_array_equal(function(indices), table[:4])
+        texts.add(function.lower(indices).as_text())
+    assert len(parses) == len(texts)  # two; but one where newer JAX makes a large constant an argument
 
 
 def test_options_the_environment_and_donation_are_in_the_key(parses, monkeypatch):
@@ -89,6 +93,17 @@ def test_each_hit_calls_its_own_callbacks(parses):
     assert len(parses) == 1 and [each(X)[1].item() for each in programs] == [2, 3, 4]
     jax.effects_barrier()
     assert heard == [2, 3, 4]
+
+
+def test_a_module_without_its_callbacks_does_not_get_another_programs(parses, monkeypatch):
+    monkeypatch.setattr("hlow.jax.modules._numbers", iter(range(10)))
+    lowered = afresh(lambda x: jax.pure_callback(np.negative, jax.typeof(x), x)).lower(X)
+    compiled = lowered.compile()
+    executable = compiled.runtime_executable()
+    devices, options = xla_client.DeviceList(tuple(executable.local_devices())), compiler.get_compile_options(1, 1)
+    with pytest.raises(hlow.UnsupportedError, match="has no target"):
+        compiler.backend_compile_and_load(executable.client, lowered.compiler_ir(), devices, options, ())
+    assert compiled(X).tolist() == (-X).tolist()
 
 
 def test_an_error_after_a_hit_points_at_todays_line(parses):

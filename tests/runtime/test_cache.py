@@ -236,10 +236,26 @@ def test_what_is_no_file_is_a_miss(compiles, make):
     assert store.read(KEY) is None
 
 
-def test_a_folder_that_cannot_be_made_costs_a_warning(compiles):
+def test_a_link_is_a_miss(compiles, tmp_path):
+    store.write(KEY, store.CacheEntry({}, []))
+    (path,) = store.files()
+    path.symlink_to(path.rename(tmp_path / "elsewhere"))
+    assert store.read(KEY) is None
+
+
+def test_a_folder_that_cannot_be_made_costs_one_warning(compiles):
     store.folder().write_text("a file")
-    with pytest.warns(RuntimeWarning, match="cannot write to its cache"):
-        assert hlow.compile(SCALE, "cpu")(X)[0].tolist() == [0, 2, 6, 12]
+    with pytest.warns(RuntimeWarning, match="cannot write to its cache") as heard:
+        assert [hlow.compile(SCALE, "cpu")(X)[0].tolist() for _ in range(2)] == [[0, 2, 6, 12]] * 2
+    assert len(heard) == 1
+
+
+def test_the_folder_may_start_with_a_tilde(compiles, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HLOW_CACHE_DIR", "~/kept")
+    store.write(KEY, store.CacheEntry({}, []))
+    assert list(store.files()) == [tmp_path / "home" / "kept" / f"{KEY}.hlow"] and store.read(KEY)
 
 
 def test_an_outlined_kernel_is_compiled_once_on_a_machine(compiles, monkeypatch):

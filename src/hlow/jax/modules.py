@@ -65,7 +65,7 @@ class Lowered:
         self.callback_target = self._registration.target
         # JAX caches an executable for as long as its module lasts, so only a copy of that may be held.
         self.mlir, self._partitions = mlir.operation.clone(False), partitions
-        self._printing = _Printing(self.mlir, partitions, self.callback_target if callbacks else "")
+        self._printing = _Printing(self.mlir, partitions, self.callback_target)
         self.is_partitioned_by_python = False
         self._is_first_reading = True
         self.interface = (recall and recall(self)) or self.module
@@ -122,7 +122,7 @@ class _Registration:
     """While this lasts, a program's callbacks are the custom calls `target` and `buffer_` + that."""
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
-        self.target = target = f"jax_callbacks_{next(_numbers) if callbacks else 0}"
+        self.target = target = f"jax_callbacks_{next(_numbers)}" if callbacks else ""
         if callbacks:
             from hlow.jax.buffer_callbacks import call_on_buffers
 

@@ -63,7 +63,8 @@ def folder() -> Path:
 
 
 def _folder() -> str:
-    return os.environ.get("HLOW_CACHE_DIR") or _users_folder()
+    """No shell expands a `~` that is set in Python, a Dockerfile or a `.env` file."""
+    return os.path.expanduser(os.environ.get("HLOW_CACHE_DIR") or _users_folder())
 
 
 @functools.cache
@@ -89,8 +90,7 @@ def read(key: str) -> CacheEntry | None:
     """An entry, on a cache hit. One that is damaged, or that someone else could have written, is a cache miss."""
     path = _path_of(key)
     try:
-        # Unblocked, or to open a pipe that had taken an entry's name would never end.
-        with open(path, "rb", buffering=0, opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
+        with open(path, "rb", buffering=0, opener=_open_entry) as file:
             status = os.fstat(file.fileno())
             if not (stat.S_ISREG(status.st_mode) and _is_private(status) and status.st_size <= largest_entry()):
                 return None
@@ -137,7 +137,7 @@ def write(key: str, entry: CacheEntry) -> None:
     except OSError as error:
         with suppress(OSError):
             os.unlink(draft)
-        warnings.warn(f"hlow cannot write to its cache in {home}: {error.strerror}", RuntimeWarning, stacklevel=1)
+        _warn_once(f"hlow cannot write to its cache in {home}: {error.strerror}")
 
 
 def files() -> dict[Path, os.stat_result]:
@@ -177,6 +177,17 @@ def _listing() -> Iterator[tuple[str, os.stat_result]]:
 def _path_of(key: str) -> str:
     """Not a `Path`, which would add each name to Python's table of interned strings."""
     return os.path.join(_folder(), f"{key}.hlow")
+
+
+def _open_entry(path: str, flags: int) -> int:
+    """To open a pipe would never end; and a link may be another user's, though what it points to is ours."""
+    return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """Python's own record of what it has shown is lost whenever any library changes the warnings' filters."""
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _checksum(key: str, pieces: Sequence[Bytes]) -> bytes:
