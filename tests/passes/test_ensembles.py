@@ -266,6 +266,14 @@ def test_a_large_gradient_is_not_stacked_for_a_few_members():
     assert "it accumulates" not in said(jax.grad(loss), *shapes)
 
 
+def test_both_loops_of_a_gradient_take_the_tiles_that_the_second_needs():
+    def loss(w, h):
+        return lax.scan(lambda h, _: (jnp.tanh(h @ w), None), h, length=128)[0].sum()
+
+    notes = said(jax.grad(loss), *(jax.ShapeDtypeStruct(shape, np.float32) for shape in ((16, 16), (1024, 16))))
+    assert notes.count("1024 members in tiles") == 1 and "it accumulates" in notes
+
+
 def test_tiles_are_few_enough_for_their_copies_of_shared_state(monkeypatch):
     def function(x):
         return lax.scan(lambda s, _: ((stirred(s[0]), s[1] * 3), s[1]), (x, x[0]), length=1000)

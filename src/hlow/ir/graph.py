@@ -30,6 +30,7 @@ class Origin(NamedTuple):
     why_not_fused: str = ""  # on a fusion's parameter: why what makes that operand stayed out of the fusion
     why_moved: str = ""  # on a collective that the partitioner made
     tiling: str = ""  # on a loop: the tiles of an ensemble that it goes through, or why it is no ensemble
+    is_over_tiles: bool = False  # of a loop that the compiler made, whose trips the program did all at once
 
 
 class Node:

@@ -128,6 +128,8 @@ def test_each_thread_has_only_so_much_memory(monkeypatch):
     monkeypatch.setattr(tuning, "PARALLEL_LOOP_MOST_BYTES", 100)
     assert "too much memory" in said(smoothing, (20, 1 << 18), 4)
     assert "in parallel" in said(smoothing, (20, 64), 4)  # for its kernels could not use the threads
+    tiled = said(lambda rows: lax.fori_loop(0, 50, lambda _, x: jnp.tanh(x + x[:, ::-1]), rows), (20, 1 << 18), 4)
+    assert tiled == "20 members in tiles of 1; in parallel, as 20 tasks"  # for the whole would take more
 
 
 def test_trips_that_call_lapack():

@@ -57,7 +57,7 @@ TILE_VECTORS = 4  # that a tile's average op fills. Hardware: so many in flight 
 TILE_LONE_VECTORS = 16  # that one member's average op must fill, for a tile to be that member alone
 PARALLEL_LOOP_MOST_TASKS = 2048  # so that claiming them costs little beside trips of unknown length
 PARALLEL_LOOP_MOST_BYTES = 1 << 24  # of a trip's scratch, which each thread needs; `lax.map` is often there to save it
-PARALLEL_LOOP_MOST_BYTES_ALONE = 1 << 28  # the same, if the trip's kernels are too small to share among threads
+PARALLEL_LOOP_MOST_BYTES_ALONE = 1 << 28  # the same, for tiles, or if a trip's kernels are too small to share
 PARALLEL_LOOP_MARGIN = 1.25  # the factor by which threads in kernels must beat threads across trips, for their barriers
 
 # Loop nests: vectorisation, peeling, unrolling and tiling (emitters/loops/)

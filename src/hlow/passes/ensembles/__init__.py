@@ -73,23 +73,32 @@ def _tiled(computation: Computation, loop: Node, policy: TilePolicy) -> _Change:
     used = _used(computation, loop)
     if found := settled(loop):
         with suppress(NotAnEnsembleError):
-            members, size = _best_axis(found.inner, found.operands, used, policy)
-            if Work(members, policy).outweighs_state():
+            work, size = _best_axis(found.inner, found.operands, used, policy)
+            if work.outweighs_state():
                 body = found.outer.attrs["body"]
-                body = replace_uses(body, _tiled_region(body, members, size, policy)[1])
+                body = replace_uses(body, _tiled_region(body, work, size, policy)[1])
                 outer = found.outer.with_attrs(body=body)
                 outer.origin = noted(loop, "a trip at a time, until its members no longer mix")
                 return outer, {x: build.element(outer, x.attrs["index"]) for x in computation.users[loop]}
     return _tiled_region(computation, *_best_axis(loop, loop.operands, used, policy), policy)
 
 
-def _tiled_region(computation: Computation, members: Members, size: int, policy: TilePolicy) -> _Change:
+def _tiled_region(computation: Computation, first: Work, size: int, policy: TilePolicy) -> _Change:
+    """A later loop may enlarge the tiles, as a gradient's does to have fewer partial sums."""
+    members, works = first.members, [first]
+
     def prove(later: Node, given: dict[int, Axis]) -> Members | None:
+        nonlocal size
         with suppress(NotAnEnsembleError):
             found = Members(_site_of(later), members.count)
             found.find(given)
             check_stopping(found, later.operands, _used(computation, later))
-            return found if Work(found, policy).suits(size) else None
+            work = Work(found, policy)
+            wanted = size if work.suits(size) else max(size, work.tile_size())
+            if all(each.suits(wanted) for each in [*works, work]):
+                size = wanted
+                works.append(work)
+                return found
         return None
 
     region = Region(computation, members, prove)
@@ -114,7 +123,7 @@ def _distributed(computation: Computation, distribution: Distribution) -> _Chang
     return second, {x: results[x.attrs["index"]] for x in computation.users[distribution.loop]}
 
 
-def _best_axis(loop: Node, operands: Sequence[Node], used: list[int], policy: TilePolicy) -> tuple[Members, int]:
+def _best_axis(loop: Node, operands: Sequence[Node], used: list[int], policy: TilePolicy) -> tuple[Work, int]:
     """An axis of the state that will do, and a tile's size. The likeliest is one that most operands have."""
     state = enumerate(loop.operands[: len(loop.attrs["body"].results)])
     lengths = Counter(n for x in loop.operands for n in set(x.dims))
@@ -129,7 +138,8 @@ def _best_axis(loop: Node, operands: Sequence[Node], used: list[int], policy: Ti
         members = Members(site, count)
         try:
             members.find({i: Axis(dim)})
-            size = Work(members, policy).tile_size()
+            work = Work(members, policy)
+            size = work.tile_size()
             if size == count and any(count < longer for longer, _ in failures):
                 continue  # one tile has no use for threads, and loops inside may tile the longer axis
             check_stopping(members, operands, used)
@@ -137,9 +147,9 @@ def _best_axis(loop: Node, operands: Sequence[Node], used: list[int], policy: Ti
             failures.append((count, error))
             seen.update(members.axes.items())
         else:
-            return members, size
-    # The likeliest axis may be a member's own, and then the first that does not mix says more.
-    apart = [each for each in failures if not isinstance(each[1], MixingError)]
+            return work, size
+    # The likeliest axis may be a member's own, and then the longest that does not mix says more.
+    apart = sorted((each for each in failures if not isinstance(each[1], MixingError)), key=lambda each: -each[0])
     told = dict.fromkeys([failures[0], *apart[:1]])
     raise NotAnEnsembleError("; ".join(f"along an axis of {count}, {error}" for count, error in told))
 

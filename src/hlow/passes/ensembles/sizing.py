@@ -130,8 +130,6 @@ class Work:
         is_shareable = self.heaviest >= policy.shareable_cost * self.lanes and not self.members.votes
         if is_shareable and count < size * policy.enough_tiles:
             return "it has few members, and kernels that are large enough to share among threads"
-        if is_shareable and self.members.sums:
-            return "it adds up its members, in kernels that are large enough to share among threads"
         return ""
 
 

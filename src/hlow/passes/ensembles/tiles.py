@@ -50,7 +50,8 @@ def tiled(region: Region, tiling: Tiling) -> tuple[Node, dict[Node, Node]]:
         results.append(make(Op.DYNAMIC_UPDATE_SLICE, room, part, zero, first if axis else trip, zero))
     body = Computation(_TILE, parameters, build.tuple_of(results))
     condition = build.trace("more_tiles", body.parameter_shapes, lambda first, *_: first < padded)
-    loop = make(Op.LOOP, *operands, condition=condition, body=body, trip_count=trips, origin=noted(region.first, note))
+    origin = noted(region.first, note)._replace(is_over_tiles=True)
+    loop = make(Op.LOOP, *operands, condition=condition, body=body, trip_count=trips, origin=origin)
 
     def whole(x: Node, room: Node) -> Node:
         if x in region.axes:

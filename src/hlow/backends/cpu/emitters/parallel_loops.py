@@ -130,7 +130,8 @@ def _parallel_loop(
     if _is_speculative(loop) and (is_shareable or blas):
         return "they may call the host"
     offsets, nbytes = _private_offsets(loop, trips)
-    if nbytes > (tuning.PARALLEL_LOOP_MOST_BYTES if is_shareable else tuning.PARALLEL_LOOP_MOST_BYTES_ALONE):
+    may_save_memory = is_shareable and not (loop.origin and loop.origin.is_over_tiles)
+    if nbytes > (tuning.PARALLEL_LOOP_MOST_BYTES if may_save_memory else tuning.PARALLEL_LOOP_MOST_BYTES_ALONE):
         return "each thread would need too much memory"
     grain = 1 if is_unbounded else min(int(tuning.LEAST_TASK_COST / cost), loop.count // 2)
     grain = max(grain, ceil_div(loop.count, tuning.PARALLEL_LOOP_MOST_TASKS))
