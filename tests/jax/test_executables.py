@@ -108,6 +108,16 @@ def test_what_cannot_be_saved_or_loaded_is_an_error():
             device.client.deserialize_executable(data, [device])
 
 
+@pytest.mark.parametrize("form", ["text", "portable"])
+def test_a_program_that_is_given_to_the_client_is_like_any_other(form):
+    exported, device = jax.export.export(jax.jit(jnp.square))(X), jax.devices("hlow")[0]
+    code = exported.mlir_module() if form == "text" else exported.mlir_module_serialized
+    compiled = device.client.compile_and_load(code, [device])
+    loaded = device.client.deserialize_executable(compiled.serialize(), [device])
+    assert np.array_equal(loaded.execute([jax.device_put(X, device)])[0], X * X)
+    assert "multiply" in loaded.get_hlo_text()
+
+
 def test_a_program_for_several_devices_or_for_the_second():
     script = """
         import jax, numpy as np

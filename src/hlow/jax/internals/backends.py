@@ -15,11 +15,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import compilation_cache, compiler, distributed, dtypes, source_info_util, xla_bridge
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.lax import linalg
-from jaxlib import _profiler, xla_client  # type: ignore[attr-defined]
+from jaxlib import _jax, _profiler, xla_client  # type: ignore[attr-defined]
 
 from hlow.jax.internals import (
     NAME,
@@ -169,7 +170,8 @@ def _host_device_count() -> int:
 def prepare_jax() -> None:
     xla_bridge._nonexperimental_plugins.add(NAME)
     wrap(mlir, "lower_jaxpr_to_module", _lower_module)
-    wrap(compiler, "backend_compile_and_load", _compile_and_load)
+    kind: Any = xla_client.Client
+    kind.compile_and_load = functools.partialmethod(_compile_and_load, kind.compile_and_load)
     wrap(compiler, "_get_cache_key", _jax_cache_key)
     executables.install(lambda client: client in _platforms)
     dlpack.install(device_of)
@@ -231,21 +233,37 @@ def _lower_pallas(rule: Any, *args: Any, interpret: Any, **params: Any) -> Any:
     return rule(*args, interpret=interpret or True, **params)
 
 
-def _compile_and_load(
-    original: Any, backend: Any, module: Any, executable_devices: Any, options: Any, host_callbacks: Any, **saved: bytes
+def _compile_and_load(client: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if client not in _platforms:
+        return original(client, *args, **kwargs)
+    return _compile_on_hlow(client, original, *args, **kwargs)
+
+
+def _compile_on_hlow(
+    client: Any,
+    original: Any,
+    computation: Any,
+    executable_devices: Any,
+    compile_options: Any = None,
+    host_callbacks: Sequence[Any] = (),
+    saved_code: bytes = b"",
 ) -> Any:
-    platform = _platforms.get(backend)
-    if platform is None:
-        return original(backend, module, executable_devices, options, host_callbacks)
+    """JAX gives an MLIR module. Others may give its text or bytecode, and a list of devices."""
+    if isinstance(computation, str | bytes):
+        code = computation.encode() if isinstance(computation, str) else computation
+        computation = _jax.mlir.deserialize_portable_artifact(code, mlir.make_ir_context())
+    devices = xla_client.DeviceList(tuple(executable_devices))
+    ids = [device.id for device in devices]
+    options = compile_options or compiler.get_compile_options(1, len(ids), np.array([ids]))
     chosen = dict(options.env_option_overrides)
-    executable, loaded = platform.compile(
-        module,
-        [device.id for device in executable_devices],
+    executable, loaded = _platforms[client].compile(
+        computation,
+        ids,
         host_callbacks,
         chosen,
-        lambda stub: original(backend, stub, executable_devices, options, ()),
-        functools.partial(executables.open_envelope, backend, executable_devices),
-        **saved,
+        lambda stub: original(client, stub, devices, options),
+        functools.partial(executables.open_envelope, client, devices),
+        saved_code,
     )
     executables.remember(executable, loaded, chosen)
     return executable

@@ -119,6 +119,4 @@ def _deserialise(
             1, len(devices), np.array([header["devices"]]), header["options"]
         )
     module = ir.Module.parse(bytes(bytecode), mlir.make_ir_context())
-    compile_and_load: Any = compiler.backend_compile_and_load
-    devices = xla_client.DeviceList(tuple(devices))
-    return compile_and_load(client, module, devices, compile_options, host_callbacks, saved_code=bytes(code))
+    return client.compile_and_load(module, devices, compile_options, host_callbacks, saved_code=bytes(code))
