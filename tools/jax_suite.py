@@ -1,10 +1,11 @@
-"""Run files of JAX's own test suite, and count the outcomes. A crash costs one test, and a stopped run can be resumed.
+"""Run tests of JAX or of a library, and count the outcomes. A crash costs one test, and a stopped run can be resumed.
 
     JAX_PLATFORMS=hlow python tools/jax_suite.py hlow.jsonl ../jax/tests/*_test.py --seconds 20
     JAX_PLATFORMS=cpu  python tools/jax_suite.py xla.jsonl  ../jax/tests/*_test.py --failed-in hlow.jsonl
 
 The log has a line for each test. Tests that it already holds are not run again. With `--seconds`, a file's tests run in
 a fixed shuffled order, one case of every test function before a second of any, so that those that fit are a sample.
+A folder in place of a file is one sample, taken in one process.
 """
 
 import argparse
@@ -37,6 +38,10 @@ def file_of(test):
     return Path(test.partition("::")[0]).name
 
 
+def is_in(test, path):
+    return path.name in Path(test.partition("::")[0]).parts
+
+
 def failures(log):
     return {test for test, record in read(log).items() if record["outcome"] in FAILURES}
 
@@ -55,7 +60,7 @@ class Recorder:
 
     def __init__(self, path, options):
         self.options = options
-        records = {test: record for test, record in read(options.log).items() if file_of(test) == path.name}
+        records = {test: record for test, record in read(options.log).items() if is_in(test, path)}
         self.known = set(records)
         self.done = {test for test, record in records.items() if record["outcome"] != "left out"}
         self.seconds = sum(record.get("seconds", 0) for record in records.values())
@@ -98,7 +103,7 @@ def run_once(path, options):
     # JAX's wheel lacks some of the tests' helpers, which are then found in the checkout.
     sys.modules["jax._src"].__path__.append(str(path.resolve().parents[1] / "jax/_src"))
     arguments = [str(path), "-qq", "--tb=short", "--no-summary", "--assert=plain", "--capture=no", "-k", options.k]
-    status = pytest.main(arguments, plugins=[Recorder(path, options)])
+    status = pytest.main([*arguments, "--continue-on-collection-errors"], plugins=[Recorder(path, options)])
     raise SystemExit(status in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR))
 
 
@@ -135,8 +140,8 @@ def main():
     options = parser.parse_args()
     files = options.files
     if options.failed_in:
-        names = {file_of(test) for test in failures(options.failed_in)}
-        files = [path for path in files if path.name in names]
+        wanted = failures(options.failed_in)
+        files = [path for path in files if any(is_in(test, path) for test in wanted)]
     for module in PRELOADED if files else ():
         importlib.import_module(module)
     for path in files:
