@@ -22,7 +22,7 @@ from pathlib import Path
 
 import pytest
 
-OUTCOMES = "passed", "failed", "crashed", "skipped", "left out"
+OUTCOMES = "passed", "failed", "crashed", "skipped", "too long", "left out"
 FAILURES = "failed", "crashed"
 HANG_SECONDS = 400
 PRELOADED = "jax._src.test_util", "scipy.stats", "hlow.api", "hlow.backends.cpu.backend"  # none starts a back end
@@ -86,8 +86,21 @@ class Recorder:
         if self.seconds >= self.options.seconds:
             pytest.exit("the sample is complete", pytest.ExitCode.OK)
         self.write([item.nodeid], "crashed")  # stands unless the test ends
-        self.start, self.reports = time.process_time(), []
+        self.start, self.reports, self.is_too_long = time.process_time(), [], False
         signal.alarm(HANG_SECONDS)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self):
+        signal.signal(signal.SIGPROF, self.give_up)
+        signal.setitimer(signal.ITIMER_PROF, self.options.longest)
+        try:
+            return (yield)
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+
+    def give_up(self, *_):
+        self.is_too_long = True
+        pytest.skip("too long")
 
     def pytest_runtest_logreport(self, report):
         self.reports.append(report)
@@ -96,7 +109,7 @@ class Recorder:
         worst = max(self.reports, key=lambda report: (report.failed, report.skipped))
         seconds = round(time.process_time() - self.start, 3)
         self.seconds += seconds
-        self.write([nodeid], worst.outcome, seconds=seconds, why=worst.longreprtext)
+        self.write([nodeid], "too long" if self.is_too_long else worst.outcome, seconds=seconds, why=worst.longreprtext)
 
 
 def run_once(path, options):
@@ -136,6 +149,7 @@ def main():
     parser.add_argument("files", type=Path, nargs="*")
     parser.add_argument("-k", default="", help="as pytest's")
     parser.add_argument("--seconds", type=float, default=math.inf, help="of CPU time for each file's tests")
+    parser.add_argument("--longest", type=float, default=0, metavar="SECONDS", help="of CPU time for any one test")
     parser.add_argument("--failed-in", type=Path, metavar="LOG", help="run only the failures of this earlier log")
     options = parser.parse_args()
     files = options.files
