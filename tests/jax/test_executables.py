@@ -160,3 +160,9 @@ def test_jaxs_persistent_cache_is_shared_with_xla_and_never_mixed_up(tmp_path):
 def test_a_value_that_is_sunk_is_computed():
     sunk = hlow.jit(lambda x: (lax.dce_sink(jnp.sin(x), prevent_mlir_dce=True), -x)[1]).lower(X).compile()
     assert "sine" in sunk.as_text() and np.array_equal(sunk(X), -X)
+
+
+@pytest.mark.parametrize("jit", [hlow.jit, jax.jit])
+def test_an_executable_knows_where_it_was_compiled(jit):
+    executable = jit(lambda x: x * 17).lower(X).compile().runtime_executable()
+    assert "test_an_executable_knows_where_it_was_compiled" in str(executable.traceback)

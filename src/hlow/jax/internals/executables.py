@@ -32,13 +32,14 @@ class _Origin:
 
     loaded: LoadedExecutable
     chosen: dict[str, Any]  # its compiler options
+    traceback: Any  # jaxlib's own is of the thread that handed it the stub
 
 
 _origins: weakref.WeakValueDictionary[int, _Origin] = weakref.WeakValueDictionary()  # by the executable's `id`
 
 
 def remember(executable: Any, loaded: LoadedExecutable, chosen: dict[str, Any]) -> None:
-    origin = _origins[id(executable)] = _Origin(loaded, chosen)
+    origin = _origins[id(executable)] = _Origin(loaded, chosen, xla_client.Traceback.get_traceback())
     executable.keep_alive(origin)  # it takes no weak references itself
 
 
@@ -58,6 +59,9 @@ def install(is_hlows: Callable[[Any], bool]) -> None:
     _answer(client, "serialize_executable", is_hlows, lambda _, x: x.serialize())
     _answer(client, "deserialize_executable", is_hlows, _deserialise)
     _answer(pxla.MeshComputation, "cost_analysis", lambda x: is_hlows(x.compile_args["backend"]), _costs_of_lowering)
+    kind: Any = executable
+    jax_traceback = kind.traceback
+    kind.traceback = property(lambda x: _origins[id(x)].traceback if _is_known(x) else jax_traceback.__get__(x))
 
 
 def _answer(kind: Any, name: str, applies: Callable[[Any], bool], ours: Callable[..., Any]) -> None:
