@@ -43,7 +43,7 @@ def test_a_hit_needs_no_parser_and_no_stub(parses, monkeypatch):
 
 
 def test_an_envelope_that_jaxlib_refuses_is_done_without(parses, monkeypatch):
-    monkeypatch.setattr(platforms, "_envelope_of", lambda _: b"\x7fnot jaxlib's")
+    monkeypatch.setattr(platforms, "_envelope_of", lambda *_: b"\x7fnot jaxlib's")
     assert [afresh(jnp.negative)(X).tolist() for _ in range(2)] == [(-X).tolist()] * 2 and len(parses) == 1
 
 
@@ -145,7 +145,7 @@ def test_damaged_entries_are_made_again(parses):
 
 SHARDED = """
     import sys
-    import jax, numpy as np
+    import jax, jax.experimental, numpy as np
     from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
     jax.config.update("jax_num_cpu_devices", 4)
@@ -155,6 +155,12 @@ SHARDED = """
             y = jax.jit(lambda x: x @ x + x.sum())(jax.device_put(x, NamedSharding(Mesh(chosen, "i"), spec)))
             assert np.array_equal(y, x @ x + x.sum()) and y.devices() == set(chosen)
             print(y.sharding.spec, [(shard.device.id, shard.index) for shard in y.addressable_shards])
+    def ordered(x):
+        jax.experimental.io_callback(lambda x: print("heard", x.sum()), None, x, ordered=True)
+        return x + 1
+
+    jax.jit(ordered)(jax.device_put(x, NamedSharding(Mesh(devices, "i"), P("i"))))
+    jax.effects_barrier()
     print([name for name in ("frontends", "passes.normalise", "codegen") if f"hlow.{name}" in sys.modules])
 
     def inspected(x):
@@ -168,5 +174,5 @@ SHARDED = """
 def test_a_second_process_runs_sharded_programs_without_the_compiler(tmp_path):
     variables = {"JAX_PLATFORMS": "hlow", "HLOW_CACHE": "on", "HLOW_CACHE_DIR": str(tmp_path)}
     first, second = (run_script(SHARDED, **variables).splitlines() for _ in range(2))
-    assert first[:-2] == second[:-2] and len(first) == 12
+    assert first[:-2] == second[:-2] and len(first) == 13 and first[-3] == "heard 120.0"
     assert first[-1] == second[-1] == "inspected" and second[-2] == "[]" != first[-2]

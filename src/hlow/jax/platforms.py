@@ -90,7 +90,9 @@ class Platform:
                 with in_background(partial(hand_to_jaxlib, stub), goes_first=True) as executable:
                     loaded.compile(options)
                 if loaded.image and not loaded.is_cached and loaded.slot.can_keep(loaded.lowered):
-                    loaded.slot.keep(loaded.lowered, loaded.image, device_ids, _envelope_of(executable.result()))
+                    loaded.slot.keep(
+                        loaded.lowered, loaded.image, device_ids, _envelope_of(executable.result(), loaded)
+                    )
                 return executable.result(), loaded
             finally:
                 del self._ready[number]
@@ -129,8 +131,10 @@ class Platform:
         return LoadedExecutable(lowered, devices, slot)
 
 
-def _envelope_of(executable: Any) -> bytes:
+def _envelope_of(executable: Any, loaded: LoadedExecutable) -> bytes:
     """It ends with the plug-in's own part. It is empty if this jaxlib cannot make such a one."""
+    if any(shape.holds_token for shape in (*loaded.lowered.arguments, *loaded.lowered.results)):
+        return b""  # on several devices, jaxlib crashes as it serialises their layouts
     with suppress(JaxRuntimeError):
         if (envelope := bytes(executable.serialize())).endswith(MARK.encode()):
             return envelope
