@@ -101,7 +101,7 @@ def sparse_seconds(loop, steps):
 
 
 def butterfly_seconds(levels):
-    """To compile a Walsh-Hadamard transform, each of whose levels is a reshape and a concatenation."""
+    """To compile the first levels of a Walsh-Hadamard transform, each a reshape and a concatenation."""
 
     def transform(x):
         for level in range(levels):
@@ -109,7 +109,7 @@ def butterfly_seconds(levels):
             x = jnp.stack([y[:, :, 0] + y[:, :, 1], y[:, :, 0] - y[:, :, 1]], 2).reshape(4, -1)
         return x
 
-    module = hlow.lower(transform, np.zeros((4, 2**levels), np.float32))
+    module = hlow.lower(transform, np.zeros((4, 2**16), np.float32))
     return min(timeit.repeat(lambda: hlow.compile(module, cache=False), number=1, repeat=3))
 
 
