@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import ctypes
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from hlow.ir.dtypes import PRED, S64, DType
@@ -136,6 +137,15 @@ class RuntimeFunction(Kernel):
         """Atomically store `new` if the word is `old`, and tell whether it was."""
         pair = self.here(S64, 1, f"cmpxchg {self.pointer(address)}, {self.word(old)}, {self.word(new)} seq_cst seq_cst")
         return self.here(PRED, 1, f"extractvalue {{i64, i1}} {pair.name}, 1")
+
+    @contextmanager
+    def spin_locked(self, holder: Any) -> Iterator[None]:
+        """Hold the field `lock` of a struct."""
+        with self.repeat() as leave_if:
+            leave_if(self.compare_and_swap(holder.field_address("lock"), 0, 1))
+            self.call("sched_yield")
+        yield
+        holder.lock = 0
 
     def stack(self, words: Word, align: int = 16) -> Value:
         """Memory that lasts until the function returns. Not for use in a loop."""

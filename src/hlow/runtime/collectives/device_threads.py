@@ -6,8 +6,6 @@ This is for a program whose only host calls are collectives. Any other needs Pyt
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from hlow.backends.cpu.runtime.abi import RunStatus
 from hlow.backends.cpu.runtime.context import ProgramSettings
@@ -55,7 +53,7 @@ os.register_at_fork(after_in_child=_IDLE.clear)
 def has_threads(k: RuntimeFunction, devices: Value) -> Value:
     """Whether a launch on so many devices is sure of its threads, once other launches have ended."""
     idle = _IDLE.seen_by(k)
-    with k.when(idle.started < devices - 1), _locked(k):
+    with k.when(idle.started < devices - 1), k.spin_locked(_IDLE.seen_by(k)):
         k.call(_have_idle, devices - 1)
     return k.word(idle.started) >= devices - 1
 
@@ -66,7 +64,7 @@ def launch(k: RuntimeFunction, address: Value) -> Value:
     replication = Replication(ProgramSettings(job.settings).replication)
     count, idle = replication.count, _IDLE.seen_by(k)
     first, last = k.variable(k.word(0)), k.variable(k.word(0))
-    with _locked(k), k.when(k.call(_have_idle, count - 1).ne(0)):
+    with k.spin_locked(_IDLE.seen_by(k)), k.when(k.call(_have_idle, count - 1).ne(0)):
         first.set(idle.first)
         with k.loop(1, count):
             last.set(idle.first)
@@ -81,7 +79,7 @@ def launch(k: RuntimeFunction, address: Value) -> Value:
     k.call(_run, address, clique.member(0).address)
     k.call("pthread_setspecific", key, outer)
     k.call(join, clique.address)
-    with _locked(k):
+    with k.spin_locked(_IDLE.seen_by(k)):
         DeviceThread(last.get()).next = idle.first
         idle.fill(first=first.get(), count=idle.count + count - 1)
     k.return_if(clique.has_failed.eq(0), RunStatus.OK)
@@ -143,13 +141,3 @@ def _work(k: RuntimeFunction, address: Value) -> None:
         k.call(_run, thread.launch, member.address)
         with k.when(may_spin):
             spin_until(k, lambda: thread.member.ne(0))
-
-
-@contextmanager
-def _locked(k: RuntimeFunction) -> Iterator[None]:
-    idle = _IDLE.seen_by(k)
-    with k.repeat() as leave_if:
-        leave_if(k.compare_and_swap(idle.field_address("lock"), 0, 1))
-        k.call("sched_yield")
-    yield
-    idle.lock = 0

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from hlow.backends.cpu import tuning
 from hlow.buffers.alignment import ALIGNMENT
@@ -59,7 +57,7 @@ def allocate(k: RuntimeFunction, nbytes: Value) -> Value:
     capacity = (steps + 1) << shift
     size_class = (shift << _STEP_BITS) + steps
     free_list = allocator.lists + size_class * WORD
-    with _locked(k):
+    with k.spin_locked(ALLOCATOR.seen_by(k)):
         block = k.load(free_list)
         with k.when(block.ne(0)):
             k.store(free_list, _header(block).next)
@@ -79,7 +77,7 @@ def release(k: RuntimeFunction, block: Value) -> None:
     # Starting afresh drops the sizes that are no longer used; those that are soon come back.
     with k.when(allocator.held + header.capacity > allocator.limit):
         k.call(trim)
-    with _locked(k):
+    with k.spin_locked(ALLOCATOR.seen_by(k)):
         header.next = k.load(header.free_list)
         k.store(header.free_list, block)
         allocator.held += header.capacity
@@ -88,7 +86,7 @@ def release(k: RuntimeFunction, block: Value) -> None:
 def trim(k: RuntimeFunction) -> None:
     """Give every free block back to the system."""
     allocator = ALLOCATOR.seen_by(k)
-    with _locked(k):
+    with k.spin_locked(ALLOCATOR.seen_by(k)):
         with k.loop(allocator.lists, allocator.lists + _CLASSES * WORD, WORD) as free_list, k.repeat() as leave_if:
             block = k.load(free_list)
             leave_if(block.eq(0))
@@ -110,16 +108,6 @@ def _fresh(k: RuntimeFunction, capacity: Value, free_list: Value) -> Value:
 
 def _header(block: Value) -> BlockHeader:
     return BlockHeader(block - BlockHeader.nbytes)
-
-
-@contextmanager
-def _locked(k: RuntimeFunction) -> Iterator[None]:
-    allocator = ALLOCATOR.seen_by(k)
-    with k.repeat() as leave_if:
-        leave_if(k.compare_and_swap(allocator.field_address("lock"), 0, 1))
-        k.call("sched_yield")
-    yield
-    allocator.lock = 0
 
 
 def _after_fork() -> None:
