@@ -45,6 +45,13 @@ def test_each_trace_has_its_own_calls_with_their_kernels_and_lines(tmp_path):
         assert kernels[0]["args"]["source"] == f"test_profiler.py:{layer.__code__.co_firstlineno + 1}"
 
 
+def test_a_kernel_has_its_named_scopes(tmp_path):
+    with jax.profiler.trace(tmp_path):
+        hlow.jit(jax.named_call(jax.named_call(layer, name="inner"), name="outer"))(X).block_until_ready()
+    (kernel,) = [each for each in events_in(tmp_path) if each["name"].startswith("#") and "dot" in each["name"]]
+    assert kernel["args"]["scopes"] == "jit(layer)/outer/inner"
+
+
 def test_a_traced_call_keeps_its_donation_effects_errors_and_random_state(tmp_path):
     seen = []
 

@@ -18,7 +18,9 @@ from hlow.system.capsules import new_capsule
 _PROFILER_EXTENSION = 1
 _PLANE = "/device:CUSTOM:0 hlow"  # the trace viewer shows only planes whose names start as XLA's do
 _MOST_EVENTS = 1_000_000
-_SOURCE = 1  # the number of the one statistic
+_STATISTICS = {1: "source", 2: "scopes"}
+
+_Label = tuple[str, ...]  # a kind of event's name, and then the value of each statistic
 
 
 class _Args(Struct):
@@ -32,16 +34,17 @@ class _Trace(Watcher):
     sees_calls = times_kernels = True
 
     def __init__(self) -> None:
-        self._kinds: dict[tuple[str, str], int] = {}  # a number for each name and source
+        self._kinds: dict[_Label, int] = {}  # a number for each
         self._events: dict[int, list[tuple[int, int, int]]] = defaultdict(list)  # by thread: a kind, a start, an end
-        self._labels: dict[Program, list[tuple[str, str]]] = {}
+        self._labels: dict[Program, list[_Label]] = {}
         self._room = _MOST_EVENTS
         self._start, self._start_since_epoch = time.monotonic_ns(), time.time_ns()
 
     @contextmanager
     def around(self, program: Program, call: Call) -> Iterator[None]:
         yield
-        events = [((program.name, program.lowering.defined_at), call.start, call.end)]
+        label: _Label = program.name, program.lowering.defined_at
+        events = [(label, call.start, call.end)]
         if call.record and self._room > 0:
             labels = self._labels_of(program)
             events += [(labels[step], start, end) for step, start, end in call.record.events.tolist()]
@@ -49,13 +52,17 @@ class _Trace(Watcher):
         line = self._events[threading.get_native_id()]
         line += [(self._kinds.setdefault(kind, len(self._kinds) + 1), start, end) for kind, start, end in events]
 
-    def _labels_of(self, program: Program) -> list[tuple[str, str]]:
-        """Each step's name and source."""
+    def _labels_of(self, program: Program) -> list[_Label]:
+        """Each step's."""
         from hlow.tools.inspection.formatting import few, places
 
         if program not in self._labels:
             self._labels[program] = [
-                (f"#{step.number} {step.emitter} {few(step.primitives or step.ops, 3)}".rstrip(), places(step.sources))
+                (
+                    f"#{step.number} {step.emitter} {few(step.primitives or step.ops, 3)}".rstrip(),
+                    places(step.sources),
+                    ", ".join(step.scopes),
+                )
                 for step in program.clocked.explanation.steps
             ]
         return self._labels[program]
@@ -67,10 +74,11 @@ class _Trace(Watcher):
             for thread, events in self._events.copy().items()
         ]
         kinds = [
-            {1: number, 2: {1: number, 2: name, 5: [{1: _SOURCE, 5: source}] if source else []}}
-            for (name, source), number in self._kinds.copy().items()
+            {1: number, 2: {1: number, 2: name, 5: [{1: key, 5: x} for key, x in zip(_STATISTICS, values) if x]}}
+            for (name, *values), number in self._kinds.copy().items()
         ]
-        plane = {2: _PLANE, 3: lines, 4: kinds, 5: {1: _SOURCE, 2: {1: _SOURCE, 2: "source"}}}
+        statistics = [{1: key, 2: {1: key, 2: name}} for key, name in _STATISTICS.items()]
+        plane = {2: _PLANE, 3: lines, 4: kinds, 5: statistics}
         return {1: [plane] if lines else []}
 
     def _event(self, kind: int, start: int, end: int) -> Message:

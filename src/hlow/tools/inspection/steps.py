@@ -49,6 +49,7 @@ class PlanStep:
     flops: int = 0
     ops: list[str] = field(default_factory=list)
     primitives: list[str] = field(default_factory=list)  # of JAX's that the ops came from, if the program says
+    scopes: list[str] = field(default_factory=list)  # that those were in, such as `jit(f)/encoder/attention`
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)  # of the program's text
@@ -105,6 +106,7 @@ def _add_instructions(step: PlanStep, thunk: Launch | Call) -> None:
     origins = [x.origin for x in nodes if x.origin]
     step.ops = list(dict.fromkeys(map(cost_analysis.name_of, nodes)))
     step.primitives = list(dict.fromkeys(x.op_name.rpartition("/")[2].rstrip(":") for x in origins if x.op_name))
+    step.scopes = list(dict.fromkeys(x.op_name.rpartition("/")[0] for x in origins if "/" in x.op_name))
     step.inputs, step.outputs = [str(x.type) for x in thunk.node.operands], list(map(str, thunk.node.type.leaves()))
     step.flops = cost_analysis.flops_of(thunk.node.attrs["calls"]) if isinstance(thunk, Launch) else 0
     step.lines = sorted({line_of(x.span) for x in origins if x.span})
