@@ -219,3 +219,36 @@ def test_starting_leaves_what_jax_has_traced():
         print(len(traces), "jax.extend" in sys.modules)
     """
     assert run_script(script, JAX_PLATFORMS="hlow").split() == ["1", "False"]
+
+
+def test_a_release_may_cause_another_under_a_tracer():
+    """Python 3.11 spins for ever if a pending call is asked for while one runs traced code, as under a profiler."""
+    script = """
+        import faulthandler, sys
+        from hlow.jax.pjrt.storage import decref, from_python, make_storage, own
+
+        faulthandler.dump_traceback_later(100, exit=True)
+        drop, released = from_python(decref), []
+
+        def note(n):
+            released.append(n)
+
+        class Owner:
+            def __init__(self, n):
+                self.n, self.inner = n, n and stored(n - 1)
+
+            def __del__(self):
+                drop(self.inner)
+                note(self.n)
+
+        def stored(n):
+            own(storage := make_storage(0), Owner(n))
+            return storage.address
+
+        sys.settrace(lambda *_: None)
+        for _ in range(2):
+            drop(stored(2))
+            note("dropped")
+        print(*released)
+    """
+    assert run_script(script).split() == ["2", "1", "0", "dropped"] * 2

@@ -14,6 +14,7 @@ from typing import Any
 from hlow.backends.cpu.runtime.allocator import allocate, release
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.errors import DeviceError
+from hlow.ir.dtypes import S32
 from hlow.llvm.runtime_functions import Function, RuntimeFunction, address_of
 from hlow.llvm.structs import Bytes, Field, Struct
 from hlow.llvm.values import Value
@@ -31,6 +32,7 @@ class Storage(Struct):
 
 class PendingReleases(Struct):
     first = Field(atomic=True)
+    is_scheduled = Field(atomic=True)  # from when Python is asked to release them until it has
 
 
 _PENDING = PendingReleases.singleton()
@@ -61,8 +63,20 @@ def decref(k: RuntimeFunction, address: Value) -> None:
         first.set(pending.first)
         storage.next = first.get()
         leave_if(k.compare_and_swap(pending.field_address("first"), first.get(), address))
-    with k.when(first.get().eq(0) & (k.call("Py_IsInitialized") & 1).ne(0)):
-        k.call("Py_AddPendingCall", k.address_of(release_pending), 0)
+    k.return_if((k.call("Py_IsInitialized") & 1).eq(0), 0)
+    k.return_if(~k.compare_and_swap(pending.field_address("is_scheduled"), 0, 1), 0)
+    with k.when(k.call("Py_AddPendingCall", k.address_of(_release_all), 0, returns=S32).ne(0)):
+        pending.is_scheduled = 0
+
+
+def _release_all(k: RuntimeFunction, unused: Value) -> None:
+    """With those that come meanwhile: under a tracer, Python 3.11 hangs if a pending call is added during another."""
+    pending = _PENDING.seen_by(k)
+    with k.repeat() as leave_if:
+        k.call(release_pending, 0)
+        pending.is_scheduled = 0
+        leave_if(pending.first.eq(0))
+        leave_if(~k.compare_and_swap(pending.field_address("is_scheduled"), 0, 1))
 
 
 def release_pending(k: RuntimeFunction, unused: Value) -> None:
