@@ -12,6 +12,7 @@ After:
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from hlow.analysis.splats import splat_value
@@ -26,12 +27,15 @@ class Distribution:
         body = self.body = loop.attrs["body"]
         self.late = {*state, *(i for i, x in enumerate(body.results) if x in cuts)}
         self.tail: set[Node] = set()
+        places: dict[Node, list[int]] = defaultdict(list)  # among the results
+        for i, x in enumerate(body.results):
+            places[x].append(i)
         pending = [*(body.parameters[i] for i in self.late), *(user for x in cuts for user in body.users[x])]
         while pending:
             if (node := pending.pop()) is body.root or node in self.tail:
                 continue
             self.tail.add(node)
-            carried = [i for i, x in enumerate(body.results) if x is node] if body.root in body.users[node] else []
+            carried = places[node]
             self.late.update(carried)
             pending += [*body.users[node], *(body.parameters[i] for i in carried)]
         changing = set(body.parameters[: len(body.results)])
