@@ -115,7 +115,8 @@ check(jax.device_put(x, NamedSharding(Mesh(devices[::-1], "x"), P("x"))), whole)
 
 # A program of hlow's own has a replica on each rank, in the same job.
 import hlow
-summed = jax.shard_map(total, mesh=jax.sharding.AbstractMesh((2,), ("x",)), in_specs=P("x"), out_specs=P("x"))
+ranks = jax.sharding.AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+summed = jax.shard_map(total, mesh=ranks, in_specs=P("x"), out_specs=P("x"))
 assert hlow.compile(hlow.lower(summed, whole))(own)[0].tolist() == [10, 12, 14, 16]
 print("checked;")
 """
