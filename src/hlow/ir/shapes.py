@@ -143,3 +143,16 @@ def leaf_names(labels: Iterable[object], types: Iterable[AnyShape]) -> tuple[str
     counts = Counter(names)
     names = [name if counts[name] == 1 else "" for name in names]
     return tuple(names) if any(names) else ()
+
+
+def matching_axes(dims: Dims, new_dims: Dims) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements in both shapes. Axes of size 1 are in none."""
+    axes, new_axes = (iter([d for d, n in enumerate(each) if n != 1]) for each in (dims, new_dims))
+    for first in axes:
+        run, new_run = [first], [next(new_axes)]
+        while difference := math.prod(dims[d] for d in run) - math.prod(new_dims[d] for d in new_run):
+            if difference < 0:
+                run.append(next(axes))
+            else:
+                new_run.append(next(new_axes))
+        yield run, new_run

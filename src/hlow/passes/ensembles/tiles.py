@@ -12,12 +12,6 @@ from hlow.passes.ensembles.members import Members, Scope, Site
 from hlow.passes.ensembles.regions import Region
 from hlow.passes.ensembles.ties import Axis, Tie
 
-_TILE = "tile"
-
-
-def is_over_tiles(loop: Node) -> bool:
-    return bool(loop.attrs["body"].name == _TILE)
-
 
 def tiled(region: Region, tiling: Tiling) -> tuple[Node, dict[Node, Node]]:
     """The loop, and what replaces each value that is used outside the region."""
@@ -48,7 +42,7 @@ def tiled(region: Region, tiling: Tiling) -> tuple[Node, dict[Node, Node]]:
         tile = frame.new[x]
         part = tiling.members_inside(tile, x.dims, axis) if axis else build.reshape(tile, (1, 1, x.shape.size))
         results.append(make(Op.DYNAMIC_UPDATE_SLICE, room, part, zero, first if axis else trip, zero))
-    body = Computation(_TILE, parameters, build.tuple_of(results))
+    body = Computation("tile", parameters, build.tuple_of(results))
     condition = build.trace("more_tiles", body.parameter_shapes, lambda first, *_: first < padded)
     origin = noted(region.first, note)._replace(is_over_tiles=True)
     loop = make(Op.LOOP, *operands, condition=condition, body=body, trip_count=trips, origin=origin)

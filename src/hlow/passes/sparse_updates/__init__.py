@@ -19,7 +19,6 @@ from functools import partial
 from hlow.analysis.updates import has_large_arrays
 from hlow.ir import Computation, Op, build
 from hlow.ir.rewrite import Rebuilder, map_callees
-from hlow.passes.ensembles.tiles import is_over_tiles
 from hlow.passes.sparse_updates.negative_zeros import NegativeZeros
 
 
@@ -34,7 +33,7 @@ def _outside_loops(computation: Computation, zeros: NegativeZeros) -> Computatio
     for old in computation.nodes:
         node = new.on_new_operands(old)
         # Tiles must not share scratch arrays, or threads could not take them apart.
-        if old.op is Op.SWITCH or (old.op is Op.LOOP and is_over_tiles(old)):
+        if old.op is Op.SWITCH or (old.op is Op.LOOP and old.origin and old.origin.is_over_tiles):
             node = map_callees(node, partial(_outside_loops, zeros=zeros.inside(old)))
         elif old.op is Op.LOOP and has_large_arrays(old):
             from hlow.passes.sparse_updates.loops import outermost_loop  # most programs need not wait for it

@@ -22,6 +22,7 @@ from contextlib import suppress
 from hlow.analysis.updates import is_large
 from hlow.analysis.votes import going_on
 from hlow.ir import Computation, Node, Op, build, make
+from hlow.ir.graph import post_order
 from hlow.ir.rewrite import CONTROL_FLOW, Rebuilder, Rules, map_callees, rewrite
 from hlow.passes.ensembles.members import Members, NotAnEnsembleError, Site
 from hlow.passes.ensembles.stopping import check_stopping
@@ -121,7 +122,7 @@ def _predicated(computation: Computation, loop: Node, side: int) -> Computation 
         vote = next(iter(members.votes.get(site.scopes[0], ())), None)
         if vote and not (vote.operands[0].shape.size == mask.shape.size and going_on(site.scopes[0].computation, vote)):
             return None
-    if not _is_seen_only_under(mask, side, computation, axes) or _depends_on(mask, loop, computation):
+    if not _is_seen_only_under(mask, side, computation, axes) or loop in post_order([mask]):
         return None
 
     operands, mask = list(loop.operands), mask if side == 1 else ~mask
@@ -140,14 +141,6 @@ def _after(select: Node, side: int, result: Node) -> Node:
     operands = list(select.operands)
     operands[3 - side] = result
     return result if operands[side] is result else select.with_operands(operands)
-
-
-def _depends_on(node: Node, source: Node, computation: Computation) -> bool:
-    later = {source}
-    for each in computation.nodes:
-        if not later.isdisjoint(each.operands):
-            later.add(each)
-    return node in later
 
 
 def _is_seen_only_under(mask: Node, side: int, computation: Computation, results: Mapping[Node, Axis | None]) -> bool:

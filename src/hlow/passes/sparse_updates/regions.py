@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
 
 from hlow.ir import Dims, DType, Node, Op, Shape, build, make
-from hlow.ir.shapes import inverse_permutation, other_axes
+from hlow.ir.shapes import inverse_permutation, matching_axes, other_axes
 
 _WINDOW_COST = 8  # of finding one of several windows, in elements of a pass over the whole array
 _SMALL_PART = 4  # times its cost must fit in the array
@@ -162,7 +162,7 @@ class Region:
             return self
         sizes: list[int] = [1] * len(dims)
         starts: list[Start] = [0] * len(dims)
-        for old, new in _matching_axes(self.dims, dims):
+        for old, new in matching_axes(self.dims, dims):
             if len(old) == len(new) == 1:
                 sizes[new[0]], starts[new[0]] = self.sizes[old[0]], self.starts[old[0]]
             elif all(self.sizes[d] == self.dims[d] for d in old):
@@ -223,22 +223,6 @@ class Region:
 
 def are_small(regions: Sequence[Region], array: Node) -> bool:
     return _SMALL_PART * sum(region.cost for region in regions) <= array.shape.size
-
-
-def _matching_axes(old: Dims, new: Dims) -> Iterator[tuple[list[int], list[int]]]:
-    """The runs of axes that a reshape turns into each other, leaving out those of size 1."""
-    theirs = (d for d, size in enumerate(new) if size > 1)
-    runs: tuple[list[int], list[int]] = [], []
-    ours_size = theirs_size = 1
-    for d in (d for d, size in enumerate(old) if size > 1):
-        runs[0].append(d)
-        ours_size *= old[d]
-        while theirs_size < ours_size:
-            runs[1].append(next(theirs))
-            theirs_size *= new[runs[1][-1]]
-        if ours_size == theirs_size:
-            yield runs
-            runs = [], []
 
 
 @dataclass(frozen=True)
