@@ -8,6 +8,10 @@ first='
     ip address add 192.0.2.1/24 dev wire
     ip link set wire up
     nsenter --target "$OTHER_HOST" --net sh -ec "ip address add 192.0.2.2/24 dev wire; ip link set wire up"
+    # Linux takes up to a second to mark a link as running, and until then libfabric finds no address to listen on.
+    for host in $$ "$OTHER_HOST"; do
+        until nsenter --target "$host" --net ip link show wire | grep -q "state UP"; do sleep 0.05; done
+    done
     exec "$@"'
 
 # Its shell stays, so that other_host.sh can enter it.
