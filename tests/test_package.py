@@ -24,3 +24,18 @@ def test_without_jax_only_the_calls_that_need_it_fail():
             print(error)
     """
     assert "need JAX" in run_script(script)
+
+
+def test_a_first_compile_imports_only_what_its_program_needs():
+    script = """
+        import sys, hlow
+        hlow.compile("x = f32[8] parameter(0)\\nROOT y = f32[8] add(x, x)", "cpu")
+        print(*sys.modules)
+    """
+    imported = run_script(script).split()
+    unwanted = """
+        interpreter passes.ensembles passes.sparse_updates passes.dots passes.dynamic_shapes passes.expanders.rare
+        decompositions.custom_calls.registry decompositions.complex_functions codegen.math backends.cpu.passes.fft
+    """
+    assert "hlow.backends.cpu.pipeline" in imported
+    assert [name for name in unwanted.split() if f"hlow.{name}" in imported] == []

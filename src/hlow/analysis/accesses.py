@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from hlow.analysis.matmuls import Dot
 from hlow.indexing import maps
 from hlow.indexing.algebra import Index, MultiIndex, Var, linearize
 from hlow.ir import Computation, Dims, Node, Op
+from hlow.ir.records import dataclass
 
 
 def fresh_index(dims: Iterable[int]) -> MultiIndex:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from hlow.analysis.reducers import sole_op
@@ -16,6 +15,7 @@ from hlow.indexing import maps
 from hlow.indexing.algebra import Index, MultiIndex, Var
 from hlow.ir import AnyShape, Dims, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.attributes import Range, WindowAxis
+from hlow.ir.records import dataclass
 from hlow.ir.shapes import other_axes
 
 _ACROSS = (Op.ALL_GATHER, Op.ALL_REDUCE, Op.ALL_TO_ALL, Op.COLLECTIVE_BROADCAST, Op.COLLECTIVE_PERMUTE)

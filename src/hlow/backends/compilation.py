@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from hlow.analysis.dynamic_shapes import has_dynamic_shapes
 from hlow.ir import Computation, Module, Shape
 from hlow.ir.cached import cached
 from hlow.ir.host_calls import HostServices
 from hlow.options import Options
-from hlow.passes.dynamic_shapes.padder import remove_dynamic_shapes
-from hlow.passes.dynamic_shapes.signature import DynamicSignature
 from hlow.passes.normalise import normalise
 from hlow.passes.runner import Pass, PassRunner
-from hlow.passes.trap_nans import trap_nans
+
+if TYPE_CHECKING:
+    from hlow.passes.dynamic_shapes.signature import DynamicSignature
 
 
 class Compilation:
@@ -52,6 +53,8 @@ class Compilation:
     def _first_passes(self, lower_collectives: Callable[[Computation], Computation] | None) -> Iterator[Pass]:
         yield Pass("normalise", normalise)
         if self.options.trap_nans:  # before any rewrite, so that it blames the user's own instructions
+            from hlow.passes.trap_nans import trap_nans
+
             yield Pass("trap-nans", trap_nans)
         if has_dynamic_shapes(self.module):
             yield Pass("dynamic-padder", self._pad)
@@ -59,5 +62,7 @@ class Compilation:
             yield Pass("lower-collectives", lower_collectives)
 
     def _pad(self, entry: Computation) -> Computation:
+        from hlow.passes.dynamic_shapes.padder import remove_dynamic_shapes
+
         entry, self.dynamic = remove_dynamic_shapes(entry)
         return entry

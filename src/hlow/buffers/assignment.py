@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from hlow.buffers.scheduling import schedule
 from hlow.buffers.stacking import independent_trips
 from hlow.buffers.thunks import Call, Copy, Fill, For, Launch, Plan, Slice, Space, Switch, Thunk, While, sequences_in
 from hlow.ir import Computation, Node, Op
+from hlow.ir.records import dataclass
 
 _WORTH_ALTERNATING = 1024  # bytes
 _WORTH_OVERWRITING = 1 << 20  # bytes; to save less scratch, the proof is not worth its time

@@ -7,13 +7,14 @@ Memset32BitValueThunk, WhileThunk and ConditionalThunk.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hlow.ir import DType, Node, Origin, Shape
+from hlow.ir.records import dataclass
 
 
 class Space(Enum):

@@ -7,7 +7,7 @@ shuffle or a register transpose, or a gather or a scatter.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from hlow.codegen.indices import EmittedVar, lane_numbers, lanes_of, scope_of, value_of
 from hlow.indexing import Index, linearize
 from hlow.ir import Shape
+from hlow.ir.records import dataclass
 from hlow.llvm import shuffles
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value

@@ -11,8 +11,6 @@ import numpy as np
 
 from hlow.codegen import integers
 from hlow.codegen.convert import bits_of, convert, narrow, reduce_precision, widen
-from hlow.codegen.math import exponentials, logarithms, powers, trigonometry
-from hlow.codegen.math.remainder import remainder
 from hlow.ir import DType, Node, Op
 from hlow.ir.dtypes import BF16, F64, PRED, U8
 from hlow.llvm.builder import Kernel
@@ -41,8 +39,16 @@ def apply(op: Op, *values: Value) -> Value:
     if dtype.is_narrow_float:
         return _on_narrow_floats(op, dtype, values)
     if dtype.is_float:
-        return _FLOATS[op](*values)
+        return _on_floats(op)(*values)
     return (_PREDS if dtype is PRED else _INTEGERS)[op](*values)
+
+
+def _on_floats(op: Op) -> Callable[..., Value]:
+    if op in _FLOATS:
+        return _FLOATS[op]
+    from hlow.codegen.math.functions import FUNCTIONS  # slow to import, and many programs need none
+
+    return FUNCTIONS[op]
 
 
 def compare(x: Value, y: Value, direction: str, *, total_order: bool = False) -> Value:
@@ -75,8 +81,8 @@ def _on_narrow_floats(op: Op, dtype: DType, values: Sequence[Value]) -> Value:
     if op is Op.SELECT and (dtype is not BF16 or values[0].kernel.target.is_gpu):
         return _select(*values)
     if dtype is DType.F8E8M0FNU and op is not Op.IS_FINITE:  # it has no zero, so an underflow in f32 would be NaN
-        return convert(_FLOATS[op](*[convert(x, F64) for x in values]), dtype)
-    result = _FLOATS[op](*map(widen, values))
+        return convert(_on_floats(op)(*[convert(x, F64) for x in values]), dtype)
+    result = _on_floats(op)(*map(widen, values))
     if result.dtype is PRED:
         return result
     return narrow(result, dtype, is_exact=op in _EXACT and dtype.bits == 16, has_short_nans=op in _SHORT_NANS)
@@ -161,21 +167,6 @@ _INTEGERS: _Table = {
 }
 _FLOATS: _Table = {
     **_RING,
-    Op.EXPONENTIAL: exponentials.exp,
-    Op.EXPONENTIAL_MINUS_ONE: exponentials.expm1,
-    Op.LOGISTIC: exponentials.logistic,
-    Op.TANH: exponentials.tanh,
-    Op.ERF: exponentials.erf,
-    Op.LOG: logarithms.log,
-    Op.LOG_PLUS_ONE: logarithms.log1p,
-    Op.POWER: powers.power,
-    Op.RSQRT: powers.rsqrt,
-    Op.CBRT: powers.cbrt,
-    Op.SINE: trigonometry.sin,
-    Op.COSINE: trigonometry.cos,
-    Op.TAN: trigonometry.tan,
-    Op.ATAN2: trigonometry.atan2,
-    Op.REMAINDER: remainder,
     Op.SELECT: _select,
     Op.DIVIDE: operator.truediv,
     Op.FMA: lambda x, y, z: x.kernel.multiply_add(x, y, z),

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
+
+from hlow.ir.records import dataclass
 
 Part = TypeVar("Part", bound=Any)
 

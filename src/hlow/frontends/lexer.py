@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from hlow.errors import ParseError, Source, Span
+from hlow.frontends.patterns import regex
 from hlow.ir.limits import MAX_NESTING, too_deep
 
 T = TypeVar("T")
@@ -20,16 +21,16 @@ DIGITS = r"[0-9]{1,20}+(?![0-9])"
 
 def token(pattern: str) -> re.Pattern[str]:
     """A pattern that also takes the spaces and comments after it."""
-    return re.compile(f"(?:{pattern}){BLANK}")
+    return regex(f"(?:{pattern}){BLANK}")
 
 
-_BLANK = re.compile(BLANK)
-_COMMENT = re.compile(COMMENT)
+_BLANK = regex(BLANK)
+_COMMENT = regex(COMMENT)
 _INTEGER = token(rf"([-+]?{DIGITS})")
 _WORD = token(r"([A-Za-z_][\w.$]*)")
 _STRING = token(f"({QUOTED})")
-_NEXT = re.compile(r"[%@#!^]?[\w.-]{1,40}|\S")
-_BRACKET = re.compile(rf"{QUOTED}|{COMMENT}|->|<=|[][(){{}}<>]")
+_NEXT = regex(r"[%@#!^]?[\w.-]{1,40}|\S")
+_BRACKET = regex(rf"{QUOTED}|{COMMENT}|->|<=|[][(){{}}<>]")
 
 
 class Lexer:

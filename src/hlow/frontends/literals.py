@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +10,11 @@ from numpy.typing import NDArray
 
 from hlow.errors import ArgumentError, DeviceError, ParseError, Span, counted
 from hlow.frontends.lexer import without_comments
+from hlow.frontends.patterns import regex
 from hlow.ir import DType, Shape
 
 _PIECE = 1 << 20  # characters
-_NAN = re.compile(r"nan\((0x[0-9a-fA-F]++)\)")
+_NAN = regex(r"nan\((0x[0-9a-fA-F]++)\)")
 _TRUTH = {"true": 1, "false": 0}
 _NO_BRACKETS = str.maketrans("[]{}()", "      ")
 # Leaves the brackets and commas, with an x for each character of a number.

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from hlow.errors import ParseError, Span
+from hlow.frontends.patterns import regex
 from hlow.ir import Dims
 from hlow.ir.limits import MAX_RANK
 from hlow.ir.shapes import strides_of
@@ -16,9 +16,9 @@ from hlow.ir.sharding import MAX_DEVICES
 _NAME = r"""['"]([^'"\n]{0,200}+)['"]"""
 _NUMBER = r"([0-9]{1,9}+)"
 # HLO has 'x'=2, Shardy "x"=2, and StableHLO name = "x", size = 2.
-_MESH_AXIS = re.compile(rf"{_NAME}\s*+(?:,\s*+size\s*+)?=\s*+{_NUMBER}")
+_MESH_AXIS = regex(rf"{_NAME}\s*+(?:,\s*+size\s*+)?=\s*+{_NUMBER}")
 # A part of an axis is 'x':(2)4 in HLO, and name = "x", sub_axis_info = (2)4 in StableHLO.
-_AXIS_PART = re.compile(rf"{_NAME}(?:\s*+(?::|,\s*+sub_axis_info\s*+=)\s*+\({_NUMBER}\){_NUMBER})?")
+_AXIS_PART = regex(rf"{_NAME}(?:\s*+(?::|,\s*+sub_axis_info\s*+=)\s*+\({_NUMBER}\){_NUMBER})?")
 
 
 def transposed_iota(dims: Sequence[int], order: Sequence[int], span: Span) -> list[int]:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from hlow.errors import ParseError, ShapeError, Span
+from hlow.frontends.patterns import regex
 from hlow.frontends.replica_groups import transposed_iota
 from hlow.ir import AnyShape, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.sharding import CONSTRAINT, FULL_TO_SHARD, SHARD_TO_FULL, WHOLE, MeshAxis, Sharding, joined
@@ -17,9 +18,9 @@ GLOBAL_TO_LOCAL = "xla.sdy.GlobalToLocalShape"
 SHARDY_EDGES = GLOBAL_TO_LOCAL, "xla.sdy.LocalToGlobalShape"  # of a manual computation, in HLO
 
 _LIST = r"([0-9]{1,9}+(?:,[0-9]{1,9}+)*+)"
-_TILES = re.compile(rf"devices=\[{_LIST}\](?:<=\[{_LIST}\](?:T\({_LIST}\))?|{_LIST})")
-_KIND = re.compile(rf"(?:^|[{{,])\{{(replicated|manual|unreduced|unknown|maximaldevice=(\d{{1,9}})|{_TILES.pattern})")
-_LAST_TILES = re.compile(r"last_tile_dim_(replicate)|last_tile_dims=\{([a-z,]*+)\}")
+_TILES = regex(rf"devices=\[{_LIST}\](?:<=\[{_LIST}\](?:T\({_LIST}\))?|{_LIST})")
+_KIND = regex(rf"(?:^|[{{,])\{{(replicated|manual|unreduced|unknown|maximaldevice=(\d{{1,9}})|{_TILES.pattern})")
+_LAST_TILES = regex(r"last_tile_dim_(replicate)|last_tile_dims=\{([a-z,]*+)\}")
 
 
 def read_shardings(text: str, shapes: Sequence[Shape], partitions: int, span: Span) -> list[Sharding | None]:

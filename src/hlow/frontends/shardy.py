@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hlow.errors import ShapeError, Span, UnsupportedError
 from hlow.frontends import shardings
 from hlow.frontends.lexer import DIGITS, QUOTED
+from hlow.frontends.patterns import regex
 from hlow.ir import Dims, Node, Shape
 from hlow.ir.limits import checked_shape
 from hlow.ir.sharding import (
@@ -23,15 +24,15 @@ from hlow.ir.sharding import (
     joined,
 )
 
-_AXIS = re.compile(rf"({QUOTED})\s*=\s*([1-9][0-9]{{0,8}})")
-_DEVICE_IDS = re.compile(r"device_ids\s*+=\s*+\[([0-9,\s]*+)\]")
+_AXIS = regex(rf"({QUOTED})\s*=\s*([1-9][0-9]{{0,8}})")
+_DEVICE_IDS = regex(r"device_ids\s*+=\s*+\[([0-9,\s]*+)\]")
 _BRACED = rf"\{{((?:{QUOTED}|[^{{}}\"])*+)\}}"
-_SHARDING = re.compile(
+_SHARDING = regex(
     rf"<\s*(?:@([\w.$-]+)|mesh(<(?:{QUOTED}|[^<>\"])*+>))\s*+,\s*+\[((?:{QUOTED}|[^][\"])*+)\]((?:{QUOTED}|[^<>\"])*+)>"
 )
-_DIMENSION = re.compile(_BRACED)
-_UNREDUCED = re.compile(rf"\bunreduced\s*=\s*(\w*){_BRACED}")
-_PART = re.compile(rf"({QUOTED})(?::\(([0-9]{{1,9}})\)([0-9]{{1,9}}))?")  # "x":(2)4 is a sub-axis
+_DIMENSION = regex(_BRACED)
+_UNREDUCED = regex(rf"\bunreduced\s*=\s*(\w*){_BRACED}")
+_PART = regex(rf"({QUOTED})(?::\(([0-9]{{1,9}})\)([0-9]{{1,9}}))?")  # "x":(2)4 is a sub-axis
 
 
 class Written(NamedTuple):

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 
 from hlow.errors import Source
 from hlow.frontends.lexer import COMMENT
+from hlow.frontends.patterns import regex
 
-_INVISIBLE = re.compile(r"\x1b\[[0-9;]*+[mK]|[\ufeff\u200b]")  # a terminal's colours, and characters of no width
-_NOT_A_CHARACTER = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")  # the surrogates that stand for no byte
+_INVISIBLE = regex(r"\x1b\[[0-9;]*+[mK]|[\ufeff\u200b]")  # a terminal's colours, and characters of no width
+_NOT_A_CHARACTER = regex(r"[\ud800-\udc7f\udd00-\udfff]")  # the surrogates that stand for no byte
 # XLA logs a module a line at a time, each behind a prefix such as "I0102 03:04:05.678 9 dump.cc:10] ".
-_LOG_PREFIX = re.compile(r"^(?:[IWEF][0-9]{4} |[0-9]{4}-[0-9-]{5} )[^\]\n]{1,200}\.(?:cc|py):[0-9]+\] ", re.MULTILINE)
-_FENCE = re.compile(r"^[ \t]*+(?:```|~~~).*\n?", re.MULTILINE)
-_BLANK = re.compile(rf"(?:\s++|{COMMENT})*+")
+_LOG_PREFIX = regex(r"^(?:[IWEF][0-9]{4} |[0-9]{4}-[0-9-]{5} )[^\]\n]{1,200}\.(?:cc|py):[0-9]+\] ", re.MULTILINE)
+_FENCE = regex(r"^[ \t]*+(?:```|~~~).*\n?", re.MULTILINE)
+_BLANK = regex(rf"(?:\s++|{COMMENT})*+")
 
 # The patterns below are matched at the first token of a line.
 _MODULE = r"(?:builtin\.)?module\s*+(?:@[^\s{]{1,500}+\s*+)?(?:\{|attributes\b)"
@@ -23,16 +24,16 @@ _LINE_ENDS = r"[ \t]*+(?:\n|\Z|//|/\*)"
 _ASSIGNMENT = r"(?:ROOT[ \t]++)?%?[\w.-]++[ \t]*+=[ \t]*+"
 _COMPUTATION = rf"%?[\w.-]++[ \t]*+(?:\(.*)?\{{(?:{_LINE_ENDS}|[ \t]*+{_ASSIGNMENT})"
 
-_HEADER = re.compile(rf"HloModule\b|{MLIR_START}")
-_HEADLESS = re.compile(
+_HEADER = regex(rf"HloModule\b|{MLIR_START}")
+_HEADLESS = regex(
     rf"ENTRY\s|FileNames{_LINE_ENDS}|{_COMPUTATION}|{_ASSIGNMENT}(?:\(*+\w++\[|.*\b(?:parameter|constant|after-all)\()"
 )
 # A logger's prefix, or the opening quotes of a string, on the header's own line.
-_PREFIX = re.compile(
+_PREFIX = regex(
     rf".{{0,300}}?(?:\s(?=HloModule\s++[\w.%-]++,\s*+\w++=|(?=module\s++@){_MODULE})"
     rf"""|[]:"'][ \t]?(?=HloModule\s++[\w.%-]++(?:,|{_LINE_ENDS})|{_MODULE}|{_FUNCTION}|#loc[0-9]*+\s*+=))"""
 )
-_CODE = re.compile(
+_CODE = regex(
     rf"(?:.{{0,300}}?(?:\*/|\{{))??[ \t]*+"
     rf"(?:%\w|return %|(?:ROOT|ENTRY|HloModule)\b|{MLIR_START}|{_COMPUTATION}"
     rf"|{_ASSIGNMENT}(?:\(*+\w++\[|[a-z][\w-]*+\())"

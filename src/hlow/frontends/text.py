@@ -10,12 +10,13 @@ from hlow.errors import ArgumentError, ParseError, Source, Span
 from hlow.frontends.lexer import BLANK, Lexer
 from hlow.frontends.literals import StandIns
 from hlow.frontends.mlir.parser import parse_tree
+from hlow.frontends.patterns import regex
 from hlow.frontends.stablehlo.entry import EntryFunction, public_functions
 from hlow.frontends.surroundings import MLIR_START, find_program, normalised
 from hlow.ir import Module
 
-_MLIR = re.compile(rf"{BLANK}(?:{MLIR_START}|module\b)")
-_SPLIT = re.compile(r"^[ \t]*// -----.*$|\Z", re.MULTILINE)
+_MLIR = regex(rf"{BLANK}(?:{MLIR_START}|module\b)")
+_SPLIT = regex(r"^[ \t]*// -----.*$|\Z", re.MULTILINE)
 
 
 def parse(

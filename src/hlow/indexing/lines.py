@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from hlow.indexing.algebra import Index, MultiIndex, delinearize
 from hlow.ir import Dims
+from hlow.ir.records import dataclass
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from fractions import Fraction
 
 import numpy as np
 
@@ -77,6 +76,8 @@ def _exact_multiply_add(x: float, y: float, z: float) -> float:
         return x * y + z
     if not math.isfinite(z):
         return z
+    from fractions import Fraction  # slow to import, and seldom needed
+
     exact = Fraction(x) * Fraction(y) + Fraction(z)
     try:
         return float(exact)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from hlow.ir.records import dataclass
 from hlow.ir.shapes import Dims
 
 

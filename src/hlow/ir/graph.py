@@ -254,6 +254,17 @@ class Computation:
         return users
 
     @cached
+    def ops(self) -> frozenset[Op]:
+        """Those that occur here or in any callee."""
+        return frozenset([node.op for node in self.nodes]).union(*[callee.ops for callee in self._callees()])
+
+    @cached
+    def dtypes(self) -> frozenset[DType]:
+        """Those of the arrays here and in any callee."""
+        own = frozenset([leaf.dtype for shape in {node.type for node in self.nodes} for leaf in shape.leaves()])
+        return own.union(*[callee.dtypes for callee in self._callees()])
+
+    @cached
     def extent(self) -> tuple[int, int]:
         """How deeply calls nest, and how many instructions there would be with all of them inlined."""
         extents = [callee.extent for callee in self._callees()]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 
 from hlow.ir.attributes import API_VERSIONS, Attr, Kind
 from hlow.ir.cached import cached
+from hlow.ir.records import dataclass
 from hlow.ir.shape_inference import collectives, control, elementwise, linalg, movement, reductions
 from hlow.ir.shapes import AnyShape
 

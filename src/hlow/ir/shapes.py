@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 from hlow.ir.cached import cached
 from hlow.ir.dtypes import DType
+from hlow.ir.records import dataclass
 
 Dims = tuple[int, ...]
 UNKNOWN = -1  # a symbolic size: only in a type as written, and in the signature of a module yet to be specialised

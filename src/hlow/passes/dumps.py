@@ -11,7 +11,7 @@ from pathlib import Path
 from hlow.errors import ArgumentError
 from hlow.ir import Computation, Module
 
-_FILE_NAME = re.compile(r"([0-9]+)-[0-9]+-[a-z-]+\.hlo")
+_FILE_NAME = r"([0-9]+)-[0-9]+-[a-z-]+\.hlo"
 
 
 class Dump:
@@ -36,7 +36,7 @@ class Dump:
     def _claim_number(self, label: str, text: str) -> None:
         """Every compile starts with the same pass, so of threads and processes that race, one creates its file."""
         os.makedirs(self.folder, exist_ok=True)
-        taken = [int(found[1]) for found in map(_FILE_NAME.fullmatch, os.listdir(self.folder)) if found]
+        taken = [int(found[1]) for name in os.listdir(self.folder) if (found := re.fullmatch(_FILE_NAME, name))]
         for number in count(max(taken, default=0) + 1):
             with suppress(FileExistsError):
                 self._create(number, label, text)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from hlow.ir import Computation
-from hlow.ir.verifier import verify
+from hlow.ir import Computation, DType, Op
 from hlow.options import Options
 from hlow.passes.dumps import Dump
 from hlow.system.progress import stage
@@ -17,6 +16,10 @@ class Pass(NamedTuple):
     name: str
     run: Callable[[Computation], Computation]  # gives its argument itself if it changes nothing
     is_idempotent: bool = False  # if so, it is skipped when nothing has changed since it last ran
+    needs: Collection[Op | DType] = ()  # if any are named, it is skipped in a program with none of them
+
+    def applies_to(self, entry: Computation) -> bool:
+        return not self.needs or any(x in (entry.ops if isinstance(x, Op) else entry.dtypes) for x in self.needs)
 
 
 class PassRunner:
@@ -32,13 +35,15 @@ class PassRunner:
     def run(self, passes: Sequence[Pass], entry: Computation) -> Computation:
         for each in passes:
             start = time.perf_counter()
-            if not (each.is_idempotent and self._last_results.get(each.name) is entry):
+            if each.applies_to(entry) and not (each.is_idempotent and self._last_results.get(each.name) is entry):
                 with stage(each.name):
                     entry = each.run(entry)
             if each.is_idempotent:
                 self._last_results[each.name] = entry
             self._dump.write(f"{self._done}-{each.name}", entry, time.perf_counter() - start)
             if self._verifies:
+                from hlow.ir.verifier import verify
+
                 verify(entry)
             self._done += 1
         return entry

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hlow.backends.code import Emitted
 from hlow.backends.compilation import Compilation
 from hlow.backends.cpu import tuning
@@ -12,26 +10,21 @@ from hlow.backends.cpu.emitters.parallel_loops import ParallelLoop, parallel_loo
 from hlow.backends.cpu.emitters.program import Probe, emit_program
 from hlow.backends.cpu.emitters.thunks import overwritten_by
 from hlow.backends.cpu.emitters.tiers import tight_fusions
-from hlow.backends.cpu.passes.dots import lower_dots
 from hlow.backends.cpu.passes.expanders import cpu_expanders
-from hlow.backends.cpu.passes.fft_boundary import interleave_fft_boundaries
 from hlow.backends.cpu.runtime.abi import CpuProgram
 from hlow.buffers.planning import make_plan
 from hlow.buffers.thunks import For, Launch, Plan, Thunk, walk
-from hlow.ir import Computation, DType
+from hlow.ir import Computation, DType, Op
+from hlow.ir.records import dataclass
 from hlow.llvm.builder import Unit
 from hlow.llvm.target import Target
-from hlow.passes.ensembles import tile_ensembles
-from hlow.passes.ensembles.sizing import TilePolicy
+from hlow.options import Options
 from hlow.passes.expanders import expand
-from hlow.passes.expanders.split_complex import split_complex
 from hlow.passes.fma_contraction import contract_to_fma
 from hlow.passes.fusion import fuse
 from hlow.passes.fusion.instruction_fusion import FusionPolicy
-from hlow.passes.loop_rotation import rotate_loops
 from hlow.passes.runner import Pass
 from hlow.passes.simplify import simplify
-from hlow.passes.sparse_updates import sparsify_updates
 from hlow.system.progress import stage
 
 
@@ -48,19 +41,19 @@ def passes(compilation: Compilation, target: Target) -> list[Pass]:
         *compilation.first_passes,
         Pass("expand", lambda x: expand(x, cpu_expanders(target))),
         # While the complex arguments and results are still whole.
-        Pass("fft-boundary", interleave_fft_boundaries),
+        Pass("fft-boundary", _interleave_fft_boundaries, needs=[Op.LIBRARY_CALL]),
         # After the expanders, which may use complex numbers.
-        Pass("split-complex", split_complex),
+        Pass("split-complex", _split_complex, needs=[DType.C64, DType.C128]),
         # Algebraic simplification, constant folding, CSE, DCE and LICM.
         Pass("simplify", simplify, is_idempotent=True),
         # Once loops carry only what changes, and while a dot is still a dot. It simplifies what it makes.
-        Pass("tile-ensembles", lambda x: tile_ensembles(x, _tile_policy(target))),
+        Pass("tile-ensembles", lambda x: _tile_ensembles(x, target), needs=[Op.LOOP]),
         # Makes a trip cost what it touches. After tiling, whose proofs read the selects that this removes.
-        Pass("sparse-updates", lambda x: sparsify_updates(x, flushes_subnormals=options.flush_subnormals)),
+        Pass("sparse-updates", lambda x: _sparsify_updates(x, options), needs=[Op.LOOP]),
         # After the proof that a tile may stop, and before FMAs make two copies of a test differ.
-        Pass("rotate-loops", lambda x: rotate_loops(x, wide_flags=True)),
+        Pass("rotate-loops", _rotate_loops, needs=[Op.LOOP]),
         # Dot strength reduction and packing, once transposes and constants have settled.
-        Pass("lower-dots", lambda x: lower_dots(x, target, options)),
+        Pass("lower-dots", lambda x: _lower_dots(x, target, options), needs=[Op.DOT, Op.CONVOLUTION]),
         # Hoists and folds the packing of dots' operands.
         Pass("simplify", simplify, is_idempotent=True),
         # After CSE has merged equal values, and before fusion repeats any.
@@ -69,8 +62,44 @@ def passes(compilation: Compilation, target: Target) -> list[Pass]:
     ]
 
 
-def _tile_policy(target: Target) -> TilePolicy:
-    return TilePolicy(
+# Each of these imports its pass, so that a process's first compile waits for only those that it needs.
+
+
+def _interleave_fft_boundaries(entry: Computation) -> Computation:
+    from hlow.backends.cpu.passes.fft_boundary import interleave_fft_boundaries
+
+    return interleave_fft_boundaries(entry)
+
+
+def _split_complex(entry: Computation) -> Computation:
+    from hlow.passes.expanders.split_complex import split_complex
+
+    return split_complex(entry)
+
+
+def _sparsify_updates(entry: Computation, options: Options) -> Computation:
+    from hlow.passes.sparse_updates import sparsify_updates
+
+    return sparsify_updates(entry, flushes_subnormals=options.flush_subnormals)
+
+
+def _rotate_loops(entry: Computation) -> Computation:
+    from hlow.passes.loop_rotation import rotate_loops
+
+    return rotate_loops(entry, wide_flags=True)
+
+
+def _lower_dots(entry: Computation, target: Target, options: Options) -> Computation:
+    from hlow.backends.cpu.passes.dots import lower_dots
+
+    return lower_dots(entry, target, options)
+
+
+def _tile_ensembles(entry: Computation, target: Target) -> Computation:
+    from hlow.passes.ensembles import tile_ensembles
+    from hlow.passes.ensembles.sizing import TilePolicy
+
+    policy = TilePolicy(
         target.vector_bytes,
         tuning.TILE_VECTORS,
         tuning.TILE_LONE_VECTORS,
@@ -79,6 +108,7 @@ def _tile_policy(target: Target) -> TilePolicy:
         tuning.ENSEMBLE_ENOUGH_TILES,
         tuning.ENSEMBLE_MOST_BYTES,
     )
+    return tile_ensembles(entry, policy)
 
 
 def generate(compilation: Compilation, target: Target, probe: Probe | None = None) -> CpuCode:

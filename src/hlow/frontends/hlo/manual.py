@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 
 from hlow.errors import Span, UnsupportedError
 from hlow.frontends import shardings
 from hlow.frontends.hlo.values import unescaped
 from hlow.frontends.lexer import QUOTED
+from hlow.frontends.patterns import regex
 from hlow.frontends.shardy import ShardyReader, entering, leaving
 from hlow.ir import Computation, Node, Op, build
 from hlow.ir.sharding import MARKS, WHOLE
 
 _BODY = "xla.sdy.manual_computation_body"
-_MESH = re.compile(r"([\w.$-]{1,200}+) = #sdy\.mesh(<[^<>]*+>)")
-_NOTE = re.compile(rf"xla\.sdy\.(\w++)=({QUOTED})")
+_MESH = regex(r"([\w.$-]{1,200}+) = #sdy\.mesh(<[^<>]*+>)")
+_NOTE = regex(rf"xla\.sdy\.(\w++)=({QUOTED})")
 
 
 def meshes_in(frontend_attributes: str) -> dict[str, str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from hlow.errors import ParseError, ShapeError, Source, Span, UnsupportedError
@@ -12,11 +12,13 @@ from hlow.frontends import literals, shardings
 from hlow.frontends.hlo import manual, spellings
 from hlow.frontends.hlo.values import ARRAY, ValueParser, unescaped
 from hlow.frontends.lexer import BLANK, COMMENT, DIGITS, QUOTED, token, without_comments
+from hlow.frontends.patterns import regex
 from hlow.frontends.shardy import ShardyReader, devices_of
 from hlow.frontends.surroundings import end_of_code
 from hlow.ir import AnyShape, Computation, Module, Node, Op, Origin, Shape, TupleShape, build, make
 from hlow.ir.attributes import Alias, Kind
 from hlow.ir.limits import check_expansion, check_size
+from hlow.ir.records import dataclass
 from hlow.ir.shape_inference import checks
 from hlow.ir.shapes import leaf_names
 from hlow.ir.sharding import MARKS, ONE_DEVICE, checked_partitioning
@@ -28,16 +30,16 @@ _OPCODE = token(rf"([a-z][\w-]*+){BLANK}\(")
 _PLAIN_OPERANDS = token(r"((?:%?[\w.-]++(?:, (?!\))|(?=\))))*+)\)")
 _ATTRIBUTE = token(rf",{BLANK}([\w-]++){BLANK}=")
 _METADATA = token(rf'\{{((?:{QUOTED}|[^{{}}"]++|\{{[^{{}}]*\}})*+)\}}')
-_METADATA_FIELD = re.compile(rf"\b(op_name|source_file|source_line|stack_frame_id)=({QUOTED}|{DIGITS})|{QUOTED}")
+_METADATA_FIELD = regex(rf"\b(op_name|source_file|source_line|stack_frame_id)=({QUOTED}|{DIGITS})|{QUOTED}")
 _HEADER = token(r"HloModule\b[ \t]*+(?:/\*.*?\*/[ \t]*+)?%?((?:(?!/[/*])[^\s,])*+)")
 _ENTRY = token(r"ENTRY\s")
 _TABLE = token(r"(FileNames|FunctionNames|FileLocations|StackFrames)\b(?!\s*[({=])")
 _TABLE_ROW = token(rf"({DIGITS})\s+({QUOTED}|\{{[^{{}}]*\}})")
-_TABLE_FIELD = re.compile(rf"\b(\w++)=({DIGITS})")
+_TABLE_FIELD = regex(rf"\b(\w++)=({DIGITS})")
 _SCALAR = token(r"([-+]?nan\(\w+\)|[\w.+-]+|\((?:[^()]|\(\w+\))*+\))")
 _DENSE = token(rf"(\{{(?:[^()/]++|{COMMENT}|\((?:[^()]|\(\w+\))*+\))*+)(?=\))")
 _ELIDED = token(r"(\{\s*+\.\.\.\s*+\})")
-_BATCH_DIMS = re.compile(r'num_batch_dims="([0-9]{1,2})"')
+_BATCH_DIMS = regex(r'num_batch_dims="([0-9]{1,2})"')
 
 Metadata = tuple[str, str, int]
 

@@ -11,12 +11,13 @@ from hlow.errors import ParseError, Source, Span, UnsupportedError
 from hlow.frontends import replica_groups
 from hlow.frontends.lexer import DIGITS, Lexer, token, unescape, without_comments
 from hlow.frontends.mlir.attributes import AttributeParser
+from hlow.frontends.patterns import regex
 from hlow.ir import AnyShape, Dims, Shape, TupleShape, dtypes
 from hlow.ir.attributes import WINDOW_FIELDS, Alias, Config, ConvAxes, Padding, Range, WindowAxis
 from hlow.ir.limits import check_tuple, checked_shape
 
 ARRAY = token(r"(([a-z]\w*+)\[([^][]*+)\](?:\{([0-9, ]*+)(?::[^{}]*+)?\})?)")
-_SIZE = re.compile(rf"\s*+(<=)?\s*+({DIGITS})\s*+")
+_SIZE = regex(rf"\s*+(<=)?\s*+({DIGITS})\s*+")
 _INTEGERS = token(rf"\{{((?:{DIGITS}(?:,(?!\}})|(?=\}})))*+)\}}")
 _FLOAT = token(r"([-+]?(?:inf|nan|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?))")
 _BOOL = token(r"((?i:true|false))\b")
@@ -25,7 +26,7 @@ _LABELS = token(r"([0-9a-z]+)_([0-9a-z]+)->([0-9a-z]+)")
 _BARE = token(r"[\w.%+?-]+(?:>[\w?]+)?|<=")
 _DEVICE_IDS = token(r",\s*+device_ids\s*+=")
 _ALIAS_KIND = token(r",\s*(?:may|must)[-_]alias")
-_ESCAPE = re.compile(rb"\\([0-7]{1,3}|x[0-9a-fA-F]{1,2}|.)")
+_ESCAPE = regex(rb"\\([0-7]{1,3}|x[0-9a-fA-F]{1,2}|.)")
 _ESCAPED = dict(zip(b"abfnrtv", b"\a\b\f\n\r\t\v"))
 
 

@@ -12,6 +12,7 @@ from hlow.errors import ParseError, Source, Span, UnsupportedError
 from hlow.frontends import literals
 from hlow.frontends.lexer import COMMENT, DIGITS, QUOTED, Lexer, token, unescape, without_comments
 from hlow.frontends.mlir.tree import Dense
+from hlow.frontends.patterns import regex
 from hlow.ir import AnyShape, DType, Shape, TupleShape
 from hlow.ir.attributes import Config, ConvAxes
 from hlow.ir.cached import cached
@@ -33,12 +34,12 @@ _INTEGERS = token(rf"\[((?:-?{DIGITS}(?:, (?!\])|(?=\])))*+)\]")
 _NUMBER = token(r"(-?0x[0-9a-fA-F]{1,32}|[-+]?[0-9]{1,400}(\.[0-9]*(?:[eE][-+]?[0-9]+)?)?)")
 _ALIAS = token(r"([#!][\w.$-]+)")
 _ENUM = token(r'<\s*+"?\w++\s++(\w++)"?\s*+>')  # older text has the quotes
-_FIELDS = re.compile(r"<\s*(?:\w+\s*=|>)")
+_FIELDS = regex(r"<\s*(?:\w+\s*=|>)")
 _SYMBOL = token(rf"@(?:([\w.$-]+)|({QUOTED}))")
-_BLOB = re.compile(r'(?<![\w.$-])([\w.$-]++)\s*+:\s*+("0x[^"]*+")')
-_ELEMENTS_END = re.compile(rf"(?:[^>/]++|{COMMENT})*+")
+_BLOB = regex(r'(?<![\w.$-])([\w.$-]++)\s*+:\s*+("0x[^"]*+")')
+_ELEMENTS_END = regex(rf"(?:[^>/]++|{COMMENT})*+")
 _CONV_LABEL = token(r"([bfio]|[0-9]{1,2})\b")
-_ESCAPE = re.compile(rb"\\([0-9a-fA-F]{2}|.)")
+_ESCAPE = regex(rb"\\([0-9a-fA-F]{2}|.)")
 _ESCAPED = {b"n": 10, b"t": 9}
 _RAW_CONV_FIELDS = [
     f"{array}_{part}"

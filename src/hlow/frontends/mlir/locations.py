@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
 from hlow.frontends.lexer import DIGITS, QUOTED
 from hlow.frontends.mlir.attributes import unescaped
+from hlow.frontends.patterns import regex
 
-_PART = re.compile(rf"({QUOTED})(?::({DIGITS}))?|(#[\w.$-]+)")
+_PART = regex(rf"({QUOTED})(?::({DIGITS}))?|(#[\w.$-]+)")
 
 
 class Place(NamedTuple):

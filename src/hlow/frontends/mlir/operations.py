@@ -5,7 +5,6 @@ That form is operands and `name = value` pairs, a dictionary, then types.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -13,6 +12,7 @@ from hlow.errors import ParseError, Source, UnsupportedError
 from hlow.frontends.lexer import BLANK, QUOTED, token
 from hlow.frontends.mlir.attributes import TENSOR, AttributeParser, plain_tensor
 from hlow.frontends.mlir.tree import Argument, Operation, Region
+from hlow.frontends.patterns import regex
 from hlow.ir import AnyShape
 
 _DIALECTS = ("stablehlo.", "chlo.", "func.", "builtin.", "sdy.", "check.", "mhlo.", "arith.constant")
@@ -25,16 +25,16 @@ _HEAD = token(
     rf'(?:([A-Za-z_][\w.]*+)(?: ({_USE}(?:, {_USE})*+))?|"([\w.-]+)")'
 )
 # An op alone on its line: its one result, if it has any, and the rest.
-_LINE = re.compile(rf"(?:({_NAME}) = )?+([a-z].{{1,700}}+)\n\s*+(?=%|return |stablehlo\.return |\}})")
+_LINE = regex(rf"(?:({_NAME}) = )?+([a-z].{{1,700}}+)\n\s*+(?=%|return |stablehlo\.return |\}})")
 # The first result of an op is known by the op's own name.
-_OPERAND = re.compile(rf"({_NAME}(?:#[1-9][0-9]*+)?+)(?:#0)?+")
+_OPERAND = regex(rf"({_NAME}(?:#[1-9][0-9]*+)?+)(?:#0)?+")
 # The two commonest ways to give an op's types, as MLIR prints them: one for all, or a signature with one result.
 _PLAIN_TYPES = token(rf": (?:\(({TENSOR}(?:, {TENSOR})*+)\) -> )?+({TENSOR})(?!{BLANK}[,-])")
 _VALUE = token(f"({_USE})")
 _BLOCK = token(r"\^[\w.$-]+")
 _FLAT = rf'{QUOTED}|[^()"]++'
 KEY = token(rf"([A-Za-z_]\w*+){BLANK}=")
-LOC = re.compile(r"loc\s*+\(")
+LOC = regex(r"loc\s*+\(")
 LOCATION = token(rf"loc\(((?:{_FLAT}|\((?:{_FLAT})*+\))*+)\)")
 
 

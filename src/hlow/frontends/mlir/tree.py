@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from hlow.errors import Source, Span, UnsupportedError
 from hlow.ir import AnyShape, Shape
 from hlow.ir.cached import cached
+from hlow.ir.records import dataclass
 
 _LONGEST_LIST = 1 << 20
 
@@ -36,7 +37,7 @@ class Argument(NamedTuple):
     location: str = ""
 
 
-@dataclass(slots=True)
+@dataclass
 class Operation:
     """`attrs` are under the names that the text gave them, which differ between the pretty and generic forms."""
 

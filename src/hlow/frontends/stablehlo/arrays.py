@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from hlow.errors import ShapeError, UnsupportedError
 from hlow.frontends.mlir.tree import Dense
+from hlow.frontends.patterns import regex
 from hlow.frontends.shardings import constrained
 from hlow.frontends.stablehlo.importer import Handler, Site
 from hlow.ir import Dims, Node, Op, Shape, TupleShape, build, make
@@ -17,7 +17,7 @@ from hlow.ir.shapes import UNKNOWN, inverse_permutation
 from hlow.ir.sharding import Sharding
 from hlow.ir.slices import take_many
 
-_FORMAT = re.compile(r"e([0-9]{1,9})m([0-9]{1,9})")
+_FORMAT = regex(r"e([0-9]{1,9})m([0-9]{1,9})")
 
 
 def constant_of(site: Site) -> Node:

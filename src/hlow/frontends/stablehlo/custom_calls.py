@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from hlow.errors import ArgumentError, ShapeError
+from hlow.frontends.patterns import regex
 from hlow.frontends.shardings import read_shardings
 from hlow.frontends.stablehlo.arrays import constant_of, rng_bits
 from hlow.frontends.stablehlo.importer import Handler, Site
@@ -16,7 +16,7 @@ from hlow.ir.attributes import API_VERSIONS, Alias, Config, WindowAxis
 from hlow.ir.shapes import tuple_unless_one
 from hlow.ir.sharding import MARKS
 
-_PLACEHOLDER = re.compile(r"\{([0-9]{1,3})\}")
+_PLACEHOLDER = regex(r"\{([0-9]{1,3})\}")
 
 
 def _custom_call(site: Site) -> Node | Sequence[Node]:

@@ -6,11 +6,12 @@ import re
 from typing import Any
 
 from hlow.errors import ShapeError
+from hlow.frontends.patterns import regex
 from hlow.frontends.stablehlo.arrays import precision_of
 from hlow.frontends.stablehlo.importer import Handler, Site
 from hlow.ir import Node, Op, build
 
-_EINSUM = re.compile(r"([A-Za-z]*)(?:,([A-Za-z]*))?->([A-Za-z]*)")
+_EINSUM = regex(r"([A-Za-z]*)(?:,([A-Za-z]*))?->([A-Za-z]*)")
 
 
 def _dot(site: Site, *operands: Node, op: Op = Op.DOT, **attrs: Any) -> Node:

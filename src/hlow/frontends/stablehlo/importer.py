@@ -14,6 +14,7 @@ from hlow.errors import ParseError, ShapeError, Span, UnsupportedError
 from hlow.frontends.lexer import DIGITS
 from hlow.frontends.mlir.locations import Locations
 from hlow.frontends.mlir.tree import Operation, Region, Tree
+from hlow.frontends.patterns import regex
 from hlow.frontends.replica_groups import along_mesh_axes
 from hlow.frontends.stablehlo.adaptor import OpAdaptor
 from hlow.frontends.stablehlo.shardy import Meshes
@@ -26,10 +27,10 @@ _RETURNS = frozenset(["return", "func.return", "stablehlo.return", "mhlo.return"
 _LONGEST_CHAIN = 3  # a broadcast may take a reshape and a transpose
 _LARGEST_FOLD = 256  # elements; shape arithmetic is on scalars and short vectors
 _NEVER_FOLDED = frozenset([Op.WHILE, Op.CUSTOM_CALL, Op.REPLICA_ID, Op.PARTITION_ID])
-_MESH_GROUPS = re.compile(
+_MESH_GROUPS = regex(
     r"#\w+\.replica_group_mesh_axes<\s*+mesh\s*+=\s*+(.*?),\s*+axes\s*+=\s*+\[([^][]*+)\]\s*+>", re.DOTALL
 )
-_DEVICE_IDS = re.compile(r"device_ids\s*+=\s*+(?:dense<)?\[([0-9,\s]*+)\]")
+_DEVICE_IDS = regex(r"device_ids\s*+=\s*+(?:dense<)?\[([0-9,\s]*+)\]")
 
 Handler = Callable[["Site"], Node | Sequence[Node]]
 

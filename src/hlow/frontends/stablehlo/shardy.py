@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hlow.errors import Span
 from hlow.frontends import shardings
 from hlow.frontends.mlir.tree import Tree
+from hlow.frontends.patterns import regex
 from hlow.frontends.shardy import ShardyReader, Written, devices_of
 from hlow.ir import Node, Shape
 from hlow.ir.sharding import Partitioning, Sharding, checked_partitioning
 
-_SHARDY = re.compile(r"\bsdy\.(?!mesh\b)")
+_SHARDY = regex(r"\bsdy\.(?!mesh\b)")
 
 Attrs = Mapping[str, Any]
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from hlow.analysis.factors import resized
 from hlow.analysis.matmuls import Dot, DotOperand
 from hlow.ir import Dims, Node, Op, TupleShape, build, make
 from hlow.ir.attributes import Padding, Range, WindowAxis
+from hlow.ir.records import dataclass
 from hlow.passes.dots.canonical import dot_of, of_one_kind
 from hlow.passes.dots.strength_reduction import summed
 from hlow.passes.ensembles.ties import Axis, Tie

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from hlow.analysis.votes import votes_in
 from hlow.ir import Computation, Node, Op
+from hlow.ir.records import dataclass
 from hlow.passes.ensembles.distribution import Distribution, stack_of
 from hlow.passes.ensembles.ties import RESULT, Axis, Tie, summed_axes, tie_of
 

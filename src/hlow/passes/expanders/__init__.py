@@ -1,30 +1,26 @@
-"""The expanders: rules that replace hard ops by easy ones, which back ends have kernels for. In XLA: OpExpanderPass."""
+"""The expanders: rules that replace hard ops by easy ones, which back ends have kernels for. In XLA: OpExpanderPass.
+
+A rule imports its decomposition, so that a program waits for only those that it needs.
+"""
 
 from __future__ import annotations
 
 from hlow.analysis.reducers import sole_op
-from hlow.decompositions import casts, collectives, elementary, random
 from hlow.ir import Computation, DType, Node, Op, build, make
 from hlow.ir.rewrite import Rules, rewrite
-from hlow.passes.expanders import batch_norm, dots, loops, solvers, windows
+from hlow.passes.expanders import dots
 from hlow.passes.simplify.movement import take_element
 
+_RARE = (
+    *(Op.BATCH_NORM_GRAD, Op.BATCH_NORM_INFERENCE, Op.BATCH_NORM_TRAINING, Op.MAP, Op.SCAN),
+    *(Op.RNG, Op.RNG_BIT_GENERATOR, Op.STOCHASTIC_CONVERT),
+    *(Op.ALL_GATHER, Op.ALL_REDUCE, Op.ALL_TO_ALL, Op.COLLECTIVE_BROADCAST, Op.COLLECTIVE_PERMUTE, Op.REDUCE_SCATTER),
+)
 _RULES = Rules()
-_RULES.on(Op.BATCH_NORM_GRAD)(batch_norm.grad)
-_RULES.on(Op.BATCH_NORM_INFERENCE)(batch_norm.inference)
-_RULES.on(Op.BATCH_NORM_TRAINING)(batch_norm.training)
-_RULES.on(*collectives.COLLECTIVES)(collectives.alone)
 _RULES.on(Op.DOT, Op.CONVOLUTION)(dots.with_one_operand_type)
 _RULES.on(Op.GET_TUPLE_ELEMENT)(take_element)
-_RULES.on(Op.MAP)(loops.mapped)
 _RULES.on(Op.RAGGED_DOT)(dots.ragged_dot)
-_RULES.on(Op.RNG)(random.rng)
-_RULES.on(Op.RNG_BIT_GENERATOR)(random.rng_bit_generator)
-_RULES.on(Op.SCAN)(loops.scan)
-_RULES.on(Op.STOCHASTIC_CONVERT)(casts.stochastic_convert)
 _SOLVERS = Rules()  # for those that the back end leaves
-_SOLVERS.on(Op.CHOLESKY)(solvers.cholesky)
-_SOLVERS.on(Op.TRIANGULAR_SOLVE)(solvers.triangular_solve)
 
 
 def expand(computation: Computation, of_back_end: Rules) -> Computation:
@@ -39,19 +35,37 @@ def expand(computation: Computation, of_back_end: Rules) -> Computation:
     return rewrite(computation, Rules(_RULES, of_back_end, _SOLVERS))
 
 
+@_RULES.on(*_RARE)
+def rare_op(node: Node) -> Node | None:
+    from hlow.passes.expanders.rare import DECOMPOSITIONS
+
+    return DECOMPOSITIONS[node.op](node)
+
+
+@_SOLVERS.on(Op.CHOLESKY, Op.TRIANGULAR_SOLVE)
+def solver(node: Node) -> Node:
+    from hlow.passes.expanders.solvers import cholesky, triangular_solve
+
+    return cholesky(node) if node.op is Op.CHOLESKY else triangular_solve(node)
+
+
 @_RULES.on(Op.CLAMP)
 def clamp(node: Node) -> Node:
     low, x, high = node.operands
     return x.apply(Op.MAXIMUM, low).apply(Op.MINIMUM, high)
 
 
-@_RULES.on(*elementary.FUNCTIONS)
+@_RULES.on(Op.ACOS, Op.ACOSH, Op.ASIN, Op.ASINH, Op.ATANH, Op.COSH, Op.SINH)
 def real_function(node: Node) -> Node | None:
+    from hlow.decompositions import elementary
+
     return None if node.dtype.is_complex else elementary.FUNCTIONS[node.op](*node.operands)
 
 
 @_RULES.on(Op.BITCAST_CONVERT)
 def bitcast_convert(node: Node) -> Node | None:
+    from hlow.decompositions import casts
+
     (x,) = node.operands
     is_easy = x.dtype.bits == node.dtype.bits and not (x.dtype.is_complex or node.dtype.is_complex)
     return None if is_easy else casts.bitcast(x, node.shape)
@@ -79,6 +93,8 @@ def convolution_with_no_zero(node: Node) -> Node | None:
 
 @_RULES.on(Op.SELECT_AND_SCATTER)
 def complex_select_and_scatter(node: Node) -> Node | None:
+    from hlow.passes.expanders import windows
+
     return windows.select_and_scatter(node) if node.dtype.is_complex else None
 
 

@@ -16,7 +16,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import reduce
 from itertools import islice
 from typing import NamedTuple
@@ -30,6 +30,7 @@ from hlow.analysis.updates import is_large, overwritten_by, readers_first, unres
 from hlow.indexing import Index, MultiIndex, linearize, maps
 from hlow.ir import Computation, Dims, Node, Op
 from hlow.ir.fusions import FusionKind
+from hlow.ir.records import dataclass
 
 _MOST_CODE = 1500  # in one kernel, by its ops' costs. LLVM's time is quadratic in a function's length
 _MOST_DEPTH = 48  # of ops that are not elementwise: the elemental emitter recurses on those

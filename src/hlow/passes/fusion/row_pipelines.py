@@ -11,7 +11,7 @@ stretch i depends only on stretch i of the others.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from hlow.analysis.heroes import hero_of, long_reduction_of
 from hlow.indexing import linearize, maps
 from hlow.ir import Computation, Node, Op
 from hlow.ir.fusions import FusionKind, fusion_of
+from hlow.ir.records import dataclass
 from hlow.ir.subgraphs import replace_uses
 from hlow.passes.fusion.assemble import nested, redirected
 from hlow.passes.fusion.instruction_fusion import FusionPolicy

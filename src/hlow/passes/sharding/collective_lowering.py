@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 
 from hlow.analysis.reducers import sole_op
 from hlow.decompositions.collectives import COLLECTIVES
@@ -22,6 +21,7 @@ from hlow.errors import ShapeError, UnsupportedError
 from hlow.ir import Computation, Dims, DType, Node, Op, Partitioning, TupleShape, build, make
 from hlow.ir.attributes import Alias
 from hlow.ir.dtypes import F32, S32
+from hlow.ir.records import dataclass
 from hlow.ir.rewrite import Rebuilder, map_callees
 from hlow.ir.slices import take
 from hlow.passes.sharding import primitives

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from hlow.ir import Dims, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.cached import cached
 from hlow.ir.dtypes import BY_TEXT, U32
 from hlow.ir.host_calls import request_for
+from hlow.ir.records import dataclass
 from hlow.passes.sharding.replica_groups import Groups
 
 # Custom call targets.

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from hlow.indexing import maps
-from hlow.interpreter import evaluate_node
 from hlow.ir import Node, Op, build
 from hlow.ir.rewrite import Rules
 
@@ -47,7 +46,7 @@ def folding() -> Rules:
         if not _is_foldable(node) or node.shape.nbytes > budget:
             return None
         budget -= node.shape.nbytes * (1 if node.op in _MOVES else _COST_OF_COMPUTING)
-        return build.constant(np.asarray(evaluate_node(node, [_value(x) for x in node.operands])))
+        return build.constant(np.asarray(_value(node)))
 
     return rule
 
@@ -65,4 +64,6 @@ def _is_foldable(node: Node) -> bool:
 
 
 def _value(node: Node) -> Any:
+    from hlow.interpreter import evaluate_node  # many programs have nothing to fold
+
     return node.attrs["value"] if node.op is Op.CONSTANT else evaluate_node(node, [_value(x) for x in node.operands])

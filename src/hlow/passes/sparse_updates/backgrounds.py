@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from hlow.decompositions.floats import is_negative_zero
 from hlow.interpreter import evaluate_node
 from hlow.ir import Dims, DType, Node, Op, Shape, build
+from hlow.ir.records import dataclass
 
 _MOST_LEAVES = 32
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 
 from hlow.analysis.splats import splat_value
 from hlow.analysis.updates import is_large, unreshaped
 from hlow.ir import DType, Node, Op, Shape, build
+from hlow.ir.records import dataclass
 from hlow.ir.shapes import inverse_permutation
 from hlow.passes.sparse_updates import backgrounds
 from hlow.passes.sparse_updates.backgrounds import Background, Choice, Constant, View, arrays_of

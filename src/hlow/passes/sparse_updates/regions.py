@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from operator import and_
 
 from hlow.ir import Dims, DType, Node, Op, Shape, build, make
+from hlow.ir.records import dataclass
 from hlow.ir.shapes import inverse_permutation, matching_axes, other_axes
 
 _WINDOW_COST = 8  # of finding one of several windows, in elements of a pass over the whole array

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
 
 from hlow.analysis.arrays import HloValue, results_of, steps_of, value_of
 from hlow.analysis.heroes import hero_of
@@ -21,6 +20,7 @@ from hlow.codegen.elemental import Elemental
 from hlow.indexing.rounding import round_up
 from hlow.ir import Computation, DType, Node
 from hlow.ir.fusions import FusionKind
+from hlow.ir.records import dataclass
 from hlow.llvm.builder import COLD, Kernel, Unit
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value

@@ -10,7 +10,6 @@ again by itself. So the calls are made on its thread, once each and in order.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 
 from hlow.analysis.cost_model import UNKNOWN_TRIPS
@@ -35,6 +34,7 @@ from hlow.buffers.thunks import (
 from hlow.indexing.rounding import ceil_div
 from hlow.ir import Node
 from hlow.ir.dtypes import PRED, S32, S64
+from hlow.ir.records import dataclass
 from hlow.llvm.builder import COLD, Kernel, Unit
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from hlow.analysis.accesses import results_at
 from hlow.backends.cpu import tuning
@@ -17,6 +16,7 @@ from hlow.codegen.elemental import Elemental
 from hlow.indexing import MultiIndex
 from hlow.indexing.rounding import ceil_div, round_up
 from hlow.ir import Computation, Dims, Node, Op
+from hlow.ir.records import dataclass
 from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.target import Target

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from hlow.analysis.dot_fusion import has_short_side
 from hlow.analysis.matmuls import LONG_CONTRACTION, Convolution, Dot, DotOperand, has_many_axes, is_wanted_transposed
@@ -11,6 +10,7 @@ from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.gemm.tiles import choose_tile
 from hlow.backends.cpu.passes.convolution_layouts import for_kernels
 from hlow.ir import Computation, Node, Op, build
+from hlow.ir.records import dataclass
 from hlow.ir.rewrite import map_callees, rebuild
 from hlow.llvm.target import Target
 from hlow.options import Options

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from hlow.analysis.factors import Factor, factors_of
 from hlow.analysis.reducers import is_elementwise, monoid_ops, sole_op
 from hlow.interpreter import evaluate
 from hlow.ir import Node, Op
+from hlow.ir.records import dataclass
 from hlow.ir.sharding import WHOLE, MeshAxis, Sharding, are_independent, joined
 from hlow.ir.trees import flatten
 from hlow.passes.sharding.spmd.halos import Halo, Sliding, sliding_factors

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import pairwise
 
 from hlow.backends.cpu import tuning
@@ -14,6 +14,7 @@ from hlow.codegen.indices import between, counting, lane_indices, loop_nest
 from hlow.indexing import Index, MultiIndex, delinearize
 from hlow.indexing.rounding import ceil_div
 from hlow.ir import Dims
+from hlow.ir.records import dataclass
 from hlow.llvm.builder import Kernel
 from hlow.llvm.values import Value
 

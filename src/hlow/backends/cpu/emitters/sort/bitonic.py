@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from hlow.backends.cpu import tuning
 from hlow.ir.dtypes import F64, S64
+from hlow.ir.records import dataclass
 from hlow.llvm import shuffles
 from hlow.llvm.builder import Kernel, Variables, kernel_of
 from hlow.llvm.pointers import Pointer
