@@ -11,7 +11,7 @@ A result as large as the reduction's input is a side output: it is stored on the
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from hlow.analysis.accesses import fresh_index, trace
@@ -34,6 +34,7 @@ from hlow.indexing import Index, MultiIndex, delinearize, linearize, maps
 from hlow.indexing.maps import Bound, Choice
 from hlow.indexing.rounding import ceil_div, power_above, power_below
 from hlow.ir import Node, Shape
+from hlow.ir.records import dataclass
 from hlow.llvm.builder import Variables
 
 _LONGEST_CHAIN = 1024  # elements that one thread adds up; rounding errors grow with it

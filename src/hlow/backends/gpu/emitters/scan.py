@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate as running
 
@@ -23,6 +22,7 @@ from hlow.indexing import ZERO, Index, delinearize
 from hlow.indexing.maps import Bound
 from hlow.indexing.rounding import ceil_div, power_above
 from hlow.ir import Node, Shape
+from hlow.ir.records import dataclass
 from hlow.llvm import shuffles
 from hlow.llvm.builder import Variables
 

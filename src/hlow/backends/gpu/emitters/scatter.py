@@ -7,7 +7,7 @@ meet in their own order: a few are taken in turn, and many are sorted into `segm
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from hlow.analysis.reducers import monoid_ops
@@ -23,6 +23,7 @@ from hlow.indexing import Index, delinearize
 from hlow.indexing.maps import Bound
 from hlow.indexing.rounding import ceil_div
 from hlow.ir import Node, Op, build
+from hlow.ir.records import dataclass
 
 
 def strategy(job: Job, hero: Node) -> Strategy:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from hlow.errors import Span
+from hlow.ir.records import dataclass
 
 
 class KernelParameter(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hlow.analysis.arrays import HloValue, results_of, steps_of, value_of
 from hlow.analysis.heroes import long_reduction_of
@@ -21,6 +21,7 @@ from hlow.indexing import Index
 from hlow.indexing.maps import Bound
 from hlow.indexing.rounding import ceil_div, power_above, power_below
 from hlow.ir import Computation, Node, Shape, build
+from hlow.ir.records import dataclass
 from hlow.llvm.builder import Variables
 from hlow.llvm.values import Value
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 
 from hlow.backends.gpu.dialects.thread import ALIGNMENT, Thread
@@ -16,6 +16,7 @@ from hlow.codegen.indices import as_index, counting, value_of
 from hlow.indexing import ZERO, Index, delinearize
 from hlow.indexing.rounding import ceil_div, round_up
 from hlow.ir import Computation, Dims, Node, Shape
+from hlow.ir.records import dataclass
 from hlow.llvm.builder import Kernel
 from hlow.llvm.values import Value
 from hlow.options import Options

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.library_calls import lanes
@@ -21,6 +20,7 @@ from hlow.decompositions.planar import Planar, untangled
 from hlow.indexing.rounding import ceil_div, prime_factors
 from hlow.ir import DType, Node, Shape
 from hlow.ir.dtypes import S64
+from hlow.ir.records import dataclass
 from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.shuffles import shuffle

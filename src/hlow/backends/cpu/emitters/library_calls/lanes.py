@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from hlow.backends.cpu.emitters.strategy import Frame
 from hlow.codegen.arrays import Buffer
 from hlow.indexing.rounding import ceil_div, power_above
 from hlow.ir import DType, Node
+from hlow.ir.records import dataclass
 from hlow.llvm import shuffles
 from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer

@@ -6,7 +6,6 @@ The tiniest, when alone, are unrolled, and so live in registers.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 
 from hlow.backends.cpu import tuning
@@ -18,6 +17,7 @@ from hlow.indexing.rounding import ceil_div
 from hlow.ir import Node, Shape
 from hlow.ir.dtypes import S32, S64
 from hlow.ir.library_calls import LibraryCall
+from hlow.ir.records import dataclass
 from hlow.llvm.builder import Kernel, Variable
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.target import Target

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hlow.backends.gpu.descriptions import ProblemDescription
 from hlow.ir import Dims, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.dtypes import F32
+from hlow.ir.records import dataclass
 from hlow.ir.shapes import inverse_permutation
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from hlow.analysis.matmuls import Convolution, Dot, MatMul, is_better_as_reduction
@@ -15,6 +14,7 @@ from hlow.backends.gpu.tuning import LIBRARY_MIN_MULTIPLICATIONS
 from hlow.errors import DeviceError
 from hlow.ir import Computation, Node, Op
 from hlow.ir.dtypes import C64, F32
+from hlow.ir.records import dataclass
 from hlow.ir.rewrite import CONTROL_FLOW, Rebuilder, map_callees
 from hlow.options import Options
 from hlow.passes.dots.dilations import with_padding_multiplied
