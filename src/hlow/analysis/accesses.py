@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import field
+from functools import lru_cache
 from typing import NamedTuple
 
 from hlow.analysis.matmuls import Dot
 from hlow.indexing import maps
 from hlow.indexing.algebra import Index, MultiIndex, Var, linearize
+from hlow.indexing.memo import memoised
 from hlow.ir import Computation, Dims, Node, Op
+from hlow.ir.cached import cached
 from hlow.ir.records import dataclass
 
 
 def fresh_index(dims: Iterable[int]) -> MultiIndex:
     """A new variable for each axis."""
     return tuple([Var(0, size - 1).index for size in dims])
+
+
+@lru_cache(maxsize=1024)
+def loop_index(dims: Dims) -> MultiIndex:
+    """The index of a kernel's own loops. Kernels of one shape share it, and so the work on the indices made from it."""
+    return fresh_index(dims)
 
 
 class ReductionVar(Var):
@@ -29,7 +39,8 @@ def fresh_reduction_index(sizes: Iterable[int]) -> MultiIndex:
     return tuple([ReductionVar(0, size - 1).index for size in sizes])
 
 
-def repeats(indices: Iterable[Index]) -> int:
+@memoised
+def repeats(indices: Sequence[Index]) -> int:
     """How many times the inner loops that these indices depend on go round."""
     counters = {var for index in indices for var in index.variables if isinstance(var, ReductionVar)}
     return math.prod(var.high + 1 for var in counters)
@@ -101,8 +112,13 @@ class Accesses:
     work: float = 0  # the cost of the ops, inner loops included
     size: int = 0  # the cost of the ops as written, which is what compiling them takes
 
+    @cached
+    def offsets(self) -> Counter[Index]:
+        """How many loads there are at each."""
+        return Counter([load.offset for load in self.loads])
+
     def indices(self) -> list[Index]:
-        return [load.offset for load in self.loads] + [bound.value for bound in self.bounds] + self.iotas
+        return [*self.offsets] + [bound.value for bound in self.bounds] + self.iotas
 
 
 def trace(
@@ -117,6 +133,13 @@ def trace(
     for choice in wanted:
         wanted_at[choice.operand][choice.at] = None
     for node in reversed(fusion.nodes):
+        if node.op.elementwise:
+            indices, cost = wanted_at[node], node.op.row.cost
+            for operand in node.operands:
+                wanted_at[operand].update(indices)
+            found.size += cost * len(indices)
+            found.work += cost * sum(map(repeats, indices))
+            continue
         for at in wanted_at[node]:
             if node.op is Op.PARAMETER:
                 found.loads.append(Access(node, linearize(at, node.dims)))

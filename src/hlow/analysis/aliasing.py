@@ -5,7 +5,7 @@ In XLA: HloDataflowAnalysis::CanShareOperandBufferWithUser.
 
 from __future__ import annotations
 
-from hlow.analysis.accesses import Reader, fresh_index, reads_only_at, results_at, trace
+from hlow.analysis.accesses import Reader, loop_index, reads_only_at, results_at, trace
 from hlow.analysis.arrays import HloValue, results_of, stored_value
 from hlow.analysis.heroes import hero_of, updated_operands
 from hlow.indexing import linearize
@@ -76,10 +76,10 @@ def _safe_pairs_of(fusion: Computation) -> set[tuple[int, int]]:
     hero, reader = hero_of(fusion), Reader()
     if hero is None or hero.op is Op.DOT:  # a dot's epilogue makes each element once, as a loop does
         dims = fusion.results[0].dims
-        at = fresh_index(dims)
+        at = loop_index(dims)
         wanted, written = results_at(fusion, at, dims), linearize(at, dims)
     elif hero.op is Op.DYNAMIC_UPDATE_SLICE:
-        index, wanted = reader.updated(hero, fresh_index(hero.operands[1].dims))
+        index, wanted = reader.updated(hero, loop_index(hero.operands[1].dims))
         written = linearize(index, hero.dims)
     elif hero.op is Op.SCATTER:
         return {(x.attrs["number"], i) for i, x in enumerate(updated_operands(hero)) if len(fusion.users[x]) == 1}

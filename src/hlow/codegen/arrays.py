@@ -8,19 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import field
-from typing import Any
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
 
-import numpy as np
-
-from hlow.codegen.indices import EmittedVar, lane_numbers, lanes_of, scope_of, value_of
+from hlow.codegen.indices import EmittedVar, lane_numbers, value_of
 from hlow.indexing import Index, linearize
+from hlow.indexing.algebra import Atom
+from hlow.indexing.memo import memoised
 from hlow.ir import Shape
 from hlow.ir.records import dataclass
 from hlow.llvm import shuffles
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
-Offsets = np.ndarray[Any, Any]
+Offsets = tuple[int, ...]  # of the lanes
+Runs = Sequence[tuple[int, int]]  # of neighbouring elements: each one's start and count
 _SHORT_ROW = 32  # elements
 
 
@@ -40,30 +43,28 @@ class Buffer:
         self.store(self.offset_of(at), value)
 
     def offset_of(self, at: Sequence[Index | int] | Index | int) -> Index:
-        indices = [at] if isinstance(at, Index | int) else at
-        return linearize([Index.of(index) for index in indices], self.shape.dims)
+        if isinstance(at, (Index, int)):
+            return linearize([Index.of(at)], self.shape.dims)
+        return linearize([x if isinstance(x, Index) else Index.of(x) for x in at], self.shape.dims)
 
     def address(self, offset: Index) -> Pointer:
         """The address at a uniform offset. Each loop adds its own terms, and the constant comes last."""
         pointer, k, dtype = self.pointer, self.pointer.k, self.shape.dtype
-        by_depth: dict[int, dict[Any, int]] = {}
-        for atom, factor in offset.terms.items():
-            depth = atom.value.scope.depth if isinstance(atom, EmittedVar) else scope_of(k, atom).depth
-            by_depth.setdefault(depth, {})[atom] = factor
-        for depth in sorted(by_depth):
-            pointer = pointer.at(value_of(k, Index(by_depth[depth]), k.index_type), dtype)
+        for part in _by_loop([offset]) if offset.terms else ():
+            pointer = pointer.at(value_of(k, part, k.index_type), dtype)
         return pointer.at(offset.offset, dtype)
 
     def load(self, offset: Index) -> Value:
         """The elements at an offset: one scalar if the offset is the same in every lane."""
-        varying, uniform = offset.partition(lambda atom: lanes_of(atom) > 1)
-        if not varying.terms:
-            return self._load_run(uniform, 1)
-        offsets = lane_numbers(varying)
+        if offset.lanes == 1:
+            return self._load_run(offset, 1)
+        uniform, varying, offsets = _over_lanes([offset])
         if offsets is None:
             return self._gather(self.address(uniform), value_of(self.pointer.k, varying))
+        if _pitch(offsets) == 1:
+            return self._load_run(uniform + offsets[0], len(offsets))
         if side := _tile_side(offsets):
-            rows = [self._load_run(uniform + int(start), side) for start in offsets[:side]]
+            rows = [self._load_run(uniform + start, side) for start in offsets[:side]]
             return shuffles.join(shuffles.transpose(rows))
         if (column := self._load_column(uniform, offsets)) is not None:
             return column
@@ -74,30 +75,28 @@ class Buffer:
             ((first, count),) = runs
             runs = [(first + min(i, count - register), register) for i in range(0, count, register)]
         parts = [self._load_run(uniform + start, count) for start, count in runs]
-        if len(set(offsets.tolist())) < len(offsets):
+        if len(set(offsets)) < len(offsets):
             # At level 0, LLVM 22 aborts if an op that it does lane by lane takes one lane of an odd load twice.
             parts = [x.frozen() if x.lanes & (x.lanes - 1) else x for x in parts]
-        loaded = shuffles.join(parts)
         covered = [place for start, count in runs for place in range(start, start + count)]
         lane_at = {place: lane for lane, place in enumerate(covered)}
-        return shuffles.shuffle(loaded, None, [lane_at[place] for place in offsets.tolist()])
+        return shuffles.shuffle(shuffles.join(parts), None, [lane_at[place] for place in offsets])
 
     def store(self, offset: Index, value: Value) -> None:
         assert value.dtype is self.shape.dtype, f"{value.dtype} is stored in {self.shape}"
-        varying, uniform = offset.partition(lambda atom: lanes_of(atom) > 1)
-        if not varying.terms:
-            self._store_run(uniform, value.lane(0))
+        if offset.lanes == 1:
+            self._store_run(offset, value.lane(0))
             return
-        offsets = lane_numbers(varying)
+        uniform, varying, offsets = _over_lanes([offset])
         if offsets is None:
             self.address(uniform).scatter(value_of(self.pointer.k, varying), value)
             return
         value = value.splat(len(offsets))
         if side := _tile_side(offsets):
             for start, row in zip(offsets, shuffles.transpose(shuffles.split(value, side))):
-                self._store_run(uniform + int(start), row)
+                self._store_run(uniform + start, row)
             return
-        lane_at = {place: lane for lane, place in enumerate(offsets.tolist())}
+        lane_at = {place: lane for lane, place in enumerate(offsets)}
         for start, count in _runs(offsets, gap=1):
             picks = [lane_at[place] for place in range(start, start + count)]
             self._store_run(uniform + start, shuffles.shuffle(value, None, picks))
@@ -114,17 +113,15 @@ class Buffer:
 
     def _column(self, uniform: Index, offsets: Offsets) -> tuple[int, int] | None:
         """If the lanes take one element from each of some neighbouring groups, their size and the place in each."""
-        pitch = int(offsets[1] - offsets[0])
+        pitch = _pitch(offsets)
         if pitch < 2 or self.shape.dims[-1] % pitch or any(n % pitch for n in uniform.terms.values()):
             return None
-        if (np.diff(offsets) != pitch).any():
-            return None
-        return pitch, int(uniform.offset + offsets[0]) % pitch
+        return pitch, (uniform.offset + offsets[0]) % pitch
 
-    def _whole_groups(self, uniform: Index, offsets: Offsets, most: int) -> list[tuple[int, int]]:
+    def _whole_groups(self, uniform: Index, offsets: Offsets, most: int) -> Runs:
         """A run that is whole registers, and serves the groups' other elements too."""
         pitch, place = self._column(uniform, offsets) or (0, 0)
-        return [(int(offsets[0]) - place, pitch * len(offsets))] if 0 < pitch <= most else []
+        return [(offsets[0] - place, pitch * len(offsets))] if 0 < pitch <= most else []
 
     def _load_column(self, uniform: Index, offsets: Offsets) -> Value | None:
         """A column of short rows, by transposing tiles of them; the columns beside it then cost nothing more."""
@@ -136,7 +133,7 @@ class Buffer:
             return None
         tile_start = min(column - column % side, pitch - side)  # the last tile overlaps its neighbour
         within = column - tile_start
-        return shuffles.join([self._tile(uniform + int(top) - within, pitch, side)[within] for top in offsets[::side]])
+        return shuffles.join([self._tile(uniform + (top - within), pitch, side)[within] for top in offsets[::side]])
 
     def _tile(self, corner: Index, pitch: int, side: int) -> list[Value]:
         columns = self._tiles.get(corner)
@@ -168,10 +165,40 @@ def store_all(arrays: Sequence[Buffer], at: Sequence[Index | int], values: Seque
         array[at] = value
 
 
-def _runs(offsets: Offsets, gap: int) -> list[tuple[int, int]]:
-    """Cover the offsets with (start, count) runs, breaking where neighbours are more than `gap` apart."""
+class _LaneOffsets(NamedTuple):
+    uniform: Index
+    varying: Index
+    offsets: Offsets | None  # `varying` in each lane, if that is known while compiling
+
+
+@memoised
+def _over_lanes(at: Sequence[Index]) -> _LaneOffsets:
+    varying, uniform = at[0].partition(lambda atom: atom.lanes > 1)
+    return _LaneOffsets(uniform, varying, lane_numbers(varying))
+
+
+@memoised
+def _by_loop(at: Sequence[Index]) -> list[Index]:
+    """The terms that each loop adds, from the outermost in."""
+    by_depth: dict[int, dict[Atom, int]] = {}
+    for atom, factor in at[0].terms.items():
+        depth = max([var.value.scope.depth for var in atom.variables if isinstance(var, EmittedVar)], default=0)
+        by_depth.setdefault(depth, {})[atom] = factor
+    return [Index(by_depth[depth]) for depth in sorted(by_depth)]
+
+
+@lru_cache(maxsize=1024)
+def _pitch(offsets: Offsets) -> int:
+    """The distance from each lane's offset to the next, or 0 if that varies."""
+    steps = {after - before for before, after in pairwise(offsets)}
+    return steps.pop() if len(steps) == 1 else 0
+
+
+@lru_cache(maxsize=1024)
+def _runs(offsets: Offsets, gap: int) -> Runs:
+    """Cover the offsets, breaking where neighbours are more than `gap` apart."""
     runs: list[tuple[int, int]] = []
-    for place in sorted(set(offsets.tolist())):
+    for place in sorted(set(offsets)):
         if runs and place - (runs[-1][0] + runs[-1][1]) < max(gap, 1):
             runs[-1] = runs[-1][0], place - runs[-1][0] + 1
         else:
@@ -179,11 +206,11 @@ def _runs(offsets: Offsets, gap: int) -> list[tuple[int, int]]:
     return runs
 
 
+@lru_cache(maxsize=1024)
 def _tile_side(offsets: Offsets) -> int:
     """The side of a square tile whose columns are neighbours in memory, if the lanes form one; else 0."""
     side = 1 << (len(offsets).bit_length() // 2)
     if side < 4 or side * side != len(offsets):
         return 0
-    tile = offsets.reshape(side, side)
-    apart = np.abs(np.diff(np.sort(tile[0]))).min() >= side
-    return side if apart and (tile == tile[0] + np.arange(side)[:, None]).all() else 0
+    apart = all(after - before >= side for before, after in pairwise(sorted(offsets[:side])))
+    return side if apart and all(x == offsets[i % side] + i // side for i, x in enumerate(offsets)) else 0

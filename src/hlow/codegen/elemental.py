@@ -7,6 +7,7 @@ threads.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from hlow.analysis.reducers import is_elementwise
@@ -29,7 +30,7 @@ class Elemental:
     def __init__(self, k: Kernel, sources: Mapping[Node, Source]) -> None:
         self.k = k
         self.sources = dict(sources)
-        self.known: dict[tuple[Node, MultiIndex], Sequence[Value]] = {}
+        self.known: defaultdict[MultiIndex, dict[Node, Sequence[Value]]] = defaultdict(dict)
         self.lookups: dict[tuple[str, int], Index] = {}
 
     def __call__(self, node: Node, at: MultiIndex) -> Value:
@@ -42,24 +43,21 @@ class Elemental:
 
     def all(self, node: Node, at: MultiIndex) -> Sequence[Value]:
         """The element of each array that an instruction makes."""
-        # A chain of elementwise ops can be too long to recurse on.
-        pending = [node]
+        known = self.known[at]
+        pending = [node]  # a chain of elementwise ops can be too long to recurse on
         while pending:
             top = pending[-1]
-            if self._recall(top, at) is not None:
-                pending.pop()
+            if _is_at_hand(known.get(top)):
+                pass
             elif not top.op.elementwise or top in self.sources:
-                self.known[top, at] = self._compute(top, at)
-            elif missing := [x for x in top.operands if self._recall(x, at) is None]:
+                known[top] = self._compute(top, at)
+            elif missing := [x for x in top.operands if not _is_at_hand(known.get(x))]:
                 pending += reversed(missing)
+                continue
             else:
-                operands = [self.known[x, at][0] for x in top.operands]
-                self.known[top, at] = (emit_elementwise(self.k, top, operands),)
-        return self.known[node, at]
-
-    def _recall(self, node: Node, at: MultiIndex) -> Sequence[Value] | None:
-        values = self.known.get((node, at))
-        return values if values is not None and all(value.scope.is_open for value in values) else None
+                known[top] = (emit_elementwise(self.k, top, [known[x][0] for x in top.operands]),)
+            pending.pop()
+        return known[node]
 
     def _compute(self, node: Node, at: MultiIndex) -> Sequence[Value]:
         k = self.k
@@ -131,3 +129,10 @@ class Elemental:
         for parameter, value in zip(computation.parameters, arguments, strict=True):
             inner.assume(parameter, value)
         return [value for result in computation.results for value in inner.all(result, ())]
+
+
+def _is_at_hand(values: Sequence[Value] | None) -> bool:
+    """Whether they have been emitted, in scopes that are still open."""
+    if values is None:
+        return False
+    return values[0].scope.is_open if len(values) == 1 else all(value.scope.is_open for value in values)

@@ -6,14 +6,14 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
 
 from hlow.codegen.integers import unsigned
 from hlow.indexing import MultiIndex
-from hlow.indexing.algebra import Atom, Clamp, Index, Nonlinear, Quotient, Var
+from hlow.indexing.algebra import ZERO, Atom, Clamp, Index, Nonlinear, Quotient, Var
 from hlow.indexing.maps import Bound
 from hlow.ir.dtypes import PRED, S32, DType
 from hlow.llvm.builder import Kernel
@@ -26,7 +26,7 @@ class EmittedVar(Var):
     __slots__ = ("value",)
 
     def __init__(self, value: Value, low: int, high: int) -> None:
-        super().__init__(low, high)
+        super().__init__(low, high, lanes=value.lanes)
         self.value = value
 
 
@@ -36,7 +36,7 @@ class Lane(Var):
     __slots__ = ("numbers",)
 
     def __init__(self, numbers: np.ndarray[Any, Any]) -> None:
-        super().__init__(int(numbers.min()), int(numbers.max()))
+        super().__init__(int(numbers.min()), int(numbers.max()), lanes=len(numbers))
         self.numbers = numbers
 
 
@@ -45,9 +45,10 @@ def as_index(value: Value, low: int, high: int) -> Index:
     return EmittedVar(value, low, high).index
 
 
-def lane_indices(*sizes: int) -> list[Index]:
+@lru_cache(maxsize=1024)
+def lane_indices(*sizes: int) -> MultiIndex:
     """A tile of these sizes laid over the lanes of one vector, row-major: each lane's index along each axis."""
-    return [Lane(numbers).index for numbers in np.indices(sizes).reshape(len(sizes), math.prod(sizes))]
+    return tuple([Lane(numbers).index for numbers in np.indices(sizes).reshape(len(sizes), math.prod(sizes))])
 
 
 @contextmanager
@@ -77,11 +78,8 @@ def loop_nest(k: Kernel, sizes: Iterable[int]) -> Iterator[MultiIndex]:
 def lanes_of(*indices: Index | Atom) -> int:
     """How many lanes the indices vary over; 1 if they are uniform."""
     for index in indices:
-        for var in index.variables:
-            if isinstance(var, Lane):
-                return len(var.numbers)
-            if isinstance(var, EmittedVar) and var.value.lanes > 1:
-                return var.value.lanes
+        if index.lanes > 1:
+            return index.lanes
     return 1
 
 
@@ -90,29 +88,43 @@ def scope_of(k: Kernel, *indices: Index | Atom) -> Scope:
     return k.home(*[var.value for index in indices for var in index.variables if isinstance(var, EmittedVar)])
 
 
-def lane_numbers(index: Index) -> np.ndarray[Any, Any] | None:
+def lane_numbers(index: Index) -> tuple[int, ...] | None:
     """The index in each lane, if that is known while compiling."""
-    if all(isinstance(var, Lane) for var in index.variables):
-        return np.asarray(index.evaluate(lambda lane: lane.numbers))
-    return None
+    return _in_each_lane(index) if _is_fixed_in_lanes(index) else None
+
+
+@lru_cache(maxsize=1024)
+def _in_each_lane(index: Index) -> tuple[int, ...]:
+    return tuple(np.atleast_1d(index.evaluate(lambda lane: lane.numbers)).tolist())
 
 
 def value_of(k: Kernel, index: Index, dtype: DType | None = None) -> Value:
     """Code for an index. Outer loops' terms are added first, so that their sum is hoisted."""
     dtype = dtype or _narrowest(k, index)
-    fixed, rest = index.partition(lambda atom: all(isinstance(var, Lane) for var in atom.variables))
+    value = k.known.get((index, dtype))
+    if value is None or not value.scope.is_open:
+        value = k.known[index, dtype] = _sum_of_terms(k, index, dtype)
+    return value
+
+
+def _sum_of_terms(k: Kernel, index: Index, dtype: DType) -> Value:
+    fixed, rest = index.partition(_is_fixed_in_lanes) if index.lanes > 1 else (ZERO, index)
     terms = [_scaled(_atom_value(k, atom, dtype), factor) for atom, factor in rest.terms.items()]
     terms.sort(key=lambda term: (term.lanes, term.scope.depth))
     if fixed.terms:
-        terms.append(k.vector(lane_numbers(fixed + rest.offset).tolist(), dtype))  # type: ignore[union-attr]
+        terms.append(k.vector(_in_each_lane(fixed + rest.offset), dtype))
     elif rest.offset or not terms:
         terms.append(k.constant(rest.offset, dtype))
     return reduce(operator.add, terms)
 
 
+def _is_fixed_in_lanes(x: Index | Atom) -> bool:
+    return all(isinstance(var, Lane) for var in x.variables)
+
+
 def _narrowest(k: Kernel, index: Index) -> DType:
     """Twice as many 32-bit lanes fit in a register; a scalar gains nothing by being narrow."""
-    return S32 if lanes_of(index) > 1 and S32.min <= index.low and index.high <= S32.max else k.index_type
+    return S32 if index.lanes > 1 and S32.min <= index.low and index.high <= S32.max else k.index_type
 
 
 def _scaled(value: Value, factor: int) -> Value:
@@ -142,7 +154,7 @@ def holds(k: Kernel, bounds: Sequence[Bound]) -> Value:
     tests = []
     for index, low, high in [bound for bound in bounds if not bound.always]:
         if (numbers := lane_numbers(index)) is not None:
-            tests.append(k.vector(np.atleast_1d((low <= numbers) & (numbers <= high)), PRED))
+            tests.append(k.vector([low <= n <= high for n in numbers], PRED))
             continue
         x = value_of(k, index)
         if index.low < low:

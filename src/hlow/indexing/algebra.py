@@ -5,49 +5,69 @@ Each has a known range, and every operator uses that to simplify as it builds, s
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from hlow.indexing.memo import memoised
+
+_HASH_BITS = (1 << 28) - 1
+
 
 class Atom:
     """A term that is not a sum. Its value is always from `low` to `high`, both included."""
 
-    __slots__ = ("high", "low", "variables")
+    __slots__ = ("hash", "high", "lanes", "low")
 
     low: int
     high: int
-    variables: frozenset[Var]
+    lanes: int  # of the vector that it varies over; 1 if it is uniform
+    hash: int
+    is_linear = False
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        raise NotImplementedError
 
 
 class Var(Atom):
     """A loop counter, a lane number, or a number read from memory at an index that uses the variables `via`."""
 
-    __slots__ = ()
+    __slots__ = ("via",)
+    is_linear = True
 
-    def __init__(self, low: int, high: int, via: Iterable[Var] = ()) -> None:
-        self.low, self.high = low, high
-        self.variables = frozenset((self, *via))
+    def __init__(self, low: int, high: int, via: Iterable[Var] = (), lanes: int = 1) -> None:
+        self.low, self.high, self.via, self.lanes = low, high, tuple(via), lanes
+        self.hash = hash((id(self),)) & _HASH_BITS
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return frozenset((self, *self.via))
 
     def __repr__(self) -> str:
         return f"v{id(self) % 9973}[{self.low}..{self.high}]"
 
     @property
     def index(self) -> Index:
-        return Index({}, self.low) if self.low == self.high else Index({self: 1})
+        return _constant(self.low) if self.low == self.high else Index({self: 1})
 
 
 class Nonlinear(Atom):
     """A function of one index and some whole numbers."""
 
-    __slots__ = ("hash", "inner", "numbers")
+    __slots__ = ("inner", "numbers")
 
     def __init__(self, inner: Index, numbers: tuple[int, ...], low: int, high: int) -> None:
         self.inner, self.numbers = inner, numbers
-        self.low, self.high, self.variables = low, high, inner.variables
-        self.hash = hash((type(self), inner, numbers))
+        self.low, self.high, self.lanes = low, high, inner.lanes
+        self.hash = hash((type(self), inner.hash, numbers)) & _HASH_BITS
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return self.inner.variables
 
     def __hash__(self) -> int:
         return self.hash
@@ -93,28 +113,35 @@ class Clamp(Nonlinear):
         return x.clamp(*self.numbers) if isinstance(x, Index) else np.clip(x, self.numbers[0], self.numbers[1])
 
 
-_NO_VARIABLES: frozenset[Var] = frozenset()
-
-
 class Index:
     """`offset` plus each atom of `terms` times its coefficient."""
 
-    __slots__ = ("hash", "high", "low", "offset", "terms", "variables")
+    __slots__ = ("_variables", "hash", "high", "is_linear", "lanes", "low", "offset", "terms")
 
     def __init__(self, terms: dict[Atom, int], offset: int = 0) -> None:
         self.terms, self.offset = terms, offset
         low = high = mixed = offset
-        variables = _NO_VARIABLES
+        lanes, is_linear = 1, True
         for atom, factor in terms.items():
             low += factor * (atom.low if factor > 0 else atom.high)
             high += factor * (atom.high if factor > 0 else atom.low)
-            variables = variables | atom.variables if variables else atom.variables
-            mixed += hash((atom, factor))
-        self.low, self.high, self.variables, self.hash = low, high, variables, hash(mixed)
+            mixed += factor * atom.hash
+            if atom.lanes > 1:
+                lanes = atom.lanes
+            if not atom.is_linear:
+                is_linear = False
+        self.low, self.high, self.lanes, self.is_linear, self.hash = low, high, lanes, is_linear, mixed
+        self._variables: frozenset[Var] | None = None
 
     @staticmethod
     def of(value: Index | int) -> Index:
-        return value if isinstance(value, Index) else Index({}, value)
+        return value if isinstance(value, Index) else _constant(value)
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        if self._variables is None:
+            self._variables = frozenset().union(*[atom.variables for atom in self.terms])
+        return self._variables
 
     def __hash__(self) -> int:
         return self.hash
@@ -127,8 +154,12 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
-            return Index(self.terms, self.offset + other) if other else self
-        return other if self is ZERO else _combination(((self, 1), (other, 1)))
+            if not other:
+                return self
+            return Index(self.terms, self.offset + other) if self.terms else _constant(self.offset + other)
+        if not other.terms:
+            return self + other.offset
+        return _combination(((self, 1), (other, 1))) if self.terms else other + self.offset
 
     __radd__ = __add__
 
@@ -139,13 +170,17 @@ class Index:
         return self * -1 + other
 
     def __mul__(self, factor: int) -> Index:
-        return self if factor == 1 else _combination(((self, factor),))
+        if factor == 1:
+            return self
+        return _combination(((self, factor),)) if self.terms else _constant(self.offset * factor)
 
     __rmul__ = __mul__
 
     def __floordiv__(self, divisor: int) -> Index:
         if divisor == 1:
             return self
+        if self.low // divisor == self.high // divisor:
+            return _constant(self.low // divisor)
         whole, rest = self._split(divisor)
         if rest.low // divisor == rest.high // divisor:
             return whole + rest.low // divisor
@@ -160,7 +195,9 @@ class Index:
         return whole + Index({Quotient(rest, (divisor,), rest.low // divisor, rest.high // divisor): 1})
 
     def __mod__(self, divisor: int) -> Index:
-        _, rest = self._split(divisor)
+        if self.low >= 0 and self.high < divisor:
+            return self
+        rest = self._rest(divisor)
         if rest.low // divisor == rest.high // divisor:
             return rest - rest.low // divisor * divisor
         if factored := rest.factored(divisor):
@@ -175,15 +212,18 @@ class Index:
         if low <= self.low and self.high <= high:
             return self
         least, most = min(max(self.low, low), high), max(min(self.high, high), low)
-        return Index({}, least) if least == most else Index({Clamp(self, (low, high), least, most): 1})
+        return _constant(least) if least == most else Index({Clamp(self, (low, high), least, most): 1})
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
         """`whole` and `rest` such that this is `whole * divisor + rest`."""
         whole = {atom: factor // divisor for atom, factor in self.terms.items() if factor % divisor == 0}
-        if not whole and 0 <= self.offset < divisor:
-            return ZERO, self
+        if not whole:
+            return _constant(self.offset // divisor), self + self.offset // divisor * -divisor
+        return Index(whole, self.offset // divisor), self._rest(divisor)
+
+    def _rest(self, divisor: int) -> Index:
         rest = {atom: factor for atom, factor in self.terms.items() if factor % divisor}
-        return Index(whole, self.offset // divisor), Index(rest, self.offset % divisor)
+        return Index(rest, self.offset % divisor) if rest else _constant(self.offset % divisor)
 
     def factored(self, divisor: int) -> tuple[int, Index, Index] | None:
         """This as `common * coarse + fine`, where `common` divides `divisor` and `fine` is below `common`."""
@@ -204,19 +244,26 @@ class Index:
 
     def stride(self, var: Var) -> int | None:
         """How much this grows with each step of `var`, or None if that varies."""
-        if var in self.variables and any(atom is not var and var in atom.variables for atom in self.terms):
-            return None
-        return self.terms.get(var, 0)
+        if var not in self.variables:
+            return 0
+        for atom in self.terms:
+            if var in (atom.via if isinstance(atom, Var) else atom.variables):
+                return None
+        return self.terms[var]
 
     def partition(self, wanted: Callable[[Atom], bool]) -> tuple[Index, Index]:
         """The sum of the terms that are wanted, and the rest with the offset."""
         chosen = {atom: factor for atom, factor in self.terms.items() if wanted(atom)}
         if not chosen:
             return ZERO, self
+        if len(chosen) == len(self.terms):
+            return self + -self.offset, _constant(self.offset)
         return Index(chosen), Index({a: f for a, f in self.terms.items() if a not in chosen}, self.offset)
 
     def unclamped(self, wanted: Callable[[Clamp], bool] = lambda _: True) -> Index:
         """This index where some clamps have no effect; those under a division stay."""
+        if self.is_linear:
+            return self
         clamps = {atom: factor for atom, factor in self.terms.items() if isinstance(atom, Clamp) and wanted(atom)}
         if not clamps:
             return self
@@ -225,7 +272,7 @@ class Index:
 
     def operations(self) -> Iterable[Nonlinear]:
         """Every division, remainder and clamp in this index, however deep."""
-        for atom in self.terms:
+        for atom in () if self.is_linear else self.terms:
             if isinstance(atom, Nonlinear):
                 yield atom
                 yield from atom.inner.operations()
@@ -245,7 +292,12 @@ class Index:
         return _recombined(self.evaluate(lambda var: replacements.get(var) or var.index))
 
 
-ZERO = Index({})
+@functools.lru_cache(maxsize=4096, typed=True)
+def _constant(value: int) -> Index:
+    return Index({}, value)
+
+
+ZERO = _constant(0)
 MultiIndex = tuple[Index, ...]  # an index for each axis of an array
 
 
@@ -269,6 +321,8 @@ def _add_to(terms: dict[Atom, int], index: Index, scale: int) -> int:
 
 def _recombined(index: Index) -> Index:
     """Turn each `x // n * n + x % n` back into `x`."""
+    if index.is_linear:
+        return index
     terms, offset = index.terms, index.offset
     while atom := _with_its_quotient(terms):
         terms = dict(terms)
@@ -290,8 +344,11 @@ def _with_its_quotient(terms: dict[Atom, int]) -> Remainder | None:
 
 def linearize(at: Sequence[Index], dims: Sequence[int]) -> Index:
     """How many elements into a row-major array an index is."""
-    if len(at) == 1:
-        return at[0]
+    return at[0] if len(at) == 1 else _linearized(at, tuple(dims))
+
+
+@memoised
+def _linearized(at: Sequence[Index], dims: Sequence[int]) -> Index:
     parts, stride = [], 1
     for index, size in zip(reversed(at), reversed(dims), strict=True):
         parts.append((index, stride))

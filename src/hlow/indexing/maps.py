@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hlow.indexing.algebra import ZERO, Index, MultiIndex, delinearize, linearize
+from hlow.indexing.memo import memoised
 from hlow.ir import Dims, Node, Op
 from hlow.ir.shapes import other_axes
 
@@ -74,8 +75,11 @@ CHOICES = frozenset({Op.PAD, Op.CONCATENATE, Op.DYNAMIC_UPDATE_SLICE})
 
 def reshaped(at: MultiIndex, dims: Dims, new_dims: Dims) -> MultiIndex:
     """The same element in another shape. Runs of axes with equal sizes are mapped apart, to keep indices simple."""
-    if dims == new_dims:
-        return at
+    return at if dims == new_dims else _reshaped(at, dims, new_dims)
+
+
+@memoised
+def _reshaped(at: MultiIndex, dims: Dims, new_dims: Dims) -> MultiIndex:
     new_at: list[Index] = []
     i = j = 0
     while j < len(new_dims):
@@ -176,7 +180,10 @@ def undilated(operand: Node, dilated: Sequence[tuple[Index, int]]) -> Choice | N
     """
     source_at, bounds = [], []
     for (index, dilation), size in zip(dilated, operand.dims):
-        if dilation == 1 and not Bound(index, 0, size - 1).always and (factored := index.factored(size)):
+        if dilation == 1 and index.low >= 0 and index.high < size:
+            source_at.append(index)
+            continue
+        if dilation == 1 and (factored := index.factored(size)):
             # Only the coarse part decides, so the fine part (often the lanes) needs no test and stays linear.
             common, coarse, fine = factored
             bounds.append(Bound(coarse, 0, size // common - 1))

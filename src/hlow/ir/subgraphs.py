@@ -34,23 +34,25 @@ def extract(
     copies: dict[Node, Node] = {}
     parameters: dict[Node, Node] = {}
 
-    def copy_of(node: Node) -> Node | None:
-        if node not in copies and node.op in VIEWS and (source := copy_of(node.operands[0])):
-            copies[node] = node.with_operands([source])
-        return copies.get(node)
-
     def parameter(node: Node) -> Node:
         if node not in parameters:
             parameters[node] = build.parameter(len(parameters), node.type, origin_of(node))
         return parameters[node]
 
     for member in members:
-        copies[member] = member.with_operands(
-            parameter(x) if (member, i) in cuts else copy_of(x) or stand_in(x) or parameter(x)
+        operands = [
+            parameter(x) if (member, i) in cuts else _copy_of(x, copies) or stand_in(x) or parameter(x)
             for i, x in enumerate(member.operands)
-        )
-    root = build.tuple_of(copy_of(x) or parameter(x) for x in results)
+        ]
+        copies[member] = member.with_operands(operands)
+    root = build.tuple_of(_copy_of(x, copies) or parameter(x) for x in results)
     return Subgraph(Computation(name, list(parameters.values()), root), list(parameters))
+
+
+def _copy_of(node: Node, copies: dict[Node, Node]) -> Node | None:
+    if node not in copies and node.op in VIEWS and (source := _copy_of(node.operands[0], copies)):
+        copies[node] = node.with_operands([source])
+    return copies.get(node)
 
 
 def replace_uses(computation: Computation, replacements: Mapping[Node, Node]) -> Computation:

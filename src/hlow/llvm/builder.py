@@ -86,6 +86,8 @@ class Kernel(ExpressionBuilder):
         lines = [f"define {prefix} {returns} @{self.name}({', '.join(self.parameters)}) nounwind {attributes} {{"]
         _flatten([self.stack_slots, self.root.lines, "ret void" if returns == "void" else "unreachable", "}"], lines)
         self.unit.globals[f"@{self.name}"] = "\n".join(lines)
+        self.known.clear()  # its values refer to this function, so only the cycle collector would free them
+        self.root.lines.clear()
 
     def call_outlined(self, name: str, emit: Callable[..., None], *arguments: Passable) -> None:
         """Call an outlined kernel whose body is `emit(kernel, *parameters)`."""

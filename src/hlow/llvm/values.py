@@ -7,9 +7,10 @@ outermost loop that knows its operands.
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
@@ -29,10 +30,12 @@ INTRINSICS = frozenset(
 )
 
 
+@functools.cache
 def type_text(dtype: DType, lanes: int = 1) -> str:
     return SCALAR_TYPES[dtype] if lanes == 1 else f"<{lanes} x {SCALAR_TYPES[dtype]}>"
 
 
+@functools.cache
 def mangled(dtype: DType, lanes: int = 1) -> str:
     """A type, as an intrinsic's name spells it."""
     scalar = f"f{dtype.bits}" if dtype.is_float and not dtype.is_narrow_float else type_text(dtype)
@@ -46,6 +49,14 @@ def literal(dtype: DType, value: Any) -> str:
     if not dtype.is_float:
         half = 1 << (dtype.bits - 1)
         return str((int(value) + half) % (2 * half) - half)
+    if isinstance(value, np.ndarray):
+        value = value[()]
+    return _float_literal(dtype, value, math.copysign(1, value))
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _float_literal(dtype: DType, value: Any, _sign: float) -> str:
+    """The sign tells the zeros apart, which are equal as keys."""
     with np.errstate(over="ignore"):
         number = np.asarray(value, dtype.numpy)
     if dtype.is_narrow_float:
@@ -105,7 +116,7 @@ class Value:
         self.scope = scope  # the outermost in which it is known
         self.kernel = scope.kernel
         self.dtype, self.lanes, self.name = dtype, lanes, name
-        self.type = SCALAR_TYPES[dtype] if lanes == 1 else f"<{lanes} x {SCALAR_TYPES[dtype]}>"
+        self.type = type_text(dtype, lanes)
         self.constant = constant  # the number in every lane, if it is known while compiling
 
     def __repr__(self) -> str:
@@ -204,7 +215,7 @@ class ExpressionBuilder:
         self.globals = symbols  # the module's
         self.root = self.scope = Scope(self, None, is_branch=True)
         self.parameters: list[str] = []
-        self.known: dict[str, Value] = {}  # the value numbering table, by an expression's text
+        self.known: dict[Hashable, Value] = {}  # the value numbering table, mostly by an expression's text
         self.names = 0
 
     def fresh(self, stem: str = "%v") -> str:
@@ -222,10 +233,12 @@ class ExpressionBuilder:
 
     def vector(self, values: Iterable[Any], dtype: DType) -> Value:
         """A constant with a number for each lane."""
-        scalars = [self.constant(value, dtype) for value in values]
-        if len(scalars) == 1:
-            return scalars[0]
-        return Value(self.root, dtype, len(scalars), f"<{', '.join(map(str, scalars))}>")
+        numbers, scalar = list(values), SCALAR_TYPES[dtype]
+        if len(numbers) == 1:
+            return self.constant(numbers[0], dtype)
+        return Value(
+            self.root, dtype, len(numbers), f"<{', '.join([f'{scalar} {literal(dtype, x)}' for x in numbers])}>"
+        )
 
     def poison(self, dtype: DType, lanes: int = 1) -> Value:
         return Value(self.root, dtype, lanes, "poison")

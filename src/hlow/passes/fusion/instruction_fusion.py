@@ -22,7 +22,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from hlow.analysis import dot_fusion, heroes
-from hlow.analysis.accesses import Reader, fresh_index
+from hlow.analysis.accesses import Reader, fresh_index, loop_index
 from hlow.analysis.arrays import value_of
 from hlow.analysis.cost_model import FREE, FUSIBLE, CostModel, allows_pieces, size_of
 from hlow.analysis.matmuls import minor_axis
@@ -309,7 +309,7 @@ class _Grouper:
     def start(self, node: Node, place: int) -> None:
         in_place = node.op is Op.DYNAMIC_UPDATE_SLICE and heroes.is_hero(node)
         dims = node.operands[1].dims if in_place else _dims_of(node)
-        kernel = Group(place, dims, fresh_index(dims), [node])
+        kernel = Group(place, dims, loop_index(dims), [node])
         self.groups.append(kernel)
         if not heroes.is_hero(node) and node.op is not Op.BROADCAST:
             self.latest[dims] = kernel

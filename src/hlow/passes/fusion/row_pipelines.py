@@ -16,10 +16,10 @@ from functools import cache
 from typing import NamedTuple
 
 from hlow.analysis import dot_fusion
-from hlow.analysis.accesses import Access, fresh_index, results_at, trace
+from hlow.analysis.accesses import Access, loop_index, results_at, trace
 from hlow.analysis.arrays import readers_of, value_of
 from hlow.analysis.heroes import hero_of, long_reduction_of
-from hlow.indexing import linearize, maps
+from hlow.indexing import Index, linearize, maps
 from hlow.ir import Computation, Node, Op
 from hlow.ir.fusions import FusionKind, fusion_of
 from hlow.ir.records import dataclass
@@ -126,13 +126,17 @@ def _row_limits(fusion: Computation) -> _RowLimits:
         most = leading if length <= _LONGEST_REDUCTION else 1
     if most <= 1:
         return _RowLimits(1, [1] * len(fusion.parameters))
-    at = fresh_index(dims)
+    at = loop_index(dims)
     loads, written = trace(fusion, results_at(fusion, at, dims)).loads, linearize(at, dims)
     candidates = sorted({math.gcd(most, math.prod(dims[:d])) for d in range(len(dims) + 1)}, reverse=True)
 
+    @cache
+    def row_of(offset: Index, size: int, rows: int) -> Index:
+        return offset // (size // rows)
+
     def stays_in_row(load: Access, rows: int) -> bool:
         size = load.parameter.shape.size
-        return size % rows == 0 and load.offset // (size // rows) == written // (math.prod(dims) // rows)
+        return size % rows == 0 and row_of(load.offset, size, rows) == row_of(written, math.prod(dims), rows)
 
     def limit(parameter: Node) -> int:
         own = [load for load in loads if load.parameter is parameter]

@@ -6,11 +6,12 @@ All of it is read off the indices of the loads and stores.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import pairwise
 
-from hlow.analysis.accesses import Accesses, ReductionVar, fresh_index, repeats
+from hlow.analysis.accesses import Accesses, ReductionVar, loop_index, repeats
 from hlow.backends.cpu import tuning
 from hlow.indexing import Index, MultiIndex, Var
 from hlow.indexing.algebra import Clamp, Quotient
@@ -34,8 +35,8 @@ def refine(dims: Sequence[int], indices_at: Callable[[MultiIndex, Dims], Sequenc
     if not sizes:
         return sizes
     for attempt in range(tuning.LOOP_MOST_SPLITS + 1):
-        at = fresh_index(sizes)
-        indices, loops = indices_at(at, sizes), variables(at)
+        at = loop_index(sizes)
+        indices, loops = list(dict.fromkeys(indices_at(at, sizes))), variables(at)
         split = _split(indices, loops) if attempt < tuning.LOOP_MOST_SPLITS else None
         if split is None:
             break
@@ -72,10 +73,10 @@ def _step_as_one(index: Index, outer: Var, inner: Var, size: int) -> bool:
 def cuts(found: Accesses, var: Var) -> list[int]:
     """Loop peeling: where along an axis a pad or a concatenation changes source. Between cuts no lane needs a test."""
     limits = [(bound.value, bound.low, bound.high) for bound in found.bounds]
-    clamps = [x for load in found.loads for x in load.offset.operations() if isinstance(x, Clamp)]
+    clamps = [x for offset in found.offsets for x in offset.operations() if isinstance(x, Clamp)]
     limits += [(x.inner, x.numbers[0], x.numbers[1]) for x in clamps]
     points = set()
-    for clamped, low, high in limits:
+    for clamped, low, high in set(limits):
         index = clamped.unclamped()
         if _follows(index, var) and (step := index.stride(var)):
             rest = index - var.index * step  # within a window, the cuts bound the range where all taps are inside
@@ -106,6 +107,8 @@ def stride_along(index: Index, var: Var, is_cut: bool) -> int | None:
 
 def is_dilated(offset: Index, var: Var, lanes: int) -> bool:
     """Whether neighbouring lanes share elements, as under interior padding, in a pattern that each vector repeats."""
+    if offset.is_linear:
+        return False
     atoms = [atom for atom in offset.unclamped().terms if var in atom.variables]
     match atoms:
         case [Quotient(inner=inner, numbers=[divisor])] if lanes % divisor == 0 and var.high >= lanes:
@@ -126,8 +129,8 @@ def vector_cost(found: Accesses, stores: Iterable[Index], var: Var, lanes: int) 
     size = var.high + 1
     edges = [0, *cuts(found, var), size] if size > lanes else [0, size]
     vectors = sum(math.ceil((stop - start) / lanes) for start, stop in pairwise(edges))
-    offsets = [*(load.offset for load in found.loads), *stores]
-    strides = [stride_along(offset, var, len(edges) > 2 or size <= lanes) for offset in offsets]
-    costs = [access_cost(2 if is_dilated(x, var, lanes) else n, min(lanes, size)) for x, n in zip(offsets, strides)]
-    memory = sum(cost * repeats([offset]) for cost, offset in zip(costs, offsets))
+    memory = 0.0
+    for offset, count in (found.offsets + Counter(stores)).items():
+        stride = 2 if is_dilated(offset, var, lanes) else stride_along(offset, var, len(edges) > 2 or size <= lanes)
+        memory += access_cost(stride, min(lanes, size)) * repeats([offset]) * count
     return (memory + found.work + 1) * vectors / size

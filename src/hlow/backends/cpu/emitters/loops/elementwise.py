@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 
-from hlow.analysis.accesses import Accesses, Reader, fresh_index, results_at, trace
+from hlow.analysis.accesses import Accesses, Reader, loop_index, results_at, trace
 from hlow.backends.cpu.emitters.loops import axes
 from hlow.backends.cpu.emitters.loops.nest import with_whole_rows
 from hlow.backends.cpu.emitters.loops.unrolled import unrolled_strategy
@@ -18,6 +19,7 @@ def loop_strategy(job: Job, update: Node | None = None) -> Strategy:
     fusion = job.fusion
     dims = (update.operands[1] if update else fusion.results[0]).dims
 
+    @cache
     def survey(at: MultiIndex, sizes: Dims) -> tuple[Accesses, list[Index]]:
         """What one trip reads, and the offsets that it writes."""
         if update is None:
@@ -31,7 +33,7 @@ def loop_strategy(job: Job, update: Node | None = None) -> Strategy:
         return found.indices() + stores
 
     sizes = with_whole_rows(axes.refine(dims, indices_at), job.rows)
-    at = fresh_index(sizes)
+    at = loop_index(sizes)
     lanes = axes.register_lanes(fusion, job.target)
     found, stores = survey(at, sizes)
     cost, nest = min(vectorisations(sizes, at, found, stores, lanes, job), key=lambda x: x.cost)

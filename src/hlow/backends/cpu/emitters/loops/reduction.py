@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from hlow.analysis.accesses import Accesses, fresh_index, fresh_reduction_index, results_at, trace
+from hlow.analysis.accesses import Accesses, fresh_index, fresh_reduction_index, loop_index, results_at, trace
 from hlow.analysis.reducers import monoid_ops
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.loops import axes
@@ -51,7 +51,7 @@ class Reduction:
 
     def vectorise(self, sizes: Dims) -> tuple[float, Nest, ReducedLoops, bool]:
         """The cost of a result, the loops over kept and over reduced axes, and whether the input has wide rows."""
-        job, lanes, at, inner = self.job, self.lanes, fresh_index(self.sizes), fresh_reduction_index(sizes)
+        job, lanes, at, inner = self.job, self.lanes, loop_index(self.sizes), fresh_reduction_index(sizes)
         found, stores = self.survey(at, self.sizes, inner, sizes), [linearize(at, self.sizes)] * len(job.fusion.results)
         body = sum(x.op.row.cost for x in post_order(self.node.operands)) + 1
         inputs = len(self.node.operands) // 2

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from hlow.analysis.accesses import fresh_index, repeats, results_at, trace
+from hlow.analysis.accesses import loop_index, repeats, results_at, trace
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.loops import axes
 from hlow.backends.cpu.emitters.loops.nest import Nest, row_axes
@@ -30,7 +30,7 @@ def unrolled_strategy(job: Job, sizes: Dims, lanes: int, rival: float) -> Strate
             continue
         if len(others) == first > 1:  # the lanes would go along one of several axes that tell a pipeline's rows apart
             continue
-        at = fresh_index(others)
+        at = loop_index(others)
         found = trace(job.fusion, [x for copy in _copies(job.fusion, at, sizes, axis) for x in copy])
         along = axes.variables(at)[-1]
         cuts = axes.cuts(found, along)

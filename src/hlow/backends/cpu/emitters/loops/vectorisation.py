@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -29,7 +30,7 @@ def vectorisations(
 ) -> Iterator[Vectorisation]:
     """Each way to run the loops: on scalars, vectorised along one axis, or on a tile of two."""
     loops, rows = axes.variables(at), job.rows
-    accesses = sum(repeats([load.offset]) for load in found.loads) + len(stores)
+    accesses = sum(repeats([offset]) * count for offset, count in found.offsets.items()) + len(stores)
     yield Vectorisation(found.work + accesses + 1, Nest(sizes, rows=rows))
     # A pipeline's rows must be whole trips of the outer loops, or ranges of the one outermost.
     of_rows = row_axes(sizes, rows) if rows else 0
@@ -40,7 +41,7 @@ def vectorisations(
         if cuts and d < of_rows:
             continue
         width = even_width(size, lanes, lanes * _unroll_factor(job, math.prod(sizes), found, loops[d]))
-        keeps_step = any(axes.is_dilated(load.offset, loops[d], lanes) for load in found.loads)
+        keeps_step = any(axes.is_dilated(offset, loops[d], lanes) for offset in found.offsets)
         nest = Nest(sizes, {d: width}, cuts, rows, keeps_step=keeps_step)
         yield Vectorisation(axes.vector_cost(found, stores, loops[d], lanes), nest)
         for outer in range(first, d):
@@ -59,7 +60,7 @@ def _unroll_factor(job: Job, elements: int, found: Accesses, var: Var) -> int:
 
 def has_shuffles(found: Accesses, var: Var) -> bool:
     """Shuffles and gathers fill the processor's pipeline by themselves, and are slow to compile."""
-    return any(axes.stride_along(load.offset, var, True) not in (0, 1) for load in found.loads)
+    return any(axes.stride_along(offset, var, True) not in (0, 1) for offset in found.offsets)
 
 
 def even_width(size: int, lanes: int, widest: int) -> int:
@@ -73,15 +74,15 @@ def _tile(
     sizes: Dims, at: MultiIndex, found: Accesses, stores: Sequence[Index], lanes: int, outer: int, inner: int
 ) -> Vectorisation | None:
     """Two vector axes: a square to transpose in registers, or a very short axis with the next one out."""
-    across, along = axes.variables(at)[outer], axes.variables(at)[inner]
     side = min(lanes, tuning.TRANSPOSE_MOST_SIDE)
     is_square = min(sizes[outer], sizes[inner]) >= side >= 4
     if not is_square and (sizes[inner] >= lanes or sizes[inner] > 4):
         return None
+    (across,), (along,) = at[outer].variables, at[inner].variables
     height, width = (side, side) if is_square else (min(lanes, sizes[outer]), sizes[inner])
     registers = math.ceil(height * width / lanes)
     cost, transposes = found.work * registers + 1, False
-    for offset in [*(load.offset for load in found.loads), *stores]:
+    for offset, count in (found.offsets + Counter(stores)).items():
         down, right = offset.stride(across), axes.stride_along(offset, along, not is_square)
         if down is None or right is None:
             each = 2.0 * height * width
@@ -92,7 +93,7 @@ def _tile(
         else:
             span = abs(down) * (height - 1) + abs(right) * (width - 1) + 1
             each = registers if (down, right) == (width, 1) else min(span / lanes + 2 * registers, 1.5 * height * width)
-        cost += each * repeats([offset])
+        cost += each * repeats([offset]) * count
     if is_square and not transposes:
         return None
     return Vectorisation(cost / (height * width), Nest(sizes, {outer: height, inner: width}))

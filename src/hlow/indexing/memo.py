@@ -1,0 +1,31 @@
+"""Memoising functions of indices. A kernel asks for the same few again and again, and so do kernels of one shape."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+_MOST_REMEMBERED = 4096
+
+
+def memoised(function: F) -> F:
+    """For a pure function of a multi-index and some hashable arguments.
+
+    It goes by the indices' identity. Equal ones may have their terms in another order, and the code for a program must
+    not depend on what was compiled before it.
+    """
+    known: dict[tuple[Any, ...], tuple[Any, object]] = {}
+
+    @functools.wraps(function)
+    def recall(at: Sequence[Any], *arguments: Any) -> Any:
+        key = (*map(id, at), arguments)
+        found = known.get(key)
+        if found is None:
+            if len(known) >= _MOST_REMEMBERED:
+                known.clear()
+            found = known[key] = function(at, *arguments), tuple(at)  # which keeps their ids from being used again
+        return found[0]
+
+    return cast(F, recall)
