@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from hlow.analysis.heroes import is_long_reduction
 from hlow.indexing import maps
-from hlow.ir import Computation, Node, Op
+from hlow.ir import Computation, Node, Op, Shape
 
 FUSIBLE = {op for op in Op if op.elementwise} | maps.MOVES | maps.CHOICES | maps.REDUCTIONS | {Op.IOTA}
 FREE = (maps.MOVES - {Op.GATHER}) | {Op.IOTA}
@@ -25,7 +25,7 @@ _MOST_IN_PIECES = 1000  # the cost of the code that a kernel's pieces all repeat
 
 
 def size_of(node: Node) -> int:
-    return next(node.type.leaves()).size
+    return node.type.size if isinstance(node.type, Shape) else next(node.type.leaves()).size
 
 
 def allows_pieces(count: int, common_cost: int) -> bool:
@@ -42,19 +42,18 @@ class CostModel:
         self.sources: dict[Node, frozenset[Node]] = {}  # a few of the large stored arrays that it reads
         for node in computation.nodes:
             if node.op in FUSIBLE:
-                self._estimate(node, computation)
+                self._estimate(node)
 
-    def _estimate(self, node: Node, computation: Computation) -> None:
+    def _estimate(self, node: Node) -> None:
         size = size_of(node)
         reduced = math.prod(maps.reduced_sizes(node)) if node.op in maps.REDUCTIONS else 1
         cost: float = reduced if node.op in maps.REDUCTIONS else node.op.row.cost
         sources: set[Node] = set()
-        for x in set(node.operands):
+        for x in dict.fromkeys(node.operands):
             share = min(x.shape.size / size, reduced)
-            users = computation.users[x]  # a node's uses of one value are listed together
-            private = users[0] is users[-1] and not is_long_reduction(x)
-            fuses = x.op in FREE or (private and share >= 1) or node.op in maps.CHOICES
-            if fuses and x in self.per_element:
+            if x in self.per_element and (
+                x.op in FREE or node.op in maps.CHOICES or (share >= 1 and self._is_private(x))
+            ):
                 cost += self.per_element[x] * share
                 sources |= self.sources[x]
             else:
@@ -64,11 +63,17 @@ class CostModel:
         self.per_element[node] = cost
         self.sources[node] = frozenset(sources) if len(sources) <= _MOST_SOURCES else frozenset([node])
 
+    def _is_private(self, node: Node) -> bool:
+        users = self.users[node]  # a node's uses of one value are listed together
+        return users[0] is users[-1] and not is_long_reduction(node)
+
     def allows_copies(self, node: Node, count: int) -> bool:
         """Whether to write a value's code so many times, however seldom each copy runs."""
+        if count <= _FEW_COPIES:
+            return True
         is_narrow = any(shape.dtype.is_narrow_float for shape in node.type.leaves())
         code = self.per_element[node] * (_NARROW_FLOAT_CODE if is_narrow else 1)
-        return count <= _FEW_COPIES or count * code <= _KERNEL_COST
+        return count * code <= _KERNEL_COST
 
     def is_worth_vectorising(self, node: Node) -> bool:
         """Whether a value takes so much arithmetic that a vector loop of its own repays storing it."""
@@ -89,7 +94,9 @@ class CostModel:
     def prefers_duplicating(self, node: Node, evaluations: Collection[float], kernels: int) -> bool:
         """Whether to compute a value at each of its uses, which take so many of its elements, rather than store it."""
         size, cost = max(size_of(node), _LEAST_ELEMENTS), self.per_element[node]
-        total = sum(max(count, _LEAST_ELEMENTS) for count in evaluations)
+        total = sum([max(count, _LEAST_ELEMENTS) for count in evaluations])
+        if total <= size:
+            return True
         itemsize = sum(shape.dtype.itemsize for shape in node.type.leaves())
         traffic = itemsize * (size + min(total, size * kernels))
         return total * cost <= size * cost + traffic + total + _KERNEL_COST

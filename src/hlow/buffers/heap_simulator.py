@@ -14,7 +14,7 @@ def lay_out_scratch(thunks: list[Thunk]) -> int:
     """Give every scratch slice its offset, and return the arena's size."""
     born: dict[int, list[Slice]] = defaultdict(list)
     dying: dict[int, list[Slice]] = defaultdict(list)
-    for each, (first, last) in _live_ranges(thunks).items():
+    for each, (first, last) in _Liveness(thunks).ranges.items():
         born[first].append(each)
         dying[last].append(each)
     arena = _BestFitHeap()
@@ -26,36 +26,37 @@ def lay_out_scratch(thunks: list[Thunk]) -> int:
     return arena.size
 
 
-def _live_ranges(thunks: list[Thunk]) -> dict[Slice, tuple[int, int]]:
-    live_ranges: dict[Slice, tuple[int, int]] = {}
-    clock = count()
+class _Liveness:
+    """The first and last times at which each scratch slice is needed."""
 
-    def touch(slices: list[Slice]) -> None:
-        now = next(clock)
+    def __init__(self, thunks: list[Thunk]) -> None:
+        self.ranges: dict[Slice, tuple[int, int]] = {}
+        self.clock = count()
+        self.visit(thunks)
+
+    def touch(self, slices: list[Slice]) -> None:
+        now = next(self.clock)
         for each in slices:
             if each.space is Space.SCRATCH and each.nbytes:
-                live_ranges[each] = live_ranges.get(each, (now, now))[0], now
+                self.ranges[each] = self.ranges.get(each, (now, now))[0], now
 
-    def visit(sequence: list[Thunk]) -> set[Slice]:
-        return set[Slice]().union(*map(visit_thunk, sequence))
+    def visit(self, sequence: list[Thunk]) -> set[Slice]:
+        return set[Slice]().union(*map(self.visit_thunk, sequence))
 
-    def visit_thunk(thunk: Thunk) -> set[Slice]:
+    def visit_thunk(self, thunk: Thunk) -> set[Slice]:
         """Touch its slices in the order that a run does, and return them all."""
         own = slices_of(thunk)
         if isinstance(thunk, While):
-            start, inner = next(clock), visit(thunk.condition)
-            touch(own)  # the predicate is read once the whole condition has run, side effects and all
-            inner |= visit(thunk.body)
+            start, inner = next(self.clock), self.visit(thunk.condition)
+            self.touch(own)  # the predicate is read once the whole condition has run, side effects and all
+            inner |= self.visit(thunk.body)
         else:
-            touch(own)
-            start, inner = next(clock), set[Slice]().union(*map(visit, sequences_in(thunk)))
+            self.touch(own)
+            start, inner = next(self.clock), set[Slice]().union(*map(self.visit, sequences_in(thunk)))
         if isinstance(thunk, While | For):
             # What a loop is given from outside must last until its final trip.
-            touch([each for each in inner if each in live_ranges and live_ranges[each][0] < start])
+            self.touch([each for each in inner if each in self.ranges and self.ranges[each][0] < start])
         return inner.union(own)
-
-    visit(thunks)
-    return live_ranges
 
 
 class _BestFitHeap:

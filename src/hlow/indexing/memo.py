@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+from hlow.system.compiling import table_for_compiles
+
 F = TypeVar("F", bound=Callable[..., Any])
 _MOST_REMEMBERED = 4096
 
@@ -16,7 +18,7 @@ def memoised(function: F) -> F:
     It goes by the indices' identity. Equal ones may have their terms in another order, and the code for a program must
     not depend on what was compiled before it.
     """
-    known: dict[tuple[Any, ...], tuple[Any, object]] = {}
+    known: dict[tuple[Any, ...], tuple[Any, object]] = table_for_compiles()
 
     @functools.wraps(function)
     def recall(at: Sequence[Any], *arguments: Any) -> Any:

@@ -254,7 +254,7 @@ class ExpressionBuilder:
                 assert dtype is None or x.dtype is dtype, f"{dtype} and {x.dtype} are mixed"
                 dtype, lanes = x.dtype, max(lanes, x.lanes)
         assert dtype is not None
-        return [self.as_value(x, dtype).splat(lanes) for x in values]
+        return [x.splat(lanes) if isinstance(x, Value) else self.constant(x, dtype, lanes) for x in values]
 
     def home(self, *operands: Scoped) -> Scope:
         """The outermost scope to which work on these may be hoisted."""

@@ -5,9 +5,18 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from hlow.errors import DeviceError
 from hlow.system.forks import holding_off_forks
+
+_tables: list[dict[Any, Any]] = []
+
+
+def table_for_compiles() -> dict[Any, Any]:
+    """A module's memo table, which is emptied after each compile so that it keeps nothing of a program alive."""
+    _tables.append({})
+    return _tables[-1]
 
 
 @contextmanager
@@ -22,5 +31,7 @@ def compiling() -> Iterator[None]:
         except MemoryError:
             raise DeviceError("out of memory while compiling") from None
         finally:
+            for table in _tables:
+                table.clear()
             if pauses_collector:
                 gc.enable()

@@ -144,7 +144,7 @@ def _best_axis(loop: Node, operands: Sequence[Node], used: list[int], policy: Ti
                 continue  # one tile has no use for threads, and loops inside may tile the longer axis
             check_stopping(members, operands, used)
         except NotAnEnsembleError as error:
-            failures.append((count, error))
+            failures.append((count, error.with_traceback(None)))  # or this frame and the error keep each other alive
             seen.update(members.axes.items())
         else:
             return work, size

@@ -133,7 +133,7 @@ def _as_result(node: Node, host: Group, uses: Uses) -> tuple[MultiIndex, Use]:
 
 
 def _is_tangled(at: MultiIndex) -> bool:
-    operations = (operation for index in at for operation in index.operations())
+    operations = (operation for index in at if not index.is_linear for operation in index.operations())
     return any(islice(operations, _MOST_INDEX_OPERATIONS, None))
 
 
@@ -155,6 +155,10 @@ class _Grouper:
         for node in computation.nodes:  # a small read through a large slice reads the array itself
             if node.op in _SLICES and is_large(node) and unreshaped(node.operands[0]) in self.updated:
                 self.updated.add(node)
+        self.reads_updated: set[Node] = set()
+        for node in computation.nodes if self.updated else ():
+            if node in self.updated or (node.op is Op.RESHAPE and node in self.reads_updated):
+                self.reads_updated.update(computation.users[node])
 
     def need(self, node: Node, place: int) -> None:
         self.needed_by[node] = min(place, self.needed_by.get(node, place))
@@ -220,7 +224,7 @@ class _Grouper:
         return f"{readers}, and a {node.op} is never repeated" if is_duplicated else None
 
     def allows_copies(self, node: Node, uses: Iterable[Use]) -> bool:
-        return heroes.is_hero(node) or self.costs.allows_copies(node, sum(len(use.arms) for use in uses))
+        return heroes.is_hero(node) or self.costs.allows_copies(node, sum([len(use.arms) for use in uses]))
 
     def objection(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> str | None:
         """Why the kernel's emitter could not compute this element."""
@@ -228,7 +232,9 @@ class _Grouper:
             return f"nothing fuses after the {_name_of(node)}"
         if kernel.code > _MOST_CODE or use.depth >= _MOST_DEPTH:
             return _TOO_MUCH_CODE
-        if not allows_pieces(*self.pieces_with(node, kernel, at, use)):
+        if (kernel.pieces > 1 or node.op is Op.CONCATENATE) and not allows_pieces(
+            *self.pieces_with(node, kernel, at, use)
+        ):
             return _TOO_MUCH_CODE
         if len(kernel.operands) + len(node.operands) + len(kernel.roots) > self.policy.most_operands:
             return "one kernel would have too many operands"
@@ -255,12 +261,13 @@ class _Grouper:
     def pieces_with(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> tuple[int, int]:
         """The kernel's `pieces` and `common_cost`, once it computes this element."""
         parts = len(self.reader.reads(node, at)) if node.op is Op.CONCATENATE else 1
-        is_common = _TRUNK in use.arms and any(index.terms for index in at)
-        return max(kernel.pieces, parts), kernel.common_cost + (node.op.row.cost if is_common else 0)
+        cost = node.op.row.cost
+        is_common = cost and _TRUNK in use.arms and any(index.terms for index in at)
+        return max(kernel.pieces, parts), kernel.common_cost + (cost if is_common else 0)
 
     def endangers_update(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> bool:
         """Whether reading an array in this kernel could force a copy of it, because something updates it in place."""
-        if not any(unreshaped(x) in self.updated for x in node.operands):
+        if node not in self.reads_updated:
             return False
         ours = [unreshaped(x) for x in heroes.updated_operands(kernel.hero)] if kernel.hero else []
         is_cut_later = node.op in _SLICES and is_large(node) and 4 * use.evaluations <= size_of(node)
@@ -324,7 +331,7 @@ class _Grouper:
         kernel.members.add(node)
         kernel.pieces, kernel.common_cost = self.pieces_with(node, kernel, at, use)
         kernel.operands.discard(node)
-        kernel.operands.update(x for x in node.operands if x.op is not Op.CONSTANT or x.shape.size != 1)
+        kernel.operands.update([x for x in node.operands if x.op is not Op.CONSTANT or x.shape.size != 1])
         kernel.sources.update(self.costs.sources.get(node, ()))
         if node.op.elementwise:
             for x in node.operands:
@@ -362,8 +369,9 @@ class _Grouper:
             self.add_use(x, kernel, index, Use(heroes.elements_read(node, x), 1))
 
     def add_use(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> None:
-        earlier = self.uses[node].get((kernel, at))
-        self.uses[node][kernel, at] = _joined(earlier, use) if earlier else use
+        uses = self.uses[node]
+        if (earlier := uses.setdefault((kernel, at), use)) is not use:
+            uses[kernel, at] = _joined(earlier, use)
 
 
 def _gathers_elements(node: Node, operand: Node) -> bool:
