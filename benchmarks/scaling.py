@@ -16,6 +16,7 @@ from jax import lax
 from targets import exit_status, hold
 
 import hlow
+from hlow.llvm import kernel_cache
 
 
 def scan_seconds(steps, width=1024):
@@ -110,7 +111,7 @@ def butterfly_seconds(levels):
         return x
 
     module = hlow.lower(transform, np.zeros((4, 2**16), np.float32))
-    return min(timeit.repeat(lambda: hlow.compile(module, cache=False), number=1, repeat=3))
+    return min(timeit.repeat(lambda: hlow.compile(module, cache=False), kernel_cache.forget, number=1, repeat=3))
 
 
 def program(instructions):

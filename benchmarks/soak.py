@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import hlow
+from hlow.llvm import kernel_cache
 
 ALLOWED = 1 << 20  # bytes
 LEAKED_BY_LLVMLITE = 2 << 10  # bytes for each compile: a pass builder's table, with malloc's overhead
@@ -89,7 +90,9 @@ def main():
             if re.search(args.match, trial.__name__):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     grown = process.submit(growth, trial, rounds).result()
-                allowed = ALLOWED + LEAKED_BY_LLVMLITE * (rounds - rounds // 5) * ("compiles" in trial.__name__)
+                allowed = ALLOWED
+                if "compiles" in trial.__name__:
+                    allowed += kernel_cache.MOST_BYTES + LEAKED_BY_LLVMLITE * (rounds - rounds // 5)
                 has_failed |= grown > allowed
                 verdict = "FAIL" if grown > allowed else "pass"
                 print(f"{verdict}  {trial.__name__:32}{rounds:10,} rounds {grown / 1024:+10,.0f} kB", flush=True)

@@ -78,8 +78,9 @@ def test_the_cache_is_shown_and_cleared(command, monkeypatch, tmp_path):
     monkeypatch.setattr(fingerprint, "compiler_digest", lambda: "this code")
     assert "entries: 0" in command("cache info").out
     command("run p.hlo --random 0 --device cpu")
-    assert command("cache info").out.startswith(f"folder: {tmp_path / 'cache'}\nentries: 1\n")
-    assert command("cache clear").out == "entries removed: 1\n" and not list((tmp_path / "cache").iterdir())
+    count = len(list((tmp_path / "cache").iterdir()))  # the program, and any kernels that are new to this process
+    assert count and command("cache info").out.startswith(f"folder: {tmp_path / 'cache'}\nentries: {count}\n")
+    assert command("cache clear").out == f"entries removed: {count}\n" and not list((tmp_path / "cache").iterdir())
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

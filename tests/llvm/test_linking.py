@@ -12,12 +12,11 @@ from support.processes import run_script
 from hlow import ArgumentError, DeviceError, UnsupportedError
 from hlow.backends.cpu.runtime.invocation import call_host, invoke, poll
 from hlow.backends.cpu.runtime.thread_pool import parallel_for
-from hlow.llvm import linker
+from hlow.llvm import compile_queue
 from hlow.llvm.linker import Library, link
 from hlow.llvm.machine_code import emit_assembly, emit_object
 from hlow.llvm.processors import host_features, host_target
 from hlow.llvm.runtime_functions import RuntimeUnit, define
-from hlow.llvm.splitting import Submodule, split
 from hlow.llvm.target import Target, describe_cpu
 
 on_x86 = pytest.mark.skipif(not host_target().is_x86, reason="names x86 processors")
@@ -31,7 +30,7 @@ def call(library, x):
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library.address("f"))(x)
 
 
-def test_a_split_module_does_the_same():
+def test_a_split_module_does_the_same(monkeypatch):
     def function(name, last):
         chain = "".join(f"%x{i + 1} = add i64 %x{i}, 1\n" for i in range(200))
         return f"define internal i64 @{name}(i64 %x0) nounwind {{\n{chain}%y = {last}\nret i64 %y\n}}"
@@ -47,9 +46,10 @@ def test_a_split_module_does_the_same():
         "ret i64 %c\n}",
     ]
     for most in 1, 2, 3:
-        parts = split("\n".join(["", *items]), most)
-        assert len(parts) == most
-        assert call(Library([emit_object(x.text, host_target()) for x in parts], ["f"]), -5) == (405 * 7 + 200) * 7
+        monkeypatch.setattr(compile_queue, "usable_threads", lambda most=most: most)
+        objects = compile_queue.object_files("\n".join(["", *items]), host_target())
+        assert len(objects) == most
+        assert call(Library(objects, ["f"]), -5) == (405 * 7 + 200) * 7
 
 
 def test_threads_link_at_once():
@@ -139,7 +139,7 @@ def test_code_may_land_on_both_sides_of_a_huge_array():
         libc.mmap.restype = word
         reserve = lambda n: libc.mmap(word(0), word(n), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, word(0))
         module = hlow.parse("HloModule m ENTRY e { x = f32[999] parameter(0) ROOT y = f32[999] exponential(x) }")
-        hlow.llvm.linker.usable_threads = lambda: 2
+        hlow.llvm.compile_queue.usable_threads = lambda: 2
         for pages in range(1, 7):
             if os.fork() == 0:
                 spare, wall, size = reserve(pages * mmap.PAGESIZE), reserve(8 << 30), 1 << 26
@@ -187,11 +187,11 @@ def test_an_interrupted_compile_starts_no_more_parts(monkeypatch):
         emitted.append(text)
         time.sleep(0.01)  # LLVM lets go of the GIL too
 
-    monkeypatch.setattr(linker, "emit_object", emit)
-    monkeypatch.setattr(linker, "usable_threads", lambda: 2)
-    monkeypatch.setattr(linker, "split", lambda *_: [Submodule(str(i)) for i in range(200)])
+    monkeypatch.setattr(compile_queue, "emit_object", emit)
+    monkeypatch.setattr(compile_queue, "usable_threads", lambda: 2)
+    monkeypatch.setattr(compile_queue, "balanced", lambda functions, _: [[x] for x in functions])
     with pytest.raises(KeyboardInterrupt):
-        linker.objects_of("", host_target())
+        compile_queue.object_files("".join("\n" + adding(i).replace("@f", f"@f{i}") for i in range(200)), host_target())
     assert len(emitted) < 199
 
 

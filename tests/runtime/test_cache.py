@@ -11,8 +11,6 @@ import pytest
 
 import hlow
 from hlow.backends.cpu import pipeline
-from hlow.llvm import linker
-from hlow.llvm.builder import OUTLINED
 from hlow.runtime.cache import keys
 from hlow.system import fingerprint, store
 
@@ -256,20 +254,6 @@ def test_the_folder_may_start_with_a_tilde(compiles, monkeypatch, tmp_path):
     monkeypatch.setenv("HLOW_CACHE_DIR", "~/kept")
     store.write(KEY, store.CacheEntry({}, []))
     assert list(store.files()) == [tmp_path / "home" / "kept" / f"{KEY}.hlow"] and store.read(KEY)
-
-
-def test_an_outlined_kernel_is_compiled_once_on_a_machine(compiles, monkeypatch):
-    outlined, emit = [], linker.emit_object
-    monkeypatch.setattr(linker, "emit_object", lambda x, *a, **k: outlined.append(OUTLINED in x) or emit(x, *a, **k))
-    text = """HloModule m ENTRY main {
-      x = f32[256,256] parameter(0)  y = f32[256,256] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}
-      ROOT z = f32[256,256] OP(y, x)
-    }"""
-    for op, wanted, is_new in ("add", 257, True), ("subtract", 255, False):
-        monkeypatch.setattr(linker, "_OUTLINED", {})  # as in a new process
-        outlined.clear()
-        assert (hlow.compile(text.replace("OP", op), "cpu")(np.ones((256, 256), np.float32))[0] == wanted).all()
-        assert outlined and any(outlined) == is_new
 
 
 def test_another_process_hits_until_hlow_changes(tmp_path):

@@ -240,6 +240,7 @@ def test_compiles_and_calls_leave_nothing_behind():
             for first in 0, rounds:
                 for i in range(first, first + rounds):
                     work(i)
+                hlow.llvm.kernel_cache.forget()
                 gc.collect()
                 sizes.append(ctypes.CFUNCTYPE(Usage)(("mallinfo2", ctypes.CDLL(None)))())
             return sizes[1].in_use + sizes[1].mapped - sizes[0].in_use - sizes[0].mapped

@@ -11,13 +11,13 @@ from unittest import mock
 import numpy as np
 from support.pipeline import compilation_of
 
-from hlow.backends.cpu import tuning
-from hlow.backends.cpu.backend import BACKEND
+from hlow.backends.cpu import pipeline, tuning
 from hlow.backends.cpu.emitters import program as emitter
 from hlow.backends.cpu.runtime.abi import RunStatus, Slot
 from hlow.backends.cpu.runtime.loader import LoadedProgram
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.buffers.thunks import Launch, Space, walk
+from hlow.llvm.processors import host_target
 from hlow.llvm.runtime_functions import address_in
 from hlow.llvm.structs import Words, words_at
 from hlow.runtime.host import Host
@@ -75,10 +75,10 @@ class Fenced:
             mock.patch.object(tuning, "STACK_SLICE_BYTES", 0),
         ):
             compilation = compilation_of(program, donated, **options)
-            code = BACKEND.generate(compilation)
+            code, objects = pipeline.machine_code(compilation, host_target(compilation.options.cpu))
         self.plan, self._program, self._donated = code.plan, code.program, donated
         self._results = compilation.signature[1]
-        self._loaded = LoadedProgram(code.program, code.target, compilation.options, Host("cpu"))
+        self._loaded = LoadedProgram(code.program, code.target, compilation.options, Host("cpu"), objects)
         self._workspaces = {thunk.workspace for thunk in walk(self.plan.thunks) if isinstance(thunk, Launch)}
         self.task_counts = []  # of each phase that the last run shared out
 

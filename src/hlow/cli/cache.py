@@ -11,7 +11,7 @@ app = typer.Typer(no_args_is_help=True, help="Look at the disk cache, or empty i
 @app.command()
 def info() -> None:
     """Show where it is, and how full."""
-    sizes, limit = [status.st_size for status in store.files().values()], store.limit()
+    sizes, limit = list(map(store.bytes_in, store.files().values())), store.limit()
     print(f"folder: {store.folder()}\nentries: {len(sizes)}\nsize: {sum(sizes) / 2**20:.1f} of {limit >> 20} MB")
 
 

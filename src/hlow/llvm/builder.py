@@ -17,10 +17,7 @@ from hlow.llvm import shuffles
 from hlow.llvm.target import Target
 from hlow.llvm.values import ExpressionBuilder, Scope, Scoped, Value, type_text
 
-OUTLINED = '"outlined"'  # an attribute that LLVM ignores
 COLD = "noinline optnone"  # the attributes of a function that is not worth optimising
-MOST_OUTLINED = 512  # outlined kernels that a process keeps
-_OUTLINED: dict[tuple[str, Target], dict[str, str]] = {}  # the text of each, and of all that it refers to
 
 
 class Passable(Protocol):
@@ -30,11 +27,12 @@ class Passable(Protocol):
 
 
 class Unit:
-    """One LLVM module."""
+    """One LLVM module, as text. `incremental.IncrementalUnit` is one that compiles it as it goes."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.globals: dict[str, str] = {}  # by symbol: declarations, data and finished functions
+        self.head = f'target triple = "{target.triple}"'
         self.stack_space = ", addrspace(5)" if target.triple.startswith("amdgcn") else ""
 
     def reserve(self, stem: str) -> str:
@@ -42,6 +40,24 @@ class Unit:
         name = f"{stem}{len(self.globals)}"
         self.globals[f"@{name}"] = ""
         return name
+
+    def name_for(self, stem: str, key: Callable[[], object]) -> str:
+        """A name for a function whose text depends on nothing but what the repr of `key()` says."""
+        return self.reserve(stem)
+
+    def named_by_text(self, name: str) -> str:
+        """The name by which to call a finished function that has no such key."""
+        return name
+
+    def has_text(self, symbol: str) -> bool:
+        return self.globals.get(symbol, "").startswith("define")
+
+    def has_code(self, symbol: str) -> bool:
+        """Whether a function can be called with no need to write it. To inline one takes its text."""
+        return self.has_text(symbol)
+
+    def place(self, symbol: str) -> None:
+        """Say that a function with a name of either kind is to be called. Any other is copied beside its callers."""
 
     def table(self, data: bytes) -> str:
         """The symbol of a few constant bytes. They go into the text, so this is not for a program's constants."""
@@ -54,22 +70,17 @@ class Unit:
     def outline(self, name: str, define: Callable[[Kernel], None], attributes: str = "") -> str:
         """The symbol of an outlined kernel: a function that is the same in any program, such as a GEMM microkernel.
 
-        Its name must say all that its text depends on, but for the target. Those whose names are alike up to a `$`
-        are compiled together, which is quicker if they are always used together.
+        Its name must say all that its text depends on, but for the target and the tuning.
         """
-        if f"@{name}" not in self.globals:
-            if (written := _OUTLINED.get((name, self.target))) is None:
-                k = Kernel(Unit(self.target), name)
-                define(k)
-                k.finish(attributes=f"noinline {attributes} {OUTLINED}")
-                written = k.unit.globals
-                if len(_OUTLINED) < MOST_OUTLINED:
-                    _OUTLINED[name, self.target] = written
-            self.globals.update(written)
+        if not self.has_code(f"@{name}"):
+            k = Kernel(self, name)
+            define(k)
+            k.finish(attributes=f"noinline {attributes}")
+        self.place(f"@{name}")
         return f"@{name}"
 
     def text(self) -> str:
-        return "\n".join([f'target triple = "{self.target.triple}"', *self.globals.values(), ""])
+        return "\n".join([self.head, *self.globals.values(), ""])
 
 
 class Kernel(ExpressionBuilder):

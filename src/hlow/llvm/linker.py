@@ -1,29 +1,20 @@
-"""JIT linking: object files, compiled in parallel and loaded into this process by LLVM's ORC. In XLA: JitCompiler."""
+"""JIT linking: object files, loaded into this process by LLVM's ORC. In XLA: JitCompiler."""
 
 from __future__ import annotations
 
 import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 from hlow.errors import DeviceError, UnsupportedError
-from hlow.llvm import code_cache
 from hlow.llvm.binding import binding, close_once
-from hlow.llvm.builder import MOST_OUTLINED
-from hlow.llvm.machine_code import emit_object, initialise_llvm
+from hlow.llvm.compile_queue import object_files
+from hlow.llvm.machine_code import initialise_llvm
 from hlow.llvm.processors import host_features
-from hlow.llvm.splitting import split
 from hlow.llvm.target import Target
-from hlow.system.background import in_background
-from hlow.system.resources import usable_threads
 
-_MOST_THREADS = 8
 _LIBRARIES_TO_AN_ENGINE = 32
-# Outlined kernels are hlow's run-time library: each is compiled when a program first needs it, and kept for the rest,
-# here and in the cache.
-_OUTLINED: dict[tuple[str, Target], bytes] = {}
 _FREE_DYLIBS: deque[tuple[Any, str]] = deque()  # an engine, and a name that none of its libraries has
 
 
@@ -75,33 +66,9 @@ def link(
 
 
 def objects_of(text: str, target: Target, *, optimise: bool = True) -> list[bytes]:
-    """Object files for this process. Threads make them at the same time, the costliest first."""
+    """Object files for this process."""
     check_runs_here(target)
-    threads = min(usable_threads(), _MOST_THREADS)
-    parts = split(text, threads)
-    made = {part: _OUTLINED.get((part.text, target), b"") for part in parts}
-    unknown = [part for part in parts if part.is_outlined and optimise and not made[part]]
-    keys = {part: code_cache.key_for(part.text, target, "outlined") for part in unknown}
-    made.update({part: b"".join(code_cache.lookup(key)) for part, key in keys.items()})
-    new = sorted((part for part in parts if not made[part]), key=lambda part: -part.cost)
-    unsaved = {part: keys[part] for part in new if part in keys}
-    pending = iter(new)
-
-    def emit_pending() -> None:
-        while part := next(pending, None):
-            made[part] = emit_object(part.text, target, optimise=optimise and not part.is_cold)
-
-    with ExitStack() as workers:
-        try:
-            for _ in new[1:threads]:
-                workers.enter_context(in_background(emit_pending))
-            emit_pending()
-        finally:
-            new.clear()  # after Ctrl-C, the others only finish the submodules that they have begun
-    for part, key in unsaved.items():
-        code_cache.saved(key, [made[part]])
-    _OUTLINED.update({(part.text, target): made[part] for part in unknown[: max(MOST_OUTLINED - len(_OUTLINED), 0)]})
-    return list(made.values())
+    return object_files(text, target, optimise=optimise)
 
 
 def check_runs_here(target: Target) -> None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from hlow.errors import UnsupportedError
-from hlow.llvm.binding import binding, pass_builder
+from hlow.llvm.binding import binding
 from hlow.llvm.builder import COLD
 from hlow.llvm.processors import host_features, host_target
 from hlow.llvm.target import Target
@@ -50,29 +50,28 @@ def emit_assembly(text: str, target: Target) -> str:
 def _emit(text: str, target: Target, *, optimise: bool, is_object: bool) -> bytes:
     """Threads can do this at the same time, each with a context and a target machine of its own.
 
-    The context and the module are bare pointers, since Ctrl-C can make llvmlite's wrappers free them twice.
+    LLVM's objects are bare pointers here, since Ctrl-C can make llvmlite's wrappers free them twice.
     """
-    llvm = binding()
     _check_intrinsics(text, target)
-    api, error = llvm.ffi.lib, ctypes.c_char_p()
+    error = ctypes.c_char_p()
     with _machine(target, _level(text, target, optimise)) as (machine, layout):
-        context = api.LLVMPY_ContextCreate()
+        context = _brief("ContextCreate")()
         try:
-            module = _unlocked("ParseAssembly")(context, text.encode(), error)
+            module = _long("ParseAssembly")(context, text.encode(), error)
             assert module, error.value
-            api.LLVMPY_SetTarget(module, target.triple.encode())
-            api.LLVMPY_SetDataLayout(module, layout)
-            is_invalid = _unlocked("VerifyModule")(module, error)
+            _brief("SetTarget")(module, target.triple.encode())
+            _brief("SetDataLayout")(module, layout)
+            is_invalid = _long("VerifyModule")(module, error)
             assert not is_invalid, error.value
-            api.LLVMPY_DisposeString(error)  # an empty one
+            _brief("DisposeString")(error)  # an empty one
             if optimise or COLD not in text:
                 _run_passes(module, machine)
-            buffer = _unlocked("TargetMachineEmitToMemory")(machine, module, is_object, ctypes.c_char_p())
+            buffer = _long("TargetMachineEmitToMemory")(machine, module, is_object, ctypes.c_char_p())
         finally:
-            api.LLVMPY_ContextDispose(context)  # and with it the module
+            _brief("ContextDispose")(context)  # and with it the module
     assert buffer, f"LLVM cannot write this kind of file for {target.triple}"
-    data = ctypes.string_at(api.LLVMPY_GetBufferStart(buffer), api.LLVMPY_GetBufferSize(buffer))
-    api.LLVMPY_DisposeMemoryBuffer(buffer)
+    data = ctypes.string_at(_brief("GetBufferStart")(buffer), _brief("GetBufferSize")(buffer))
+    _brief("DisposeMemoryBuffer")(buffer)
     return data
 
 
@@ -83,24 +82,28 @@ def _level(text: str, target: Target, optimise: bool) -> int:
     return 0 if target.is_x86 or not _VECTOR.search(text) else 1
 
 
-def _unlocked(name: str) -> Any:
+def _long(name: str) -> Any:
     """One of llvmlite's functions, without the one lock that it holds during every call."""
     return getattr(binding().ffi.lib, f"LLVMPY_{name}")._cfn
 
 
+@functools.cache
+def _brief(name: str) -> Any:
+    """The same, but keeping the GIL: while another thread runs Python, getting that back takes 5 milliseconds."""
+    function = _long(name)
+    return ctypes.cast(function, ctypes.PYFUNCTYPE(function.restype, *function.argtypes or ()))
+
+
 def _run_passes(module: Any, machine: Any) -> None:
     """Kernels come vectorised, with CSE and LICM done: all that is left is to inline, and to promote allocas."""
-    llvm = binding()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_always_inliner_pass()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    with pass_builder(machine) as builder:
-        _unlocked("RunNewModulePassManager")(passes, module, builder)
-    # llvmlite's own `close` finds the wrong `_dispose`, and leaks the passes.
-    llvm.newpassmanagers.NewPassManager._dispose(passes)
-    passes.detach()
+    passes, options = _brief("CreateNewModulePassManager")(), _brief("CreatePipelineTuningOptions")()
+    for name in "AlwaysInliner", "GlobalDCE", "SROA", "SimplifyCFG":
+        _brief(f"module_Add{name}Pass")(passes)
+    builder = _brief("CreatePassBuilder")(machine, options)  # for one run, which leaves pointers to its stack there
+    _long("RunNewModulePassManager")(passes, module, builder)
+    _brief("DisposePassBuilder")(builder)
+    _brief("DisposePipelineTuningOptions")(options)
+    _brief("DisposeNewModulePassManger")(passes)  # llvmlite's spelling
 
 
 @contextmanager

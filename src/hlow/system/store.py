@@ -86,8 +86,11 @@ def largest_entry() -> int:
     return limit() // 8
 
 
-def read(key: str) -> CacheEntry | None:
-    """An entry, on a cache hit. One that is damaged, or that someone else could have written, is a cache miss."""
+def read(key: str, *, seal: str = "") -> CacheEntry | None:
+    """An entry, on a cache hit. One that is damaged, or that someone else could have written, is a cache miss.
+
+    `seal` is as for `write_shared`.
+    """
     path = _path_of(key)
     try:
         with open(path, "rb", buffering=0, opener=_open_entry) as file:
@@ -97,7 +100,7 @@ def read(key: str) -> CacheEntry | None:
             data = file.read()
     except OSError:
         return None
-    if (entry := unpacked(key, data)) and time.time() - status.st_mtime > _RECENT:
+    if (entry := unpacked(seal or key, data)) and time.time() - status.st_mtime > _RECENT:
         with suppress(OSError):
             os.utime(path)  # so that it is evicted last
     return entry
@@ -120,24 +123,47 @@ def unpacked(key: str, data: bytes) -> CacheEntry | None:
 
 def write(key: str, entry: CacheEntry) -> None:
     """Keep an entry if that can be done, and warn if not."""
-    pieces = packed(key, entry)
-    nbytes, home = max(sum(map(len, pieces)), _BLOCK), folder()
-    if nbytes > largest_entry():
+    write_shared([key], key, entry)
+
+
+def write_shared(keys: Sequence[str], seal: str, entry: CacheEntry) -> None:
+    """Keep one file under several keys, as hard links. The checksum covers `seal` in place of a key."""
+    pieces = packed(seal, entry)
+    nbytes, home = sum(map(len, pieces)), folder()
+    if max(nbytes, _BLOCK) > largest_entry():
         return
-    draft = f"{_path_of(key)}.{secrets.token_hex(8)}"
+    first, *others = map(_path_of, keys)
     try:
         home.mkdir(0o700, parents=True, exist_ok=True)
+        _write_file(first, pieces)
+        for path in others:
+            try:
+                os.link(first, path, follow_symlinks=False)
+            except OSError:  # an entry is there, which may be damaged; or the file system has no links
+                _write_file(path, pieces)
+        # Eviction looks at every file, so it is done only so often, by lot, which needs no count shared by processes.
+        if secrets.randbelow(limit()) < max(nbytes, _BLOCK * len(keys)) * _EVICTIONS_PER_FILL:
+            _evict()
+    except OSError as error:
+        _warn_once(f"hlow cannot write to its cache in {home}: {error.strerror}")
+
+
+def _write_file(path: str, pieces: Sequence[Bytes]) -> None:
+    draft = f"{path}.{secrets.token_hex(8)}"
+    try:
         with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.writelines(pieces)
         with suppress(FileNotFoundError):  # another process has just cleared the cache
-            os.replace(draft, _path_of(key))
-        # Eviction looks at every file, so it is done only so often, by lot, which needs no count shared by processes.
-        if secrets.randbelow(limit()) < nbytes * _EVICTIONS_PER_FILL:
-            _evict()
-    except OSError as error:
+            os.replace(draft, path)
+    except OSError:
         with suppress(OSError):
             os.unlink(draft)
-        _warn_once(f"hlow cannot write to its cache in {home}: {error.strerror}")
+        raise
+
+
+def bytes_in(status: os.stat_result) -> int:
+    """An entry's share of its file."""
+    return status.st_size // max(status.st_nlink, 1)
 
 
 def files() -> dict[Path, os.stat_result]:
@@ -156,7 +182,7 @@ def clear() -> int:
 def _evict() -> None:
     """LRU eviction: keep the entries last used, leaving room for those that will come before the next time."""
     room, now, home = limit() * 3 // 4, time.time(), folder()
-    for age, nbytes, name in sorted((now - status.st_mtime, status.st_size, name) for name, status in _listing()):
+    for age, nbytes, name in sorted((now - status.st_mtime, bytes_in(status), name) for name, status in _listing()):
         room -= max(nbytes, _BLOCK)
         is_entry = name.endswith(".hlow")
         evicted = is_entry and room < 0

@@ -9,8 +9,8 @@ from support.targets import for_each_target
 import hlow
 from hlow.backends.cpu.emitters.tiers import cold_functions
 from hlow.buffers.thunks import For, Launch, While, walk
+from hlow.llvm import compile_queue
 from hlow.llvm.builder import COLD
-from hlow.llvm.splitting import split
 
 LARGE, SMALL = np.ones((512, 1024), np.float32), np.ones(3000, np.float32)
 
@@ -71,12 +71,15 @@ def test_a_loop_is_right_in_either_tier(x):
 
 
 @for_each_target
-def test_cold_functions_get_a_module_of_their_own_when_there_are_enough(target):
+def test_cold_functions_get_a_module_of_their_own_when_there_are_enough(target, monkeypatch):
+    monkeypatch.setattr(compile_queue, "usable_threads", lambda: 1)
+    monkeypatch.setattr(compile_queue, "emit_object", lambda text, target, optimise: not optimise)
+
     def kinds(count):
         function = lambda x, *ys: (jnp.exp(x), [y + i for i, y in enumerate(ys)])  # noqa: E731
         module = hlow.lower(function, LARGE, *[SMALL[: 9 + i] for i in range(count)])
         text = cpu_code(module, target=target).text
-        return sorted(part.is_cold for part in split(text, 1) if not part.is_outlined)
+        return sorted(compile_queue.object_files(text, target))
 
     assert (kinds(0), kinds(12)) == ([False], [False, True])
 

@@ -13,11 +13,9 @@ from hlow.backends.cpu.runtime.loader import LoadedProgram
 from hlow.ir import Shape
 from hlow.ir.host_calls import HostServices
 from hlow.ir.trees import Array
-from hlow.llvm.linker import objects_of
 from hlow.llvm.processors import host_target
 from hlow.llvm.runtime_functions import address_in
 from hlow.options import Options
-from hlow.system.progress import stage
 
 if TYPE_CHECKING:
     from hlow.backends.compilation import Compilation
@@ -53,9 +51,9 @@ class Cpu(Backend):
         return pipeline.generate(compilation, host_target(compilation.options.cpu))
 
     def image(self, compilation: Compilation) -> Image:
-        code = self.generate(compilation)
-        with stage("machine code"):
-            objects = objects_of(code.text, code.target)
+        from hlow.backends.cpu import pipeline
+
+        code, objects = pipeline.machine_code(compilation, host_target(compilation.options.cpu))
         return Image(code.program, objects, *compilation.signature, code.plan.donations)
 
     def compile(self, compilation: Compilation) -> Compiled:

@@ -17,6 +17,8 @@ from hlow.buffers.thunks import For, Launch, Plan, Thunk, walk
 from hlow.ir import Computation, DType, Op
 from hlow.ir.records import dataclass
 from hlow.llvm.builder import Unit
+from hlow.llvm.incremental import IncrementalUnit
+from hlow.llvm.linker import check_runs_here
 from hlow.llvm.target import Target
 from hlow.options import Options
 from hlow.passes.expanders import expand
@@ -111,16 +113,26 @@ def _tile_ensembles(entry: Computation, target: Target) -> Computation:
     return tile_ensembles(entry, policy)
 
 
-def generate(compilation: Compilation, target: Target, probe: Probe | None = None) -> CpuCode:
+def generate(compilation: Compilation, target: Target, probe: Probe | None = None, unit: Unit | None = None) -> CpuCode:
     """`probe` emits code around each thunk, for a profiler."""
     fused = compilation.run(passes(compilation, target))
     with stage("emit"):
         # Each fusion's emitter is chosen first, since that settles how much scratch memory it needs.
-        kernels = KernelEmitter(Unit(target), compilation.options, tight_fusions(fused))
+        kernels = KernelEmitter(unit or Unit(target), compilation.options, tight_fusions(fused))
         plan = make_plan(fused, lambda fusion: kernels.strategy(fusion).shared_bytes, compilation.donated)
         parallel = parallel_loops(plan.thunks, kernels.strategy, kernels.threads)
         program = emit_program(plan, kernels, {} if probe else parallel, probe)  # a probe's record is one thread's
         return CpuCode(fused, target, plan, kernels, parallel, program)
+
+
+def machine_code(compilation: Compilation, target: Target) -> tuple[CpuCode, list[bytes]]:
+    """The program's object files, and no text. LLVM works while the emitters do, on what the kernel cache lacks."""
+    check_runs_here(target)
+    unit = IncrementalUnit(target, [value for name, value in vars(tuning).items() if name.isupper()])
+    with unit.queue.running():
+        code = generate(compilation, target, None, unit)
+        with stage("machine code"):
+            return code, unit.object_files()
 
 
 @dataclass
@@ -146,5 +158,5 @@ class CpuCode:
         }
 
     def _emitted(self, thunk: Launch) -> Emitted:
-        functions = self.kernels.functions(thunk.node, overwritten=overwritten_by(thunk))
-        return Emitted(self.kernels.strategy(thunk.node).name, [each.symbol for each in functions])
+        strategy, overwritten = self.kernels.strategy(thunk.node), overwritten_by(thunk)
+        return Emitted(strategy.name, [f"@{self.kernels.names[phase, overwritten]}" for phase in strategy.phases])

@@ -11,10 +11,10 @@ import numpy as np
 from hlow.backends.cpu.backend import Image
 from hlow.backends.cpu.runtime.abi import CpuProgram
 from hlow.ir import Computation
+from hlow.ir.digests import bytes_of
 from hlow.llvm.linker import check_runs_here
 from hlow.llvm.processors import host_target
 from hlow.options import Options
-from hlow.runtime.cache import keys
 from hlow.runtime.cache.encoding import decoded, encoded
 from hlow.system import fingerprint, store
 
@@ -57,7 +57,7 @@ def as_entry(image: Image, **notes: Any) -> store.CacheEntry:
         "objects": len(image.objects),
         "signature": encoded((tuple(image.inputs), tuple(image.outputs))),
     }
-    return store.CacheEntry(header | notes, [*image.objects, *map(keys.bytes_of, program.constants)])
+    return store.CacheEntry(header | notes, [*image.objects, *map(bytes_of, program.constants)])
 
 
 def from_entry(found: store.CacheEntry, requests: Sequence[Computation]) -> Image:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +11,12 @@ import numpy as np
 
 from hlow.errors import ArgumentError
 from hlow.ir import Computation, Module
+from hlow.ir.digests import digest_of
 from hlow.options import Options
 from hlow.passes.sharding.collective_layouts import hoist_transposes
 from hlow.passes.sharding.collective_lowering import ACROSS_DEVICES, CollectiveLowering
 from hlow.passes.sharding.primitives import COLLECTIVE
 from hlow.passes.sharding.replica_groups import partitioning_over
-from hlow.runtime.cache.keys import program_digest
 from hlow.runtime.collectives import transfers
 from hlow.runtime.collectives.communicator import Communicator
 from hlow.runtime.collectives.joining import own_rank
@@ -134,4 +133,4 @@ def jobs_for(call: Callable[..., Results], arguments: Sequence[Any], count: int)
 
 
 def _digest(entry: Computation, *numbers: int) -> str:
-    return hashlib.sha256(ascii((program_digest(entry, room=math.inf), numbers)).encode()).hexdigest()
+    return hashlib.sha256(ascii((digest_of(entry), numbers)).encode()).hexdigest()

@@ -11,6 +11,7 @@ from hlow.backends.cpu.runtime.blas_threads import BLAS, CONTROLS, forget_users,
 from hlow.backends.cpu.runtime.context import ProgramSettings, set_flushing
 from hlow.backends.cpu.runtime.thread_pool import POOL, parallel_for, running
 from hlow.buffers.alignment import ALIGNMENT, aligned
+from hlow.ir.digests import bytes_of
 from hlow.ir.dtypes import S32, S64
 from hlow.ir.host_calls import INITIAL_RNG_STATE
 from hlow.llvm.builder import Kernel
@@ -18,7 +19,6 @@ from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Runtime
 from hlow.llvm.structs import CACHE_LINE, Field, Struct
 from hlow.llvm.target import Target
 from hlow.llvm.values import Value
-from hlow.runtime.cache.keys import bytes_of
 from hlow.tools.export.features import attributes, has_features
 from hlow.tools.export.ownership import BLANK_CHECKSUM
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Sequence
+from functools import partial
 
 from hlow.analysis.arrays import HloValue, results_of, steps_of, value_of
 from hlow.analysis.heroes import hero_of
@@ -19,6 +20,7 @@ from hlow.codegen.arrays import Buffer
 from hlow.codegen.elemental import Elemental
 from hlow.indexing.rounding import round_up
 from hlow.ir import Computation, DType, Node
+from hlow.ir.digests import digest_of
 from hlow.ir.fusions import FusionKind
 from hlow.ir.records import dataclass
 from hlow.llvm.builder import COLD, Kernel, Unit
@@ -42,8 +44,9 @@ class KernelEmitter:
         self.imports: dict[str, int] = {}
         self.strategies: dict[tuple[Computation, int, bool], Strategy] = {}
         self.first: dict[Computation, Computation] = {}  # of equal fusions; strategies refer to its nodes
-        self.emitted: dict[tuple[object, ...], list[PhaseFunction]] = {}
+        self.names: dict[tuple[Phase, frozenset[int]], str] = {}  # by what it overwrites, too
         self.cold: Container[object] = ()
+        self.forks = False  # whether any kernel has been shared among threads
 
     def strategy(self, node: Node, rows: int = 0) -> Strategy:
         """How a fusion runs, alone or as a stage of a pipeline of so many rows."""
@@ -56,16 +59,35 @@ class KernelEmitter:
             self.strategies[key] = self._pipeline(job) if is_pipeline else strategy_for(job)
         return self.strategies[key]
 
-    def functions(self, node: Node, rows: int = 0, overwritten: frozenset[int] = frozenset()) -> list[PhaseFunction]:
+    def functions(
+        self, node: Node, rows: int = 0, overwritten: frozenset[int] = frozenset(), *, is_inlined: bool = False
+    ) -> list[PhaseFunction]:
         """A function for each phase. `overwritten` are the inputs that share memory with an output."""
-        strategy, fusion = self.strategy(node, rows), self.first[node.attrs["calls"]]
-        key = id(strategy), overwritten
-        if key not in self.emitted:
-            self.emitted[key] = [self._emit(fusion, phase, overwritten, whole=not rows) for phase in strategy.phases]
-        return self.emitted[key]
+        unit, functions = self.unit, []
+        for number, phase in enumerate(self.strategy(node, rows).phases):
+            name = self.names.get((phase, overwritten))
+            name = name or unit.name_for("kernel", partial(self._key, node, rows, number, overwritten))
+            if not (unit.has_text if is_inlined else unit.has_code)(f"@{name}"):
+                name = self._emit(name, self.first[node.attrs["calls"]], phase, overwritten, whole=not rows)
+            if not is_inlined:
+                unit.place(f"@{name}")
+            self.names[phase, overwritten] = name
+            functions.append(PhaseFunction(f"@{name}", phase))
+        return functions
 
-    def _emit(self, fusion: Computation, phase: Phase, overwritten: frozenset[int], *, whole: bool) -> PhaseFunction:
-        k = Kernel(self.unit, self.unit.reserve("kernel"))
+    def _key(self, node: Node, rows: int, number: int, overwritten: frozenset[int]) -> object:
+        """All that a phase's text depends on, but for the target and the tuning: its `Job`, and what `_emit` reads."""
+        fusion, phase = self.first[node.attrs["calls"]], self.strategy(node, rows).phases[number]
+        is_pipeline = node.attrs["kind"] is FusionKind.ROW_PIPELINE
+        stages = [stage.attrs["calls"] for stage in steps_of(fusion)] if is_pipeline else []
+        tight = [each in self.tight for each in (fusion, *stages)]
+        cold = [each in self.cold for each in (phase, *phase.stages)]
+        job = digest_of(fusion), self.options, rows, node.attrs["rows"], is_pipeline, tight
+        return job, number, sorted(overwritten), cold
+
+    def _emit(self, name: str, fusion: Computation, phase: Phase, overwritten: frozenset[int], *, whole: bool) -> str:
+        """Write a function, and give its name. That changes if it has imports, whose slots are this program's."""
+        k, slots = Kernel(self.unit, name), []
         arguments = Pointer.parameter(k, readonly=True)
         begin, end, local = k.parameter(DType.S64), k.parameter(DType.S64), Pointer.parameter(k)
         if whole and not phase.is_shared:
@@ -77,14 +99,14 @@ class KernelEmitter:
         inputs, outputs = arrays[: len(fusion.parameters)], arrays[len(fusion.parameters) :]
 
         def imported(name: str) -> Pointer:
-            slot = self.imports.setdefault(name, len(self.imports))
-            return arguments.load_pointer(0, readonly=True).load_pointer(slot)
+            slots.append(self.imports.setdefault(name, len(self.imports)))
+            return arguments.load_pointer(0, readonly=True).load_pointer(slots[-1])
 
         element = Elemental(k, dict(zip(fusion.parameters, inputs)))
         phase.emit(Frame(k, fusion, element, inputs, outputs, arguments.load_pointer(1), local, begin, end, imported))
         is_cold = phase in self.cold and k.names <= tuning.MOST_COLD_VALUES
         k.finish(attributes=COLD if is_cold else "")
-        return PhaseFunction(f"@{k.name}", phase)
+        return self.unit.named_by_text(name) if slots else name
 
     def _pipeline(self, job: Job) -> Strategy:
         """Run every stage on a tile of rows, then go on to the next tile. What passes between them stays in cache."""

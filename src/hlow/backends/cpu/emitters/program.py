@@ -48,7 +48,7 @@ def emit_program(
     kernels.cold = cold_functions(plan.thunks, kernels.strategy, kernels.threads)
     emitter = _ControlFlowEmitter("run", plan.thunks, _Shared(kernels, [], _uses(plan.thunks), probe, parallel))
     cost = emitter.sequence(plan.thunks)
-    emitter.finish(prefix="", attributes=COLD)
+    entry = emitter.finish(prefix="", attributes=COLD)
     may_wait = emitter.requests or any(each.blas for each in kernels.strategies.values())
     return CpuProgram(
         text=kernels.unit.text(),
@@ -57,13 +57,14 @@ def emit_program(
         requests=tuple(emitter.requests),
         scratch_bytes=plan.scratch_bytes,
         local_bytes=private_bytes + max((strategy.local_bytes for strategy in kernels.strategies.values()), default=0),
-        is_parallel="@task" in kernels.unit.globals or private_bytes > 0,
+        is_parallel=kernels.forks or private_bytes > 0,
         is_brief=cost <= tuning.BRIEF_PROGRAM_COST and not may_wait,
         exposed=tuple(
             (x.space.name, x.number, x.nbytes) for x in _exposed(plan.thunks) if x.space is not Space.SCRATCH
         ),
         cost=cost,
         has_loops=any(isinstance(thunk, For | While) for thunk in walk(plan.thunks)),
+        entry=entry,
     )
 
 
@@ -134,7 +135,7 @@ class _ControlFlowEmitter(ThunkEmitter):
         inner = _ControlFlowEmitter(name, thunks, self.shared, is_loop=is_hot_loop)
         inner.private = self.private
         cost = emit(inner)
-        inner.finish(prefix="internal", attributes="noinline" if is_hot_loop else COLD)
+        name = inner.finish(prefix="internal", attributes="noinline" if is_hot_loop else COLD)
         self.stop_unless_ok(f"@{name}", *self.parameters)
         return cost
 
@@ -145,9 +146,9 @@ class _ControlFlowEmitter(ThunkEmitter):
         task.private, task.task_loop = parallel.offsets, loop
         parallel.set_counters(task.place, trips_of_task(task.local)[0])
         cost = task.in_registers(loop, parallel.trips.shared & _written([loop])) if is_hot else task.thunk(loop)
-        task.finish(prefix="internal", attributes="noinline" if is_hot else COLD)
+        name = task.finish(prefix="internal", attributes="noinline" if is_hot else COLD)
         with self.using_blas(parallel.blas):
-            status = parallel.fork(k, f"@{task.k.name}", self.parameters)
+            status = parallel.fork(k, f"@{name}", self.parameters)
         self.return_unless_ok(status)
         parallel.set_counters(self.address, k.constant(loop.count, DType.S64))
         return cost

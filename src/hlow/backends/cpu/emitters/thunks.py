@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.copies import copy_function
 from hlow.backends.cpu.emitters.kernels import KernelEmitter, PhaseFunction, call, pack_arguments
+from hlow.backends.cpu.emitters.strategy import Phase
 from hlow.backends.cpu.runtime.abi import BlasUse, RunStatus, Slot
 from hlow.buffers.thunks import Call, Copy, Fill, Launch, Slice, Space, Thunk, slices_of, walk
 from hlow.codegen.random_state import draw
@@ -41,9 +42,13 @@ class ThunkEmitter:
         self.private: Mapping[Slice, int] = {}  # in a task of a parallel loop, offsets from its local memory
         self.inlining_budget = 0  # kernels
 
-    def finish(self, *, prefix: str, attributes: str) -> None:
+    def finish(self, *, prefix: str, attributes: str) -> str:
+        """Give the name by which to call the function."""
         self.k.ret(self.k.constant(RunStatus.OK, DType.S32))
         self.k.finish(prefix=prefix, returns="i32", attributes=attributes)
+        name = self.k.unit.named_by_text(self.k.name)
+        self.k.unit.place(f"@{name}")
+        return name
 
     def address(self, each: Slice) -> Pointer:
         return self.on_stack.get(each) or self.place(each)
@@ -60,9 +65,10 @@ class ThunkEmitter:
         """Emit a thunk that holds no others, and say roughly how many instructions it takes."""
         match thunk:
             case Launch(node):
-                is_tight = node.attrs["calls"] in self.kernels.tight
-                with self.using_blas(self.kernels.strategy(node).blas):
-                    return self._launch(*self._kernel_of(thunk), is_tight=is_tight) + _cost_of_loops(node)
+                strategy = self.kernels.strategy(node)
+                is_inlined = self._inlines(strategy.phases, node.attrs["calls"] in self.kernels.tight)
+                with self.using_blas(strategy.blas):
+                    return self._launch(*self._kernel_of(thunk, is_inlined), is_inlined) + _cost_of_loops(node)
             case Copy(source, destination) if source.nbytes <= tuning.SERIAL_COPY_BYTES:
                 self.address(destination).copy_from(self.address(source), source.nbytes)
                 return source.nbytes / 16
@@ -91,20 +97,23 @@ class ThunkEmitter:
         self._parallel_for(k.unit.outline("group_task", _group_task), start, total)
         return cost + sum(_cost_of_loops(launch.node) for launch in launches)
 
-    def _kernel_of(self, launch: Launch) -> tuple[list[PhaseFunction], list[Pointer]]:
+    def _inlines(self, phases: Sequence[Phase], is_tight: bool) -> bool:
+        """Decide whether to inline a kernel, and charge the budget if so."""
+        if not self.inlining_budget or any(phase.is_shared or phase in self.kernels.cold for phase in phases):
+            return False
+        most = tuning.TIGHT_LOOP_KERNEL_COST if is_tight else tuning.SMALL_KERNEL_COST
+        is_small = sum(phase.cost for phase in phases) <= most
+        self.inlining_budget -= is_small
+        return is_small
+
+    def _kernel_of(self, launch: Launch, is_inlined: bool = False) -> tuple[list[PhaseFunction], list[Pointer]]:
         pointers = [self.imports, *map(self.address, [launch.workspace, *launch.inputs, *launch.outputs])]
-        return self.kernels.functions(launch.node, overwritten=overwritten_by(launch)), pointers
+        return self.kernels.functions(launch.node, 0, overwritten_by(launch), is_inlined=is_inlined), pointers
 
     def _launch(
-        self, functions: Sequence[PhaseFunction], pointers: Sequence[Pointer], *, is_tight: bool = False
+        self, functions: Sequence[PhaseFunction], pointers: Sequence[Pointer], is_inlined: bool = False
     ) -> float:
         k = self.k
-        cost = sum(function.phase.cost for function in functions)
-        is_small = cost <= (tuning.TIGHT_LOOP_KERNEL_COST if is_tight else tuning.SMALL_KERNEL_COST)
-        may_inline = self.inlining_budget > 0 and is_small and not any(x.phase.is_shared for x in functions)
-        is_inlined = may_inline and not any(function.phase in self.kernels.cold for function in functions)
-        if is_inlined:
-            self.inlining_budget -= 1
         arguments = pack_arguments(k, pointers, None if is_inlined else self.block.at(_TASK_HEADER, DType.S64))
         for function in functions:
             phase = function.phase
@@ -114,7 +123,7 @@ class ThunkEmitter:
                 begin, end = k.constant(0, DType.S64), k.constant(phase.units, DType.S64)
                 attribute = "alwaysinline" if is_inlined else "noinline"
                 call(k, function.symbol, arguments, begin, end, self.local, attribute)
-        return cost + len(pointers)
+        return sum(function.phase.cost for function in functions) + len(pointers)
 
     @contextmanager
     def using_blas(self, use: BlasUse) -> Iterator[None]:
@@ -135,6 +144,7 @@ class ThunkEmitter:
         return phase.tasks(threads)
 
     def _parallel_for(self, task: str, block: Pointer, count: int) -> None:
+        self.kernels.forks = True
         parallel_for = self.context.load_pointer(Slot.PARALLEL_FOR)
         self.k.do(f"call void {parallel_for.name}({self.context}, ptr {task}, {block}, i64 {count})")
 

@@ -55,9 +55,9 @@ class RunStatus(IntEnum):
 
 @dataclass(frozen=True)
 class CpuProgram:
-    """LLVM text that defines `run`, and what must be at hand to call it."""
+    """What must be at hand to call `run`."""
 
-    text: str
+    text: str  # LLVM's; empty if it was compiled as it was written
     constants: tuple[np.ndarray[Any, Any], ...]  # contiguous
     imports: tuple[str, ...]  # "blas.sgemm", "lapack.dgetrf": SciPy's function pointers
     requests: tuple[Computation, ...]  # of its HOST_CALLs
@@ -69,3 +69,4 @@ class CpuProgram:
     exposed: tuple[tuple[str, int, int], ...] = ()
     cost: float = math.inf  # roughly its instructions; infinite if it may not end, as a loop or a request may not
     has_loops: bool = True
+    entry: str = "run"  # its name

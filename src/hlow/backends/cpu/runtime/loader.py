@@ -41,7 +41,7 @@ class LoadedProgram:
         sites = list(map(host.bind, program.requests))
         self.has_state = any(site.has_state for site in sites)
         exposed = program.exposed if any(site.native[0] for site in sites) else ()
-        library = Library(objects, ["run"]) if objects else link(program.text, target, ["run"])
+        library = Library(objects, [program.entry]) if objects else link(program.text, target, [program.entry])
         seen = {number for space, number, _ in exposed if space == "CONSTANT"}
         constants = [_aligned(constant, is_needed=i in seen) for i, constant in enumerate(program.constants)]
         addresses, imports = Words(map(address_in, constants)), Words(map(_imported, program.imports))
@@ -49,7 +49,7 @@ class LoadedProgram:
         processors = min(max(options.threads, usable_threads()), MOST_THREADS)
         threads = min(options.threads or processors, processors)
         self.settings = settings = ProgramSettings.new(
-            run=library.address("run"),
+            run=library.address(program.entry),
             scratch_bytes=_padded(program.scratch_bytes),
             local_bytes=_padded(program.local_bytes),
             threads=threads if program.is_parallel else 1,
