@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from support.lowering import expanded
 from support.pipeline import module_of, whole_numbers
 
 import hlow
+from hlow.backends.gpu.passes.expanders import GPU_EXPANDERS
 from hlow.ir import Op
-from hlow.llvm.processors import host_target
+from hlow.passes.expanders import expand
 
 SOLVE = "triangular-solve(a, b), left_side=true, lower=true"
 SCAN = "step {{ x = s32[] parameter(0)  c = s32[] parameter(1)  s = {}(x, c)  r = tuple(s, s) }}"
@@ -59,7 +59,7 @@ def test_a_long_ragged_axis_is_counted_in_64_bits(rows, index):
     module = module_of(RAGGED.replace("[5,", f"[{rows},").replace("[0", "[3"))
     starts = [
         node.operands[2].dtype.text
-        for computation in expanded(module.entry, host_target()).call_graph()
+        for computation in expand(module.entry, GPU_EXPANDERS).call_graph()
         for node in computation.nodes
         if node.op is Op.DYNAMIC_UPDATE_SLICE
     ]

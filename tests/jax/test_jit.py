@@ -37,6 +37,7 @@ PROGRAMS = {
     "tree": lambda a: {"sum": a.sum(0), "pair": (a, a.T > 0), "none": None, "empty": a[:0]},
     "scan": lambda a: lax.scan(lambda c, x: (jnp.tanh(c + x), c), a[0], a),
     "random": lambda a: a + jax.random.normal(jax.random.key(1), a.shape),
+    "ragged": jax.grad(lambda a: jnp.tanh(lax.ragged_dot(a, jnp.stack([a, a.T, -a]), np.int32([3, 0, 1]))).sum()),
     "solve": lambda a: jnp.linalg.solve(a, a[0]),
     "eigh": lambda a: jnp.linalg.eigvalsh(a + a.T),
     "complex": lambda a: jnp.fft.fft(a),

@@ -3,9 +3,12 @@ import numpy as np
 import pytest
 from support.lowering import check_lowering, lowered, nodes_of, run_lowered, traced
 
+from hlow.backends.gpu.passes.expanders import GPU_EXPANDERS
 from hlow.errors import UnsupportedError
+from hlow.interpreter import evaluate
 from hlow.ir import Computation, DType, Op, Shape, TupleShape, build, make
 from hlow.ir.dtypes import BY_TEXT, F32, S32
+from hlow.passes.expanders import expand
 
 
 def normal(*dims, dtype=np.float32):
@@ -143,7 +146,11 @@ def test_ragged_dot(left, right, sizes, result, contracting, ragged, more):
     } | more
     x, y = np.round(normal(*left)), np.round(normal(*right))
     y.flat[0] = np.nan  # which only its own group may see
-    check_lowering(lambda *xs: make(Op.RAGGED_DOT, *xs, shape=Shape(F32, result), **axes), x, y, np.int64(sizes))
+    arrays = x, y, np.int64(sizes)
+    entry = traced(lambda *xs: make(Op.RAGGED_DOT, *xs, shape=Shape(F32, result), **axes), *arrays)
+    in_loops = expand(entry, GPU_EXPANDERS)
+    assert Op.RAGGED_DOT not in [node.op for node in nodes_of(in_loops)]
+    np.testing.assert_equal(evaluate(in_loops, arrays), evaluate(entry, arrays))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from hlow.passes.expanders.split_complex import split_complex
 
 TARGET = Target(triple="x86_64-unknown-linux-gnu", processor="x86-64", vector_bytes=16)
 HARD_OPS = {
-    *(Op.CLAMP, Op.MAP, Op.SCAN, Op.RAGGED_DOT, Op.STOCHASTIC_CONVERT, Op.RNG, Op.RNG_BIT_GENERATOR),
+    *(Op.CLAMP, Op.MAP, Op.SCAN, Op.STOCHASTIC_CONVERT, Op.RNG, Op.RNG_BIT_GENERATOR),
     *(Op.BATCH_NORM_GRAD, Op.BATCH_NORM_INFERENCE, Op.BATCH_NORM_TRAINING, Op.REPLICA_ID, Op.PARTITION_ID),
     *elementary.FUNCTIONS,
     *COLLECTIVES,

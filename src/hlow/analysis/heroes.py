@@ -14,7 +14,7 @@ from hlow.indexing import maps
 from hlow.ir import Computation, Node, Op
 from hlow.ir.shapes import other_axes
 
-MATMULS = frozenset({Op.DOT, Op.CONVOLUTION})  # these may also have an epilogue
+MATMULS = frozenset({Op.DOT, Op.RAGGED_DOT, Op.CONVOLUTION})  # these may also have an epilogue
 _HEROES = MATMULS | {Op.SCATTER, Op.SORT, Op.TOPK, Op.CUMULATIVE, Op.SELECT_AND_SCATTER, Op.LIBRARY_CALL}
 _TINY_ARRAY = 16  # elements
 

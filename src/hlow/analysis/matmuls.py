@@ -39,14 +39,20 @@ class MatMul:
     depth: int
     row_stride: int  # in the result, if columns are last
     panel_width = 0  # if the right operand is already packed in micro-panels
+    is_depth_ragged = False  # whether each batch sums just a part of K, which is found at run time
 
     def __init__(self, node: Node) -> None:
         self.node = node
         self.accumulator = accumulator_of(node)
 
+    @property
+    def usual_rows(self) -> int:
+        """How many rows meet one matrix on the right."""
+        return self.rows
+
     @staticmethod
     def of(node: Node) -> MatMul:
-        return Dot(node) if node.op is Op.DOT else Convolution(node)
+        return Convolution(node) if node.op is Op.CONVOLUTION else Dot(node)
 
     def left(self, batch: Index, row: Index, k: Index) -> MultiIndex:
         raise NotImplementedError

@@ -118,6 +118,7 @@ GEMM_MOST_SPLITS = 256  # of that length, for the largest machines
 GEMM_PACKING_COST = 6  # of a vector, in multiply-adds
 GEMM_COPY_COST = 3  # of a vector, leaving out the wait for memory
 GEMM_CALL_COST = 40  # of calling the microkernel
+GROUPED_LEAST_ROWS = 96  # in a block of a ragged dot's large group; each block packs the group's matrix again
 
 # GEMM: operands that are swapped, or packed ahead (passes/dots.py)
 SWAP_MOST_ROWS = 16  # of a wide dot that swaps its operands, so as not to transpose the right one
@@ -179,6 +180,7 @@ FFT_SKEW_LINES = 5  # cache lines between the two buffers. Hardware: sizes that 
 SOLVER_LARGEST_UNROLLED = 4  # of a lone matrix that lives in registers
 SOLVER_LARGEST_SCALAR = {"cholesky": 12, "lu": 16, "triangular_solve": 0}  # for plain loops, with no batch to vectorise
 SOLVER_LARGEST_BATCHED = 32  # of matrices that take a lane each
+SOLVER_REGISTERS = 2  # of lanes, in a batch of QR, eigh or SVD. Hardware: a root and a quotient leave time for two
 SOLVER_LARGEST_CHOLESKY = 1024  # one thread does each matrix; past this, LAPACK's threads gain more than they cost
 SOLVER_LARGEST_WIDE_SOLVE = 1024  # past this, packing the triangle as BLAS does pays, given many right-hand sides
 SOLVER_FEW_PANELS = 4  # of right-hand sides, that are not yet many

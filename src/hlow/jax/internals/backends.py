@@ -19,7 +19,7 @@ import numpy as np
 from jax._src import compilation_cache, compiler, distributed, dtypes, source_info_util, xla_bridge
 from jax._src.export import _export
 from jax._src.interpreters import mlir
-from jax._src.lax import linalg
+from jax._src.lax import lax, linalg
 from jaxlib import _jax, _profiler, xla_client  # type: ignore[attr-defined]
 
 from hlow.jax.internals import (
@@ -210,6 +210,8 @@ def _lower_module(original: Any, *args: Any, **kwargs: Any) -> Any:
     is_to_run_here = backend in _platforms and platforms == (backend._raw_platform,) and not parameters.for_export
     if is_to_run_here or (len(platforms) == 1 and platforms[0].startswith(NAME)):
         rules = (*(parameters.override_lowering_rules or ()), *_own_rules())
+        if (_platforms[backend].device if is_to_run_here else device_behind(NAME)) == "cpu":
+            rules += ((lax.ragged_dot_general_p, _lower_ragged_dot),)
         with_rules = dataclasses.replace(parameters, override_lowering_rules=rules)
         kwargs.update(platforms=("cpu",), backend=None, lowering_parameters=with_rules)
         return lower_with_notes(original, *args, jax_parameters=parameters, **kwargs)
@@ -225,6 +227,13 @@ def _own_rules() -> Iterator[tuple[Any, Any]]:
     yield _PIVOTS, mlir._platform_specific_lowerings["cuda"][_PIVOTS].rule
     if pallas := getattr(sys.modules.get("jax._src.pallas.pallas_call"), "pallas_call_p", None):
         yield pallas, functools.partial(_lower_pallas, mlir._lowerings[pallas].rule)
+
+
+def _lower_ragged_dot(context: Any, *args: Any, **params: Any) -> Any:
+    """As one op, for the CPU's grouped GEMM. JAX's rule multiplies by every group, but in dots that can be sharded."""
+    if getattr(context.module_context.axis_context, "num_devices", 1) > 1:
+        return mlir._lowerings[lax.ragged_dot_general_p].rule(context, *args, **params)
+    return lax._ragged_dot_general_lower(context, *args, **params, platform="cpu")
 
 
 def _lower_pallas(rule: Any, *args: Any, interpret: Any, **params: Any) -> Any:

@@ -17,9 +17,8 @@ _RARE = (
     *(Op.ALL_GATHER, Op.ALL_REDUCE, Op.ALL_TO_ALL, Op.COLLECTIVE_BROADCAST, Op.COLLECTIVE_PERMUTE, Op.REDUCE_SCATTER),
 )
 _RULES = Rules()
-_RULES.on(Op.DOT, Op.CONVOLUTION)(dots.with_one_operand_type)
+_RULES.on(Op.DOT, Op.RAGGED_DOT, Op.CONVOLUTION)(dots.with_one_operand_type)
 _RULES.on(Op.GET_TUPLE_ELEMENT)(take_element)
-_RULES.on(Op.RAGGED_DOT)(dots.ragged_dot)
 _SOLVERS = Rules()  # for those that the back end leaves
 
 

@@ -15,7 +15,7 @@ _TILE_SIZES = 32, 256  # the least and most of a ragged axis that one dot covers
 
 def with_one_operand_type(node: Node) -> Node | None:
     """An operand of another kind than the result takes the result's type; then both take one that holds them."""
-    x, y = node.operands
+    x, y, *sizes = node.operands
     if x.dtype is y.dtype and x.dtype.is_complex == node.dtype.is_complex:
         return None
     x, y = (each if each.dtype.kind == node.dtype.kind else build.convert(each, node.dtype) for each in (x, y))
@@ -24,7 +24,7 @@ def with_one_operand_type(node: Node) -> Node | None:
         # Integers wrap, so theirs may be narrowed first. No narrow float need hold another.
         holders = [x.dtype, y.dtype, node.dtype, F32] if node.dtype.is_float else [x.dtype, y.dtype, node.dtype]
         common = node.dtype if node.dtype.is_integer else max(holders, key=lambda dtype: dtype.bits)
-    return node.with_operands([build.convert(x, common), build.convert(y, common)])
+    return node.with_operands([build.convert(x, common), build.convert(y, common), *sizes])
 
 
 def _plain_dot(node: Node, x: Node, y: Node, dims: Sequence[int], dtype: DType, dropped: Dims = ()) -> Node:

@@ -100,9 +100,9 @@ def _converted(node: Node, x: _Array) -> _Array:
     return Pair(real, real.filled(0) if isinstance(x, Node) else build.convert(x.imag, real.dtype))
 
 
-def _matmul(node: Node, z: Pair, w: Pair) -> Pair:
+def _matmul(node: Node, z: Pair, w: Pair, *sizes: Node) -> Pair:
     def times(x: Node, y: Node) -> Node:
-        return Node(node.op, (x, y), node.attrs, _part_shape(node.shape), node.origin)
+        return Node(node.op, (x, y, *sizes), node.attrs, _part_shape(node.shape), node.origin)
 
     (a, b), (c, d) = z, w
     return Pair(times(a, c) - times(b, d), times(a, d) + times(b, c))
@@ -194,7 +194,7 @@ class _Splitter:
                 return _converted(node, build.iota(node.dims, node.attrs["iota_dimension"], node.dtype.real))
             case Op.CONVERT:
                 return _converted(node, *operands)
-            case Op.DOT | Op.CONVOLUTION:
+            case Op.DOT | Op.RAGGED_DOT | Op.CONVOLUTION:
                 return _matmul(node, *operands)
             case Op.HOST_CALL | Op.LIBRARY_CALL:
                 return self.in_memory(node, operands)

@@ -34,8 +34,11 @@ def flops_at(node: Node) -> int:
     result = next(node.type.leaves(), None)
     if result is None or not result.dtype.is_float or node.op in _NO_ARITHMETIC:
         return 0
-    if node.op is Op.DOT:
-        return 2 * result.size * math.prod(node.operands[0].dims[d] for d in node.attrs["lhs_contracting_dims"])
+    if node.op in (Op.DOT, Op.RAGGED_DOT):
+        summed = node.attrs["lhs_contracting_dims"]
+        is_shared_out = node.op is Op.RAGGED_DOT and node.attrs["lhs_ragged_dims"][0] in summed
+        sums = math.prod(result.dims[1:]) if is_shared_out else result.size
+        return 2 * sums * math.prod(node.operands[0].dims[d] for d in summed)
     if node.op is Op.CONVOLUTION:
         weights = node.operands[1].shape
         features: int = weights.dims[node.attrs["dim_labels"].kernel_output]

@@ -18,6 +18,7 @@ _BY_HERO = {
     Op.TOPK: "top_k",
     Op.CUMULATIVE: "scan",
     Op.DOT: "dot",
+    Op.RAGGED_DOT: "ragged_dot",
     Op.CONVOLUTION: "convolution",
     Op.LIBRARY_CALL: "library_calls",
 }

@@ -1,4 +1,4 @@
-"""The GPU's own expanders: FFTs become calls to cuFFT, and small solvers plain ops."""
+"""The GPU's own expanders: FFTs become calls to cuFFT, ragged dots loops, and small solvers plain ops."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from hlow.backends.gpu.passes import small_solvers
 from hlow.ir import Node, Op, Shape, TupleShape, build, make
 from hlow.ir.library_calls import as_pairs, from_pairs
 from hlow.ir.rewrite import Rules
+from hlow.passes.expanders.dots import ragged_dot
 
 GPU_EXPANDERS = Rules()
+GPU_EXPANDERS.on(Op.RAGGED_DOT)(ragged_dot)
 GPU_EXPANDERS.on(Op.LIBRARY_CALL)(small_solvers.expand)  # a CPU's own kernels compile sooner than these ops would
 
 

@@ -72,6 +72,8 @@ class Blocking:
         matmul, left = self.matmul, self.left
         if 2 * matmul.columns > self.lanes or matmul.depth < 4 * self.lanes or self.word.elements > 1:
             return False
+        if matmul.is_depth_ragged:
+            return False
         return left.has_vectors_of_steps(self.lanes) or (matmul.node.op is Op.DOT and left.step_distance == 1)
 
     def _packs_left(self) -> bool:
@@ -92,7 +94,7 @@ class Blocking:
         if columns % self.lanes and (columns < self.lanes or self.right.stride(self.right.line) != 1):
             return None  # a ragged last vector takes the columns before it too
         is_dense = abs(strides[0]) <= tuning.GEMM_FAR_STRIDE and strides[0] % self.lanes == 0
-        is_seldom_read = self.matmul.rows <= tuning.GEMM_FEW_ROWS
+        is_seldom_read = self.matmul.usual_rows <= tuning.GEMM_FEW_ROWS
         return strides if is_dense or is_seldom_read or self.job.rows or forced == "small" else None
 
     def _most_kc(self) -> int:
@@ -101,7 +103,7 @@ class Blocking:
         if self.is_narrow:
             return target.l1_bytes // (2 * step_bytes)
         is_strided = self.panel_strides is not None and abs(self.panel_strides[0]) > tuning.GEMM_FAR_STRIDE
-        if is_strided and matmul.rows <= tuning.GEMM_FEW_ROWS and matmul.depth * step_bytes > target.l2_bytes:
+        if is_strided and matmul.usual_rows <= tuning.GEMM_FEW_ROWS and matmul.depth * step_bytes > target.l2_bytes:
             return tuning.GEMM_STREAMING_KC
         takes_a_line_each = not self.packs_left and self.left.runs_across_lines
         return tuning.GEMM_MOST_KC // 4 if takes_a_line_each else tuning.GEMM_MOST_KC
@@ -123,14 +125,18 @@ class Blocking:
             splits = max(splits, min(long_splits, tuning.GEMM_MOST_SPLITS))
         return round_up(ceil_div(matmul.depth, 1 if self.job.rows else splits), self.kc)
 
-    def _choose_mc_nc(self) -> tuple[int, int]:
-        """The size with which all threads finish soonest: larger units pack less, and smaller ones share better."""
+    def _largest_block(self) -> tuple[int, int]:
+        """The most rows and columns that the caches allow."""
         matmul, tile, itemsize = self.matmul, self.tile, self.word.dtype.itemsize
-        threads = self.job.threads
         in_cache = int(self.job.target.l2_bytes * tuning.GEMM_L2_SHARE) // (self.kc_words * itemsize)
         widest = even_block(matmul.columns, in_cache, tile.columns)
         waiting = tuning.GEMM_MOST_SUM_BYTES // (widest * itemsize) if self.revisits else matmul.rows + tile.rows
-        tallest = even_block(matmul.rows, waiting, tile.rows)
+        return even_block(matmul.rows, waiting, tile.rows), widest
+
+    def _choose_mc_nc(self) -> tuple[int, int]:
+        """The size with which all threads finish soonest: larger units pack less, and smaller ones share better."""
+        matmul, tile, threads = self.matmul, self.tile, self.job.threads
+        tallest, widest = self._largest_block()
         if self.job.rows:
             return min(tallest, 4 * self.group), widest
 
@@ -156,5 +162,5 @@ def _finer_blocks(total: int, largest: int, multiple: int, threads: int) -> list
 def _choose_word(job: Job, matmul: MatMul) -> Word:
     """x86 multiplies pairs of 16-bit integers, and adds each pair's products, in one instruction: pmaddwd."""
     given = matmul.node.operands[0].dtype
-    is_short = matmul.accumulator is S32 and given.max <= S16.max
+    is_short = matmul.accumulator is S32 and given.max <= S16.max and not matmul.is_depth_ragged
     return Word(matmul.accumulator, 2 if is_short and job.target.is_x86 else 1)

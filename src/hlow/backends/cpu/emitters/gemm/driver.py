@@ -26,7 +26,7 @@ from hlow.llvm.pointers import Pointer
 
 def gemm_strategy(job: Job, matmul: MatMul) -> Strategy:
     b = Blocking(job, matmul)
-    gemm = _Gemm(b)
+    gemm = Gemm(b)
     name = "small gemm" if b.panel_strides else "packed gemm"
     own_share = b.own_share(b.mc, b.nc)
     if job.rows:
@@ -38,7 +38,7 @@ def gemm_strategy(job: Job, matmul: MatMul) -> Strategy:
     return Strategy(name, phases, gemm.partial_sums.nbytes if b.splits > 1 else 0, gemm.space.nbytes)
 
 
-class _Gemm:
+class Gemm:
     def __init__(self, blocking: Blocking) -> None:
         self.blocking, self.matmul, self.dtype = blocking, blocking.matmul, blocking.word.dtype
         self.space = Workspace(blocking)
@@ -50,7 +50,7 @@ class _Gemm:
     def emit_units(self, frame: Frame) -> None:
         b = self.blocking
         for batch, split, across, down in units(frame, *self.grid):
-            self._unit(frame, batch, split, self.rows.block(down, b.mc), self.columns.block(across, b.nc))
+            self.emit_block(frame, batch, split, self.rows.block(down, b.mc), self.columns.block(across, b.nc))
 
     def emit_rows(self, frame: Frame) -> None:
         """As a stage of a pipeline, whose rows may come from several batches."""
@@ -63,7 +63,7 @@ class _Gemm:
             batch, first = delinearize(as_index(top, 0, batches * height - 1), (batches, height))
             size = k.min(k.min(end - top, height - top % height), b.mc)
             with blocks(k, self.columns, b.nc) as columns:
-                self._unit(frame, batch, ZERO, IndexSpan(first, as_index(size, 1, b.mc)), columns)
+                self.emit_block(frame, batch, ZERO, IndexSpan(first, as_index(size, 1, b.mc)), columns)
             row.set(top + size)
 
     def emit_split_k_sum(self, frame: Frame) -> None:
@@ -76,9 +76,18 @@ class _Gemm:
                     total.set(total.get() + partial_sums[split, batch, row, columns])
                 store_sums(frame, matmul.node, matmul.result(batch, row, columns), total.get())
 
-    def _unit(self, frame: Frame, batch: Index, split: Index, rows: IndexSpan, columns: IndexSpan) -> None:
+    def emit_block(
+        self,
+        frame: Frame,
+        batch: Index,
+        split: Index,
+        rows: IndexSpan,
+        columns: IndexSpan,
+        steps: IndexSpan | None = None,
+    ) -> None:
+        """At most MC x NC of the result, summed over one split of K, or else over `steps`."""
         k, b = frame.k, self.blocking
-        whole = self.depth.block(split, b.split_depth)
+        whole = steps or self.depth.block(split, b.split_depth)
         with blocks(k, whole, b.kc) as depth:
             packer = Packer(frame, b, self.space, batch, depth)
             done = depth.start - whole.start

@@ -108,13 +108,14 @@ class Operand:
     ) -> None:
         """Copy some steps of a line, and add zeros up to a multiple of so many.
 
-        They start at a multiple of a vector, and `to` has one to spare at each end.
+        They start at a multiple of a vector unless K is ragged, and `to` has one to spare at each end.
         """
         k, depth, dtype = frame.k, self.matmul.depth, self.word.element
         lanes = min(k.target.lanes(dtype), power_below(depth))
         with blocks(k, steps, lanes) as vector:
             # The last vector overlaps the one before, so that it needs no code of its own.
-            first = vector.start.clamp(0, depth - lanes) if depth % lanes else vector.start
+            may_overrun = depth % lanes or self.matmul.is_depth_ragged
+            first = vector.start.clamp(0, depth - lanes) if may_overrun else vector.start
             values = self.elements(frame, batch, line, first + lane_indices(lanes)[0])
             shifted(to, first - steps.start, dtype).store(values.splat(lanes))
         if depth % multiple:
