@@ -126,6 +126,12 @@ def test_a_small_solve_needs_no_library(tmp_path):
     np.testing.assert_allclose(floats(built(tmp_path)(matrix)), np.linalg.solve(matrix, np.ones(3)), rtol=1e-5)
 
 
+def test_a_batch_of_small_decompositions_needs_no_library(tmp_path):
+    matrices = np.random.default_rng(0).standard_normal((5, 3, 3), np.float32)
+    hlow.export(hlow.lower(jnp.linalg.svdvals, matrices), tmp_path)
+    np.testing.assert_allclose(floats(built(tmp_path)(matrices)), np.linalg.svdvals(matrices).ravel(), atol=1e-5)
+
+
 def test_a_large_factorisation_calls_lapack(tmp_path):
     if subprocess.run(["cc", "-shared", "-llapack"], cwd=tmp_path).returncode:
         pytest.skip("needs LAPACK to link with")

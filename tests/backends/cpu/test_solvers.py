@@ -22,6 +22,7 @@ SQUARES = [
     (np.float32, (2, 37, 37)),  # in tiles, or by LAPACK
     (np.float64, (64, 64)),
     (np.complex64, (3, 5, 5)),
+    (np.complex128, (4, 4)),  # by LAPACK
 ]
 
 
@@ -78,6 +79,7 @@ def test_lu_goes_on_past_a_zero_pivot(dims):
         (np.float32, (2,), 14, 37),
         (np.float32, (11,), 4, 2),
         (np.complex128, (2,), 5, 3),
+        (np.complex64, (), 5, 3),
     ],
 )
 def test_every_form_of_triangular_solve(dtype, batch, n, count):

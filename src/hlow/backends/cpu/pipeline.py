@@ -48,6 +48,8 @@ def passes(compilation: Compilation, target: Target) -> list[Pass]:
         Pass("split-complex", _split_complex, needs=[DType.C64, DType.C128]),
         # Algebraic simplification, constant folding, CSE, DCE and LICM.
         Pass("simplify", simplify, is_idempotent=True),
+        # Once dead loop state, which may have read them, has gone.
+        Pass("unused-vectors", _drop_unused_vectors, needs=[Op.LIBRARY_CALL]),
         # Once loops carry only what changes, and while a dot is still a dot. It simplifies what it makes.
         Pass("tile-ensembles", lambda x: _tile_ensembles(x, target), needs=[Op.LOOP]),
         # Makes a trip cost what it touches. After tiling, whose proofs read the selects that this removes.
@@ -77,6 +79,12 @@ def _split_complex(entry: Computation) -> Computation:
     from hlow.passes.expanders.split_complex import split_complex
 
     return split_complex(entry)
+
+
+def _drop_unused_vectors(entry: Computation) -> Computation:
+    from hlow.backends.cpu.passes.unused_vectors import drop_unused_vectors
+
+    return drop_unused_vectors(entry)
 
 
 def _sparsify_updates(entry: Computation, options: Options) -> Computation:

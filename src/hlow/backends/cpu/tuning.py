@@ -179,8 +179,10 @@ FFT_SKEW_LINES = 5  # cache lines between the two buffers. Hardware: sizes that 
 # Solvers (emitters/library_calls/, passes/expanders.py). Sizes are a matrix's rows or columns.
 SOLVER_LARGEST_UNROLLED = 4  # of a lone matrix that lives in registers
 SOLVER_LARGEST_SCALAR = {"cholesky": 12, "lu": 16, "triangular_solve": 0}  # for plain loops, with no batch to vectorise
+SOLVER_LARGEST_COMPLEX = 8  # in a batch that fills only two lanes
 SOLVER_LARGEST_BATCHED = 32  # of matrices that take a lane each
-SOLVER_REGISTERS = 2  # of lanes, in a batch of QR, eigh or SVD. Hardware: a root and a quotient leave time for two
+SOLVER_MOST_LANE_BYTES = 1 << 15  # of a matrix in a batch of QR, eigh or SVD. Measured: LAPACK draws level soon after
+SOLVER_REGISTERS = 2  # of lanes, in such a batch. Hardware: a root and a quotient leave time for two
 SOLVER_LARGEST_CHOLESKY = 1024  # one thread does each matrix; past this, LAPACK's threads gain more than they cost
 SOLVER_LARGEST_WIDE_SOLVE = 1024  # past this, packing the triangle as BLAS does pays, given many right-hand sides
 SOLVER_FEW_PANELS = 4  # of right-hand sides, that are not yet many

@@ -1,8 +1,11 @@
-"""Library calls on a CPU: generated kernels for FFTs and the commonest solvers, and LAPACK for the rest."""
+"""Library calls on a CPU: generated kernels for FFTs and the commonest solvers, and LAPACK for the rest.
+
+Each emitter is imported when it is first needed, since few programs need more than one or two.
+"""
 
 from __future__ import annotations
 
-from hlow.backends.cpu.emitters.library_calls import fft, lapack, small, triangular
+from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.strategy import Job, Strategy
 from hlow.ir import Node
 from hlow.ir.library_calls import SHORT_FFT, LibraryCall
@@ -10,7 +13,22 @@ from hlow.ir.library_calls import SHORT_FFT, LibraryCall
 
 def strategy(job: Job, hero: Node) -> Strategy:
     if hero.attrs["name"] == SHORT_FFT:
+        from hlow.backends.cpu.emitters.library_calls import fft
+
         return fft.strategy(hero, job.target)
     call = LibraryCall.of(hero)
+    if _is_orthogonal_batch(call):
+        from hlow.backends.cpu.emitters.library_calls import orthogonal
+
+        return orthogonal.strategy(hero, call, job.target)
+    from hlow.backends.cpu.emitters.library_calls import lapack, small, triangular
+
     own = small.strategy(hero, call, job.target) or triangular.strategy(hero, call, job.target)
     return own or lapack.strategy(hero, call)
+
+
+def _is_orthogonal_batch(call: LibraryCall) -> bool:
+    if call.name not in ("qr", "householder_product", "eigh", "svd") or call.batch == 1:
+        return False
+    largest = max(item.nbytes for item in (call.operands | call.results).values())
+    return largest <= (tuning.SOLVER_MOST_LANE_BYTES if call.batch >= 4 else tuning.SOLVER_MOST_LANE_BYTES // 8)
