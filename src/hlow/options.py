@@ -28,6 +28,7 @@ class Options:
     autotune: bool = False  # on a GPU, time the libraries' algorithms while compiling
     excess_precision: bool = False  # on a GPU, let a library's epilogue skip the roundings of narrow floats
     trap_nans: bool = False  # stop at the first NaN that is made from operands with none
+    generic_kernels: bool = True  # under JAX, start a small program on kernels that take their sizes as data
     dump: str = ""  # a folder for the module after each pass
     cpu: str = ""  # an LLVM processor name to compile for, in place of the host's
     dot_strategy: str = _choice(*DOT_STRATEGIES)

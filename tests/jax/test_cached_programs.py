@@ -12,6 +12,7 @@ from support.processes import run_script
 import hlow
 import hlow.frontends
 from hlow.jax import platforms
+from hlow.jax.envelopes import Envelopes
 from hlow.system import fingerprint, store
 
 X = np.arange(4, dtype=np.float32)
@@ -43,7 +44,7 @@ def test_a_hit_needs_no_parser_and_no_stub(parses, monkeypatch):
 
 
 def test_an_envelope_that_jaxlib_refuses_is_done_without(parses, monkeypatch):
-    monkeypatch.setattr(platforms, "_envelope_of", lambda *_: b"\x7fnot jaxlib's")
+    monkeypatch.setattr(Envelopes, "written_for", lambda *_: b"\x7fnot jaxlib's")
     assert [afresh(jnp.negative)(X).tolist() for _ in range(2)] == [(-X).tolist()] * 2 and len(parses) == 1
 
 

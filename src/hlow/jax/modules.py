@@ -28,6 +28,7 @@ from hlow.ir.dtypes import BY_MLIR
 from hlow.runtime.custom_calls.registry import register_custom_call
 
 Callback = Callable[..., Sequence[Any]]
+Notes = dict[str, Any]
 PartitionCall = Callable[..., Sequence[Any] | None]
 
 SOURCE_NAME = "<jax>"
@@ -37,6 +38,7 @@ _CALLBACK_TARGET = re.compile(r"@xla_ffi_(partitioned_)?python_cpu_callback\b")
 _ASKS_THE_PARTITIONER = re.compile(r"@(?:CustomSPMDPartitioning|InspectSharding|partitioned_jax_callbacks_\d+)\(")
 _BUFFER_CALLBACK_TARGET = "@xla_buffer_python_cpu_callback("
 _LAYOUT_CONSTRAINT = re.compile(r"@LayoutConstraint\(.*?result_layouts = \[dense<\[([\d, ]+)\]>")
+_PLAIN_NOTES = frozenset({"jax.result_info", "sdy.sharding", "mhlo.sharding"})  # no donation, layout or kind of memory
 _DENSE_ELEMENTS = 18  # the builtin dialect's code for that attribute
 _numbers = itertools.count()
 
@@ -52,12 +54,8 @@ class Lowered:
         with_locations: bool = False,
         partitions: int = 1,
         partition_call: PartitionCall | None = None,
-        recall: Callable[[Lowered], Module | None] | None = None,
     ) -> None:
-        """`partition_call` serves the custom calls by which JAX asks a partitioner to call back into Python.
-
-        If `recall` finds the program's interface in a cache, it is parsed only when something needs its `module`.
-        """
+        """`partition_call` serves the custom calls by which JAX asks a partitioner to call back into Python."""
         self._partition_call, self._with_locations = partition_call, with_locations
         self.read_at = time.perf_counter()
         self.callbacks = list(callbacks)
@@ -68,14 +66,19 @@ class Lowered:
         self._printing = _Printing(self.mlir, partitions, self.callback_target)
         self.is_partitioned_by_python = False
         self._is_first_reading = True
-        self.interface = (recall and recall(self)) or self.module
+
+    def read(self, interface: Module | None = None) -> None:
+        """Find its signature. Given the `interface` from a cache, it is parsed only if something needs its `module`."""
+        self.interface = interface or self.module
         self._is_first_reading = False
-        main = _main_of(mlir)
+        main = _main_of(self.mlir)
         self.arguments = _elements(TupleShape(self.interface.entry.parameter_shapes))
         self.results = _elements(self.interface.entry.result_shape)
-        self.donated = _donated(main, self.arguments, self.results)
-        self.argument_memories = _memories_of(main, "arg_attrs", self.arguments)
-        self.result_memories = _memories_of(main, "res_attrs", self.results)
+        argument_notes, result_notes = _notes_of(main, "arg_attrs"), _notes_of(main, "res_attrs")
+        self.donated = _donated(argument_notes, self.arguments, self.results)
+        self.argument_memories = _memories_of(argument_notes, self.arguments)
+        self.result_memories = _memories_of(result_notes, self.results)
+        self.has_plain_signature = all(each.keys() <= _PLAIN_NOTES for each in (*argument_notes, *result_notes))
 
     @cached
     def module(self) -> Module:
@@ -183,9 +186,18 @@ def _main_of(mlir: Any) -> Any:
     return ir.SymbolTable(mlir.operation)["main"]
 
 
-def _donated(main: Any, arguments: Sequence[Shape], results: Sequence[Shape]) -> frozenset[int]:
+def _notes_of(main: Any, name: str) -> list[Notes]:
+    """The attributes of each argument or result; or no entries, if none has any."""
+    attributes = main.attributes
+    if name not in attributes:
+        return []
+    return [{(named := each[i]).name: named.attr for i in range(len(each))} for each in attributes[name]]
+
+
+def _donated(described: Sequence[Notes], arguments: Sequence[Shape], results: Sequence[Shape]) -> frozenset[int]:
     """Those that JAX has paired with a result; and, as on XLA, those that it offers and that fit another result."""
-    described = list(main.attributes["arg_attrs"]) if "arg_attrs" in main.attributes else []
+    if not described:
+        return frozenset()
     paired = {i: each["tf.aliasing_output"].value for i, each in enumerate(described) if "tf.aliasing_output" in each}
     donated, taken = set(paired), set(paired.values())
     room = Counter(shape.nbytes for i, shape in enumerate(results) if i not in taken)
@@ -196,10 +208,10 @@ def _donated(main: Any, arguments: Sequence[Shape], results: Sequence[Shape]) ->
     return frozenset(donated)
 
 
-def _memories_of(main: Any, name: str, shapes: Sequence[Shape]) -> list[str]:
+def _memories_of(described: Sequence[Notes], shapes: Sequence[Shape]) -> list[str]:
     """The kind of memory that each argument or result is to be in. Any layout that is asked for must be row-major."""
     kinds = ["device"] * len(shapes)
-    for i, (notes, shape) in enumerate(zip(main.attributes[name] if name in main.attributes else (), shapes)):  # noqa: SIM401
+    for i, (notes, shape) in enumerate(zip(described, shapes)):
         if "mhlo.memory_kind" in notes:
             kinds[i] = notes["mhlo.memory_kind"].value
         if "mhlo.layout_mode" in notes:

@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from jaxlib import _jax
 
 from hlow.errors import DeviceError
 from hlow.ir.trees import Array
-from hlow.jax.cache import CacheSlot
+from hlow.jax.envelopes import Envelopes
 from hlow.jax.modules import Callback, Lowered, PartitionCall, stub_module
 from hlow.jax.pjrt.c_api import MARK, make_api
 from hlow.jax.pjrt.devices import new_devices, spread_over
@@ -54,6 +53,7 @@ class Platform:
         self.device = device
         self._devices = new_devices(name, devices, process)
         self._ready: dict[int, LoadedExecutable] = {}
+        self._envelopes = Envelopes()
         self._numbers = itertools.count()
         self.api = make_api(name, self._devices, self._load_bytecode)
 
@@ -72,28 +72,28 @@ class Platform:
         Through jaxlib, the program would be rewritten twice over, lose its CHLO ops and its callbacks, and have its
         errors made into jaxlib's.
 
-        Even a stub takes jaxlib longer than all the rest of a cache hit. So the cache keeps an *envelope*, which is how
-        jaxlib serialises its own part of the executable, and on a hit jaxlib opens that.
+        Even a stub takes jaxlib longer than all the rest of a small program, so where it can it opens an envelope.
         """
         options = _options_among(chosen)
         number = next(self._numbers)
         with compiling(), store.switched(keys.is_wanted(options)):
             loaded = self._ready[number] = self._read(mlir, device_ids, callbacks, options, saved_code)
             try:
-                if envelope := loaded.slot.envelope_for(device_ids):
-                    loaded.compile(options)
-                    with suppress(JaxRuntimeError):  # what jaxlib cannot read back, it can still make of a stub
-                        return open_envelope(envelope + f"{number}_".encode()), loaded
-                    return hand_to_jaxlib(stub_module(mlir, f"{MARK}{number}_")), loaded
-                # An MLIR context is not for two threads at once; from here on, this one has no need of it.
-                stub = stub_module(mlir, f"{MARK}{number}_")
-                with in_background(partial(hand_to_jaxlib, stub), goes_first=True) as executable:
-                    loaded.compile(options)
-                if loaded.image and not loaded.is_cached and loaded.slot.can_keep(loaded.lowered):
-                    loaded.slot.keep(
-                        loaded.lowered, loaded.image, device_ids, _envelope_of(executable.result(), loaded)
-                    )
-                return executable.result(), loaded
+                if envelope := loaded.envelope or self._envelopes.written_for(loaded.lowered, device_ids):
+                    loaded.compile()
+                    try:
+                        executable = open_envelope(envelope + f"{number}_".encode())
+                    except JaxRuntimeError:  # what jaxlib cannot read back, it can still make of a stub
+                        executable = hand_to_jaxlib(stub_module(mlir, f"{MARK}{number}_"))
+                else:
+                    # An MLIR context is not for two threads at once; from here on, this one has no need of it.
+                    stub = stub_module(mlir, f"{MARK}{number}_")
+                    with in_background(partial(hand_to_jaxlib, stub), goes_first=True) as handed:
+                        loaded.compile()
+                    executable = handed.result()
+                    envelope = self._envelopes.taken_from(executable, loaded.lowered, device_ids)
+                loaded.keep(envelope)
+                return executable, loaded
             finally:
                 del self._ready[number]
 
@@ -111,34 +111,20 @@ class Platform:
             with compiling():
                 first = next(device for device in self._devices if device.is_addressable)
                 loaded = self._read(mlir, [first.number], (), options)
-                loaded.compile(options)
+                loaded.compile()
         return loaded
 
     def _read(
         self, mlir: Any, ids: Sequence[int], callbacks: Sequence[Callback], options: Options, saved_code: bytes = b""
     ) -> LoadedExecutable:
-        devices = [self._devices[number] for number in ids]
-        own = [device.name for device in devices if device.is_addressable]
-        slot = CacheSlot(options, len(own) < len(devices), saved_code)
         lowered = Lowered(
             mlir,
             callbacks,
             with_locations=bool(options.dump) or options.trap_nans,
-            partitions=len(devices),
+            partitions=len(ids),
             partition_call=self.partition_call,
-            recall=slot.recall if set(own) == {"cpu"} else None,
         )
-        return LoadedExecutable(lowered, devices, slot)
-
-
-def _envelope_of(executable: Any, loaded: LoadedExecutable) -> bytes:
-    """It ends with the plug-in's own part. It is empty if this jaxlib cannot make such a one."""
-    if any(shape.holds_token for shape in (*loaded.lowered.arguments, *loaded.lowered.results)):
-        return b""  # on several devices, jaxlib crashes as it serialises their layouts
-    with suppress(JaxRuntimeError):
-        if (envelope := bytes(executable.serialize())).endswith(MARK.encode()):
-            return envelope
-    return b""
+        return LoadedExecutable(lowered, [self._devices[number] for number in ids], options, saved_code)
 
 
 def _options_among(chosen: Mapping[str, Any]) -> Options:

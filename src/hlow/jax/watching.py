@@ -66,6 +66,7 @@ class Watcher:
 
 WATCHERS: list[Watcher] = []
 LOWERINGS: weakref.WeakKeyDictionary[Any, Lowering] = weakref.WeakKeyDictionary()  # by each module's own MLIR context
+COMPILED_BY_AUTHORS: weakref.WeakSet[Any] = weakref.WeakSet()  # the contexts of functions that are not JAX's own ops
 _programs: dict[int, weakref.ref[Program]] = {}  # unlike a WeakSet, it can be copied while another thread adds to it
 
 

@@ -56,6 +56,13 @@ class Cpu(Backend):
         code, objects = pipeline.machine_code(compilation, host_target(compilation.options.cpu))
         return Image(code.program, objects, *compilation.signature, code.plan.donations)
 
+    def generic_image(self, compilation: Compilation, *, is_hot: bool) -> Image | None:
+        """For a small program, one with no machine code of its own."""
+        from hlow.backends.cpu.generic import generic_program
+
+        program = generic_program(compilation, host_target(), is_hot=is_hot)
+        return Image(program, [], *compilation.signature, {}) if program else None
+
     def compile(self, compilation: Compilation) -> Compiled:
         image = self.image(compilation)
         return image.for_python(image.linked(compilation.options, compilation.host), compilation.donated)

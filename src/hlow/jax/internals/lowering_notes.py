@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
 from contextvars import ContextVar
 from types import CodeType
 from typing import Any
 
+import jax
 from jax._src.interpreters import mlir
 
 from hlow.jax.internals import wrap
-from hlow.jax.watching import LOWERINGS, WATCHERS, Lowering
+from hlow.jax.watching import COMPILED_BY_AUTHORS, LOWERINGS, WATCHERS, Lowering
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
+_JAX = os.path.dirname(jax.__file__) + os.sep
 _is_for_hlow = ContextVar("is_for_hlow", default=False)
 
 
@@ -24,6 +27,9 @@ def lower_with_notes(lower: Any, name: str, jaxpr: Any, *, jax_parameters: Any, 
         result = lower(name, jaxpr, **settings)
     finally:
         _is_for_hlow.reset(token)
+    info = getattr(jaxpr, "jaxpr", jaxpr).debug_info
+    if not (info.func_filename or "").startswith(_JAX):
+        COMPILED_BY_AUTHORS.add(result.module.context)
     if WATCHERS:
         for_xla = None
         if any(watcher.needs_xla for watcher in WATCHERS):
@@ -31,7 +37,6 @@ def lower_with_notes(lower: Any, name: str, jaxpr: Any, *, jax_parameters: Any, 
                 for_xla = lower(name, jaxpr, **settings | {"lowering_parameters": jax_parameters})
             except Exception as error:  # a library's rule may raise anything
                 for_xla = error
-        info = getattr(jaxpr, "jaxpr", jaxpr).debug_info
         is_users = info.func_filename and not _INSTALLED.search(info.func_filename)
         defined_at = f"{info.func_filename}:{info.func_lineno}" if is_users else ""
         LOWERINGS[result.module.context] = Lowering(defined_at, settings.get("arg_names") or (), for_xla)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import math
 import weakref
@@ -36,12 +37,14 @@ from hlow.jax.pjrt.devices import (
 from hlow.jax.pjrt.execution import NOWHERE, Leaf, PjrtExecutable
 from hlow.jax.pjrt.storage import Storage, decref, from_python, incref, make_storage, own
 from hlow.jax.pjrt.work_queue import ROOM
-from hlow.jax.watching import Program
+from hlow.jax.watching import COMPILED_BY_AUTHORS, WATCHERS, Program
 from hlow.llvm.runtime_functions import WORD, address_in, addresses_of
 from hlow.llvm.structs import Words, words_at
 from hlow.options import Options
+from hlow.runtime.cache import keys
 from hlow.runtime.devices import backend_of
 from hlow.runtime.host import Host
+from hlow.system import store
 from hlow.system.compiling import compiling
 
 if TYPE_CHECKING:
@@ -52,34 +55,43 @@ if TYPE_CHECKING:
 class LoadedExecutable:
     """jaxlib may ask about its `native` side at once, and run it after `compile`."""
 
-    def __init__(self, lowered: Lowered, devices: Sequence[PjrtDevice], slot: CacheSlot) -> None:
-        self.lowered, self.slot = lowered, slot
-        self.is_cached = slot.image is not None
+    def __init__(
+        self, lowered: Lowered, devices: Sequence[PjrtDevice], options: Options, saved_code: bytes = b""
+    ) -> None:
+        """It is looked up in the cache, and parsed if it is not there."""
         self.device_ids = [device.number for device in devices]
         self._devices = [device.name for device in devices if device.is_addressable]
+        if WATCHERS:  # a tool reports on the code that lasts
+            options = replace(options, generic_kernels=False)
+        self.lowered, self._options = lowered, options
+        self._slot = CacheSlot(lowered, options, self.device_ids, len(self._devices) < len(devices))
+        hit = self._slot.lookup(saved_code) if set(self._devices) == {"cpu"} else None
+        lowered.read(hit.interface if hit else None)
+        self._is_cached, self._may_be_generic = hit is not None, len(devices) == 1 and not saved_code
+        self._image: Image | None = hit.image if hit else None
+        self.envelope = hit.envelope if hit else b""
         self._spread = spread_over(devices)
-        self._memory: list[object] = []
-        self.image: Image | None = None
+        self._pjrt_devices = devices
         self._arrays = _arrays_among(lowered.arguments), _arrays_among(lowered.results)
-        self.native = PjrtExecutable.new(argument_count=len(lowered.arguments), result_count=len(lowered.results))
         self._describe(devices)
 
-    def compile(self, options: Options) -> None:
-        lowered, native = self.lowered, self.native
+    def compile(self) -> None:
+        lowered, native, options = self.lowered, self.native, self._options
         inputs, outputs = self._arrays
         donated = frozenset(place for place, number in enumerate(inputs) if number in lowered.donated)
         donations: dict[int, int] = {}
-        self._options, self._donated = options, donated
+        self._donated = donated
         if not self._devices:  # JAX has every process compile and call it, with no arrays here
             return
-        if self.is_cached or (set(self._devices) == {"cpu"} and not has_dynamic_shapes(lowered.module)):
+        if self._image or (set(self._devices) == {"cpu"} and not has_dynamic_shapes(lowered.module)):
             build = self._build()
-            image, self.slot.image = self.slot.image or self._new_image(build), None
+            image = self._image or self._new_image(build)
             program, donations = build.linked(image), image.donations
             self._choose_launch(image.program)
-            self.image = image._replace(program=replace(image.program, text=""))
+            self._image = image._replace(program=replace(image.program, text=""))
             native.fill(settings=program.settings.address, scratch_bytes=program.settings.scratch_bytes)
             native.own_run = program.settings.run
+            native.calls_left = image.program.generic_calls and image.program.generic_calls + 1
             self._watchable = Program(lowered, self._devices, donated, options, program)
         else:
             self._runners = _runners(lowered.module, self._devices, donated, options, self._replicas())
@@ -90,8 +102,8 @@ class LoadedExecutable:
         native.aliased_bytes = sum(lowered.results[number].nbytes for number in donors)
         new_bytes = native.result_bytes - native.aliased_bytes
         native.peak_bytes = native.argument_bytes + new_bytes + native.scratch_bytes
-        if self.image and native.may_be_queued:
-            cost, nbytes = self.image.program.cost, new_bytes + native.scratch_bytes
+        if self._image and native.may_be_queued:
+            cost, nbytes = self._image.program.cost, new_bytes + native.scratch_bytes
             cost *= max(1, len(self._devices) / program.settings.processors)
             nbytes *= len(self._devices)
             share = max(cost / tuning.MOST_QUEUED_COST, nbytes / tuning.MOST_QUEUED_BYTES, 1 / tuning.MOST_QUEUED_CALLS)
@@ -99,7 +111,37 @@ class LoadedExecutable:
 
     def _new_image(self, build: Build) -> Image:
         """One that its slot cannot keep may yet be in the cache by its partitioned form."""
-        return BACKEND.image(build.compilation) if self.slot.can_keep(self.lowered) else build.cpu_image()
+        if self._may_be_generic and self._options.generic_kernels:
+            is_hot = self.lowered.mlir.context in COMPILED_BY_AUTHORS
+            if image := BACKEND.generic_image(build.compilation, is_hot=is_hot):
+                return image
+        return BACKEND.image(build.compilation) if self._slot.can_keep else build.cpu_image()
+
+    def keep(self, envelope: bytes) -> None:
+        """Put it in the cache, if it belongs there."""
+        self.envelope = envelope
+        if self._image and not self._is_cached and self._slot.can_keep:
+            self._slot.keep(self._image, envelope)
+
+    def specialise(self) -> Image | None:
+        """Give a generic program code of its own, which also takes its place in the cache.
+
+        That belongs to a new executable, since queued calls may still be using this one.
+        """
+        if not (self._image and self._image.program.generic_calls):
+            return self._image
+        with compiling(), store.switched(keys.is_wanted(self._options)):
+            successor = copy.copy(self)
+            successor._image = image = BACKEND.image(self._build().compilation)
+            successor._describe(self._pjrt_devices)
+            successor.compile()
+            handle = successor.new_handle()
+            weakref.finalize(self, from_python(decref), handle).atexit = False
+            self._image = successor._image
+            self.native.fill(successor=handle, calls_left=0)
+            if self._slot.can_keep:
+                self._slot.keep(image, self.envelope)
+        return image
 
     def _choose_launch(self, program: CpuProgram) -> None:
         needs_python = bool(program.requests) and (self._spread is not None or not _are_collectives(program.requests))
@@ -112,7 +154,8 @@ class LoadedExecutable:
 
     def saved_code(self) -> bytes:
         """Empty if there is no machine code that can be kept."""
-        return self.slot.packed(self.lowered, self.image) if self.image else b""
+        image = self.specialise()
+        return self._slot.packed(image) if image else b""
 
     def text(self) -> str:
         """The HLO that the passes leave; or on several devices the partitioner, while collectives are still HLO's."""
@@ -205,8 +248,9 @@ class LoadedExecutable:
         return memory
 
     def _describe(self, devices: Sequence[PjrtDevice]) -> None:
-        native, module = self.native, self.lowered.interface
-        arguments, results = self.lowered.arguments, self.lowered.results
+        module, arguments, results = self.lowered.interface, self.lowered.arguments, self.lowered.results
+        self._memory: list[object] = []
+        self.native = native = PjrtExecutable.new(argument_count=len(arguments), result_count=len(results))
         own = {partition: device.address for partition, device in enumerate(devices) if device.is_addressable}
         native.fill(devices=self._kept([*own.values()]), device_count=len(own), partition_count=len(devices))
         # Each is two 32-bit numbers: the replica, and then the partition.

@@ -50,6 +50,8 @@ class PjrtExecutable(Struct):
 
     settings = Field()  # for `invoke`; or 0, if Python runs it
     own_run = Field()  # what the settings' `run` is, unless a tool is watching it from Python
+    calls_left = Field()  # of a generic program: the last of these specialises it
+    successor = Field()  # the handle of the specialised executable, which from then on runs in its place
     launch = Field()  # and `has_threads`, of `device_threads`, if those may run it. They are compiled only when needed
     has_threads = Field()
     may_be_queued = Field()
@@ -107,6 +109,22 @@ def executable_of(handle: Value) -> PjrtExecutable:
 
 
 def execute(k: RuntimeFunction, address: Value) -> Value:
+    call = ExecuteArgs(address)
+    handle = call.handle
+    native = executable_of(handle)
+    with k.when(native.calls_left > 0), k.when(k.atomic_rmw("sub", native.field_address("calls_left"), 1).eq(1)):
+        error = ask_python(k, _specialise, handle)
+        with k.when(error.ne(0)):
+            native.calls_left = 1
+            k.return_if(error.ne(INTERRUPTED), error)  # that is raised as soon as Python has control again
+    successor = k.load(native.field_address("successor"), atomic=True)
+    call.handle = k.choose(successor.ne(0), successor, handle)
+    error = k.call(_execute, address)
+    call.handle = handle
+    return error
+
+
+def _execute(k: RuntimeFunction, address: Value) -> Value:
     call = ExecuteArgs(address)
     native = executable_of(call.handle)
     k.return_if(native.device_count.eq(0), 0)  # all are other processes'
@@ -352,6 +370,10 @@ def _argument(k: RuntimeFunction, address: Value, device: Value, number: Value) 
 def _result_place(native: PjrtExecutable, held: Value, number: Word) -> Value:
     place: Value = held + (native.argument_count + number) * WORD
     return place
+
+
+def _specialise(handle: int) -> None:
+    object_at(Storage(handle).owned).specialise()
 
 
 def _run_in_python(handle: int, held: int) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-Message = dict[int, Any]  # by each field's number: an integer, text, a message, or a list of one of those
+# By each field's number: an integer, text, a message, a tuple of integers to be packed, or a list of one of those.
+Message = dict[int, Any]
 
 
 def encoded(message: Message) -> bytes:
@@ -14,9 +15,17 @@ def encoded(message: Message) -> bytes:
             if isinstance(value, int):
                 parts += [_varint(field << 3), _varint(value)]
             else:
-                data = value.encode(errors="replace") if isinstance(value, str) else encoded(value)
-                parts += [_varint(field << 3 | 2), _varint(len(data)), data]
+                parts += [_varint(field << 3 | 2), delimited(value)]
     return b"".join(parts)
+
+
+def delimited(value: Message | str | tuple[int, ...]) -> bytes:
+    """After its length."""
+    if isinstance(value, tuple):
+        data = b"".join(map(_varint, value))
+    else:
+        data = value.encode(errors="replace") if isinstance(value, str) else encoded(value)
+    return _varint(len(data)) + data
 
 
 def _varint(n: int) -> bytes:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hlow.backends.cpu import tuning
-from hlow.backends.cpu.runtime import blas_threads
+from hlow.backends.cpu.runtime import blas_threads, steps
 from hlow.backends.cpu.runtime.abi import CpuProgram, Slot
 from hlow.backends.cpu.runtime.allocator import LARGEST
 from hlow.backends.cpu.runtime.context import ProgramSettings
@@ -41,15 +41,19 @@ class LoadedProgram:
         sites = list(map(host.bind, program.requests))
         self.has_state = any(site.has_state for site in sites)
         exposed = program.exposed if any(site.native[0] for site in sites) else ()
-        library = Library(objects, [program.entry]) if objects else link(program.text, target, [program.entry])
+        if program.generic_calls:
+            library, (run, *functions) = None, steps.load(program.generic_kernels)
+        else:
+            library = Library(objects, [program.entry]) if objects else link(program.text, target, [program.entry])
+            run, functions = library.address(program.entry), list(map(_imported, program.imports))
         seen = {number for space, number, _ in exposed if space == "CONSTANT"}
         constants = [_aligned(constant, is_needed=i in seen) for i, constant in enumerate(program.constants)]
-        addresses, imports = Words(map(address_in, constants)), Words(map(_imported, program.imports))
+        addresses, imports = Words(map(address_in, constants)), Words(functions)
         natives, server = Words(word for site in sites for word in site.native), functools.partial(_serve, sites)
         processors = min(max(options.threads, usable_threads()), MOST_THREADS)
         threads = min(options.threads or processors, processors)
         self.settings = settings = ProgramSettings.new(
-            run=library.address(program.entry),
+            run=run,
             scratch_bytes=_padded(program.scratch_bytes),
             local_bytes=_padded(program.local_bytes),
             threads=threads if program.is_parallel else 1,
