@@ -6,8 +6,10 @@ import pytest
 from support.texts import function, interpret, tensor
 
 import hlow
+from hlow.errors import ParseError
 from hlow.frontends import parse
 from hlow.frontends.text import parse_tests, split_tests
+from hlow.interpreter import evaluate
 from hlow.ir import Op
 from hlow.ir.attributes import Alias
 
@@ -468,3 +470,22 @@ def test_a_composite_is_its_decomposition_unless_it_is_a_chlo_op(name, expected)
     body = f'%r = stablehlo.composite "{name}" %a {{decomposition = @twice}} : ($A) -> $R'
     twice = function("%r = stablehlo.add %a, %a : $A", V, result=tensor(V)).replace("@main", "private @twice")
     assert interpret(function(body, V, result=tensor(V)) + twice, V)[0].tolist() == expected.tolist()
+
+
+def test_a_line_that_another_program_had_keeps_its_meaning_here():
+    def result(lines, *, head="", shape="2xi32", **options):
+        body = f"{lines}\n return %r : tensor<{shape}>\n}}"
+        module = parse(f"{head}\nfunc.func @main() -> tensor<{shape}> {{\n{body}", **options)
+        return evaluate(module.entry, []).tolist()
+
+    by_alias = '%r = "stablehlo.constant"() {value = #c} : () -> tensor<2xi32>'
+    by_resource = "%r = stablehlo.constant dense_resource<c> : tensor<2xi32>"
+    for n in 1, 2:
+        assert result(by_alias, head=f"#c = dense<{n}> : tensor<2xi32>") == [n, n]
+        assert result(by_resource, resources={"c": np.int32([n, 5]).tobytes()}) == [n, 5]
+        assert result("%r = stablehlo.iota dim = 0 : !t", head=f"!t = tensor<{n}xi32>", shape=f"{n}xi32") == [0, 1][:n]
+        assert result(f"%r = stablehlo.iota dim = 0 : tensor<{n}xi32>", shape=f"{n}xi32") == [0, 1][:n]
+        callee = f"func.func private @f() -> tensor<2xi32> {{\n %r = stablehlo.constant dense<{n}> : tensor<2xi32>\n"
+        assert result("%r = call @f() : () -> tensor<2xi32>", head=callee + "return %r : tensor<2xi32> }") == [n, n]
+    with pytest.raises(ParseError, match="#c is not defined"):
+        result(by_alias)

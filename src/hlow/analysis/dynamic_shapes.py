@@ -15,4 +15,6 @@ def is_size_op(node: Node) -> bool:
 def has_dynamic_shapes(module: Module) -> bool:
     if any(leaf.dynamic for shape in module.entry.parameter_shapes for leaf in shape.leaves()):
         return True
-    return any(is_size_op(node) for computation in module.computations() for node in computation.nodes)
+    if not module.entry.ops.isdisjoint(_SIZE_OPS):
+        return True
+    return any(is_size_op(node) for computation in module.computations() for node in computation.callers)

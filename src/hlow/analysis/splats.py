@@ -6,6 +6,8 @@ from typing import Any
 
 from hlow.ir import Node, Op
 
+MAY_SPLAT = (Op.CONSTANT, Op.BROADCAST)
+
 
 def splat_value(node: Node) -> Any:
     """The number in every element, as a NumPy scalar, or None if there is no such constant."""

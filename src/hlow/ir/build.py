@@ -25,7 +25,8 @@ def parameters_like(operands: Iterable[Node]) -> list[Node]:
 
 def constant(value: Any, dtype: DType | None = None) -> Node:
     with np.errstate(over="ignore"):
-        return make(Op.CONSTANT, value=np.asarray(value, dtype and dtype.numpy, order="C"))
+        array = np.asarray(value, dtype and dtype.numpy, order="C")
+    return Node(Op.CONSTANT, (), {"value": array}, Shape(DType.of(array.dtype), array.shape))
 
 
 def full(shape: Shape, value: Any) -> Node:
@@ -190,6 +191,6 @@ def substitute(computation: Computation, replacements: Mapping[Node, Node]) -> d
     new = dict(replacements)
     for node in computation.nodes:
         if node not in new:
-            operands = tuple([new[x] for x in node.operands])
-            new[node] = node if operands == node.operands and not node.has_effects else node.with_operands(operands)
+            copy = node.with_operands_from(new)
+            new[node] = node.with_operands(node.operands) if copy is node and node.has_effects else copy
     return new

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlow.errors import ShapeError, UnsupportedError
+from hlow.ir.enums import quick_members
 
 
+@quick_members
 class DType(Enum):
     """Each row: HLO's name, MLIR's name, the kind, the bits that matter, and NumPy's name.
 
@@ -115,15 +117,17 @@ class DType(Enum):
     @staticmethod
     def of(dtype: Any) -> DType:
         """The type that a NumPy dtype stands for."""
+        given = np.dtype(dtype)
         try:
-            return _BY_NUMPY[np.dtype(dtype).newbyteorder("=").name]
+            return _BY_NUMPY.get(given) or _BY_NUMPY_NAME[given.newbyteorder("=").name]  # a name is slow to make
         except KeyError:
-            raise UnsupportedError(f"hlow has no element type for {np.dtype(dtype)}") from None
+            raise UnsupportedError(f"hlow has no element type for {given}") from None
 
 
 BY_TEXT = {dtype.text: dtype for dtype in DType}
 BY_MLIR = {dtype.mlir: dtype for dtype in DType if dtype is not DType.TOKEN}
-_BY_NUMPY = {dtype.numpy.name: dtype for dtype in DType if dtype is not DType.TOKEN}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in BY_MLIR.values()}
+_BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in BY_MLIR.values()}
 
 PRED, S8, S16, S32, S64 = DType.PRED, DType.S8, DType.S16, DType.S32, DType.S64
 U8, U16, U32, U64 = DType.U8, DType.U16, DType.U32, DType.U64

@@ -14,7 +14,7 @@ from hlow.ir.attributes import REQUIRED
 from hlow.ir.cached import cached
 from hlow.ir.dtypes import DType
 from hlow.ir.ops import Op
-from hlow.ir.shapes import AnyShape, Dims, Shape
+from hlow.ir.shapes import AnyShape, Shape
 
 _LARGEST_COMPARED_LITERAL = 1 << 16  # bytes; larger constants are equal only to themselves
 
@@ -36,7 +36,7 @@ class Origin(NamedTuple):
 class Node:
     """An instruction, and the value that it makes. Arithmetic operators build more nodes."""
 
-    __slots__ = ("attrs", "op", "operands", "origin", "type")
+    __slots__ = ("attrs", "dims", "dtype", "op", "operands", "origin", "shape", "type")
     __match_args__ = ("op", "operands", "attrs")
     __array_ufunc__ = None  # so that `np.float32(2) * node` comes to `__rmul__`
 
@@ -48,23 +48,11 @@ class Node:
         self.attrs = attrs  # every attribute of the op, in the table's order
         self.type = type
         self.origin = origin
+        if isinstance(type, Shape):  # a tuple has none of these
+            self.shape, self.dtype, self.dims = type, type.dtype, type.dims
 
     def __repr__(self) -> str:
         return f"<{self.type} {self.op}>"
-
-    @property
-    def shape(self) -> Shape:
-        """The type of a value that is known to be an array."""
-        assert isinstance(self.type, Shape), self
-        return self.type
-
-    @property
-    def dtype(self) -> DType:
-        return self.shape.dtype
-
-    @property
-    def dims(self) -> Dims:
-        return self.shape.dims
 
     @property
     def span(self) -> Span | None:
@@ -94,6 +82,21 @@ class Node:
         """The same instruction on other operands of the same types."""
         return Node(self.op, tuple(operands), self.attrs, self.type, self.origin)
 
+    def with_operands_from(self, new: Mapping[Node, Node]) -> Node:
+        """The same instruction on what its operands have become; or itself, if they are as they were."""
+        operands: tuple[Node, ...]
+        match self.operands:  # every pass does this to every node, and a loop takes several times as long
+            case ():
+                return self
+            case (x,):
+                operands, is_same = (new[x],), new[x] is x
+            case (x, y):
+                operands, is_same = (new[x], new[y]), new[x] is x and new[y] is y
+            case _:
+                operands = tuple([new[x] for x in self.operands])
+                is_same = operands == self.operands
+        return self if is_same else Node(self.op, operands, self.attrs, self.type, self.origin)
+
     def with_attrs(self, **attrs: Any) -> Node:
         """The same instruction with some attributes changed in a way that keeps its type."""
         return Node(self.op, self.operands, {**self.attrs, **attrs}, self.type, self.origin)
@@ -101,10 +104,11 @@ class Node:
     def filled(self, value: Any) -> Node:
         """`value` in this node's shape, if it is a number or a scalar node; else `value` as it is."""
         if not isinstance(value, Node):
-            value = make(Op.CONSTANT, value=self.dtype.array_of(value))
+            array = self.dtype.array_of(value)
+            value = Node(Op.CONSTANT, (), {"value": array}, Shape(self.dtype, array.shape))
         if value.dims or not self.dims:
             return value  # type: ignore[no-any-return]
-        return make(Op.BROADCAST, value, shape=value.shape.with_dims(self.dims), dimensions=())
+        return Node(Op.BROADCAST, (value,), {"dimensions": ()}, Shape(value.dtype, self.dims))
 
     def apply(self, op: Op, *others: Any, **attrs: Any) -> Node:
         """An elementwise op on this node and others, with numbers and scalars broadcast."""
@@ -142,7 +146,7 @@ def make(op: Op, *operands: Node, shape: AnyShape | None = None, origin: Origin 
     try:
         attrs = _completed(op, attrs) if attrs or op.row.attrs else attrs
         inferred = _inferred(op, operands, attrs, shape)
-        if shape is None or shape == inferred:
+        if shape is None or shape is inferred or shape == inferred:
             return Node(op, operands, attrs, shape or inferred, origin)  # `shape` may add a layout or bounds
         if shape.admits(inferred):
             return Node(op, operands, attrs, inferred, origin)
@@ -167,7 +171,7 @@ def _completed(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
         value = attrs[name] = given.get(name, attr.default)
         if value is REQUIRED:
             raise ShapeError(f"the attribute {name} is missing")
-        if isinstance(value, list | range):
+        if isinstance(value, (list, range)):
             attrs[name] = tuple(value)
         elif attr.choices and value not in attr.choices:
             raise ShapeError(f"{name} must be one of {', '.join(filter(None, attr.choices))}, not {value}", attr=name)
@@ -194,21 +198,25 @@ def _inferred(op: Op, operands: Sequence[Node], attrs: Mapping[str, Any], shape:
 
 def post_order(roots: Iterable[Node]) -> list[Node]:
     """Every node that `roots` need, each after its operands."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
-    while stack:
-        node, pending = stack[-1]
-        for operand in pending:
-            if operand not in seen:
-                seen.add(operand)
-                stack.append((operand, iter(operand.operands)))
+    done: dict[Node, None] = {}
+    path: list[tuple[Node, Iterator[Node]]] = []  # each node that waits, and the siblings that come after it
+    pending = iter(roots)
+    while True:
+        for node in pending:
+            if node not in done:
+                path.append((node, pending))
+                pending = iter(node.operands)
                 break
         else:
-            stack.pop()
-            if node is not None:
-                order.append(node)
-    return order
+            if not path:
+                return list(done)
+            node, pending = path.pop()
+            done[node] = None
+
+
+def effects_needed_by(nodes: Iterable[Node]) -> list[Node]:
+    """Those of the nodes, and of all that they need, that have side effects; in post-order."""
+    return [node for node in post_order(nodes) if node.op.may_have_effects and node.has_effects]
 
 
 class Computation:
@@ -221,15 +229,16 @@ class Computation:
         self.name = name
         self.parameters = tuple(parameters)
         self.root = root
-        kept = [node for node in post_order(keep) if node.has_effects]
-        self.nodes = post_order([*self.parameters, *kept, root])
+        self.nodes = post_order([*self.parameters, *effects_needed_by(keep), root])
+        self.callers = [node for node in self.nodes if node.op.callee_attrs]
+        self.unchanged_by: set[str] = set()  # passes that are known to leave it as it is, and so can skip it
 
     def __repr__(self) -> str:
         return f"<computation {self.name}>"
 
     @cached
     def effects(self) -> list[Node]:
-        return [node for node in self.nodes if node.has_effects]
+        return [node for node in self.nodes if node.op.may_have_effects and node.has_effects]
 
     @cached
     def parameter_shapes(self) -> tuple[AnyShape, ...]:
@@ -261,8 +270,11 @@ class Computation:
     @cached
     def dtypes(self) -> frozenset[DType]:
         """Those of the arrays here and in any callee."""
-        own = frozenset([leaf.dtype for shape in {node.type for node in self.nodes} for leaf in shape.leaves()])
-        return own.union(*[callee.dtypes for callee in self._callees()])
+        own = frozenset([node.dtype for node in self.nodes if isinstance(node.type, Shape)])
+        in_tuples = [
+            leaf.dtype for node in self.nodes if not isinstance(node.type, Shape) for leaf in node.type.leaves()
+        ]
+        return own.union(in_tuples, *[callee.dtypes for callee in self._callees()])
 
     @cached
     def extent(self) -> tuple[int, int]:
@@ -306,4 +318,4 @@ class Computation:
         return order
 
     def _callees(self) -> Iterator[Computation]:
-        return (callee for node in self.nodes if node.op.callee_attrs for callee in node.callees)
+        return (callee for node in self.callers for callee in node.callees)

@@ -8,6 +8,7 @@ from enum import Enum
 
 from hlow.ir.attributes import API_VERSIONS, Attr, Kind
 from hlow.ir.cached import cached
+from hlow.ir.enums import quick_members
 from hlow.ir.records import dataclass
 from hlow.ir.shape_inference import collectives, control, elementwise, linalg, movement, reductions
 from hlow.ir.shapes import AnyShape
@@ -133,6 +134,7 @@ _LIBRARY_CALL = {
 }
 
 
+@quick_members
 class Op(Enum):
     # Leaves.
     PARAMETER = OpDef("parameter", 0, control.declared, {"number": Attr(Kind.INLINE)}, declared=True)
@@ -334,6 +336,7 @@ class Op(Enum):
         self.text = row.text
         self.elementwise = row.elementwise
         self.callee_attrs = tuple(n for n, a in row.attrs.items() if a.kind in (Kind.COMPUTATION, Kind.COMPUTATIONS))
+        self.may_have_effects = row.effect or bool(self.callee_attrs)
 
     __hash__ = object.__hash__
 

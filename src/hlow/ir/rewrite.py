@@ -9,30 +9,60 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from hlow.ir.graph import Computation, Node, post_order
+from hlow.ir.graph import Computation, Node, effects_needed_by
 from hlow.ir.ops import Op
+from hlow.ir.shapes import Shape
 
 Rule = Callable[[Node], Node | None]
 
 CONTROL_FLOW = frozenset({Op.LOOP, Op.SWITCH, Op.SCAN, Op.MAP})  # expanders turn the last two into loops
 
 
+_Pattern = tuple[Op, Op | None, Op | None]  # the ops of a node and of its first and last operands
+
+
 class Rules:
-    """Rules filed by the op that they match. A rule returns a node of the same type, or None."""
+    """Rules filed by the ops that they match. A rule returns a node of the same type, or None."""
 
     def __init__(self, *parts: Rules) -> None:
-        self.by_op: dict[Op, tuple[Rule, ...]] = {}
-        for part in parts:
-            for op, rules in part.by_op.items():
-                self.by_op[op] = self.by_op.get(op, ()) + rules
+        self._parts = parts
+        self._own: list[tuple[Collection[Op], Collection[Op], Collection[Op], Rule]] = []
+        self._by_pattern: dict[_Pattern, tuple[Rule, ...]] = {}
 
-    def on(self, *ops: Op) -> Callable[[Rule], Rule]:
+    def on(self, *ops: Op, first: Collection[Op] = (), last: Collection[Op] = ()) -> Callable[[Rule], Rule]:
+        """`first` and `last` name the ops that may make those operands. They spare most nodes most rules."""
+
         def register(rule: Rule) -> Rule:
-            for op in ops:
-                self.by_op[op] = (*self.by_op.get(op, ()), rule)
+            self._own.append((frozenset(ops), first, last, rule))
+            self._by_pattern.clear()
             return rule
 
         return register
+
+    @property
+    def ops(self) -> set[Op]:
+        return set[Op]().union(*[part.ops for part in self._parts], *[ops for ops, _, _, _ in self._own])
+
+    def first_replacement(self, node: Node) -> Node | None:
+        operands = node.operands
+        pattern = (node.op, operands[0].op, operands[-1].op) if operands else (node.op, None, None)
+        rules = self._by_pattern.get(pattern)
+        for rule in self._matching(pattern) if rules is None else rules:
+            new = rule(node)
+            if new is not None and new is not node:
+                assert new.type is node.type or new.type == node.type, f"{rule.__name__} turned {node} into {new}"
+                return new
+        return None
+
+    def _matching(self, pattern: _Pattern) -> tuple[Rule, ...]:
+        if pattern not in self._by_pattern:
+            op, x, y = pattern
+            found = [rule for part in self._parts for rule in part._matching(pattern)]
+            for ops, first, last, rule in self._own:
+                if op in ops and (not first or x in first) and (not last or y in last):
+                    found.append(rule)
+            self._by_pattern[pattern] = tuple(found)
+        return self._by_pattern[pattern]
 
 
 def map_callees(node: Node, transform: Callable[[Computation], Computation]) -> Node:
@@ -59,16 +89,15 @@ class Rebuilder(dict[Node, Node]):
 
     def on_new_operands(self, node: Node) -> Node:
         """The node itself if none has changed. An element of a tuple instruction is taken straight from it."""
-        operands = tuple([self[x] for x in node.operands])
-        if node.op is Op.GET_TUPLE_ELEMENT and operands[0].op is Op.TUPLE:
+        if node.op is Op.GET_TUPLE_ELEMENT and (source := self[node.operands[0]]).op is Op.TUPLE:
             index: int = node.attrs["index"]
-            return operands[0].operands[index]
-        return node if operands == node.operands else node.with_operands(operands)
+            return source.operands[index]
+        return node.with_operands_from(self)
 
     def finish(self, keep: Iterable[Node] | None = None) -> Computation:
         """The old computation itself if nothing has changed. `keep` is for a pass that adds or moves side effects."""
         old = self.old
-        effects = [self[x] for x in old.effects] if keep is None else [x for x in post_order(keep) if x.has_effects]
+        effects = [self[x] for x in old.effects] if keep is None else effects_needed_by(keep)
         if self[old.root] is old.root and effects == old.effects:
             return old
         return Computation(old.name, old.parameters, self[old.root], effects)
@@ -90,34 +119,45 @@ def rebuild(computation: Computation, change: Callable[[Node, Node], Node], into
     return new.finish()
 
 
-def rewrite(computation: Computation, rules: Rules, *, nested: bool = True) -> Computation:
-    """Apply `rules` to every node, operands first, and to the nodes that they make; also in callees if `nested`."""
-    return _Rewriter(rules, nested).computation(computation)
+def rewrite(
+    computation: Computation,
+    rules: Rules,
+    *,
+    nested: bool = True,
+    skips: Callable[[Computation], bool] = lambda _: False,
+) -> Computation:
+    """Apply `rules` to every node, operands first, and to the nodes that they make; also in callees if `nested`.
+
+    A computation that it `skips` stays as it is, with its callees.
+    """
+    return _Rewriter(rules, nested, skips).computation(computation)
 
 
 class _Rewriter:
-    def __init__(self, rules: Rules, nested: bool) -> None:
-        self.rules = rules.by_op
-        self.nested = nested
+    def __init__(self, rules: Rules, nested: bool, skips: Callable[[Computation], bool]) -> None:
+        self.rules, self.nested, self.skips = rules, nested, skips
         # By id, since equal computations have different origins; holding the old one keeps its id from reuse.
         self.finished: dict[int, tuple[Computation, Computation]] = {}
 
     def computation(self, old: Computation) -> Computation:
         if id(old) not in self.finished:
-            settled = self.settle(old.nodes)
-            new = old
-            if any(settled[node] is not node for node in (old.root, *old.effects)):
-                new = Computation(old.name, old.parameters, settled[old.root], [settled[x] for x in old.effects])
+            new = old if self.skips(old) else self.rewritten(old)
             self.finished[id(old)] = old, new
             self.finished[id(new)] = new, new
         return self.finished[id(old)][1]
+
+    def rewritten(self, old: Computation) -> Computation:
+        settled = self.settle(old.nodes)
+        if all(settled[node] is node for node in (old.root, *old.effects)):
+            return old
+        return Computation(old.name, old.parameters, settled[old.root], [settled[x] for x in old.effects])
 
     def settle(self, nodes: Sequence[Node]) -> dict[Node, Node]:
         """Map each node to its final form."""
         settled: dict[Node, Node] = {}
         unique: dict[Any, Node] = {}
         replaced: dict[Node, tuple[Any, Node]] = {}  # nodes that wait for their replacement to settle
-        stack = list(reversed(nodes))
+        stack, first_replacement = list(reversed(nodes)), self.rules.first_replacement
         while stack:
             old = stack.pop()
             if old in settled:
@@ -126,39 +166,41 @@ class _Rewriter:
                 key, replacement = replaced.pop(old)
                 settled[old] = unique[key] = settled[replacement]
                 continue
-            operands: tuple[Any, ...] = tuple(map(settled.get, old.operands))
-            if None in operands:  # a rule made them
+            try:
+                node = old.with_operands_from(settled)
+            except KeyError:  # a rule made its operands
                 waiting = [x for x in old.operands if x not in settled]
                 for operand in waiting:
                     operand.origin = operand.origin or old.origin
                 stack += [old, *reversed(waiting)]
                 continue
-            node = old if operands == old.operands else old.with_operands(operands)
             if node.op.callee_attrs and self.nested:
                 node = map_callees(node, self.computation)
             key = _cse_key(node)
             if (final := unique.get(key)) is not None:  # common subexpression elimination (CSE)
                 settled[old] = final
-            elif (new := self.first_replacement(node)) is not None:
+            elif (new := first_replacement(node)) is None:
+                settled[old] = settled[node] = unique[key] = node
+            else:
+                new.origin = new.origin or node.origin
                 replaced[old] = key, new
                 stack += [old, new]
-            else:
-                settled[old] = settled[node] = unique[key] = node
         return settled
-
-    def first_replacement(self, node: Node) -> Node | None:
-        for rule in self.rules.get(node.op, ()):
-            new = rule(node)
-            if new is not None and new is not node:
-                assert new.type == node.type, f"{rule.__name__} turned {node} into {new}"
-                new.origin = new.origin or node.origin
-                return new
-        return None
 
 
 def _cse_key(node: Node) -> Any:
     """Equal for nodes that make the same value. A type is slow to hash, so it is left out where the rest settles it."""
-    if node.has_effects:
-        return node
-    is_open = node.op.row.declared or not node.operands
-    return node.op, node.operands, node.attrs_key if node.attrs else (), node.type if is_open else None
+    op, operands = node.op, node.operands
+    if op.may_have_effects:
+        return node if node.has_effects else (op, operands, _Unhashed((node.type, *node.attrs.values())))
+    if not operands or op.row.declared:
+        shape = node.type
+        return op, operands, node.attrs_key, (shape.dtype, shape.dims) if isinstance(shape, Shape) else shape
+    return (op, operands, *node.attrs.values()) if node.attrs else (op, operands)
+
+
+class _Unhashed(tuple[Any, ...]):
+    """To hash a callee takes a pass over it. They need comparing only where two nodes have the same operands."""
+
+    def __hash__(self) -> int:
+        return 0

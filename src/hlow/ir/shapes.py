@@ -57,7 +57,7 @@ class Shape:
         return tuple(range(self.rank)) if self.layout is None else self.layout[::-1]
 
     def with_dtype(self, dtype: DType) -> Shape:
-        return Shape(dtype, self.dims, dynamic=self.dynamic)
+        return self if dtype is self.dtype and self.layout is None else Shape(dtype, self.dims, None, self.dynamic)
 
     def with_dims(self, dims: Iterable[int]) -> Shape:
         return Shape(self.dtype, dims)
@@ -126,7 +126,8 @@ def strides_of(dims: Sequence[int]) -> Dims:
 
 def other_axes(rank: int, *taken: Sequence[int]) -> Dims:
     """The axes, in order, that none of `taken` names."""
-    return tuple(d for d in range(rank) if not any(d in axes for axes in taken))
+    named = [d for axes in taken for d in axes]
+    return tuple([d for d in range(rank) if d not in named])
 
 
 def inverse_permutation(permutation: Sequence[int]) -> Dims:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from hlow.indexing.maps import REDUCTIONS
 from hlow.ir import Computation, DType, Node, Op, make
 from hlow.ir.rewrite import CONTROL_FLOW, map_callees, rebuild
@@ -19,9 +21,10 @@ def contract_to_fma(computation: Computation) -> Computation:
         s = f32[8] fma(x, y, z)
     """
     multiplies = {x for x in computation.nodes if x.op is Op.MULTIPLY and x.dtype in (DType.F32, DType.F64)}
-    if not multiplies and not any(x.op in CONTROL_FLOW for x in computation.nodes):
+    if not multiplies and not any(x.op in CONTROL_FLOW for x in computation.callers):
         return computation
-    shared = {x for x in multiplies if len(computation.users[x]) > 1}
+    uses = Counter([x for node in computation.nodes for x in node.operands if x in multiplies])
+    shared = {x for x, count in uses.items() if count > 1}
     contractible = multiplies - shared
 
     def contract(old: Node, node: Node) -> Node:

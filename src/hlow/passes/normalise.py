@@ -36,6 +36,7 @@ _BECOME_LOOPS = (Op.MAP, Op.SCAN)
 # These take arrays and make one, so they stay as they are.
 _PLAIN = {op for op in Op if not (op.row.tuples or op.row.effect or op.callee_attrs)}
 _PLAIN -= {Op.BITCAST, Op.SELECT, Op.CLAMP}
+_OFTEN_REPEATED = (Op.CONSTANT, Op.BROADCAST)
 _MOST_IDLE_PARAMETERS = 256  # of a switch, in all its branches, beyond a few for each that is used
 
 
@@ -46,6 +47,7 @@ def normalise(entry: Computation) -> Computation:
 class _Normaliser:
     def __init__(self) -> None:
         self.effects: list[Node] = []  # of the computation being built
+        self.constants: dict[tuple[Node | None, int, int], Node] = {}  # likewise
         self.barriers = 0  # so far
         self.caller: Origin | None = None  # of the innermost call being inlined that has a source line
         self.callees: dict[int, tuple[Computation, Computation]] = {}
@@ -58,10 +60,10 @@ class _Normaliser:
         return self.traced(old.name, parameters, lambda: self.inline(old, arguments), as_tuple=as_tuple)
 
     def traced(self, name: str, parameters: Sequence[Node], body: Callable[[], Tree], *, as_tuple: bool) -> Computation:
-        outer, self.effects = self.effects, []
+        outer, self.effects, self.constants = (self.effects, self.constants), [], {}
         barriers = self.barriers
         result = body()
-        effects, self.effects = self.effects, outer
+        effects, (self.effects, self.constants) = self.effects, outer
         root = result if isinstance(result, Node) and not as_tuple else build.tuple_of(flatten(result))
         computation = Computation(name, parameters, root, effects)
         return drop_idle_barriers(computation) if self.barriers > barriers else computation
@@ -75,12 +77,29 @@ class _Normaliser:
     def inline(self, computation: Computation, arguments: Sequence[Tree]) -> Tree:
         values: dict[Node, Tree] = dict(zip(computation.parameters, arguments))
         for node in computation.nodes[len(arguments) :]:
-            operands = tuple([values[x] for x in node.operands])
-            if node.op in _PLAIN and isinstance(node.type, Shape):
-                values[node] = Node(node.op, operands, node.attrs, _row_major(node.type), self.origin(node))
+            if node.op not in _PLAIN or not isinstance(node.type, Shape) or node.type.layout is not None:
+                values[node] = self.convert(node, tuple([values[x] for x in node.operands]))
+            elif node.op in _OFTEN_REPEATED:
+                values[node] = self.shared(node, values)
             else:
-                values[node] = self.convert(node, operands)
+                values[node] = self.copy(node, values)
         return values[computation.root]
+
+    def copy(self, node: Node, values: dict[Node, Tree]) -> Node:
+        new = node.with_operands_from(values)
+        if new is node or self.caller:  # passes fill in origins, so none gets a node of the module's own
+            return Node(new.op, new.operands, new.attrs, new.type, self.origin(node))
+        return new
+
+    def shared(self, node: Node, values: dict[Node, Tree]) -> Node:
+        """A third of a program from JAX is constants and their broadcasts, written out again at each use."""
+        source = values[node.operands[0]] if node.operands else None
+        if source and source.op is not Op.CONSTANT:
+            return self.copy(node, values)
+        key = source, id(node.attrs), id(node.type)  # the parser gives those that are written alike the same objects
+        if key not in self.constants:
+            self.constants[key] = self.copy(node, values)
+        return self.constants[key]
 
     def origin(self, node: Node) -> Origin | None:
         """An instruction with no source line, as in a function of JAX's or a library's, takes its call's."""

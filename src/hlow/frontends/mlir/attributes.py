@@ -51,6 +51,9 @@ _RAW_CONV_FIELDS = [
     for part in (f"{first}_dimension", f"{second}_dimension", "spatial_dimensions")
 ]
 _CONFIGS = ("backend_config", "mhlo.backend_config", "mhlo.attributes")
+_FLAT_DICTIONARY = token(r"\{[^{}\n]{0,300}+\}")
+_MOST_REMEMBERED = 1 << 13
+_seen: dict[Any, Any] = {}  # what pieces of text have parsed to, in any program of this process
 
 
 def unescaped(text: str) -> str:
@@ -75,6 +78,18 @@ class AttributeParser(Lexer):
         self.aliases: dict[str, Any] = {}
         self.type_aliases: dict[str, AnyShape] = {}
         self.has_unknown_sizes = False
+        self.borrowed = 0  # how many constants have had values from outside their own text
+        self.seen = _seen
+
+    def remember(self, text: Any, meaning: Any) -> None:
+        if len(self.seen) >= _MOST_REMEMBERED:
+            self.seen.clear()
+        self.seen[text] = meaning
+
+    def stop_sharing(self) -> None:
+        """From here on, text may mean what it would not in another program."""
+        if self.seen is _seen:
+            self.seen = {}
 
     def type(self) -> AnyShape:
         start = self.pos
@@ -115,7 +130,9 @@ class AttributeParser(Lexer):
         self.expect(">")
         dynamic = tuple(d for d, size in enumerate(dims) if size == UNKNOWN and bounds[d] != UNKNOWN)
         dims = [bound if size == UNKNOWN else size for size, bound in zip(dims, bounds)]
-        self.has_unknown_sizes |= UNKNOWN in dims
+        if UNKNOWN in dims:
+            self.has_unknown_sizes = True
+            self.stop_sharing()
         return checked_shape(dtype, dims, self.span(start), dynamic)
 
     def _element(self, what: str) -> DType:
@@ -170,7 +187,14 @@ class AttributeParser(Lexer):
         return self._number(number) if (number := self.match(_NUMBER)) else self._keyword_attribute()
 
     def dictionary(self, brackets: Sequence[str] = "{}") -> dict[str, Any]:
-        return dict(self.sequence(brackets, self._entry))
+        flat = _FLAT_DICTIONARY.match(self.text, self.pos) if brackets == "{}" else None
+        if flat and (entries := self.seen.get(flat[0])):
+            self.pos = flat.end()
+            return dict(entries)
+        borrowed, entries = self.borrowed, self.sequence(brackets, self._entry)
+        if flat and self.pos == flat.end() and borrowed == self.borrowed:
+            self.remember(flat[0], entries)
+        return dict(entries)
 
     def config(self) -> Config:
         start = self.pos
@@ -241,6 +265,7 @@ class AttributeParser(Lexer):
         return Dense(shape, literals.parse_array(text, shape.with_dims(()) if is_splat else shape, span))
 
     def _resource(self, name: str, shape: Shape, span: Span) -> Any:
+        self.borrowed += 1
         if name not in self.resources and name in self._blobs:
             self.resources[name] = literals.hex_bytes(self._blobs[name])[4:]  # the first four give an alignment
         if name not in self.resources:

@@ -43,26 +43,41 @@ class OperationParser(AttributeParser):
 
     def __init__(self, source: Source, start: int) -> None:
         super().__init__(source, start)
-        self._seen: dict[tuple[Any, ...], Operation] = {}
+        self._types_start = 0  # of the last op
 
     def operation(self) -> Operation:
         """Most lines repeat an earlier one but for their names, and then share its attributes and types."""
         line = _LINE.match(self.text, self.pos)
         if line is None:
             return self._new_operation()
-        rest, _, location = line[2].partition(" loc(#")
+        result, rest = line.groups()
+        rest, _, location = rest.partition(" loc(#")
+        if location and not (location[:-1].isalnum() and location[-1] == ")"):
+            return self._new_operation()
         parts = _OPERAND.split(rest)
-        results = [line[1]] if line[1] else []
-        operands, form = parts[1::2], (not results, *parts[::2])
-        alias = location and f"#{location[:-1]}"
-        if (like := self._seen.get(form)) and (not location or (location[:-1].isalnum() and location[-1] == ")")):
-            self.pos = end = line.end()
+        results, operands, form = [result] if result else [], parts[1::2], (not result, *parts[::2])
+        start, end, alias = line.start(2), line.end(), location and f"#{location[:-1]}"
+        if like := self.seen.get(form):
+            self.pos = end
             types = like.operand_types, like.types
-            return Operation(like.name, line.start(2), results, operands, like.attrs, (), *types, alias, end)
-        made_up, op = self.stand_ins.count, self._new_operation()
-        is_just_the_line = (op.end, op.operands, op.location) == (line.end(), operands, alias) and not op.regions
-        if is_just_the_line and made_up == self.stand_ins.count:
-            self._seen[form] = op
+            return Operation(like.name, start, results, operands, like.attrs, (), *types, alias, end, like)
+        # Most of the others repeat all but their types.
+        head, has_types, _ = parts[-1].rpartition(" : ")
+        untyped, colon, borrowed = (*form[:-1], head, None), start + rest.rfind(" : ") + 1, self.borrowed
+        if has_types and (like := self.seen.get(untyped)):
+            self.pos, op = colon, Operation(like.name, start, results, operands, like.attrs)
+            self.types(op)
+            self._finish(op)
+        else:
+            op = self._new_operation()
+        if (
+            (op.end, op.operands, op.location) == (end, operands, alias)
+            and not op.regions
+            and borrowed == self.borrowed
+        ):
+            self.remember(form, op)
+            if has_types and self._types_start == colon:
+                self.remember(untyped, op)
         return op
 
     def _new_operation(self) -> Operation:
@@ -76,12 +91,15 @@ class OperationParser(AttributeParser):
             self.special_forms.get(pretty, OperationParser.usual_form)(self, op)
         else:
             self.generic_form(op)
-        if len(names) > len(op.types):
-            raise ParseError(f"{op.name} has {len(op.types)} results, but {len(names)} are named", self.span(op.start))
+        self._finish(op)
+        return op
+
+    def _finish(self, op: Operation) -> None:
+        if (named := len(op.results)) > len(op.types):
+            raise ParseError(f"{op.name} has {len(op.types)} results, but {named} are named", self.span(op.start))
         if self.text.startswith("loc", self.pos):
             op.location = self.location()
         op.end = self.pos
-        return op
 
     def _result_names(self, text: str) -> list[str]:
         if ":" not in text and "," not in text:
@@ -95,6 +113,8 @@ class OperationParser(AttributeParser):
         return names
 
     def location(self) -> str:
+        if not self.text.startswith("loc", self.pos):
+            return ""
         if found := self.match(LOCATION):
             return found[1]
         if not LOC.match(self.text, self.pos):
@@ -133,6 +153,7 @@ class OperationParser(AttributeParser):
 
     def types(self, op: Operation) -> None:
         """`: (operands) -> results`, `: operands -> results`, or a list that ends with the results' types."""
+        self._types_start = self.pos
         op.operand_types, types = self.any_types()
         if op.operand_types is None and len(types) != len(op.results):
             types = types[-len(op.results) :] if op.results else []

@@ -11,7 +11,6 @@ from hlow.frontends.literals import StandIns
 from hlow.frontends.mlir.operations import KEY, LOC, LOCATION, OperationParser
 from hlow.frontends.mlir.tree import Argument, Dense, Operation, Region, Tree
 from hlow.frontends.surroundings import end_of_code
-from hlow.ir import Shape
 
 _DEFINITION = token(r"([#!][\w.$-]+)\s*=")
 _LOCATION_ALIAS = token(rf"(#\w+) = {LOCATION.pattern}")
@@ -46,6 +45,7 @@ class _MlirParser(OperationParser):
 
     def _define(self, name: str) -> None:
         # Attributes made of one another could grow past every limit, so a definition sees only the types.
+        self.stop_sharing()
         attributes, self.aliases = self.aliases, {}
         if name.startswith("!"):
             self.type_aliases[name] = self.type()
@@ -151,17 +151,12 @@ class _MlirParser(OperationParser):
             initial.append(self.value())
             self.expect(")")
         op.operands += initial
-        applied = self.word() if self.accept("applies") else None
+        if self.accept("applies"):
+            op.attrs["applies"] = self.word()
         self.expect("across")
         self.usual_form(op)
-        op.regions = [self._applying(applied, op) if applied else self._reducer()]
-
-    def _applying(self, name: str, op: Operation) -> Region:
-        if not op.operand_types or not isinstance(scalar := op.operand_types[-1], Shape):
-            raise ParseError("expected the types of the operands and the result", self.span(op.start))
-        combine = Operation(name, op.start, ["%c"], ["%a", "%b"], {}, types=[scalar], location=op.location)
-        finish = Operation("stablehlo.return", op.start, [], ["%c"], {})
-        return Region([Argument("%a", scalar), Argument("%b", scalar)], [combine, finish])
+        if "applies" not in op.attrs:
+            op.regions = [self._reducer()]
 
     def _reducer(self) -> Region:
         self.expect("reducer")

@@ -51,6 +51,8 @@ class Operation:
     types: Sequence[AnyShape] = ()
     location: str = ""
     end: int = 0
+    like: Operation | None = None  # an earlier one, perhaps of another program, that differs only in its values' names
+    conversion: Any = None  # what the importer made of it, for those that are like it
 
 
 @dataclass

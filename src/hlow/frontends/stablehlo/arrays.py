@@ -22,6 +22,7 @@ _FORMAT = regex(r"e([0-9]{1,9})m([0-9]{1,9})")
 
 def constant_of(site: Site) -> Node:
     shape, values = site.get("value", Dense)
+    values.flags.writeable = False  # other programs may share it
     node = Node(Op.CONSTANT, (), {"value": values}, shape if values.ndim == shape.rank else Shape(shape.dtype))
     return node if values.ndim == shape.rank else site.emit(Op.BROADCAST, node, shape=shape, dimensions=())
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,11 @@ _DEVICE_IDS = regex(r"device_ids\s*+=\s*+(?:dense<)?\[([0-9,\s]*+)\]")
 
 Handler = Callable[["Site"], Node | Sequence[Node]]
 
+_Chain = list[tuple[Op, Mapping[str, Any], AnyShape]]  # instructions, each the only operand of the next
+_type_of = attrgetter("type")
+_UNSAID = Origin()[5:]  # the fields that only passes fill in
+_record: Any = tuple.__new__  # makes a NamedTuple from all its fields, in a third of the time
+
 
 class Importer:
     """One conversion of a tree.
@@ -49,7 +55,7 @@ class Importer:
         self.locations = Locations(tree.locations)
         self.meshes = Meshes(tree)
         self.active: list[Region] = []
-        self.chains: dict[tuple[int, ...], list[Node]] = {}
+        self.setting = repr((specializing, tree.meshes, self.meshes.partitioning))  # all else that a handler may ask
         self._functions: dict[tuple[Any, ...], Computation] = {}
         self._folded: dict[Node, Any] = {}
         self._converted = 0  # operations
@@ -148,7 +154,10 @@ class RegionScope:
         return [build.parameter(i, shape, origin) for i, (shape, origin) in enumerate(zip(types, origins))]
 
     def _check_arguments(self, region: Region, types: Sequence[AnyShape]) -> None:
-        declared, given = TupleShape(tuple([each.type for each in region.arguments])), TupleShape(tuple(types))
+        written = [each.type for each in region.arguments]
+        if written == types and not self.importer.tree.has_unknown_sizes:
+            return
+        declared, given = TupleShape(tuple(written)), TupleShape(tuple(types))
         if declared != given and not declared.admits(given):
             raise ShapeError(f"arguments of {declared} are given {given}", self.span)
         if self.importer.tree.has_unknown_sizes:
@@ -166,8 +175,7 @@ class RegionScope:
             raise ParseError("a function or region must end with a return", self.span)
         self.importer.enter(region, self.span)
         self.values.update(zip([argument.name for argument in region.arguments], arguments))
-        for op in region.operations[:-1]:
-            self._convert(op)
+        self._convert(region.operations[:-1])
         self.importer.active.pop()
         return self.look_up(region.operations[-1].operands, region.operations[-1])
 
@@ -188,27 +196,34 @@ class RegionScope:
             span = Span(source, *use.span()) if use else self.importer.tree.span_of(op)
             raise ParseError(f"{error.args[0]} is not defined", span) from None
 
-    def _convert(self, op: Operation) -> None:
-        importer, names = self.importer, op.results
-        operands, span = self.look_up(op.operands, op), importer.tree.span_of(op)
-        origin = Origin(names[0][1:] if names else "", span, *importer.locations[op.location])
-        # Ops that are written alike share their `attrs`, and on operands of the same types they convert alike.
-        key = id(op.attrs), *[id(x.type) for x in operands]
-        if chain := importer.chains.get(key):
-            results: Sequence[Node] = operands
-            for like in chain:
-                results = (Node(like.op, tuple(results), like.attrs, like.type, origin),)
-        else:
-            results = self._results_of(Site(self, op, operands, span, origin))
-            is_plain = len(results) == 1 and not op.regions and not op.name.startswith("sdy.")
-            if is_plain and (chain := _chain(tuple(operands), results[0])):
-                importer.chains[key] = chain
-        if importer.meshes.has_free_axes and op.name != "stablehlo.custom_call":  # that handler reads its own
-            results = importer.meshes.constrained(results, op.attrs, span)
-        for name, node in zip(names, results):
-            if name in self.values:
-                raise ParseError(f"{name} is defined twice", span)
-            self.values[name] = node
+    def _convert(self, operations: Sequence[Operation]) -> None:
+        importer, values = self.importer, self.values
+        source, locations, has_free_axes = importer.tree.source, importer.locations, importer.meshes.has_free_axes
+        for op in operations:
+            names, operands = op.results, self.look_up(op.operands, op)
+            span = _record(Span, (source, op.start, op.start + len(op.name)))
+            origin = _record(Origin, (names[0][1:] if names else "", span, *locations[op.location], *_UNSAID))
+            results = self._instructions_for(op, operands, span, origin)
+            if has_free_axes and op.name != "stablehlo.custom_call":  # that handler reads its own
+                results = importer.meshes.constrained(results, op.attrs, span)
+            for name, node in zip(names, results):
+                if name in values:
+                    raise ParseError(f"{name} is defined twice", span)
+                values[name] = node
+
+    def _instructions_for(self, op: Operation, operands: list[Node], span: Span, origin: Origin) -> Sequence[Node]:
+        """Ops that are written alike convert alike, on operands of the same types."""
+        first, given = op.like or op, (self.importer.setting, *map(_type_of, operands))
+        if (known := first.conversion) and known[0] == given:
+            made = tuple(operands)
+            for like, attrs, shape in known[1]:
+                made = (Node(like, made, attrs, shape, origin),)
+            return made
+        results = self._results_of(Site(self, op, operands, span, origin))
+        is_plain = len(results) == 1 and not op.regions and not op.name.startswith("sdy.")
+        if is_plain and (chain := _chain(tuple(operands), results[0])):
+            first.conversion = given, chain
+        return results
 
     def _results_of(self, site: Site) -> Sequence[Node]:
         op, span = site.op, site.span
@@ -289,15 +304,16 @@ class Site(OpAdaptor):
         return tuple(tuple(i for i in row if i != -1) for row in self.rows(name, ()))  # -1 pads a short group
 
 
-def _chain(operands: tuple[Node, ...], result: Node) -> list[Node] | None:
-    """The few plain instructions, each the only operand of the next, that lead from `operands` to `result`."""
-    chain = [result]
-    while not (chain[0].op.callee_attrs or chain[0].op.row.effect):
-        if chain[0].operands == operands:
+def _chain(operands: tuple[Node, ...], node: Node) -> _Chain | None:
+    """The few instructions that lead from `operands` to `node`, if they call nothing that is written elsewhere."""
+    chain: _Chain = []
+    while not node.op.may_have_effects or node.op is Op.REDUCE:
+        chain.insert(0, (node.op, node.attrs, node.type))
+        if node.operands == operands:
             return chain
-        if len(chain[0].operands) != 1 or len(chain) == _LONGEST_CHAIN:
+        if len(node.operands) != 1 or len(chain) == _LONGEST_CHAIN:
             break
-        chain.insert(0, chain[0].operands[0])
+        (node,) = node.operands
     return None
 
 

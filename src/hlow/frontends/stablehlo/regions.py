@@ -9,6 +9,7 @@ from hlow.frontends.mlir.tree import Region
 from hlow.frontends.stablehlo.arrays import window_of
 from hlow.frontends.stablehlo.importer import Handler, RegionScope, Site
 from hlow.ir import Computation, DType, Node, Op, Shape, build
+from hlow.ir.ops import BY_TEXT
 
 
 class _Closure:
@@ -79,9 +80,19 @@ def _widens(narrow: DType, wide: DType) -> bool:
     return (narrow.kind == wide.kind or (narrow.is_integer and wide.is_integer)) and narrow.bits <= wide.bits
 
 
+def _applied(site: Site) -> Computation:
+    """The reducer of the short form, `applies stablehlo.add`."""
+    name = site.get("applies", str)
+    dialect, _, text = name.partition(".")
+    op = BY_TEXT.get(text.replace("_", "-")) if dialect in ("stablehlo", "mhlo") else None
+    if op is None or op.row.own or not op.elementwise or not site.operands:
+        raise UnsupportedError(f"{site.op.name}: it cannot apply {name}", site.span)
+    return build.combiner(op, site.arrays()[-1].dtype)
+
+
 def _reduction(op: Op) -> Handler:
     def convert(site: Site) -> Node:
-        reducer = _only_region(site)
+        reducer = _applied(site) if "applies" in site.attrs else _only_region(site)
         return site.translate(op, *_promoted(site.arrays(), reducer), to_apply=reducer)
 
     return convert

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from hlow.errors import ShapeError
 from hlow.ir.attributes import Alias, WindowAxis
-from hlow.ir.dtypes import S32
+from hlow.ir.dtypes import S32, DType
 from hlow.ir.limits import MAX_ELEMENTS
 from hlow.ir.shapes import AnyShape, Shape, TupleShape
 
@@ -34,8 +34,8 @@ def kind(x: Shape, kinds: str) -> None:
 
 
 def same(*shapes: AnyShape) -> None:
-    for shape in shapes[1:]:
-        if shape != shapes[0]:
+    for shape in shapes:
+        if shape is not shapes[0] and shape != shapes[0]:
             raise ShapeError(f"operands must have one shape, not {shapes[0]} and {shape}")
 
 
@@ -51,7 +51,7 @@ def scalar_of(x: Shape, scalar: Shape, role: str) -> None:
 
 
 def axes(x: Shape, axes: Sequence[int], attr: str) -> None:
-    if len(set(axes)) != len(axes) or not all(0 <= d < x.rank for d in axes):
+    if axes and (len(set(axes)) != len(axes) or min(axes) < 0 or max(axes) >= x.rank):
         raise ShapeError(f"{attr} must name distinct axes of {x}, not {list(axes)}", attr=attr)
 
 
@@ -119,6 +119,6 @@ def _part(shape: AnyShape, path: Sequence[int], attr: str) -> AnyShape:
 
 
 def as_array(shape: AnyShape, role: str = "the result") -> Shape:
-    if not isinstance(shape, Shape) or shape.holds_token:
+    if not isinstance(shape, Shape) or shape.dtype is DType.TOKEN:
         raise ShapeError(f"{role} must be an array, not {shape}")
     return shape

@@ -17,7 +17,7 @@ def same_shape(kinds: str) -> Callable[..., Shape]:
     def rule(x: Shape, *others: Shape) -> Shape:
         checks.kind(x, kinds)
         checks.same(x, *others)
-        return x if x.layout is None else x.with_dtype(x.dtype)
+        return x.with_dtype(x.dtype)
 
     return rule
 

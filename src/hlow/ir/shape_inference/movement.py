@@ -26,7 +26,7 @@ def broadcast(x: Shape, *, result: AnyShape, dimensions: Dims) -> Shape:
     out = as_array(result)
     checks.per_axis(x, dimensions, "dimensions")
     checks.axes(out, dimensions, "dimensions")
-    if x.dtype is not out.dtype or x.dims != tuple(out.dims[d] for d in dimensions):
+    if x.dtype is not out.dtype or x.dims != tuple([out.dims[d] for d in dimensions]):
         raise ShapeError(f"{x} does not match axes {list(dimensions)} of {out}", attr="dimensions")
     return out
 
@@ -55,7 +55,7 @@ def bitcast(x: Shape, *, result: AnyShape) -> Shape:
 def transpose(x: Shape, *, dimensions: Dims) -> Shape:
     if sorted(dimensions) != list(range(x.rank)):
         raise ShapeError(f"dimensions must name each axis of {x} once", attr="dimensions")
-    return x.with_dims(x.dims[d] for d in dimensions)
+    return x.with_dims([x.dims[d] for d in dimensions])
 
 
 def reverse(x: Shape, *, dimensions: Dims) -> Shape:

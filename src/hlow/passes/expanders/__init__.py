@@ -31,7 +31,14 @@ def expand(computation: Computation, of_back_end: Rules) -> Computation:
         m = f32[8] maximum(x, low)
         y = f32[8] minimum(m, high)
     """
-    return rewrite(computation, Rules(_RULES, of_back_end, _SOLVERS))
+    rules = Rules(_RULES, of_back_end, _SOLVERS)
+    ops = rules.ops
+
+    def is_easy(each: Computation) -> bool:
+        nodes = [node for part in each.call_graph() for node in part.nodes if node.op in ops]
+        return not any(map(rules.first_replacement, nodes))
+
+    return rewrite(computation, rules, skips=is_easy)
 
 
 @_RULES.on(*_RARE)
@@ -63,11 +70,12 @@ def real_function(node: Node) -> Node | None:
 
 @_RULES.on(Op.BITCAST_CONVERT)
 def bitcast_convert(node: Node) -> Node | None:
+    (x,) = node.operands
+    if x.dtype.bits == node.dtype.bits and not (x.dtype.is_complex or node.dtype.is_complex):
+        return None
     from hlow.decompositions import casts
 
-    (x,) = node.operands
-    is_easy = x.dtype.bits == node.dtype.bits and not (x.dtype.is_complex or node.dtype.is_complex)
-    return None if is_easy else casts.bitcast(x, node.shape)
+    return casts.bitcast(x, node.shape)
 
 
 @_RULES.on(Op.REDUCE, Op.REDUCE_WINDOW, Op.CUMULATIVE)

@@ -23,10 +23,18 @@ def algebraic_rules() -> Rules:
 
 def simplify(computation: Computation) -> Computation:
     rules = algebraic_rules()
-    computation = rewrite(computation, rules)
+    computation = _rewritten(computation, rules)
     for _ in range(_MOST_ROUNDS):
         changed = simplify_control_flow(computation)
         if changed is computation:
             break
-        computation = rewrite(changed, rules)
+        computation = _rewritten(changed, rules)
     return computation
+
+
+def _rewritten(computation: Computation, rules: Rules) -> Computation:
+    """A callee that nothing has changed since an earlier round, or an earlier run of this pass, is skipped."""
+    new = rewrite(computation, rules, skips=lambda each: "algebra" in each.unchanged_by)
+    for each in new.call_graph():
+        each.unchanged_by.add("algebra")
+    return new

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from functools import cache
 
-from hlow.analysis.splats import splat_value
+from hlow.analysis.splats import MAY_SPLAT, splat_value
 from hlow.ir import DType, Node, Op, build
 from hlow.ir.rewrite import Rules
 
@@ -16,7 +16,7 @@ rules = Rules()
 _identity_of = cache(build.identity_of)
 
 
-@rules.on(*(op for op in Op if op.elementwise))
+@rules.on(*(op for op in Op if op.elementwise), first=[Op.BROADCAST], last=[Op.BROADCAST])
 def sink_broadcasts(node: Node) -> Node | None:
     """Run an elementwise op before a broadcast, on fewer elements.
 
@@ -38,7 +38,7 @@ def sink_broadcasts(node: Node) -> Node | None:
     return build.broadcast(Node(node.op, tuple(smaller), node.attrs, node.shape.with_dims(dims)), node.dims, axes)
 
 
-@rules.on(*(op for op in Op if op.row.commutative))
+@rules.on(*(op for op in Op if op.row.commutative), first=MAY_SPLAT)
 def put_constant_last(node: Node) -> Node | None:
     x, y = node.operands
     return node.with_operands((y, x)) if splat_value(x) is not None and splat_value(y) is None else None
@@ -54,24 +54,26 @@ def _is(node: Node, number: float | None) -> bool:
     return int(value) == number
 
 
-@rules.on(Op.ADD, Op.MULTIPLY, Op.AND, Op.OR, Op.XOR, Op.MAXIMUM, Op.MINIMUM)
+@rules.on(Op.ADD, Op.MULTIPLY, Op.AND, Op.OR, Op.XOR, Op.MAXIMUM, Op.MINIMUM, last=MAY_SPLAT)
 def drop_identity(node: Node) -> Node | None:
     x, y = node.operands
-    return x if splat_value(y) is not None and _is(y, _identity_of(node.op, node.dtype)) else None
+    return x if _is(y, _identity_of(node.op, node.dtype)) else None
 
 
-@rules.on(Op.SUBTRACT, Op.SHIFT_LEFT, Op.SHIFT_RIGHT_LOGICAL, Op.SHIFT_RIGHT_ARITHMETIC)
+@rules.on(Op.SUBTRACT, Op.SHIFT_LEFT, Op.SHIFT_RIGHT_LOGICAL, Op.SHIFT_RIGHT_ARITHMETIC, last=MAY_SPLAT)
 def drop_zero(node: Node) -> Node | None:
     return node.operands[0] if _is(node.operands[1], 0) else None
 
 
-@rules.on(Op.MULTIPLY, Op.AND, Op.OR)
+@rules.on(Op.MULTIPLY, Op.AND, Op.OR, last=MAY_SPLAT)
 def absorb(node: Node) -> Node | None:
+    if node.dtype.is_float:
+        return None
     absorbing = _identity_of(Op.AND, node.dtype) if node.op is Op.OR else 0
-    return node.operands[1] if not node.dtype.is_float and _is(node.operands[1], absorbing) else None
+    return node.operands[1] if _is(node.operands[1], absorbing) else None
 
 
-@rules.on(Op.DIVIDE)
+@rules.on(Op.DIVIDE, last=MAY_SPLAT)
 def multiply_by_exact_reciprocal(node: Node) -> Node | None:
     x, y = node.operands
     if _is(y, 1):
@@ -82,7 +84,7 @@ def multiply_by_exact_reciprocal(node: Node) -> Node | None:
     return x * (1 / float(value)) if abs(fraction) == 0.5 and abs(exponent) < 100 else None
 
 
-@rules.on(Op.POWER)
+@rules.on(Op.POWER, last=MAY_SPLAT)
 def small_power(node: Node) -> Node | None:
     x, y = node.operands
     if _is(y, 1):
@@ -100,13 +102,13 @@ def simplify_select(node: Node) -> Node | None:
     return x if x is y else None
 
 
-@rules.on(Op.COMPARE)
+@rules.on(Op.COMPARE, last=MAY_SPLAT)
 def drop_test_of_truth(node: Node) -> Node | None:
     x, y = node.operands
     return x if x.dtype is DType.PRED and node.attrs["direction"] == "NE" and _is(y, 0) else None
 
 
-@rules.on(Op.NEGATE, Op.NOT)
+@rules.on(Op.NEGATE, Op.NOT, first=[Op.NEGATE, Op.NOT])
 def cancel_twice(node: Node) -> Node | None:
     (x,) = node.operands
     return x.operands[0] if x.op is node.op and node.dtype is not DType.F8E8M0FNU else None

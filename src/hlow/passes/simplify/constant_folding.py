@@ -21,6 +21,7 @@ _COST_OF_COMPUTING = 32  # a byte, in bytes moved
 _MOST_EXPANDED = 64  # elements of a broadcast or an iota that may be written out in order to fold its user
 
 _KNOWN = frozenset({Op.CONSTANT, Op.IOTA})
+_MAY_BE_KNOWN = _KNOWN | {Op.BROADCAST}
 _MOVES = (maps.MOVES | maps.CHOICES) - {Op.BROADCAST}
 _FOLDED = [op for op in Op if (op.elementwise and op.row.exact) or op in _MOVES]
 
@@ -40,7 +41,7 @@ def folding() -> Rules:
     """The rule that folds, with a budget of its own: every folded value stays in memory until the pass ends."""
     budget, rule = _BUDGET_BYTES, Rules()
 
-    @rule.on(*_FOLDED)
+    @rule.on(*_FOLDED, first=_MAY_BE_KNOWN, last=_MAY_BE_KNOWN)
     def fold(node: Node) -> Node | None:
         nonlocal budget
         if not _is_foldable(node) or node.shape.nbytes > budget:

@@ -6,6 +6,7 @@ used, so they are a pass and not rules.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from hlow.analysis.splats import splat_value
@@ -22,24 +23,29 @@ _MOST_UNROLLED_NODES = 800
 
 def simplify_control_flow(computation: Computation) -> Computation:
     """The computation itself, if nothing changed."""
-    if _SIMPLIFIED.isdisjoint([node.op for node in computation.nodes]):
+    if "control flow" in computation.unchanged_by or _SIMPLIFIED.isdisjoint([x.op for x in computation.callers]):
         return computation
-    new = Rebuilder(computation)
+    new, used = Rebuilder(computation), _used_results(computation)
     effects: list[Node] = []
     for old in computation.nodes:
         node = new.on_new_operands(old)
         if old.op in _SIMPLIFIED:
             simplify = _simplify_loop if node.op is Op.LOOP else _simplify_switch
-            node = simplify(map_callees(node, simplify_control_flow), _used_results(old, computation), effects)
-        elif old.has_effects:
+            node = simplify(map_callees(node, simplify_control_flow), used[old], effects)
+        elif old.op.may_have_effects and old.has_effects:
             effects.append(node)
         new[old] = node
-    return new.finish(effects)
+    if (finished := new.finish([x for x in effects if x.has_effects])) is computation:
+        computation.unchanged_by.add("control flow")
+    return finished
 
 
-def _used_results(node: Node, computation: Computation) -> set[int]:
-    users = build.elements(node) if node is computation.root else computation.users[node]
-    return {x.attrs["index"] for x in users}
+def _used_results(computation: Computation) -> dict[Node, set[int]]:
+    used: dict[Node, set[int]] = defaultdict(set)
+    for node in (*computation.nodes, *build.elements(computation.root)):
+        if node.op is Op.GET_TUPLE_ELEMENT:
+            used[node.operands[0]].add(node.attrs["index"])
+    return used
 
 
 def _is_splat(node: Node) -> bool:
@@ -128,7 +134,10 @@ def _simplify_loop(node: Node, used: set[int], effects: list[Node]) -> Node:
 def _hoisted(callee: Computation, operands: Sequence[Node], unchanged: set[int]) -> dict[Node, Node]:
     """The invariants that are worth hoisting, and what each is outside the loop."""
     inside = hoistable(callee, {callee.parameters[i] for i in unchanged})
-    outside = build.substitute(callee, dict(zip(callee.parameters, operands))) if inside else {}
+    outside = dict(zip(callee.parameters, operands))
+    for node in post_order(inside):
+        if node not in outside:
+            outside[node] = node.with_operands_from(outside)
     return {x: outside[x] for x in inside}
 
 
@@ -149,8 +158,10 @@ def _needed_parameters(condition: Computation, body: Computation, used: set[int]
         if node.op is Op.PARAMETER:
             needed.add(number := node.attrs["number"])
             sources = (body.results[number],) if number in changing else ()
-        pending += [x for x in sources if x not in seen]
-        seen.update(sources)
+        for source in sources:
+            if source not in seen:
+                seen.add(source)
+                pending.append(source)
     return needed
 
 

@@ -47,7 +47,7 @@ def _padding_is_harmless(node: Node) -> bool:
     )
 
 
-@rules.on(Op.GET_TUPLE_ELEMENT)
+@rules.on(Op.GET_TUPLE_ELEMENT, first=[Op.REDUCE])
 def argmax_as_two_reductions(node: Node) -> Node | None:
     """JAX's argmax takes the first NaN, so its comparisons cannot be reordered. A maximum and then a minimum can."""
     match node:

@@ -20,16 +20,21 @@ def hoistable(body: Computation, invariant: set[Node]) -> list[Node]:
     """
     made_from: dict[Node, int] = {}  # for each invariant value, how many stored elements it comes from
     for node in body.nodes:
+        if node.operands and node.operands[0] not in made_from:  # as most are
+            continue
         if node in invariant or node.op is Op.CONSTANT:
             made_from[node] = node.shape.size
         elif node.op not in _NEVER_MOVED and not node.op.row.effect and all(x in made_from for x in node.operands):
-            fuses = node.op.elementwise or node.op in _FREE
-            own = sum(shape.size for shape in node.type.leaves())
-            made_from[node] = max((made_from[x] for x in node.operands), default=0) if fuses else own
+            if node.op.elementwise or node.op in _FREE:
+                made_from[node] = max([made_from[x] for x in node.operands], default=0)
+            else:
+                made_from[node] = sum(shape.size for shape in node.type.leaves())
+    if all(node.op in _FREE for node in made_from):
+        return []
 
     wanted = {x for node in body.nodes if node not in made_from for x in node.operands if x in made_from}
     hoisted = []
-    for node in reversed(body.nodes):
+    for node in reversed(made_from):
         if node in wanted:
             if node.op not in _FREE and _is_worth_storing(node, made_from[node]):
                 hoisted.append(node)

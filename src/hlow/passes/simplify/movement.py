@@ -18,13 +18,13 @@ _MOST_PARTS = 32  # of one concatenation, to keep a kernel's operands and branch
 _MOST_LAYERS = 16  # that a slice looks through; with no bound, slices along a chain would take quadratic time
 
 
-@rules.on(Op.GET_TUPLE_ELEMENT)
+@rules.on(Op.GET_TUPLE_ELEMENT, first=[Op.TUPLE])
 def take_element(node: Node) -> Node | None:
     (source,) = node.operands
     return source.operands[node.attrs["index"]] if source.op is Op.TUPLE else None
 
 
-@rules.on(Op.RESHAPE, Op.TRANSPOSE, Op.REVERSE, Op.SLICE, Op.DYNAMIC_SLICE, Op.GATHER)
+@rules.on(Op.RESHAPE, Op.TRANSPOSE, Op.REVERSE, Op.SLICE, Op.DYNAMIC_SLICE, Op.GATHER, first=[Op.BROADCAST])
 def move_splat(node: Node) -> Node | None:
     match node.operands[0]:
         case Node(Op.BROADCAST, [x]) if not x.dims:
@@ -58,7 +58,7 @@ def fold_reshape(node: Node) -> Node | None:
     return x if x.dims == node.dims else None
 
 
-@rules.on(*[op for op in Op if op.elementwise])
+@rules.on(*[op for op in Op if op.elementwise], first=[Op.RESHAPE], last=[Op.RESHAPE])
 def sink_reshapes_to_many_axes(node: Node) -> Node | None:
     """An index costs the compiler more with each axis, so work on the operands as they were, and reshape once."""
     sources = [x.operands[0] for x in node.operands if x.op is Op.RESHAPE]

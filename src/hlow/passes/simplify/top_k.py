@@ -16,7 +16,7 @@ rules = Rules()
 _LEAST_RATIO = 16  # of a line's length to what is kept; the whole sort may be wanted too
 
 
-@rules.on(Op.SLICE)
+@rules.on(Op.SLICE, first=[Op.SORT, Op.GET_TUPLE_ELEMENT])
 def sliced_sort_as_top_k(node: Node) -> Node | None:
     """`sort(x)[:k]` and `argsort(x)[-k:]`, for a comparator of one key. Ties stay in their order."""
     (x,), ranges = node.operands, node.attrs["slice"]

@@ -38,11 +38,13 @@ class _DotLowering:
 
     def computation(self, within: Computation, varying: int) -> Computation:
         """Parameters past the first `varying` are the same from one run to the next."""
+        if within.ops.isdisjoint((Op.DOT, Op.CONVOLUTION)):
+            return within
         changing = set(within.parameters[:varying])
         is_naive = self.options.dot_strategy == "naive"
 
         def lower(old: Node, node: Node) -> Node:
-            if old.has_effects or not changing.isdisjoint(old.operands):
+            if not changing.isdisjoint(old.operands) or old.has_effects:
                 changing.add(old)
             if old.op is Op.DOT:
                 is_invariant = [x not in changing and old in changing for x in old.operands]
