@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from hlow.errors import ShapeError, UnsupportedError
 from hlow.frontends.mlir.tree import Region
 from hlow.frontends.stablehlo.arrays import window_of
 from hlow.frontends.stablehlo.importer import Handler, RegionScope, Site
-from hlow.ir import Computation, DType, Node, Op, Shape, build
+from hlow.ir import Computation, DType, Node, Op, Origin, Shape, build, make
 from hlow.ir.ops import BY_TEXT
 
 
@@ -87,7 +88,13 @@ def _applied(site: Site) -> Computation:
     op = BY_TEXT.get(text.replace("_", "-")) if dialect in ("stablehlo", "mhlo") else None
     if op is None or op.row.own or not op.elementwise or not site.operands:
         raise UnsupportedError(f"{site.op.name}: it cannot apply {name}", site.span)
-    return build.combiner(op, site.arrays()[-1].dtype)
+    return _region_applying(op, site.arrays()[-1].dtype)
+
+
+@cache
+def _region_applying(op: Op, dtype: DType) -> Computation:
+    a, b = (build.parameter(i, Shape(dtype), Origin(name)) for i, name in enumerate("ab"))
+    return Computation("region", [a, b], make(op, a, b, origin=Origin("c")))
 
 
 def _reduction(op: Op) -> Handler:
