@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from hlow.codegen.indices import EmittedVar, lane_numbers, value_of
 from hlow.indexing import Index, linearize
-from hlow.indexing.algebra import Atom
+from hlow.indexing.algebra import Atom, Clamp
 from hlow.indexing.memo import memoised
 from hlow.ir import Shape
 from hlow.ir.records import dataclass
@@ -25,6 +25,7 @@ from hlow.llvm.values import Value
 Offsets = tuple[int, ...]  # of the lanes
 Runs = Sequence[tuple[int, int]]  # of neighbouring elements: each one's start and count
 _SHORT_ROW = 32  # elements
+_LONG_SLIDE = 8  # vectors, of which two may lie across a clamp's ends
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ class Buffer:
             return self._load_run(offset, 1)
         uniform, varying, offsets = _over_lanes([offset])
         if offsets is None:
-            return self._gather(self.address(uniform), value_of(self.pointer.k, varying))
+            sliding = self._load_sliding(uniform, varying)
+            return self._gather(uniform, varying) if sliding is None else sliding
         if _pitch(offsets) == 1:
             return self._load_run(uniform + offsets[0], len(offsets))
         if side := _tile_side(offsets):
@@ -101,9 +103,28 @@ class Buffer:
             picks = [lane_at[place] for place in range(start, start + count)]
             self._store_run(uniform + start, shuffles.shuffle(value, None, picks))
 
-    def _gather(self, base: Pointer, offsets: Value) -> Value:
+    def _load_sliding(self, uniform: Index, varying: Index) -> Value | None:
+        """Lanes that slide over a clamp's ends, as in a roll by a variable. Only a vector across an end is gathered."""
+        k, ((clamp, factor), *others) = self.pointer.k, varying.terms.items()
+        if others or not isinstance(clamp, Clamp) or k.target.is_gpu:
+            return None
+        (low, high), (lanes, start) = clamp.numbers, clamp.inner.partition(lambda atom: atom.lanes > 1)
+        room = min(high - low, start.high - start.low)
+        if lane_numbers(lanes) is None or room < _LONG_SLIDE * (lanes.high - lanes.low):
+            return None
+        first, last, place = low - lanes.low, high - lanes.high, value_of(k, start)
+        within = self.load(uniform + (start.clamp(first, last) + lanes) * factor)
+        end = self.load(uniform + (start + lanes.low).clamp(low, high) * factor)
+        is_within = (place >= first) & (place <= last)
+        loaded = k.variable(k.select(is_within, within, end.splat(within.lanes)))
+        with k.when(~is_within & (place > low - lanes.high) & (place < high - lanes.low), rarely=True):
+            loaded.set(self._gather(uniform, varying))
+        return loaded.get()
+
+    def _gather(self, uniform: Index, varying: Index) -> Value:
         """If a loop moves only the base, the offsets are taken out of their lanes once, ahead of it."""
-        k, dtype = base.k, self.shape.dtype
+        k, dtype = self.pointer.k, self.shape.dtype
+        base, offsets = self.address(uniform), value_of(k, varying)
         if offsets.scope.depth >= base.scope.depth or not 1 < offsets.lanes <= k.target.lanes(dtype):
             return base.gather(offsets, dtype)
         gathered = k.poison(dtype, offsets.lanes)

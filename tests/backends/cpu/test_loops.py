@@ -34,6 +34,9 @@ LOOPS = {
     "dilated": (lambda x: lax.pad(x, 7.0, [(0, 0, 0), (3, 2, 1)]), (70, 301)),
     "dilated to an odd length": (lambda x: lax.pad(x, 7.0, [(0, 0, 0), (3, 1, 1)]), (70, 301)),
     "dilated and cropped": (lambda x: lax.pad(x, 7.0, [(-5, -2, 3)]), (50_001,)),
+    "dilated by three": (lambda x: lax.pad(x, 7.0, [(0, 0, 0), (1, 0, 2)]), (9, 301)),
+    "dilated by five, backwards": (lambda x: lax.pad(x[:, ::-1], 7.0, [(0, 0, 0), (0, 2, 4)]), (3, 101)),
+    "reversed short axes": (lambda x: x.T + 1, (2051, 10, 5)),
     "reflect": (lambda x: jnp.pad(x, 3, "reflect"), (21, 75)),
     "moving sum": (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 12), (1, 1), "SAME"), (3, 141)),
     "reversed pool": (lambda x: lax.reduce_window(x[:, ::-1], 0.0, lax.add, (1, 4), (1, 3), [(0, 0), (5, 7)]), (2, 99)),
@@ -60,12 +63,36 @@ def innermost_loops(text):
     return [(int(trips), body) for _, body, trips in loops if ".latch:" not in body]
 
 
-@pytest.mark.parametrize("name", ["reflect", "moving sum", "dilated", "dilated to an odd length"])
+@pytest.mark.parametrize("name", ["reflect", "moving sum", "dilated", "dilated to an odd length", "dilated by three"])
 @for_each_target
 def test_borders_are_peeled_so_that_the_rest_loads_whole_vectors(name, target):
     _, body = max(innermost_loops(cpu_code(lowered(*LOOPS[name]), target=target).text))
     assert re.search(r"load <\d+ x float>", body)
     assert "masked.gather" not in body
+
+
+SLIDES = {
+    "roll": lambda x, n: jnp.roll(x, n, 1),
+    "roll backwards": lambda x, n: jnp.roll(x[:, ::-1], n, 1)[:, ::-1],
+    "every other of a roll": lambda x, n: jnp.roll(x, n, 1)[:, ::2],
+    "window of a pad": lambda x, n: lax.dynamic_slice_in_dim(jnp.pad(x, 150, constant_values=7), n, 299, 1),
+}
+
+
+@pytest.mark.parametrize("name", SLIDES)
+def test_lanes_that_slide_over_the_ends_of_an_array(name):
+    x = np.arange(3 * 301, dtype=np.float32).reshape(3, -1)
+    module = hlow.lower(SLIDES[name], x, np.int32(0))
+    assert re.search(r"load <\d+ x float>, ptr %v\d+, align 4", cpu_code(module).text)
+    compiled, oracle = (hlow.compile(module, device=each) for each in ("cpu", "interpreter"))
+    for n in np.int32([*range(18), 149, 150, 151, 300, 301]):
+        np.testing.assert_array_equal(compiled(x, n)[0], oracle(x, n)[0])
+
+
+def test_short_rows_are_reduced_in_the_order_of_memory():
+    module = lowered(lambda q, keys: jnp.einsum("bhd,kbhd->bhk", q, keys), (2, 3, 40), (7, 2, 3, 40))
+    assert re.findall(r"\.next, (\d+)", cpu_code(module).text)[-2:] == ["6", "7"]  # the outermost ends last
+    check_on_cpu(module)
 
 
 REDUCTIONS = [

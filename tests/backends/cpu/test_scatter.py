@@ -59,6 +59,13 @@ def test_windows_across_rows_keep_the_order_of_colliding_updates(before, after, 
     np.testing.assert_array_equal(hlow.compile(module)(table, indices, updates)[0], np.moveaxis(wanted, 0, axis))
 
 
+def test_colliding_updates_of_short_rows_keep_their_order():
+    rng = np.random.default_rng(0)
+    table, updates = (rng.standard_normal((701, 3, n), np.float32) for n in (5, 9))
+    arguments = table, np.int32([4, 0, 4, 7, 4, -9, 1, 0, 4]), updates
+    check_on_cpu(hlow.lower(lambda x, i, u: x.at[..., i].add(u), *arguments), arguments)
+
+
 def test_each_member_of_a_batch_has_indices_of_its_own_for_its_rows():
     function = jax.vmap(jax.vmap(scatter_add, (0, None, 0)))
     module = hlow.lower(function, jnp.zeros((3, 9, 4)), jnp.zeros((3, 20), np.int32), jnp.zeros((3, 9, 20)))

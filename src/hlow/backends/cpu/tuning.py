@@ -82,6 +82,7 @@ LOOP_MOST_SPLITS = 4  # of axes, to rid the indices of divisions
 LOOP_MOST_PEELED_PIECES = 34  # that one axis is cut into; each is a copy of the body
 LOOP_ENOUGH_UNITS = 128  # trips of the outer loops, for threads to share
 LOOP_LEAST_ALIGNED_TRIPS = 8  # of a peeled piece, from which one more is worth it to align the stores
+LOOP_LONGEST_PERIOD = 7  # registers, of a vector that spans whole periods of a dilated load
 LOOP_FEW_ELEMENTS = 512  # below which unrolling is not worth its compile time
 LOOP_MANY_ELEMENTS = 1 << 14  # from which a middling body is unrolled four times, not twice
 LOOP_MIDDLING_BODY = range(18, 72)  # ops: about one math function
@@ -162,6 +163,7 @@ SCATTER_INDEX_COST = 6  # of reading and checking one window's indices
 SCATTER_MOST_REGISTERS = 8  # of a window, at a time
 SCATTER_LIST_BLOCK = 512  # indices that a band, or a tile of rows, looks through at a time
 SCATTER_ROWS_IN_TILE = range(4, 32)  # the least and most that share one reading of the indices
+SCATTER_SHORT_ROW = 32  # elements; each window then goes down a longer tile of rows, not each row along the windows
 POOL_PASS_COST = 8  # in taps, of storing an element between the passes of a separable window (passes/windows.py)
 POOL_FEW_TAPS = 16  # in a window whose gradient is scattered by a second pass over it, with masks
 

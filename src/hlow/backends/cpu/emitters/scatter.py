@@ -8,7 +8,8 @@ the result, look through all of the indices, and do the windows that fall in its
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from hlow.analysis.matmuls import minor_axis
@@ -91,13 +92,18 @@ class _Windows:
             return (start >= low) & (start < high)
 
         with k.loop(0, self.count, tuning.SCATTER_LIST_BLOCK) as first:
-            self._update_listed(frame, (), self._list(frame, (), first, is_in_band), ())
+            listed = self._list(frame, (), first, is_in_band)
+            with self._each_listed(frame, (), listed) as (batch, corner):
+                self._update(frame, batch, (), corner)
 
     def by_rows(self) -> Phase:
         """A unit is a tile of rows, and one index along the batching axes."""
         members = self.scatter.batch_sizes[: self.scatter.batching_axes]
         count, allowed = self.count // math.prod(members), tuning.SCATTER_ROWS_IN_TILE
-        tile = min(max(self.rows * math.prod(members) // tuning.LOOP_ENOUGH_UNITS, allowed.start), allowed.stop)
+        row_length = math.prod(self.scatter.dims) // (self.rows * math.prod(members))
+        is_short = max(count, row_length) <= tuning.SCATTER_SHORT_ROW
+        most = allowed.stop * (4 if is_short else 1)
+        tile = min(max(self.rows * math.prod(members) // tuning.LOOP_ENOUGH_UNITS, allowed.start), most)
         tiles = ceil_div(self.rows, tile)
 
         def emit(frame: Frame) -> None:
@@ -105,9 +111,14 @@ class _Windows:
             for *member, which in units(frame, *members, tiles):
                 top = value_of(k, which * tile)
                 with k.loop(0, count, tuning.SCATTER_LIST_BLOCK) as first:
-                    listed = self._list(frame, tuple(member), first)
-                    with between(k, top, k.min(top + tile, self.rows), self.rows) as row:
-                        self._update_listed(frame, tuple(member), listed, delinearize(row, self.row_sizes))
+                    windows = self._each_listed(frame, tuple(member), self._list(frame, tuple(member), first))
+                    rows = between(k, top, k.min(top + tile, self.rows), self.rows)
+                    if is_short:
+                        with windows as (batch, corner), rows as row:
+                            self._update(frame, batch, delinearize(row, self.row_sizes), corner)
+                    else:
+                        with rows as row, windows as (batch, corner):
+                            self._update(frame, batch, delinearize(row, self.row_sizes), corner)
 
         return Phase(emit, math.prod(members) * tiles, count * (tuning.SCATTER_INDEX_COST + tile * (self.cost + 2)))
 
@@ -128,10 +139,12 @@ class _Windows:
             listed.set(listed.get() + (inside & is_wanted(starts) if is_wanted else inside).cast(S64))
         return listed.get()
 
-    def _update_listed(self, frame: Frame, member: MultiIndex, listed: Value, row: MultiIndex) -> None:
+    @contextmanager
+    def _each_listed(self, frame: Frame, member: MultiIndex, listed: Value) -> Iterator[tuple[MultiIndex, Index]]:
+        """A loop over the list, which gives a window's index in the batch and its corner."""
         with frame.k.loop(0, 2 * listed, 2) as i:
             number, corner = (frame.local.at(i, S64).at(part, S64).load(S64) for part in (0, 1))
-            self._update(frame, self._batch(member, number), row, as_index(corner, 0, math.prod(self.scatter.dims) - 1))
+            yield self._batch(member, number), as_index(corner, 0, math.prod(self.scatter.dims) - 1)
 
     def _batch(self, member: MultiIndex, number: Value) -> MultiIndex:
         sizes = self.scatter.batch_sizes[len(member) :]

@@ -105,15 +105,23 @@ def stride_along(index: Index, var: Var, is_cut: bool) -> int | None:
     return (index.unclamped(lambda clamp: _follows(clamp.inner, var)) if is_cut else index).stride(var)
 
 
-def is_dilated(offset: Index, var: Var, lanes: int) -> bool:
-    """Whether neighbouring lanes share elements, as under interior padding, in a pattern that each vector repeats."""
+def period_of(offset: Index, var: Var, lanes: int) -> int:
+    """If neighbouring lanes share elements, as under interior padding, the lanes after which that repeats; else 0."""
     if offset.is_linear:
-        return False
+        return 0
     atoms = [atom for atom in offset.unclamped().terms if var in atom.variables]
     match atoms:
-        case [Quotient(inner=inner, numbers=[divisor])] if lanes % divisor == 0 and var.high >= lanes:
-            return inner.terms == {var: 1} and offset.unclamped().terms[atoms[0]] == 1
-    return False
+        case [Quotient(inner=inner, numbers=[divisor])] if inner.terms == {var: 1}:
+            period = math.lcm(lanes, divisor)
+            return period if period <= min(var.high, tuning.LOOP_LONGEST_PERIOD * lanes) else 0
+    return 0
+
+
+def _spacing(offset: Index, var: Var, lanes: int) -> int:
+    """A stride that costs as much as a dilated access, if this is one."""
+    if not period_of(offset, var, lanes):
+        return 0
+    return next(max(2, abs(n) // 2) for atom, n in offset.unclamped().terms.items() if var in atom.variables)
 
 
 @cache
@@ -131,6 +139,6 @@ def vector_cost(found: Accesses, stores: Iterable[Index], var: Var, lanes: int) 
     vectors = sum(math.ceil((stop - start) / lanes) for start, stop in pairwise(edges))
     memory = 0.0
     for offset, count in (found.offsets + Counter(stores)).items():
-        stride = 2 if is_dilated(offset, var, lanes) else stride_along(offset, var, len(edges) > 2 or size <= lanes)
+        stride = _spacing(offset, var, lanes) or stride_along(offset, var, len(edges) > 2 or size <= lanes)
         memory += access_cost(stride, min(lanes, size)) * repeats([offset]) * count
     return (memory + found.work + 1) * vectors / size

@@ -9,7 +9,7 @@ from hlow.analysis.accesses import Accesses, Reader, loop_index, results_at, tra
 from hlow.backends.cpu.emitters.loops import axes
 from hlow.backends.cpu.emitters.loops.nest import with_whole_rows
 from hlow.backends.cpu.emitters.loops.unrolled import unrolled_strategy
-from hlow.backends.cpu.emitters.loops.vectorisation import cache_blocked, vectorisations
+from hlow.backends.cpu.emitters.loops.vectorisation import cache_blocked, strip_mined, vectorisations
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Strategy
 from hlow.indexing import Index, MultiIndex, linearize, maps
 from hlow.ir import Dims, Node
@@ -39,7 +39,8 @@ def loop_strategy(job: Job, update: Node | None = None) -> Strategy:
     cost, nest = min(vectorisations(sizes, at, found, stores, lanes, job), key=lambda x: x.cost)
     if update is None and (unrolled := unrolled_strategy(job, sizes, lanes, cost)):
         return unrolled
-    nest = cache_blocked(nest, fusion.results[0].dtype.itemsize).unrolled(job, lanes, found.size).among(job.threads)
+    nest = cache_blocked(strip_mined(nest, at, found, job), fusion.results[0].dtype.itemsize)
+    nest = nest.unrolled(job, lanes, found.size).among(job.threads)
 
     def emit(frame: Frame) -> None:
         def body(at: MultiIndex) -> None:

@@ -15,6 +15,7 @@ from hlow.indexing import Index, MultiIndex, delinearize
 from hlow.indexing.rounding import ceil_div
 from hlow.ir import Dims
 from hlow.ir.records import dataclass
+from hlow.ir.shapes import inverse_permutation
 from hlow.llvm.builder import Kernel
 from hlow.llvm.values import Value
 
@@ -30,6 +31,12 @@ class Nest:
     keeps_step: bool = False  # loads need every vector to start a whole number of vectors after the first
     is_unrolled: bool = False  # fully, so that every index is a constant and small arrays can be registers
     chosen_axes: range | None = None  # by `among`
+    order: Dims = ()  # if the loops were interchanged, the axis of the body's index that each goes along
+
+    def interchanged(self, order: Sequence[int]) -> Nest:
+        """Loop interchange, outermost first."""
+        widths = {d: self.widths[old] for d, old in enumerate(order) if old in self.widths}
+        return replace(self, sizes=tuple(self.sizes[d] for d in order), widths=widths, order=tuple(order))
 
     def among(self, threads: int) -> Nest:
         """The same loops, shared along other axes if the usual ones have too few trips for these threads."""
@@ -173,4 +180,4 @@ class _NestEmitter:
         with loop_nest(self.k, self.nest.blocks.values()) as trips:
             for d, trip in zip(self.nest.blocks, trips):
                 at[d] += trip * lanes[d]
-            self.body(tuple(at))
+            self.body(tuple([at[d] for d in inverse_permutation(self.nest.order)] or at))

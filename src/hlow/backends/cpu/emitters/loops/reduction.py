@@ -71,7 +71,7 @@ class Reduction:
             in_vectors = next((x.nest for x in kept if last in x.nest.widths), None)
             if in_vectors and epilogue > max(cost / 4, tuning.REDUCE_COSTLY_EPILOGUE):
                 return cost, replace(in_vectors, widths={last: min(lanes, self.sizes[last])}), row_loops, False
-            return cost, Nest(self.sizes, rows=job.rows), row_loops, False
+            return cost, self.in_memory_order(found, at, math.prod(sizes)), row_loops, False
         for d in nest.widths:
             if has_shuffles(found, axes.variables(at)[d]):
                 widest = lanes
@@ -83,6 +83,16 @@ class Reduction:
         row_bytes = (self.sizes[-1] * x.dtype.itemsize for x in streamed)
         is_wide = bool(nest.widths) and any(n >= tuning.REDUCE_WIDE_ROW_BYTES for n in row_bytes)
         return column_cost, nest, ReducedLoops(self.reduced, sizes), is_wide
+
+    def in_memory_order(self, found: Accesses, at: MultiIndex, length: int) -> Nest:
+        """Loops over the results that take short rows as they lie, since the processor cannot prefetch a few lines."""
+        nest, size = Nest(self.sizes, rows=self.job.rows), length * math.prod(self.sizes)
+        streamed = [x for x in found.loads if x.parameter.shape.size >= size]
+        strides = {tuple(abs(x.offset.stride(var) or 0) for var in axes.variables(at)) for x in streamed}
+        if nest.rows or len(strides) != 1 or not all(steps := strides.pop()):
+            return nest
+        is_short = 2 * self.lanes <= length < tuning.REDUCE_WIDE_ROW_BYTES // streamed[0].parameter.dtype.itemsize
+        return nest.interchanged(sorted(range(len(steps)), key=lambda d: -steps[d])) if is_short else nest
 
     def strategy(self) -> Strategy:
         name = "column reduce" if self.reduced_loops.axis is None else "row reduce"

@@ -41,8 +41,8 @@ def vectorisations(
         if cuts and d < of_rows:
             continue
         width = even_width(size, lanes, lanes * _unroll_factor(job, math.prod(sizes), found, loops[d]))
-        keeps_step = any(axes.is_dilated(offset, loops[d], lanes) for offset in found.offsets)
-        nest = Nest(sizes, {d: width}, cuts, rows, keeps_step=keeps_step)
+        period = max((axes.period_of(offset, loops[d], lanes) for offset in found.offsets), default=0)
+        nest = Nest(sizes, {d: max(width, period)}, cuts, rows, keeps_step=bool(period))
         yield Vectorisation(axes.vector_cost(found, stores, loops[d], lanes), nest)
         for outer in range(first, d):
             if tile := _tile(sizes, at, found, stores, lanes, outer, d):
@@ -97,6 +97,21 @@ def _tile(
     if is_square and not transposes:
         return None
     return Vectorisation(cost / (height * width), Nest(sizes, {outer: height, inner: width}))
+
+
+def strip_mined(nest: Nest, at: MultiIndex, found: Accesses, job: Job) -> Nest:
+    """Outer loops that come back for the rest of a strided load's cache lines do so for a block at a time."""
+    if len(nest.widths) != 1 or nest.cuts or nest.rows or nest.keeps_step:
+        return nest
+    ((d, width),), loops = nest.widths.items(), axes.variables(at)
+    for load in found.loads:
+        *outer, step = (abs(load.offset.stride(var) or 0) for var in loops[: d + 1])
+        first = next((e for e, stride in enumerate(outer) if 0 < stride < step), None)
+        touched = nest.sizes[d] * min(step * load.parameter.dtype.itemsize, _CACHE_LINE)
+        if first is not None and touched > 2 * job.target.l1_bytes and width < tuning.TRANSPOSE_BLOCK:
+            order = [*range(first), d, *range(first, d), *range(d + 1, len(loops))]
+            return replace(nest.interchanged(order), blocks={first: tuning.TRANSPOSE_BLOCK // width})
+    return nest
 
 
 def cache_blocked(nest: Nest, itemsize: int) -> Nest:
