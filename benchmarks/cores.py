@@ -13,7 +13,8 @@ of shared memory bandwidth, caches or clock speeds.
     parallelism  that, over the span: the time with a thread for every task, and free barriers
     barriers     the forks and joins of one call
 
-`--check` also predicts and measures the speed-up on two threads. `--measure` only measures.
+`--check` also predicts and measures the speed-up on two threads. Its `crowding` is what the prediction leaves out: how
+much longer the one-thread program takes while another processor runs it too. `--measure` only measures.
 """
 
 import argparse
@@ -27,6 +28,7 @@ import statistics
 import sys
 import time
 import timeit
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -39,7 +41,7 @@ from hlow.backends.cpu import tuning
 from hlow.backends.cpu.runtime.abi import Slot
 from hlow.backends.cpu.runtime.context import ProgramSettings
 from hlow.backends.cpu.runtime.entry import EntryPoint
-from hlow.backends.cpu.runtime.thread_pool import parallel_for, running
+from hlow.backends.cpu.runtime.thread_pool import now, parallel_for, running
 from hlow.driver import Build, Input
 from hlow.llvm.runtime_functions import WORD, address_in, address_of
 from hlow.llvm.structs import Field, Struct
@@ -65,15 +67,11 @@ RECORDER = Recorder.forever()
 TWO_THREADS = ProgramSettings.forever(threads=2, processors=2)
 
 
-def thread_time(k):
-    """Unlike the wall's clock, it stops while another process has the processor."""
-    clock = k.stack(2)
-    k.call("clock_gettime", time.CLOCK_THREAD_CPUTIME_ID, clock)
-    return k.load(clock) * 1_000_000_000 + k.load(clock + WORD)
-
-
 def recording_for(k, context, task, arguments, count):
-    """It stands in for the pool's `parallel_for`."""
+    """It stands in for the pool's `parallel_for`.
+
+    The clock is the wall's. A thread's own takes a system call, which would prefetch the next task's memory for free.
+    """
     recorder = RECORDER.seen_by(k)
 
     def note(word):
@@ -83,10 +81,10 @@ def recording_for(k, context, task, arguments, count):
 
     recorder.depth += 1
     note(lambda: count)
-    note(lambda: k.call(thread_time))
+    note(lambda: k.call(now))
     with k.loop(0, count) as number:
         k.call(task, arguments, number, k.load(context + Slot.LOCAL * WORD))
-        note(lambda: k.call(thread_time))
+        note(lambda: k.call(now))
     recorder.depth -= 1
 
 
@@ -148,6 +146,17 @@ class Workload:
         call = self.compiled(threads)
         return min(repeated(lambda: timeit.timeit(call, number=1)))
 
+    def crowding(self):
+        call = self.compiled(1)
+
+        def typical():
+            return statistics.median(repeated(lambda: timeit.timeit(call, number=1)))
+
+        alone = typical()
+        with ThreadPoolExecutor(1) as other:
+            beside = other.submit(typical)
+            return min(typical(), beside.result()) / alone
+
     def trace(self, threads, tick):
         """Each time is the least of several runs."""
         call = self.compiled(threads, records=True)
@@ -165,18 +174,18 @@ def aligned(x):
 
 
 def repeated(measure):
-    """At least twice, since the first run faults the memory in; but that is nothing beside a long run."""
+    """At least thrice, since page faults and interrupts spoil some times; but they are nothing beside a long run."""
     start, results = time.perf_counter(), [measure()]
-    while time.perf_counter() - start < (LONG_SECONDS if len(results) < 2 else ENOUGH_SECONDS):
+    while time.perf_counter() - start < (LONG_SECONDS if len(results) < 3 else ENOUGH_SECONDS):
         results.append(measure())
     return results
 
 
 def recorded(call, tick):
     """`tick` is the nanoseconds that reading the clock takes."""
-    RECORDER.length, last = 0, time.thread_time_ns()
+    RECORDER.length, last = 0, time.clock_gettime_ns(time.CLOCK_MONOTONIC)
     call()
-    end, position, jobs, gaps = time.thread_time_ns(), 0, [], []
+    end, position, jobs, gaps = time.clock_gettime_ns(time.CLOCK_MONOTONIC), 0, [], []
     if RECORDER.length >= LOG.size:
         sys.exit("too many tasks to record")
     while position < RECORDER.length:
@@ -220,7 +229,7 @@ def barrier_seconds():
 def predict(workloads, counts, checks, barrier):
     tick = np.median(recorded(forking(recording_for, 0, 8), 0).jobs) * 1e9
     print(f"A fork and a join on two threads take {barrier * 1e6:.2f} us. Speed-ups are predictions, unless marked.")
-    head = "".join(f"{f'at {n}':>9}" for n in counts) + f"{'at 2':>9}{'measured':>10}" * checks
+    head = "".join(f"{f'at {n}':>9}" for n in counts) + f"{'at 2':>9}{'measured':>10}{'crowding':>10}" * checks
     print(f"{'':30}{'work ms':>10}{'parallelism':>13}{'barriers':>10}{head}")
     efficiencies, errors = {}, {}
     for name, workload in workloads:
@@ -231,7 +240,7 @@ def predict(workloads, counts, checks, barrier):
         if checks:
             one, two = np.min([[workload.seconds(1), workload.seconds(2)] for _ in range(2)], axis=0)
             measured = one / two
-            errors[name], cells = abs(gains[2] / measured - 1), f"{cells}{measured:9.2f}x"
+            errors[name], cells = abs(gains[2] / measured - 1), f"{cells}{measured:9.2f}x{workload.crowding():9.2f}x"
         print(f"{name:30}{work * 1e3:10.2f}{work / widest.span:13.0f}{len(widest.jobs):10}{cells}", flush=True)
         if TARGET_THREADS in gains:
             efficiencies[name] = gains[TARGET_THREADS] / TARGET_THREADS
