@@ -258,6 +258,16 @@ def test_the_reasons_for_leaving_a_loop_whole():
     assert "touches too little" in said(jax.vmap(repeated(lambda i, x, table: stirred(table[x]), 50)), x, tables)
 
 
+@pytest.mark.parametrize(("points", "is_alone"), [(400, True), (5, False)])
+def test_members_that_fit_in_one_vector_go_alone_if_each_fills_the_lanes(points, is_alone):
+    def member(w, xs):
+        return lax.fori_loop(0, 3000, lambda _, w: (w + ((xs @ w) ** 2).sum()) % 7, w)
+
+    function, arguments = jax.vmap(member, (0, None)), [numbers(2, 6), numbers(points, 6)]
+    assert ("in tiles of 1;" in said(function, *arguments)) == is_alone
+    check(function, arguments)
+
+
 def test_a_large_gradient_is_not_stacked_for_a_few_members():
     def loss(w, h):
         return lax.scan(lambda h, _: (jnp.tanh(h @ w), None), h, length=128)[0].sum()

@@ -1,6 +1,10 @@
+import math
+
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.pipeline import check_same_results
+from jax import lax
+from support.pipeline import check_on_cpu, check_same_results, cpu_code
 from support.products import einsum, operands_for, random_convolution, shapes_for, with_specials
 
 import hlow
@@ -21,6 +25,20 @@ def dots_after_lowering(shapes, function):
     after = lower_dots(before, TARGET, Options())
     check_same_results(after, before)
     return [node for each in after.call_graph() for node in each.nodes if node.op is Op.DOT]
+
+
+@pytest.mark.parametrize(("spec", "dims"), [("mk,k->m", (40, 6)), ("k,kn->n", (6, 40)), ("bmk,bk->bm", (2, 40, 6))])
+def test_an_invariant_matrix_of_short_sums_has_its_lanes_across_them(spec, dims):
+    def iterate(matrix, vector):
+        def step(_, x):
+            return x + jnp.einsum(spec, *((x, matrix) if spec[0] == "k" else (matrix, x)))[..., ::7]
+
+        return lax.fori_loop(0, 3, step, vector)
+
+    module = hlow.lower(iterate, jnp.zeros(dims), jnp.zeros((*dims[:-2], 6)))
+    (loop,) = (x for x in cpu_code(module).fused.nodes if x.op is Op.LOOP)
+    assert [x.dims[-1] for x in loop.operands if x.shape.size == math.prod(dims)] == [40]
+    check_on_cpu(module)
 
 
 @pytest.mark.parametrize(

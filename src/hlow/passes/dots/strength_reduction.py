@@ -19,8 +19,8 @@ def should_be_reduction(dot: Dot, options: Options) -> bool:
     return options.dot_strategy == "naive" or (is_free_to_choose and is_better_as_reduction(dot))
 
 
-def dot_as_reduction(dot: Dot) -> Node:
-    """Broadcast both operands to [batch..., M..., N..., K...], multiply, and sum over K.
+def dot_as_reduction(dot: Dot, *, depth_first: bool = False) -> Node:
+    """Broadcast both operands to [batch..., M..., N..., K...], multiply, and sum over K. Or K comes first of all.
 
     Before:
         y = f32[64] dot(a, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}
@@ -30,14 +30,16 @@ def dot_as_reduction(dot: Dot) -> Node:
         y = f32[64] reduce(p, zero), dimensions={1}, to_apply=add
     """
     lhs, rhs, node = dot.lhs, dot.rhs, dot.node
-    dims = node.dims + lhs.sizes(lhs.contracting)
-    first_row, first_column = len(lhs.batch), len(lhs.batch + lhs.free)
-    contracting = range(len(node.dims), len(dims))
+    depth = lhs.sizes(lhs.contracting)
+    dims, start = (depth + node.dims, len(depth)) if depth_first else (node.dims + depth, 0)
+    first_row, first_column = start + len(lhs.batch), start + len(lhs.batch + lhs.free)
+    contracting = range(start) if depth_first else range(len(node.dims), len(dims))
 
     def broadcast(operand: DotOperand, first: int) -> Node:
-        ordered = build.transpose(operand.node, operand.batch + operand.free + operand.contracting)
-        axes = [*range(first_row), *range(first, first + len(operand.free)), *contracting]
-        return build.broadcast(build.convert(ordered, dot.accumulator), dims, axes)
+        axes = [*range(start, first_row), *range(first, first + len(operand.free)), *contracting]
+        sources = dict(zip(axes, operand.batch + operand.free + operand.contracting))
+        ordered = build.transpose(operand.node, [sources[d] for d in sorted(axes)])
+        return build.broadcast(build.convert(ordered, dot.accumulator), dims, sorted(axes))
 
     return summed(broadcast(lhs, first_row) * broadcast(rhs, first_column), tuple(contracting), node.dtype)
 

@@ -132,8 +132,11 @@ def _best_axis(loop: Node, operands: Sequence[Node], used: list[int], policy: Ti
         raise NotAnEnsembleError("its state is all scalars")
     site, seen = _site_of(loop), set[tuple[object, Axis]]()
     failures: list[tuple[int, NotAnEnsembleError]] = []
+    few: tuple[Work, int] | None = None  # members that go alone, as they would not fill two vectors
     for count, i, dim in sorted(axes, key=lambda each: (-lengths[each[0]], -each[0])):
         if (site.operands[i], Axis(dim)) in seen or len(failures) == _MOST_CANDIDATES:
+            continue
+        if few and count <= few[0].lanes:
             continue
         members = Members(site, count)
         try:
@@ -147,7 +150,11 @@ def _best_axis(loop: Node, operands: Sequence[Node], used: list[int], policy: Ti
             failures.append((count, error.with_traceback(None)))  # or this frame and the error keep each other alive
             seen.update(members.axes.items())
         else:
-            return work, size
+            if size == count or count > work.lanes:
+                return work, size
+            few = work, size
+    if few:
+        return few
     # The likeliest axis may be a member's own, and then the longest that does not mix says more.
     apart = sorted((each for each in failures if not isinstance(each[1], MixingError)), key=lambda each: -each[0])
     told = dict.fromkeys([failures[0], *apart[:1]])

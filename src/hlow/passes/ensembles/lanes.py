@@ -119,15 +119,18 @@ class Tiling:
         return batched | {"slice_sizes": (*attrs["slice_sizes"], 1)}
 
     def _dot(self, node: Node, tie: Tie, operands: Sequence[Node]) -> Node | None:
-        """With a shared operand and long sums, the members are a GEMM's columns. Else each lane does its own dot."""
+        """With a shared operand and long sums, the members are a GEMM's columns. Else each lane does its own dot.
+
+        A lone member has no use for lanes, and its dot is lowered as any other is.
+        """
         dot = Dot(node)
         if of_one_kind(node) is not node:
             operands = [build.convert(x, node.dtype) for x in operands]
         lhs, rhs = (DotOperand(x, old.batch, old.contracting) for x, old in zip(operands, (dot.lhs, dot.rhs)))
-        is_deep = dot.depth > _SHALLOW_DOT
-        if tie.operands[0] is None and is_deep:
+        stays_a_dot = dot.depth > _SHALLOW_DOT or self.size == 1
+        if tie.operands[0] is None and stays_a_dot:
             return dot_of(lhs, rhs, node).node
-        if tie.operands[1] is None and is_deep:
+        if tie.operands[1] is None and stays_a_dot:
             batch, columns, last = len(lhs.batch), len(lhs.batch + rhs.free), len(node.dims)
             order = [*range(batch), *range(columns, last), *range(batch, columns), last]
             return build.transpose(dot_of(rhs, lhs, node).node, order)

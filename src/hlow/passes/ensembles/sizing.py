@@ -22,6 +22,7 @@ _COPIED_PER_OP = 2  # elements, at most, that a tile takes in
 _STACKING = 16  # the cost of a vector that goes to memory and comes back
 _STRIDED_COPY = 64  # the cost of taking an element in and out, if it has a cache line to itself
 _READING_WEIGHTS = 3  # the cost of an element of a matmul's shared operand, which each tile reads
+_CACHED_WEIGHTS = 4096  # elements of such an operand, that stay in the first-level cache
 
 
 class TilePolicy(NamedTuple):
@@ -47,6 +48,7 @@ class Work:
         self.own = 0.0  # for each member
         self.masking = 0.0  # the part of that in selects, which around a sparse update will cost next to nothing
         self.shared = 0.0  # which each tile repeats
+        self.cached = 0.0  # the part of that in reading small weights, which a lone member does by the vector
         self.chain = 0.0  # if every array of a member had one element
         self.heaviest = 0.0  # one instruction, once, for all members
         self.is_guess = False  # whether a loop's trips are unknown
@@ -81,6 +83,7 @@ class Work:
             if tie and node.op in MATMULS:
                 weights = sum(x.shape.size for x, axis in zip(node.operands, tie.operands) if axis is None)
                 self.shared += times * _READING_WEIGHTS * weights
+                self.cached += times * _READING_WEIGHTS * weights if weights <= _CACHED_WEIGHTS else 0
         elif node not in self.members.votes.get(scope, ()):
             self.shared += times * cost * elements
 
@@ -89,8 +92,7 @@ class Work:
         policy, count, lanes = self.policy, self.members.count, self.lanes
         if self.own * count <= policy.least_cost * lanes:
             raise NotAnEnsembleError("it has too little work")
-        fills_lanes = self.own - self.masking >= policy.lone_vectors * lanes * self.chain + policy.vectors * self.shared
-        if fills_lanes and self.own * count >= _STRIDED_COPY * self.strided:
+        if self._fills_lanes_alone() and self.own * count >= _STRIDED_COPY * self.strided:
             size = 1
         else:
             vectors = policy.vectors / (2 if self.members.votes else 1)  # a tile runs as long as its slowest member
@@ -102,6 +104,13 @@ class Work:
         if why := self._objection(size):
             raise NotAnEnsembleError(why)
         return size
+
+    def _fills_lanes_alone(self) -> bool:
+        """Less will do if all the members fit in one vector, since that would leave the other threads idle."""
+        vectors, shared = self.policy.lone_vectors, self.shared
+        if self.members.count <= self.lanes:
+            vectors, shared = vectors // 2, shared - self.cached
+        return self.own - self.masking >= vectors * self.lanes * self.chain + self.policy.vectors * shared
 
     @property
     def _most_tiles(self) -> int:
@@ -119,7 +128,8 @@ class Work:
         policy, count = self.policy, self.members.count
         if size == count < self.lanes:
             return "it has too few members"
-        if self.shared > self.own * size and (size < count or self.shared > self.own * size * policy.vectors):
+        shared = self.shared - self.cached if size == 1 else self.shared
+        if shared > self.own * size and (size < count or shared > self.own * size * policy.vectors):
             return "most of its work is shared by all the members"
         is_costly = size < count and self.stacking * policy.vectors > self.own * size
         if is_costly or self.repeated_bytes * ceil_div(count, size) > policy.most_bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from hlow.analysis.dot_fusion import has_short_side
+from hlow.analysis.heroes import SHORT_REDUCTION
 from hlow.analysis.matmuls import LONG_CONTRACTION, Convolution, Dot, DotOperand, has_many_axes, is_wanted_transposed
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.gemm.tiles import choose_tile
@@ -62,7 +63,7 @@ class _DotLowering:
 
     def dot(self, dot: Dot, is_invariant: list[bool], users: list[Node]) -> Node:
         if should_be_reduction(dot, self.options):
-            return dot_as_reduction(dot)
+            return dot_as_reduction(dot, depth_first=_has_short_invariant_rows(dot, *is_invariant))
         if is_interleaved(dot.lhs) or is_interleaved(dot.rhs) or has_many_axes(dot.node):
             return build.reshape(self.prepacked(as_matrices(dot), *is_invariant), dot.node.dims)
         if is_wanted_transposed(dot, users) or (not is_invariant[1] and _is_short_and_wide(dot)):
@@ -80,6 +81,12 @@ class _DotLowering:
             may_pad = is_rhs_invariant and dot.rows <= tuning.PREPACK_MOST_PADDED_ROWS
             rhs = _in_panels(rhs, width) if may_pad or dot.columns % width == 0 else _with_columns_last(rhs)
         return _cropped(dot_of(lhs, rhs, dot.node), dot)
+
+
+def _has_short_invariant_rows(dot: Dot, is_lhs_invariant: bool, is_rhs_invariant: bool) -> bool:
+    """Whether a matrix that multiplies a vector is worth laying out ahead, so that the lanes go across its rows."""
+    is_invariant = is_lhs_invariant if dot.columns == 1 else is_rhs_invariant and dot.rows == 1
+    return is_invariant and dot.depth <= SHORT_REDUCTION and dot.rows * dot.columns >= max(dot.depth, 8)
 
 
 def _is_short_and_wide(dot: Dot) -> bool:
