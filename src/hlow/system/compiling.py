@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import gc
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from hlow.errors import DeviceError
+from hlow.system import memory
 from hlow.system.forks import holding_off_forks
+
+_LONG = 0.25  # seconds, of a compile that is worth cleaning up after: that costs it and the next one a few milliseconds
 
 _tables: list[dict[Any, Any]] = []
 
@@ -24,10 +28,13 @@ def compiling() -> Iterator[None]:
     """Forks wait, and so does Python's cycle collector: one full collection can cost more than the compile."""
     with holding_off_forks():
         pauses_collector = gc.isenabled()  # if not, it is the user's or another thread's to start again
+        start = time.thread_time()
         try:
             if pauses_collector:
                 gc.disable()
             yield
+            if time.thread_time() - start > _LONG:
+                memory.release()
         except MemoryError:
             raise DeviceError("out of memory while compiling") from None
         finally:
