@@ -56,8 +56,9 @@ class CompileQueue:
     def start_full_batches(self) -> None:
         for functions in self._hot, self._cold:
             if cost_of(functions) >= _FULL_BATCH:
-                self._waiting.append(self._batch(list(functions)))
-                functions.clear()
+                first = -1 if functions[-1].cost >= _FULL_BATCH else 0  # a long one is apt to finish last as it is
+                self._waiting.append(self._batch(functions[first:]))
+                del functions[first:]
                 # As many as there are cores, beside this thread: a worker spends half its time waiting for the GIL.
                 self._hire(1, self._threads if self._threads > 1 else 0)
 

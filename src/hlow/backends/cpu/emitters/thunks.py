@@ -66,9 +66,9 @@ class ThunkEmitter:
         match thunk:
             case Launch(node):
                 strategy = self.kernels.strategy(node)
-                is_inlined = self._inlines(strategy.phases, node.attrs["calls"] in self.kernels.tight)
+                is_inlined = self._inlines(strategy.phases, self.kernels.fusion(node) in self.kernels.tight)
                 with self.using_blas(strategy.blas):
-                    return self._launch(*self._kernel_of(thunk, is_inlined), is_inlined) + _cost_of_loops(node)
+                    return self._launch(*self._kernel_of(thunk, is_inlined), is_inlined) + self._cost_of_loops(node)
             case Copy(source, destination) if source.nbytes <= tuning.SERIAL_COPY_BYTES:
                 self.address(destination).copy_from(self.address(source), source.nbytes)
                 return source.nbytes / 16
@@ -95,7 +95,11 @@ class ThunkEmitter:
             pack_arguments(k, pointers, block.at(_GROUP_HEADER + _TASK_HEADER, DType.S64))
             block, total, cost = block.at(length, DType.S64), total + tasks, cost + function.phase.cost
         self._parallel_for(k.unit.outline("group_task", _group_task), start, total)
-        return cost + sum(_cost_of_loops(launch.node) for launch in launches)
+        return cost + sum(self._cost_of_loops(launch.node) for launch in launches)
+
+    def _cost_of_loops(self, node: Node) -> float:
+        """Nothing bounds the trips of a loop in a reducer, a comparator or a combiner."""
+        return float("inf") if Op.LOOP in self.kernels.fusion(node).ops else 0
 
     def _inlines(self, phases: Sequence[Phase], is_tight: bool) -> bool:
         """Decide whether to inline a kernel, and charge the budget if so."""
@@ -178,12 +182,6 @@ class ThunkEmitter:
 
 def overwritten_by(launch: Launch) -> frozenset[int]:
     return frozenset(i for i, each in enumerate(launch.inputs) if each in launch.outputs)
-
-
-def _cost_of_loops(fusion: Node) -> float:
-    """Nothing bounds the trips of a loop in a reducer, a comparator or a combiner."""
-    nodes = (x for callee in fusion.callees for each in callee.call_graph() for x in each.nodes)
-    return float("inf") if any(x.op is Op.LOOP for x in nodes) else 0
 
 
 def _add_atomically(word: Pointer, step: Value) -> Value:
