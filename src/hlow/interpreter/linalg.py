@@ -65,11 +65,12 @@ def _fft(node: Node, x: Array) -> list[Array]:
 
 
 def _short_fft(node: Node, *operands: Array) -> list[Array]:
-    kind, (n,) = node.attrs["fft_type"], node.attrs["fft_length"]
+    kind, sizes = node.attrs["fft_type"], node.attrs["fft_length"]
     results = list(node.type.leaves())
     x = np.stack(operands[:-1], -1)
     x = x if kind == "RFFT" or np.iscomplexobj(x) else _from_pairs(x.reshape(-1, 2))
-    y = getattr(np.fft, kind.lower())(widened(x).reshape(node.attrs["batch"], -1, node.attrs["stride"]), n, 1)
+    x = widened(x).reshape(node.attrs["batch"], *sizes[:-1], -1, node.attrs["stride"])
+    y = getattr(np.fft, f"{kind.lower()}n")(x, sizes, range(1, x.ndim - 1))
     return [y.real, y.imag] if len(results) == 2 else [y if results[0].dtype.is_complex else _as_pairs(y)]
 
 

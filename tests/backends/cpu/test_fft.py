@@ -35,8 +35,11 @@ def case(kind, dims, rank, real=np.float32):
         ((3, 2 * 131), 1, np.float64),  # Bluestein
         ((2, 36 * 131), 1, np.float32),  # on the large factor alone
         ((6000,), 1, np.float32),  # the four-step algorithm
+        ((525,), 1, np.float64),  # on half of an odd number of reals
+        ((3, 131), 1, np.float64),  # Bluestein, for half of the results
         ((2, 12, 18), 2, np.float32),
         ((4, 5, 6), 3, np.float64),
+        ((17, 18, 45), 3, np.float64),  # in slabs and then strips, with columns left over
     ],
 )
 def test_transforms_match_numpy(kind, dims, rank, real):

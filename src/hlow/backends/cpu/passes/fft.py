@@ -1,8 +1,8 @@
 """The FFT expander: the four-step algorithm, Bluestein's, and real transforms. In XLA: FftThunk, which calls DUCC.
 
 A CPU's kernel does many short transforms side by side, and every other transform is built from it here. The library
-call "short_fft" takes an array and a table of twiddle factors, and transforms the middle axis of
-[batch, fft_length, stride]. A complex array is planar (two arrays) or interleaved.
+call "short_fft" takes an array and a table of twiddle factors, and transforms the middle axes of
+[batch, *fft_length, stride]. A complex array is planar (two arrays) or interleaved.
 """
 
 from __future__ import annotations
@@ -34,9 +34,11 @@ def expand_fft(target: Target, node: Node) -> Node:
             raise UnsupportedError(f"a transform has length {n}; the limit on the CPU is {limit}", node.span)
     transforms = _Transforms(target, x.dtype.real)
     axes = range(x.shape.rank)[-len(lengths) :]
-    z = transforms.real(x) if kind == "RFFT" else Planar(make(Op.REAL, x), make(Op.IMAG, x))
-    for axis in axes[:-1] if kind.endswith("RFFT") else axes:
-        z = transforms.along(z, axis, "IFFT" if kind.startswith("I") else "FFT")
+    if kind == "RFFT":
+        z = transforms.real_over(x, axes)
+    else:
+        z = Planar(make(Op.REAL, x), make(Op.IMAG, x))
+        z = transforms.over(z, axes[:-1] if kind == "IRFFT" else axes, "FFT" if kind == "FFT" else "IFFT")
     return transforms.inverse_real(z, lengths[-1]) if kind == "IRFFT" else make(Op.COMPLEX, z.real, z.imag)
 
 
@@ -48,8 +50,17 @@ def _roots(exponents: np.ndarray[Any, Any], n: int) -> np.ndarray[Any, Any]:
     return roots
 
 
-def _convolution_size(n: int) -> int:
-    return min(odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5))
+def _convolution_size(inputs: int, outputs: int) -> int:
+    return min(odd << ((inputs + outputs - 2) // odd).bit_length() for odd in (1, 3, 5))
+
+
+def _rough_part(n: int) -> int:
+    """The product of the factors that are too large for a radix."""
+    return math.prod(p for p in prime_factors(n) if p > tuning.FFT_LARGEST_RADIX)
+
+
+def _rows_of_square(n: int) -> int:
+    return max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0)
 
 
 def _reshaped(z: Planar[Node], dims: Dims) -> Planar[Node]:
@@ -68,6 +79,12 @@ def _joined(x: Planar[Node], y: Planar[Node]) -> Planar[Node]:
     return Planar(build.concatenate([x.real, y.real], 1), build.concatenate([x.imag, y.imag], 1))
 
 
+def _hartley(z: Planar[Node]) -> Node:
+    """The Hartley transform of an odd number of reals, from half of their Fourier transform. It is its own inverse."""
+    mirror = _reversed(_sliced(z, 1, z.real.dims[1]))
+    return build.concatenate([z.real - z.imag, mirror.real + mirror.imag], 1)
+
+
 class _Transforms:
     """Unless they say otherwise, these transform the middle axis of [outer, length, inner]."""
 
@@ -76,6 +93,26 @@ class _Transforms:
         self.lanes = target.lanes(dtype)
         # The kernel keeps two copies of both parts, a vector for each element.
         self.longest = tuning.FFT_MOST_SCRATCH_BYTES // (4 * self.lanes * dtype.itemsize)
+
+    def over(self, z: Planar[Node], axes: range, kind: str) -> Planar[Node]:
+        """The transform over neighbouring axes of any array: in one kernel, if that can do each."""
+        dims, size = z.real.dims, z.real.shape.size
+        lengths = dims[axes.start : axes.stop]
+        if len(axes) > 1 and all(self.is_direct(n, size // n) for n in lengths):
+            merged = math.prod(dims[: axes.start]), *lengths, math.prod(dims[axes.stop :])
+            return _reshaped(Planar(*self.kernel(kind, lengths, merged, *_reshaped(z, merged))), dims)
+        for axis in axes:
+            z = self.along(z, axis, kind)
+        return z
+
+    def real_over(self, x: Node, axes: range) -> Planar[Node]:
+        """The same for a real array's last axes."""
+        *others, n = lengths = x.dims[axes.start :]
+        rows, half = x.shape.size // n, n // 2 + 1
+        if others and self.is_direct_real(n, rows) and all(self.is_direct(m, rows * half // m) for m in others):
+            dims = math.prod(x.dims[: axes.start]), *others, half, 1
+            return _reshaped(Planar(*self.kernel("RFFT", lengths, dims, x)), (*x.dims[:-1], half))
+        return self.over(self.real(x), axes[:-1], "FFT")
 
     def along(self, z: Planar[Node], axis: int, kind: str) -> Planar[Node]:
         """The transform along one axis of any array."""
@@ -88,24 +125,27 @@ class _Transforms:
         if n == 1:
             return z
         if self.is_direct(n, outer * inner):
-            return Planar(*self.kernel(kind, n, dims, z.real, z.imag))
-        rough = math.prod(p for p in prime_factors(n) if p > tuning.FFT_LARGEST_RADIX)
+            return Planar(*self.kernel(kind, (n,), dims, z.real, z.imag))
+        rough = _rough_part(n)
         if rough == 1:
-            return self.four_step(z, kind, max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0))
+            return self.four_step(z, kind, _rows_of_square(n))
         # With the small factors taken out, Bluestein's two transforms may each be one pass in place of three.
-        is_split = not self.is_direct(_convolution_size(n), outer * inner)
-        if is_split and self.is_direct(_convolution_size(rough), outer * inner * n // rough):
+        is_split = not self.is_direct(_convolution_size(n, n), outer * inner)
+        if is_split and self.is_direct(_convolution_size(rough, rough), outer * inner * n // rough):
             return self.four_step(z, kind, n // rough)
-        return self.bluestein(z, kind)
+        return self.bluestein(z, kind, n)
 
     def is_direct(self, n: int, count: int) -> bool:
         longest = self.longest if 2 * count > self.lanes else tuning.FFT_SHORTEST_SPLIT - 1
         return 1 < n <= longest and prime_factors(n)[-1] <= tuning.FFT_LARGEST_RADIX
 
-    def kernel(self, kind: str, n: int, dims: Dims, *parts: Node) -> list[Node]:
-        table = build.constant(_roots(np.arange(n), n).view(np.float64), self.dtype)
+    def is_direct_real(self, n: int, count: int) -> bool:
+        return self.is_direct(n if n % 2 else n // 2, count)
+
+    def kernel(self, kind: str, lengths: Dims, dims: Dims, *parts: Node) -> list[Node]:
+        table = build.constant(np.concatenate([_roots(np.arange(n), n) for n in lengths]).view(np.float64), self.dtype)
         shape = TupleShape((Shape(self.dtype, dims),) * (1 if kind == "IRFFT" else 2))
-        attrs: dict[str, Any] = {"fft_type": kind, "fft_length": (n,), "batch": dims[0], "stride": dims[2]}
+        attrs: dict[str, Any] = {"fft_type": kind, "fft_length": lengths, "batch": dims[0], "stride": dims[-1]}
         return build.elements(make(Op.LIBRARY_CALL, *parts, table, shape=shape, name=SHORT_FFT, **attrs))
 
     def table(self, values: np.ndarray[Any, Any], dims: Dims) -> Planar[Node]:
@@ -122,27 +162,27 @@ class _Transforms:
         z = z.map(lambda part: build.transpose(part, (0, 2, 1, 3)))
         return _reshaped(self.along(z, 1, kind), (outer, n, inner))
 
-    def bluestein(self, z: Planar[Node], kind: str) -> Planar[Node]:
-        """Bluestein's algorithm: between two products with a chirp, a transform is a convolution of any longer size."""
+    def bluestein(self, z: Planar[Node], kind: str, count: int) -> Planar[Node]:
+        """The first `count` results. Between two products with a chirp, they are a convolution of any longer size."""
         outer, n, inner = dims = z.real.dims
-        size = _convolution_size(n)
+        size = _convolution_size(n, count)
         chirp = _roots(np.arange(n) ** 2 % (2 * n), 2 * n)
         chirp, scale = (chirp, 1) if kind == "FFT" else (chirp.conj(), 1 / n)
-        response = np.fft.fft(np.concatenate([chirp, np.zeros(size - 2 * n + 1), chirp[:0:-1]]).conj()) * scale
-        chirps = self.table(chirp, dims)
-        z = self.complex((z * chirps).map(lambda part: build.pad(part, 0, [(0, 0), (0, size - n), (0, 0)])))
-        z = self.complex(z * self.table(response, (outer, size, inner)), "IFFT")
-        return _sliced(z, 0, n) * chirps
+        response = np.fft.fft(np.concatenate([chirp[:count], np.zeros(size - n - count + 1), chirp[:0:-1]]).conj())
+        z = z * self.table(chirp, dims)
+        z = self.complex(z.map(lambda part: build.pad(part, 0, [(0, 0), (0, size - n), (0, 0)])))
+        z = self.complex(z * self.table(response * scale, (outer, size, inner)), "IFFT")
+        return _sliced(z, 0, count) * self.table(chirp[:count], (outer, count, inner))
 
     def real(self, x: Node) -> Planar[Node]:
         """The first half of the transform along the last axis of a real array."""
         *batch, n = x.dims
         outer, half = math.prod(batch), n // 2
         x, dims = build.reshape(x, (outer, n, 1)), (outer, half + 1, 1)
-        if n % 2:
-            z = _sliced(self.complex(Planar(x, x.filled(0))), 0, half + 1)
-        elif self.is_direct(half, outer):
-            z = Planar(*self.kernel("RFFT", n, dims, x))
+        if self.is_direct_real(n, outer):
+            z = Planar(*self.kernel("RFFT", (n,), dims, x))
+        elif n % 2:
+            z = self.long_odd_real(x)
         else:
             z = self.complex(Planar(*[build.slice_along(x, 1, start, n, 2) for start in (0, 1)]))
             z = _joined(z, _sliced(z, 0, 1))
@@ -150,17 +190,32 @@ class _Transforms:
             z = untangled(z, _reversed(z), roots).map(lambda part: part * 0.5)
         return _reshaped(z, (*batch, half + 1))
 
+    def long_odd_real(self, x: Node) -> Planar[Node]:
+        """The four-step algorithm, on just those rows of the matrix that are not other rows' conjugates."""
+        outer, n, _ = x.dims
+        rough = _rough_part(n)
+        rows = _rows_of_square(n) if rough == 1 else n // rough
+        if rows == 1:
+            z = Planar(x, x.filled(0))
+            return self.bluestein(z, "FFT", n // 2 + 1) if rough > 1 else _sliced(self.complex(z), 0, n // 2 + 1)
+        columns, kept = n // rows, rows // 2 + 1
+        z = self.real(build.transpose(build.reshape(x, (outer, rows, columns)), (0, 2, 1)))
+        z = self.complex(z * self.table(_roots(np.outer(np.arange(columns), np.arange(kept)), n), z.real.dims))
+        mirror = z.map(lambda part: make(Op.REVERSE, build.slice_along(part, 2, 1, kept), dimensions=(1, 2)))
+        whole = Planar(*[build.concatenate(parts, 2) for parts in zip(z, mirror.conjugate())])
+        return _sliced(_reshaped(whole, (outer, n, 1)), 0, n // 2 + 1)
+
     def inverse_real(self, z: Planar[Node], n: int) -> Node:
         """The real array, `n` long in its last axis, whose transform begins with `z`."""
         batch, half = z.real.dims[:-1], n // 2
         outer = math.prod(batch)
         z = _reshaped(z, (outer, half + 1, 1))
-        if n % 2 == 0 and self.is_direct(half, outer):
-            return build.reshape(self.kernel("IRFFT", n, (outer, n, 1), z.real, z.imag)[0], (*batch, n))
+        if self.is_direct_real(n, outer):
+            return build.reshape(self.kernel("IRFFT", (n,), (outer, n, 1), z.real, z.imag)[0], (*batch, n))
         at = build.iota(z.real.dims, 1)
         z = Planar(z.real, build.select(at.eq(0) | (at * 2).eq(n), 0, z.imag))  # these are their own conjugates
         if n % 2:
-            x = self.complex(_joined(z, _reversed(_sliced(z, 1, half + 1)).conjugate()), "IFFT").real
+            x = _hartley(self.long_odd_real(_hartley(z) * (1 / n)))
         else:
             roots = self.table(-_roots(np.arange(half), n).conj(), (outer, half, 1))
             z = untangled(_sliced(z, 0, half), _reversed(_sliced(z, 1, half + 1)), roots)

@@ -1,158 +1,223 @@
 """The FFT kernel: a mixed-radix Stockham autosort FFT of short lines, one in each lane.
 
 A group of them is copied into scratch memory, goes back and forth between two buffers there, which leaves it in order
-with no bit reversal, and is copied out. Each radix's butterflies are a function that all of a program's FFTs share.
-`roots` are the twiddle factors.
+with no bit reversal, and is copied out. Of several axes the last goes first, and the others then work in place in the
+result. `roots` are the twiddle factors.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.library_calls import lanes
+from hlow.backends.cpu.emitters.library_calls.fft_stages import (
+    Complex,
+    Numbers,
+    call_real_stage,
+    call_stage,
+    radices_of,
+)
 from hlow.backends.cpu.emitters.library_calls.lanes import Int, Vectors
 from hlow.backends.cpu.emitters.strategy import Frame, Phase, Strategy
 from hlow.buffers.alignment import ALIGNMENT, aligned
 from hlow.codegen.arrays import Buffer
 from hlow.decompositions.planar import Planar, untangled
-from hlow.indexing.rounding import ceil_div, prime_factors
-from hlow.ir import DType, Node, Shape
+from hlow.indexing.rounding import ceil_div
+from hlow.ir import Node, Shape
 from hlow.ir.dtypes import S64
-from hlow.ir.records import dataclass
 from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
-from hlow.llvm.shuffles import shuffle
+from hlow.llvm.shuffles import interleave, shuffle
 from hlow.llvm.target import Target
-from hlow.llvm.values import Value
-
-Complex = Planar[Value]
-
-
-@dataclass(frozen=True)
-class _Numbers:
-    """Complex numbers in memory, each imaginary part right after its real part."""
-
-    real: Vectors
-
-    @staticmethod
-    def packed(pointer: Pointer, dtype: DType, width: int) -> _Numbers:
-        return _Numbers(Vectors(pointer, dtype, width, 2 * width))
-
-    @property
-    def imag(self) -> Vectors:
-        real = self.real
-        return Vectors(real.pointer.at(real.lanes, real.dtype), real.dtype, real.lanes, real.stride)
-
-    @property
-    def parts(self) -> Vectors:
-        """Real and imaginary parts by turns."""
-        return Vectors.packed(self.real.pointer, self.real.dtype, self.real.lanes)
-
-    def __getitem__(self, i: Int) -> Complex:
-        here = self.after(i)
-        return Planar(here.real[0], here.imag[0])
-
-    def __setitem__(self, i: Int, z: Complex) -> None:
-        here = self.after(i)
-        here.real[0], here.imag[0] = z.real, z.imag
-
-    def after(self, count: Int) -> _Numbers:
-        return _Numbers(self.real.after(count))
-
-    def every(self, step: Int) -> _Numbers:
-        return _Numbers(self.real.every(step))
 
 
 def strategy(hero: Node, target: Target) -> Strategy:
-    transform = _Transform(hero, target)
-    cost = 4 * transform.n * (math.log2(transform.n) + 2)
-    return Strategy("fft", [Phase(transform.emit, transform.groups, cost)], local_bytes=2 * transform.copy_bytes)
+    """A phase for each axis, but one for all those whose slab of the array stays in cache."""
+    lengths, batch = hero.attrs["fft_length"], hero.attrs["batch"]
+    result_bytes = sum(shape.nbytes for shape in hero.type.leaves())
+
+    def is_slab(axis: int) -> bool:
+        slabs, rows = batch * math.prod(lengths[:axis]), math.prod(lengths[axis:-1])
+        fills_lanes = rows >= 4 * target.lanes(hero.operands[0].dtype)
+        return fills_lanes and slabs >= tuning.FFT_ENOUGH_UNITS and 2 * result_bytes <= slabs * target.l2_bytes
+
+    axes = range(len(lengths))
+    first = next(filter(is_slab, axes[:-1]), len(lengths))
+    slabs = batch * math.prod(lengths[:first])
+    within = [_Transform(hero, target, axis, slabs) for axis in reversed(axes[first:])]
+    across = [_Transform(hero, target, axis) for axis in reversed(axes[:first])]
+    phases = [Phase(each.emit, each.units, each.unit_cost) for each in across]
+    if within:
+        phases.insert(0, Phase(partial(_emit_slabs, within), slabs, sum(x.units * x.unit_cost for x in within)))
+    return Strategy("fft", phases, local_bytes=max(each.local_bytes for each in within + across))
+
+
+def _emit_slabs(transforms: Sequence[_Transform], frame: Frame) -> None:
+    for slab in lanes.units(frame, transforms[0].slabs):
+        for transform in transforms:
+            for unit in lanes.loop(frame.k, 0, transform.units):
+                transform.emit_unit(frame, slab, unit)
 
 
 class _Transform:
-    def __init__(self, hero: Node, target: Target) -> None:
-        self.hero, self.dtype = hero, hero.operands[0].dtype
-        self.kind, (self.length,) = hero.attrs["fft_type"], hero.attrs["fft_length"]
-        self.outer, self.inner = hero.attrs["batch"], hero.attrs["stride"]
-        self.n = self.length // 2 if self.kind.endswith("RFFT") else self.length  # real numbers are taken in pairs
+    """Along the middle axis of [outer, length, inner], which is one of `slabs` equal parts of the array."""
+
+    def __init__(self, hero: Node, target: Target, axis: int, slabs: int = 1) -> None:
+        self.hero, self.dtype, self.slabs = hero, hero.operands[0].dtype, slabs
+        kind, lengths = hero.attrs["fft_type"], hero.attrs["fft_length"]
+        self.is_in_place = axis < len(lengths) - 1
+        self.kind = "FFT" if kind == "RFFT" and self.is_in_place else kind
+        self.length, self.first_root = lengths[axis], sum(lengths[:axis])
+        dims = (*lengths[:-1], lengths[-1] // 2 + 1) if kind == "RFFT" else lengths
+        self.outer = hero.attrs["batch"] * math.prod(dims[:axis]) // slabs
+        self.inner = hero.attrs["stride"] * math.prod(dims[axis + 1 :])
+        self.is_odd_real = self.kind.endswith("RFFT") and self.length % 2 == 1
+        is_paired = self.kind.endswith("RFFT") and not self.is_odd_real  # neighbours then make one complex number
+        self.n = self.length // 2 if is_paired else self.length
+        self.radices = radices_of(self.n)
+        self.width = min(self.inner, target.lanes(self.dtype))
         if self.inner == 1:
             self.width = lanes.lanes_for(self.outer, self.dtype, target)
-            self.groups = ceil_div(self.outer, self.width)
-        else:
-            self.width = min(self.inner, target.lanes(self.dtype))
-            self.groups = self.outer * ceil_div(self.inner, self.width)
-        self.copy_bytes = (
-            aligned(2 * (self.n + 1) * self.width * self.dtype.itemsize) + tuning.FFT_SKEW_LINES * ALIGNMENT
-        )
+        vector_bytes = self.width * self.dtype.itemsize
+        self.copy_bytes = aligned(2 * (self.n + 1) * vector_bytes) + tuning.FFT_SKEW_LINES * ALIGNMENT
+        # A unit of columns is a strip of several groups, so that it takes whole cache lines from each row.
+        whole = self.inner // self.width
+        wanted = tuning.FFT_STRIP_BYTES // vector_bytes
+        most = min(target.l2_bytes // (2 * self.copy_bytes), slabs * self.outer * whole // tuning.FFT_ENOUGH_UNITS)
+        self.groups = max(1, min(wanted, most, whole))
+        self.strips = ceil_div(whole, self.groups)
+        self.units = ceil_div(self.outer, self.width) if self.inner == 1 else self.outer * self.strips
+        self.unit_cost = self.groups * (2 if self.is_odd_real else 4) * self.n * (math.log2(self.n) + 2)
+        self.local_bytes = (self.groups + 1 + (self.inner > self.width * whole > 0)) * self.copy_bytes
 
     def emit(self, frame: Frame) -> None:
+        for unit in lanes.units(frame, self.units):
+            self.emit_unit(frame, 0, unit)
+
+    def emit_unit(self, frame: Frame, slab: Int, unit: Int) -> None:
         k, (*inputs, table) = frame.k, lanes.operand_buffers(frame, self.hero)
-        roots = _Numbers.packed(table.pointer, self.dtype, 1)
-        for group in lanes.units(frame, self.groups):
-            x, y = (_Numbers.packed(frame.local.at(i * self.copy_bytes), self.dtype, self.width) for i in (0, 1))
-            self.copy(inputs, group, x, inwards=True)
-            if self.kind == "IRFFT":
-                self.tangle(k, x, roots)
-            done = 1
-            for radix in _radices(self.n):
-                _call_stage(k, radix, x, y, roots, self.n // (done * radix), done, self.length // self.n)
-                x, y = y, x
-                done *= radix
-            if self.kind == "RFFT":
-                self.untangle(k, x, roots)
-            elif self.kind == "IFFT":
-                self.invert(k, x)
-            self.copy(frame.outputs, group, x, inwards=False)
+        roots = Numbers.packed(table.pointer, self.dtype, 1).after(self.first_root)
+        sources, results = (
+            [self.part_of(array, slab) for array in arrays]
+            for arrays in (frame.outputs if self.is_in_place else inputs, frame.outputs)
+        )
 
-    def copy(self, arrays: Sequence[Buffer], group: Int, x: _Numbers, *, inwards: bool) -> None:
-        """Between scratch memory and one array, of real numbers or of pairs, or the two parts of one."""
-        length = arrays[0].shape.size // self.outer
-        if self.inner > 1:
-            self.copy_columns([self.columns(array.pointer, group, 2 // len(arrays)) for array in arrays], x, inwards)
+        def buffer(number: Int) -> Numbers:
+            return Numbers.packed(frame.local.at(number * self.copy_bytes), self.dtype, self.width)
+
+        if self.inner == 1:
+            self.copy_rows(sources, unit, buffer(0), inwards=True)
+            self.copy_rows(results, unit, self.transform(k, buffer(0), buffer(1), roots), inwards=False)
             return
+        # After an odd number of stages, each group ends where the one before it began.
+        moves, count = len(self.radices) % 2, self.groups_in(k, unit % self.strips)
+        for outside, inside, i in self.columns(sources, unit, count, lambda group: buffer(group + 1)):
+            inside[i] = _read(outside, i, self.width)
+        for group in lanes.loop(k, 0, count):
+            self.transform(k, buffer(group + 1), buffer(group if moves else 0), roots)
+        for outside, inside, i in self.columns(results, unit, count, lambda group: buffer(group + 1 - moves)):
+            _write(outside, i, inside[i])
+
+    def part_of(self, array: Buffer, slab: Int) -> Buffer:
+        shape = Shape(self.dtype, (self.outer, array.shape.size // (self.slabs * self.outer)))
+        return Buffer(array.pointer.at(slab * shape.nbytes), shape)
+
+    def copy_rows(self, arrays: Sequence[Buffer], group: Int, x: Numbers, *, inwards: bool) -> None:
+        """Between scratch memory and one array, of real numbers or of pairs, or the two parts of one."""
+        shape = arrays[0].shape
         for pointer, inside in _each_part([array.pointer for array in arrays], x):
-            rows = lanes.rows_of(Buffer(pointer, Shape(self.dtype, (self.outer, length))), group, self.width)
+            rows = lanes.rows_of(Buffer(pointer, shape), group, self.width)
             if inwards:
-                lanes.rows_to_lanes(rows, length, inside)
+                lanes.rows_to_lanes(rows, shape.dims[1], inside)
             else:
-                lanes.lanes_to_rows(inside, length, rows)
+                lanes.lanes_to_rows(inside, shape.dims[1], rows)
 
-    def columns(self, array: Pointer, group: Int, parts: int) -> Vectors:
-        """The last group across an array overlaps its neighbour, and writes the same values there."""
-        across = ceil_div(self.inner, self.width)
-        left = lanes.at_most(array.k, group % across * self.width, self.inner - self.width)
-        start = array.at((group // across * (self.n * self.inner) + left) * parts, self.dtype)
-        return Vectors(start, self.dtype, self.width * parts, self.inner * parts)
+    def groups_in(self, k: Kernel, strip: Int) -> Int:
+        """Columns left over join the last strip, as a group that overlaps its neighbour and writes the same values."""
+        last = ceil_div(self.inner, self.width) - (self.strips - 1) * self.groups
+        if self.strips == 1 or last == self.groups:
+            return last
+        return k.select(k.as_value(strip, S64) < self.strips - 1, k.constant(self.groups, S64), last)
 
-    def copy_columns(self, outside: Sequence[Vectors], x: _Numbers, inwards: bool) -> None:
-        width = self.width
-        for i in lanes.loop(x.real.pointer.k, 0, self.n):
-            if len(outside) == 2 and inwards:
-                x[i] = Planar(outside[0][i], outside[1][i])
-            elif len(outside) == 2:
-                outside[0][i], outside[1][i] = x.real[i], x.imag[i]
-            elif inwards:
-                pairs = outside[0][i]
-                x[i] = Planar(*[shuffle(pairs, None, range(part, 2 * width, 2)) for part in (0, 1)])
-            else:
-                by_turns = [lane + part * width for lane in range(width) for part in (0, 1)]
-                outside[0][i] = shuffle(x.real[i], x.imag[i], by_turns)
+    def columns(
+        self, arrays: Sequence[Buffer], unit: Int, count: Int, buffer: Callable[[Int], Numbers]
+    ) -> Iterator[tuple[list[Vectors], Numbers, Int]]:
+        """Loop over a strip's rows and groups. Gives a group in each array and in scratch memory, and the row."""
+        k, parts = arrays[0].pointer.k, 2 // len(arrays)
+        top = unit // self.strips * (self.n * self.inner * parts)
+        for i in lanes.loop(k, 0, self.n):
+            for group in lanes.loop(k, 0, count):
+                left = lanes.at_most(
+                    k, (unit % self.strips * self.groups + group) * self.width, self.inner - self.width
+                )
+                starts = [array.pointer.at(top, self.dtype).at(left * parts, self.dtype) for array in arrays]
+                yield [Vectors(x, self.dtype, self.width * parts, self.inner * parts) for x in starts], buffer(group), i
 
-    def invert(self, k: Kernel, x: _Numbers) -> None:
+    def transform(self, k: Kernel, x: Numbers, y: Numbers, roots: Numbers) -> Numbers:
+        """Of one group in `x`. Returns whichever buffer it ends in."""
+        if self.is_odd_real:
+            return self.odd_real(k, x, y, roots) if self.kind == "RFFT" else self.inverse_odd_real(k, x, y, roots)
+        if self.kind == "IRFFT":
+            self.tangle(k, x, roots)
+        x, _ = self.stages(k, self.radices, x, y, roots, 1)
+        if self.kind == "RFFT":
+            self.untangle(k, x, roots)
+        elif self.kind == "IFFT":
+            self.invert(k, x)
+        return x
+
+    def stages(
+        self, k: Kernel, radices: Sequence[int], x: Numbers, y: Numbers, roots: Numbers, done: int
+    ) -> tuple[Numbers, Numbers]:
+        """Finish `done` interleaved transforms. Returns the buffer with the result, and the other."""
+        rest = math.prod(radices)
+        for radix in radices:
+            call_stage(k, radix, x, y, roots, rest // radix, done, self.length // rest)
+            x, y, rest, done = y, x, rest // radix, done * radix
+        return x, y
+
+    def odd_real(self, k: Kernel, x: Numbers, y: Numbers, roots: Numbers) -> Numbers:
+        """The first stage splits it into `radix` transforms, of which almost half are the others' conjugates."""
+        *radices, radix = self.radices
+        kept, rest = radix // 2 + 1, self.n // radix
+        call_real_stage(k, radix, x.parts, y, roots, rest)
+        x, y = self.stages(k, radices, y, x, roots, kept)
+        for j in lanes.loop(k, 0, self.n // 2 // radix + 1):
+            found, own, mirrored = y.after(j * radix), x.after(j * kept), x.after((rest - 1 - j) * kept)
+            found[0] = own[0]
+            for i in lanes.loop(k, 1, kept):
+                found[i], found[radix - i] = own[i], mirrored[i].conjugate()
+        return y
+
+    def inverse_odd_real(self, k: Kernel, x: Numbers, y: Numbers, roots: Numbers) -> Numbers:
+        """By way of the Hartley transform, which is real both ways and its own inverse."""
+
+        def to_hartley(spectrum: Numbers, to: Numbers, scale: float) -> Numbers:
+            to.parts[0] = spectrum.real[0] * scale
+            for j in lanes.loop(k, 1, self.n // 2 + 1):
+                real, imag = spectrum[j].map(lambda part: part * scale)
+                to.parts[j], to.parts[self.n - j] = real - imag, real + imag
+            return to
+
+        spectrum = self.odd_real(k, to_hartley(x, y, 1 / self.n), x, roots)
+        return to_hartley(spectrum, y if spectrum is x else x, 1)
+
+    def invert(self, k: Kernel, x: Numbers) -> None:
         """The inverse transform is the forward one, reversed and scaled."""
         x[self.n] = x[0]
         for j in lanes.loop(k, 0, self.n // 2 + 1):
             x[self.n - j], x[j] = (z.map(lambda part: part * (1 / self.n)) for z in (x[j], x[self.n - j]))
 
-    def untangle(self, k: Kernel, x: _Numbers, roots: _Numbers) -> None:
+    def untangle(self, k: Kernel, x: Numbers, roots: Numbers) -> None:
         x[self.n] = x[0]
         for j in lanes.loop(k, 0, self.n // 2 + 1):
             z, mirror = x[j], x[self.n - j]
             x[j], x[self.n - j] = (each.map(lambda part: part * 0.5) for each in _untangled_pair(z, mirror, roots[j]))
 
-    def tangle(self, k: Kernel, x: _Numbers, roots: _Numbers) -> None:
+    def tangle(self, k: Kernel, x: Numbers, roots: Numbers) -> None:
         """Leave what a forward transform takes to the real result: the pairs' transform, reversed and scaled."""
         x.imag[0] = x.imag[self.n] = k.constant(0, self.dtype)
         for j in lanes.loop(k, 0, self.n // 2 + 1):
@@ -164,7 +229,7 @@ def _untangled_pair(z: Complex, mirror: Complex, root: Complex) -> tuple[Complex
     return untangled(z, mirror, root), untangled(z, mirror, root.map(lambda part: -part)).conjugate()
 
 
-def _each_part(arrays: Sequence[Pointer], x: _Numbers) -> Iterator[tuple[Pointer, Vectors]]:
+def _each_part(arrays: Sequence[Pointer], x: Numbers) -> Iterator[tuple[Pointer, Vectors]]:
     """An array and its place in scratch memory. Two parts share one loop, since transposing takes much code."""
     if len(arrays) == 1:
         yield arrays[0], x.parts
@@ -175,81 +240,15 @@ def _each_part(arrays: Sequence[Pointer], x: _Numbers) -> Iterator[tuple[Pointer
         yield Pointer(k.scope, array.name), x.parts.after(part).every(2)
 
 
-def _radices(n: int) -> list[int]:
-    factors = prime_factors(n)
-    twos = factors.count(2)
-    return [4] * (twos // 2) + factors[twos:] + [2] * (twos % 2)
+def _read(arrays: Sequence[Vectors], i: Int, width: int) -> Complex:
+    if len(arrays) == 2:
+        return Planar(arrays[0][i], arrays[1][i])
+    pairs = arrays[0][i]
+    return Planar(*[shuffle(pairs, None, range(part, 2 * width, 2)) for part in (0, 1)])
 
 
-def _call_stage(
-    k: Kernel, radix: int, x: _Numbers, y: _Numbers, roots: _Numbers, rest: int, done: int, step: int
-) -> None:
-    # The last stage's roots are all 1, but skipping them is not worth compiling a radix twice.
-    is_last = rest == 1 and (radix == 2 or done % radix != 0)
-    dtype, width = x.real.dtype, x.real.lanes
-    name = f"fft.{dtype}x{width}.radix{radix}" + (".last" if is_last else "")
-    symbol = k.unit.outline(name, lambda stage: _stage(stage, radix, dtype, width, is_last))
-    sizes = [k.constant(size, S64) for size in (rest, done, done * step)]
-    k.do(k.call_text("void", symbol, x.real.pointer, y.real.pointer, roots.real.pointer, *sizes))
-
-
-def _stage(k: Kernel, radix: int, dtype: DType, width: int, is_last: bool) -> None:
-    """Split each of `done` interleaved transforms, `radix * rest` long, into `radix` that are `rest` long.
-
-    Every `step`th of the roots is one of the longer transform's.
-    """
-    x, y, roots = (
-        _Numbers.packed(Pointer.parameter(k, "noalias", readonly=readonly), dtype, each)
-        for readonly, each in ((True, width), (False, width), (True, 1))
-    )
-    rest, done, step = (k.parameter(S64) for _ in range(3))
-    for j in lanes.loop(k, 0, 1 if is_last else rest):
-        for which in lanes.loop(k, 0, done):
-            given = x.after(j * done).after(which).every(rest * done)
-            found = y.after(j * radix * done).after(which).every(done)
-            for i, z in _butterfly(k, radix, given, roots.every(step * rest)):
-                is_plain = is_last or (isinstance(i, int) and i == 0)
-                found[i] = z if is_plain else _complex_multiply(k, z, roots[j * step * i])
-
-
-def _complex_multiply(k: Kernel, z: Complex, w: Complex) -> Complex:
-    return Planar(k.multiply_add(-z.imag, w.imag, z.real * w.real), k.multiply_add(z.real, w.imag, z.imag * w.real))
-
-
-def _butterfly(k: Kernel, radix: int, x: _Numbers, roots: _Numbers) -> Iterator[tuple[Int, Complex]]:
-    """Each element of the transform of the first `radix` numbers, with its index."""
-    if radix == 2:
-        return enumerate([x[0] + x[1], x[0] - x[1]])
-    if radix == 4:
-        a, b, c, d = x[0] + x[2], x[0] - x[2], x[1] + x[3], (x[1] - x[3]).over_i()
-        return enumerate([a + c, b + d, a - c, b - d])
-    return _odd_butterfly(k, radix, x, roots)
-
-
-def _odd_butterfly(k: Kernel, radix: int, x: _Numbers, roots: _Numbers) -> Iterator[tuple[Int, Complex]]:
-    """Opposite elements meet conjugate roots: their sum needs only a cosine, and their difference only a sine."""
-    dtype, width, half = x.real.dtype, x.real.lanes, radix // 2
-    unrolled = radix <= tuning.FFT_LARGEST_UNROLLED_RADIX
-    sums, differences = (
-        _Numbers.packed(Pointer.stack(k, 2 * (half + 1) * width * dtype.itemsize), dtype, width) for _ in range(2)
-    )
-    total = Planar(k.variable(x[0].real), k.variable(x[0].imag))
-    for j in lanes.loop(k, 1, half + 1, unrolled=unrolled):
-        sums[j], differences[j] = x[j] + x[radix - j], x[j] - x[radix - j]
-        total.real.set(total.real.get() + sums[j].real)
-        total.imag.set(total.imag.get() + sums[j].imag)
-    yield 0, Planar(total.real.get(), total.imag.get())
-    for i in lanes.loop(k, 1, half + 1, unrolled=unrolled):
-        zero = k.constant(-0.0, dtype, width)
-        parts = [k.variable(each) for each in (x[0].real, x[0].imag, zero, zero)]
-        power = k.variable(k.constant(0, S64))
-        for j in lanes.loop(k, 1, half + 1, unrolled=unrolled):
-            if not unrolled:
-                raised = power.get() + i
-                power.set(k.select(raised < radix, raised, raised - radix))
-            root, s, d = roots[i * j % radix if unrolled else power.get()], sums[j], differences[j]
-            for part, term, factor in zip(parts, (s.real, s.imag, d.real, d.imag), (root.real,) * 2 + (root.imag,) * 2):
-                part.set(k.multiply_add(term, factor, part.get()))
-        even, odd = Planar(parts[0].get(), parts[1].get()), Planar(parts[2].get(), parts[3].get()).over_i()
-        yield i, even - odd
-        yield radix - i, even + odd
+def _write(arrays: Sequence[Vectors], i: Int, z: Complex) -> None:
+    if len(arrays) == 2:
+        arrays[0][i], arrays[1][i] = z
+    else:
+        arrays[0][i] = interleave([*z])
