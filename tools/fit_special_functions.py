@@ -31,10 +31,13 @@ class Fit(NamedTuple):
     centre: float
     limit: float
     slack: float = 1
+    scale: float = 0  # if not 0, errors are relative to this, for a function that has a zero
 
 
-def erfcx(x):
-    return mp.erfc(x) * mp.exp(x * x)
+def erfc_tail(t):
+    """Of t = (x - 2) / (x + 3)."""
+    x = (2 + 3 * t) / (1 - t)
+    return x * mp.erfc(x) * mp.exp(x * x)
 
 
 def erf_inv_over_x(w):
@@ -64,9 +67,8 @@ def tables(name: str) -> dict[str, list[Fit]]:
     return {
         "ASIN": [Fit(lambda z: (mp.asin(mp.sqrt(z)) / mp.sqrt(z) - 1) / z, 0, 0.25, 0, 0.25, slack=16)],
         "ERFC": [
-            Fit(lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z), 0, 0.25, 0, 0.5),
-            Fit(erfcx, 0.5, 2, 1, 2),
-            Fit(lambda t: erfcx(1 / t) / t, 1 / erfc_end, 0.5, 0.25, erfc_end),
+            Fit(lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, 0, 1, 0.75, 1, scale=0.125),
+            Fit(erfc_tail, -1 / 4, (erfc_end - 2) / (erfc_end + 3), 0, erfc_end),
         ],
         "ERF_INV": [
             Fit(erf_inv_over_x, 0, 5, 0 if single else 2, 5, slack=4 if single else 1),
@@ -97,11 +99,16 @@ def least_squares(columns: list[list[mp.mpf]], wanted: list[mp.mpf]) -> list[mp.
 def fit(piece: Fit, dtype: type) -> list[np.floating]:
     middle, radius = mp.mpf(piece.low + piece.high) / 2, mp.mpf(piece.high - piece.low) / 2
     nodes = [middle + radius * mp.cospi(mp.mpf(2 * i + 1) / (2 * NODES)) for i in range(NODES)]
-    # Each column is a power divided by the function, so that the columns are to sum to 1.
-    columns, wanted = [[1 / piece.function(t) for t in nodes]], [mp.mpf(1)] * NODES
+    # Each column is a power divided by the function's size, which makes the errors relative.
+    values = [piece.function(t) for t in nodes]
+    columns = [[1 / mp.mpf(piece.scale or value) for value in values]]
+    wanted = [value * weight for value, weight in zip(values, columns[0])]
     while True:
         exact = least_squares(columns, wanted)
-        if max(abs(mp.fdot(row, exact) - 1) for row in zip(*columns)) < np.finfo(dtype).eps / 4 * piece.slack:
+        if (
+            max(abs(mp.fdot(row, exact) - goal) for *row, goal in zip(*columns, wanted))
+            < np.finfo(dtype).eps / 4 * piece.slack
+        ):
             break
         columns.append([value * (t - piece.centre) for value, t in zip(columns[-1], nodes)])
     coefficients = []

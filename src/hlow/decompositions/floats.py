@@ -150,5 +150,11 @@ def horner(t: Node, coefficients: Sequence[Any]) -> Node:
     return result
 
 
+def split_horner(t: Node, coefficients: Sequence[float]) -> Node:
+    """The same in half the latency: above the two lowest, which decide the rounding, odd and even powers go apart."""
+    even, odd = (horner(t * t, coefficients[first::2]) for first in (2, 3))
+    return horner(t, [*coefficients[:2], odd * t + even])
+
+
 def is_negative_zero(x: Node) -> Node:
     return reinterpret(x, DType.integer(x.dtype.bits, signed=False)).eq(1 << (x.dtype.bits - 1))

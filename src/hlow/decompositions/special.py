@@ -17,14 +17,17 @@ _MOST_EXACT_FACTORIAL = {F32: 13, F64: 22}
 
 @widened
 def erfc(x: Node) -> Node:
-    a = abs(x).apply(Op.MINIMUM, coefficients.ERFC[x.dtype][-1].limit)
-    pieces = Piecewise(coefficients.ERFC, a)
+    """Both polynomials are computed: that is two short chains, where choosing coefficients would be one long one."""
+    near, far = coefficients.ERFC[x.dtype]
+    a = abs(x).apply(Op.MINIMUM, far.limit)
     square, lost = floats.two_square(a)
-    p = pieces.polynomial(square, a, 1 / a)
+    t = (a - 2) / (a + 3)
+    first, *rest = far.coefficients
+    small = t * floats.split_horner(t, rest)
     # The exponential magnifies the square's rounding by x², so it is put back: exp(-lost) is 1 - lost.
-    scaled = select(pieces.below[1], p, p / a)
-    tail = (scaled - scaled * lost) * floats.exp(-square)
-    return pieces.choose(1 - x * p, select(x < 0, 2 - tail, tail))
+    tail = (small - (first + small) * lost + first) / a * floats.exp(-square)
+    middle = (1 - x) - x * floats.split_horner(square - near.centre, near.coefficients)
+    return select(a < near.limit, middle, select(x < 0, 2 - tail, tail))
 
 
 @widened
