@@ -101,7 +101,7 @@ def sparse_seconds(loop, steps):
     return min(timeit.repeat(functools.partial(hlow.compile(hlow.lower(loop(steps), x)), x), number=1, repeat=9))
 
 
-def butterfly_seconds(levels):
+def butterfly_seconds(levels, length):
     """To compile the first levels of a Walsh-Hadamard transform, each a reshape and a concatenation."""
 
     def transform(x):
@@ -110,7 +110,7 @@ def butterfly_seconds(levels):
             x = jnp.stack([y[:, :, 0] + y[:, :, 1], y[:, :, 0] - y[:, :, 1]], 2).reshape(4, -1)
         return x
 
-    module = hlow.lower(transform, np.zeros((4, 2**16), np.float32))
+    module = hlow.lower(transform, np.zeros((4, length), np.float32))
     return min(timeit.repeat(lambda: hlow.compile(module, cache=False), kernel_cache.forget, number=1, repeat=3))
 
 
@@ -149,8 +149,11 @@ def main():
         few, many = sparse_seconds(loop, 2000), sparse_seconds(loop, 20_000)
         name, times = loop.__name__.replace("_", " "), f"{few * 1e3:.2f} and {many * 1e3:.2f} ms"
         hold(many <= 15 * few, f"{name}, 2,000 and 20,000 steps: {times}, {many / few:.1f} times")
-    few, many = butterfly_seconds(8), butterfly_seconds(16)
-    hold(many <= 3 * few, f"compile, 8 and 16 levels: {few:.2f} and {many:.2f} s, {many / few:.1f} times")
+    many = butterfly_seconds(16, 2**16)
+    for name, length in (("the same", 2**16), ("a growing", 2**8)):
+        few = butterfly_seconds(8, length)
+        times = f"{few:.2f} and {many:.2f} s, {many / few:.1f} times"
+        hold(many <= 3 * few, f"compile, 8 and 16 levels on {name} array: {times}")
     compile_seconds(100)
     few, many = compile_seconds(5000), compile_seconds(50_000)
     hold(

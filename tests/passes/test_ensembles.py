@@ -1,5 +1,7 @@
 """Loops of independent members, as JAX emits them: which are tiled and why not, and values against the interpreter."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -266,6 +268,16 @@ def test_members_that_fit_in_one_vector_go_alone_if_each_fills_the_lanes(points,
     function, arguments = jax.vmap(member, (0, None)), [numbers(2, 6), numbers(points, 6)]
     assert ("in tiles of 1;" in said(function, *arguments)) == is_alone
     check(function, arguments)
+
+
+def test_columns_of_a_large_array_go_in_wide_tiles_or_none():
+    def recurrence(xs):
+        return lax.scan(lambda state, x: (jnp.tanh(state + x),) * 2, xs[0], xs)[1]
+
+    cached, large, huge = (said(recurrence, jax.ShapeDtypeStruct((n, 1024), "float32")) for n in (200, 1000, 9000))
+    narrow, wide = (int(re.search(r"tiles of (\d+)", note)[1]) for note in (cached, large))
+    assert wide >= 4 * narrow
+    assert "longer to copy than to compute" in huge
 
 
 def test_a_large_gradient_is_not_stacked_for_a_few_members():

@@ -16,6 +16,9 @@ from hlow.passes.ensembles.members import CONTROL, Members, NotAnEnsembleError, 
 from hlow.passes.ensembles.ties import Axis
 
 _IDLE = FREE | {Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.OPT_BARRIER}
+_MADE_IN_TILE = (Op.BROADCAST, Op.TRANSPOSE)
+_CACHED_BYTES = 1 << 20  # of an array that stays in the second-level cache from one tile to the next
+_SHARED_CACHE_BYTES = 1 << 24  # of arrays that stay in the last-level cache, beside their copies
 _HERO_COST = 16  # for each element of a sort, a solver and the like
 _STATE_PER_OP = 8  # elements
 _COPIED_PER_OP = 2  # elements, at most, that a tile takes in
@@ -57,7 +60,11 @@ class Work:
         is_own = [x in members.axes for x in members.site.operands]
         self.taken = sum(x.shape.size for x, own in zip(loop.operands, is_own) if own) / members.count
         arrays = ((x, members.axes.get(each)) for x, each in zip(loop.operands, members.site.operands))
-        self.strided = sum(x.shape.size for x, axis in arrays if axis and _is_strided(x, axis, self.lanes))
+        strided = [x for x, axis in arrays if axis and _is_strided(x, axis, self.lanes)]
+        self.strided = sum(x.shape.size for x in strided)
+        distant = [x.shape for x in strided if x.op not in _MADE_IN_TILE and x.shape.nbytes > _CACHED_BYTES]
+        self.runs = sum(x.size for x in distant) / members.count  # that a tile takes, each from a place of its own
+        self.is_from_memory = sum(x.nbytes for x in distant) > _SHARED_CACHE_BYTES
         self.repeated_bytes = sum(x.shape.nbytes for x, own in zip(loop.operands[:count], is_own) if not own)
         if members.sums and members.stacked_sums() is None:
             self.repeated_bytes += Distribution(loop, cuts=members.sums).nbytes
@@ -96,7 +103,8 @@ class Work:
             size = 1
         else:
             vectors = policy.vectors / (2 if self.members.votes else 1)  # a tile runs as long as its slowest member
-            least = max(vectors * lanes * self.chain, policy.vectors * self.shared) / self.own
+            waiting = 2 * _STRIDED_COPY * lanes * self.runs
+            least = max(vectors * lanes * self.chain, policy.vectors * max(self.shared, waiting)) / self.own
             tiles = max(2, ceil_div(count, max(lanes, power_above(max(1, int(least))))))
             size = min(count, round_up(ceil_div(count, tiles), lanes))
         if size < (least := ceil_div(count, self._most_tiles)):
@@ -137,6 +145,8 @@ class Work:
         # With unknown trips, one copy in a call is a small stake.
         if self.taken > _COPIED_PER_OP * self.own and (policy.is_nested or not self.is_guess):
             return "it touches too little of its members' arrays to repay copying them"
+        if self.is_from_memory and self.own < _STRIDED_COPY * self.runs:  # more threads do not speed up memory
+            return "its members are columns of large arrays, which would take longer to copy than to compute"
         is_shareable = self.heaviest >= policy.shareable_cost * self.lanes and not self.members.votes
         if is_shareable and count < size * policy.enough_tiles:
             return "it has few members, and kernels that are large enough to share among threads"

@@ -93,7 +93,7 @@ def _follows(index: Index, var: Var) -> bool:
 
 def register_lanes(fusion: Computation, target: Target) -> int:
     """Lanes that fill a register with the widest type that the kernel computes in."""
-    computed = [node.operands[0] if node.op is Op.COMPARE else node for node in fusion.nodes if node.op.elementwise]
+    computed = [x.operands[0] if x.op in (Op.COMPARE, Op.IS_FINITE) else x for x in fusion.nodes if x.op.elementwise]
     sizes = [node.dtype.accumulator.itemsize for node in computed if node.dims]
     sizes += [result.dtype.itemsize for result in fusion.results]
     sizes += [shape.dtype.itemsize for node in fusion.nodes if node.op is Op.REDUCE for shape in node.type.leaves()]
