@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support.pipeline import check_on_cpu, check_pass, normalised
+from support.pipeline import check_on_cpu, check_pass, check_same_results, normalised
 
 import hlow
-from hlow.ir import DType, Op, Shape, build
+from hlow.ir import DType, Op, Shape, build, make
 from hlow.passes.fma_contraction import contract_to_fma
 from hlow.passes.simplify import simplify
 
@@ -191,3 +191,66 @@ def test_any_of_a_scalar_is_the_scalar():
     before = """or { a = pred[] parameter(0)  b = pred[] parameter(1)  ROOT r = pred[] or(a, b) }
     ENTRY main { p = pred[] parameter(0)  ROOT y = reduce(p, pred[] constant(false)), dimensions={}, to_apply=or }"""
     check_pass(simplify, before, "ROOT p = pred[] parameter(0)")
+
+
+def loops_in(computation):
+    return [node for each in computation.call_graph() for node in each.nodes if node.op is Op.LOOP]
+
+
+def counted(trips, state, step, invariants=()):
+    def body(i, *arrays):
+        return [i + 1, *step(*arrays)]
+
+    return build.loop([build.constant(0, DType.S32), *state], lambda i, *_: i < trips, body, invariants)[1:]
+
+
+def test_equal_loops_merge_though_each_is_used_for_another_result():
+    def both(x):
+        return [counted(20, [x, x], lambda a, b: [a * a, b + b])[i] for i in range(2)]
+
+    before = build.trace("main", [Shape(DType.S32, [4])], both)
+    after = simplify(before)
+    assert len(loops_in(after)) == 1
+    check_same_results(after, before)
+
+
+def test_loops_of_one_type_that_do_not_merge_each_shed_their_own_dead_state():
+    def both(x):
+        return [counted(20 + i, [x, x], lambda a, b: [a * a, b + b])[i] for i in range(2)]
+
+    after = simplify(build.trace("main", [Shape(DType.S32, [4])], both))
+    assert [len(loop.attrs["body"].results) for loop in loops_in(after)] == [2, 2]
+
+
+def test_constants_go_in_and_invariants_come_out_through_any_depth_of_loops():
+    def nest(depth, x, y, one):
+        if not depth:
+            return [x * one + y * y]
+        return counted(9, [x], lambda *arrays: nest(depth - 1, *arrays), [y, one])
+
+    after = simplify(build.trace("main", [Shape(DType.S32, [4])] * 2, lambda x, y: nest(12, x, y, x.filled(1))))
+    multiplies = [each for each in after.call_graph() for node in each.nodes if node.op is Op.MULTIPLY]
+    assert len(multiplies) == 1 and multiplies[0] is after
+    assert [len(loop.operands) for loop in loops_in(after)] == [3] * 12
+
+
+def test_a_loop_that_comes_out_of_an_inlined_branch_is_simplified_too():
+    def main(x):
+        branch = build.trace("branch", [x.type], lambda y: counted(20, [y, y], lambda a, b: [a * a, b + b]))
+        return [build.element(make(Op.SWITCH, build.constant(0, DType.S32), x, branch_computations=[branch] * 2), 0)]
+
+    (loop,) = loops_in(simplify(build.trace("main", [Shape(DType.S32, [4])], main)))
+    assert len(loop.operands) == 2 and loop.attrs["trip_count"] == 20
+
+
+def test_a_remembered_fold_tells_apart_types_signs_and_attributes():
+    def folds():
+        zeros = [build.constant(x, dtype) for x in (0.0, -0.0) for dtype in (DType.F32, DType.F16)]
+        whole = [build.constant(-1, DType.S8), build.constant(255, DType.U8)]
+        return [*(-x for x in zeros), *(x < 0 for x in whole), *(x > 0 for x in whole)]
+
+    for _ in range(2):
+        before = build.trace("main", [], folds)
+        after = simplify(before)
+        assert {x.op for x in after.results} == {Op.CONSTANT}
+        check_same_results(after, before)

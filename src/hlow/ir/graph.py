@@ -6,7 +6,7 @@ A pass builds new nodes and leaves the old graph as it was.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hlow.errors import ShapeError, Span, counted
@@ -196,14 +196,14 @@ def _inferred(op: Op, operands: Sequence[Node], attrs: Mapping[str, Any], shape:
     return row.rule(*types, result=shape, **attrs) if row.declared else row.rule(*types, **attrs)
 
 
-def post_order(roots: Iterable[Node]) -> list[Node]:
-    """Every node that `roots` need, each after its operands."""
+def post_order(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """Every node that `roots` need, each after its operands. It stops short of those that are `known`."""
     done: dict[Node, None] = {}
     path: list[tuple[Node, Iterator[Node]]] = []  # each node that waits, and the siblings that come after it
     pending = iter(roots)
     while True:
         for node in pending:
-            if node not in done:
+            if node not in done and node not in known:
                 path.append((node, pending))
                 pending = iter(node.operands)
                 break
@@ -231,7 +231,7 @@ class Computation:
         self.root = root
         self.nodes = post_order([*self.parameters, *effects_needed_by(keep), root])
         self.callers = [node for node in self.nodes if node.op.callee_attrs]
-        self.unchanged_by: set[str] = set()  # passes that are known to leave it as it is, and so can skip it
+        self.is_simplified = False  # the simplifier sets this on what it leaves, and skips that from then on
 
     def __repr__(self) -> str:
         return f"<computation {self.name}>"

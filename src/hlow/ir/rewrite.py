@@ -18,6 +18,7 @@ Rule = Callable[[Node], Node | None]
 CONTROL_FLOW = frozenset({Op.LOOP, Op.SWITCH, Op.SCAN, Op.MAP})  # expanders turn the last two into loops
 
 
+_Guarded = tuple[Rule, Collection[Op], Collection[Op]]
 _Pattern = tuple[Op, Op | None, Op | None]  # the ops of a node and of its first and last operands
 
 
@@ -25,44 +26,38 @@ class Rules:
     """Rules filed by the ops that they match. A rule returns a node of the same type, or None."""
 
     def __init__(self, *parts: Rules) -> None:
-        self._parts = parts
-        self._own: list[tuple[Collection[Op], Collection[Op], Collection[Op], Rule]] = []
-        self._by_pattern: dict[_Pattern, tuple[Rule, ...]] = {}
+        self.by_op: dict[Op, tuple[_Guarded, ...]] = {}
+        self._by_pattern: dict[_Pattern, list[Rule]] = {}
+        for part in parts:
+            for op, rules in part.by_op.items():
+                self.by_op[op] = self.by_op.get(op, ()) + rules
 
     def on(self, *ops: Op, first: Collection[Op] = (), last: Collection[Op] = ()) -> Callable[[Rule], Rule]:
         """`first` and `last` name the ops that may make those operands. They spare most nodes most rules."""
 
         def register(rule: Rule) -> Rule:
-            self._own.append((frozenset(ops), first, last, rule))
+            for op in ops:
+                self.by_op[op] = (*self.by_op.get(op, ()), (rule, first, last))
             self._by_pattern.clear()
             return rule
 
         return register
 
-    @property
-    def ops(self) -> set[Op]:
-        return set[Op]().union(*[part.ops for part in self._parts], *[ops for ops, _, _, _ in self._own])
-
     def first_replacement(self, node: Node) -> Node | None:
         operands = node.operands
         pattern = (node.op, operands[0].op, operands[-1].op) if operands else (node.op, None, None)
-        rules = self._by_pattern.get(pattern)
-        for rule in self._matching(pattern) if rules is None else rules:
+        if (rules := self._by_pattern.get(pattern)) is None:
+            rules = self._by_pattern[pattern] = self._matching(*pattern)
+        for rule in rules:
             new = rule(node)
             if new is not None and new is not node:
                 assert new.type is node.type or new.type == node.type, f"{rule.__name__} turned {node} into {new}"
                 return new
         return None
 
-    def _matching(self, pattern: _Pattern) -> tuple[Rule, ...]:
-        if pattern not in self._by_pattern:
-            op, x, y = pattern
-            found = [rule for part in self._parts for rule in part._matching(pattern)]
-            for ops, first, last, rule in self._own:
-                if op in ops and (not first or x in first) and (not last or y in last):
-                    found.append(rule)
-            self._by_pattern[pattern] = tuple(found)
-        return self._by_pattern[pattern]
+    def _matching(self, op: Op, x: Op | None, y: Op | None) -> list[Rule]:
+        guarded = self.by_op.get(op, ())
+        return [rule for rule, first, last in guarded if (not first or x in first) and (not last or y in last)]
 
 
 def map_callees(node: Node, transform: Callable[[Computation], Computation]) -> Node:
@@ -130,10 +125,10 @@ def rewrite(
 
     A computation that it `skips` stays as it is, with its callees.
     """
-    return _Rewriter(rules, nested, skips).computation(computation)
+    return _NestedRewriter(rules, nested, skips).computation(computation)
 
 
-class _Rewriter:
+class _NestedRewriter:
     def __init__(self, rules: Rules, nested: bool, skips: Callable[[Computation], bool]) -> None:
         self.rules, self.nested, self.skips = rules, nested, skips
         # By id, since equal computations have different origins; holding the old one keeps its id from reuse.
@@ -147,17 +142,31 @@ class _Rewriter:
         return self.finished[id(old)][1]
 
     def rewritten(self, old: Computation) -> Computation:
-        settled = self.settle(old.nodes)
-        if all(settled[node] is node for node in (old.root, *old.effects)):
+        rewriter = Rewriter(self.rules, self.computation if self.nested else None)
+        rewriter.settle(old.nodes)
+        root, *effects = [rewriter.settled[node] for node in (old.root, *old.effects)]
+        if root is old.root and effects == old.effects:
             return old
-        return Computation(old.name, old.parameters, settled[old.root], [settled[x] for x in old.effects])
+        return Computation(old.name, old.parameters, root, effects)
 
-    def settle(self, nodes: Sequence[Node]) -> dict[Node, Node]:
-        """Map each node to its final form."""
-        settled: dict[Node, Node] = {}
-        unique: dict[Any, Node] = {}
+
+class Rewriter:
+    """The rewrite of one computation's nodes. For a pass that `rewrite` does not suit, which steps in between them."""
+
+    def __init__(self, rules: Rules, on_callee: Callable[[Computation], Computation] | None) -> None:
+        self.rules, self.on_callee = rules, on_callee
+        self.settled: dict[Node, Node] = {}  # each node's final form
+        self._unique: dict[Any, Node] = {}
+
+    def final(self, node: Node) -> Node:
+        self.settle([node])
+        return self.settled[node]
+
+    def settle(self, nodes: Sequence[Node]) -> None:
+        """It is quickest if they are in post-order."""
+        settled, unique, first_replacement = self.settled, self._unique, self.rules.first_replacement
         replaced: dict[Node, tuple[Any, Node]] = {}  # nodes that wait for their replacement to settle
-        stack, first_replacement = list(reversed(nodes)), self.rules.first_replacement
+        stack = list(reversed(nodes))
         while stack:
             old = stack.pop()
             if old in settled:
@@ -174,8 +183,8 @@ class _Rewriter:
                     operand.origin = operand.origin or old.origin
                 stack += [old, *reversed(waiting)]
                 continue
-            if node.op.callee_attrs and self.nested:
-                node = map_callees(node, self.computation)
+            if node.op.callee_attrs and self.on_callee:
+                node = map_callees(node, self.on_callee)
             key = _cse_key(node)
             if (final := unique.get(key)) is not None:  # common subexpression elimination (CSE)
                 settled[old] = final
@@ -185,7 +194,6 @@ class _Rewriter:
                 new.origin = new.origin or node.origin
                 replaced[old] = key, new
                 stack += [old, new]
-        return settled
 
 
 def _cse_key(node: Node) -> Any:

@@ -32,10 +32,9 @@ def expand(computation: Computation, of_back_end: Rules) -> Computation:
         y = f32[8] minimum(m, high)
     """
     rules = Rules(_RULES, of_back_end, _SOLVERS)
-    ops = rules.ops
 
     def is_easy(each: Computation) -> bool:
-        nodes = [node for part in each.call_graph() for node in part.nodes if node.op in ops]
+        nodes = [node for part in each.call_graph() for node in part.nodes if node.op in rules.by_op]
         return not any(map(rules.first_replacement, nodes))
 
     return rewrite(computation, rules, skips=is_easy)

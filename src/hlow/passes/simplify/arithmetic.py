@@ -46,8 +46,7 @@ def put_constant_last(node: Node) -> Node | None:
 
 def _is(node: Node, number: float | None) -> bool:
     """Whether every element is this very number, sign of zero and all."""
-    value = splat_value(node)
-    if value is None or number is None:
+    if number is None or (value := splat_value(node)) is None:
         return False
     if node.dtype.is_float:
         return float(value) == number and math.copysign(1, float(value)) == math.copysign(1, number)

@@ -5,6 +5,7 @@ Only ops with one exact answer are folded, so folding never changes a result.
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,10 @@ _MAY_BE_KNOWN = _KNOWN | {Op.BROADCAST}
 _MOVES = (maps.MOVES | maps.CHOICES) - {Op.BROADCAST}
 _FOLDED = [op for op in Op if (op.elementwise and op.row.exact) or op in _MOVES]
 
+_budget = ContextVar("budget", default=_BUDGET_BYTES)
+_MOST_REMEMBERED = 1 << 12
+_small_folds: dict[tuple[Any, ...], Node] = {}  # programs repeat the same few, such as a threefry round's count
+
 
 @rules.on(Op.CONSTANT)
 def broadcast_splat(node: Node) -> Node | None:
@@ -37,19 +42,27 @@ def broadcast_splat(node: Node) -> Node | None:
     return build.broadcast(build.constant(value.reshape(-1)[:1].reshape(())), node.dims)
 
 
-def folding() -> Rules:
-    """The rule that folds, with a budget of its own: every folded value stays in memory until the pass ends."""
-    budget, rule = _BUDGET_BYTES, Rules()
+def renew_budget() -> None:
+    """For this thread's next pass: every folded value stays in memory until that ends."""
+    _budget.set(_BUDGET_BYTES)
 
-    @rule.on(*_FOLDED, first=_MAY_BE_KNOWN, last=_MAY_BE_KNOWN)
-    def fold(node: Node) -> Node | None:
-        nonlocal budget
-        if not _is_foldable(node) or node.shape.nbytes > budget:
-            return None
-        budget -= node.shape.nbytes * (1 if node.op in _MOVES else _COST_OF_COMPUTING)
-        return build.constant(np.asarray(_value(node)))
 
-    return rule
+@rules.on(*_FOLDED, first=_MAY_BE_KNOWN, last=_MAY_BE_KNOWN)
+def fold(node: Node) -> Node | None:
+    if not _is_foldable(node) or node.shape.nbytes > _budget.get():
+        return None
+    _budget.set(_budget.get() - node.shape.nbytes * (1 if node.op in _MOVES else _COST_OF_COMPUTING))
+    if any(x.shape.size > _MOST_EXPANDED for x in (node, *node.operands)):
+        return build.constant(_value(node))
+    if (known := _small_folds.get(key := _expression(node))) is None:
+        if len(_small_folds) >= _MOST_REMEMBERED:
+            _small_folds.clear()
+        known = _small_folds[key] = build.constant(np.array(_value(node)))
+    return known.with_operands(())  # a copy, to take this node's origin
+
+
+def _expression(node: Node) -> tuple[Any, ...]:
+    return node.op, node.dtype, node.dims, node.attrs_key, *map(_expression, node.operands)
 
 
 def _is_foldable(node: Node) -> bool:

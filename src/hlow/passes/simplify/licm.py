@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from hlow.ir import Computation, Node, Op, Shape
 
 _FREE = (Op.PARAMETER, Op.CONSTANT, Op.IOTA, Op.BROADCAST, Op.RESHAPE)
@@ -12,7 +14,7 @@ _NEVER_MOVED = (Op.PARAMETER, Op.TUPLE, Op.LOOP, Op.SWITCH, Op.HOST_CALL)  # the
 _ALWAYS_AFFORDABLE = 4096  # elements
 
 
-def hoistable(body: Computation, invariant: set[Node]) -> list[Node]:
+def hoistable(body: Computation, invariant: Container[Node]) -> list[Node]:
     """The outermost values that depend only on the `invariant` parameters.
 
     A value that is free to fuse stays inside, and so does one that is much larger than what it is made from: storing
