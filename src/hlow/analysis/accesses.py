@@ -12,7 +12,7 @@ from typing import NamedTuple
 from hlow.analysis.matmuls import Dot
 from hlow.indexing import maps
 from hlow.indexing.algebra import Index, MultiIndex, Var, linearize
-from hlow.indexing.memo import memoised
+from hlow.indexing.memo import memoised_by_terms
 from hlow.ir import Computation, Dims, Node, Op
 from hlow.ir.cached import cached
 from hlow.ir.records import dataclass
@@ -39,7 +39,7 @@ def fresh_reduction_index(sizes: Iterable[int]) -> MultiIndex:
     return tuple([ReductionVar(0, size - 1).index for size in sizes])
 
 
-@memoised
+@memoised_by_terms
 def repeats(indices: Sequence[Index]) -> int:
     """How many times the inner loops that these indices depend on go round."""
     counters = {var for index in indices for var in index.variables if isinstance(var, ReductionVar)}

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from hlow.codegen.indices import EmittedVar, lane_numbers, value_of
 from hlow.indexing import Index, linearize
 from hlow.indexing.algebra import Atom, Clamp
-from hlow.indexing.memo import memoised
+from hlow.indexing.memo import memoised_by_terms
 from hlow.ir import Shape
 from hlow.ir.records import dataclass
 from hlow.llvm import shuffles
@@ -36,6 +36,7 @@ class Buffer:
     shape: Shape
     align: int = 0  # of the first element, in bytes, if more than an element's size is known
     _tiles: dict[Index, list[Value]] = field(default_factory=dict, init=False, compare=False)  # by their corners
+    _addresses: dict[tuple[Index, ...], Pointer] = field(default_factory=dict, init=False, compare=False)
 
     def __getitem__(self, at: Sequence[Index | int] | Index | int) -> Value:
         return self.load(self.offset_of(at))
@@ -50,16 +51,23 @@ class Buffer:
 
     def address(self, offset: Index) -> Pointer:
         """The address at a uniform offset. Each loop adds its own terms, and the constant comes last."""
-        pointer, k, dtype = self.pointer, self.pointer.k, self.shape.dtype
-        for part in _by_loop([offset]) if offset.terms else ():
-            pointer = pointer.at(value_of(k, part, k.index_type), dtype)
-        return pointer.at(offset.offset, dtype)
+        if not offset.terms:
+            return self.pointer.at(offset.offset, self.shape.dtype)
+        parts = _by_loop([offset])
+        pointer = self._addresses.get(parts)
+        if pointer is None or not pointer.scope.is_open:
+            pointer, k = self.pointer, self.pointer.k
+            for part in parts:
+                pointer = pointer.at(value_of(k, part, k.index_type), self.shape.dtype)
+            self._addresses[parts] = pointer
+        return pointer.at(offset.offset, self.shape.dtype)
 
     def load(self, offset: Index) -> Value:
         """The elements at an offset: one scalar if the offset is the same in every lane."""
         if offset.lanes == 1:
             return self._load_run(offset, 1)
         uniform, varying, offsets = _over_lanes([offset])
+        uniform += offset.offset
         if offsets is None:
             sliding = self._load_sliding(uniform, varying)
             return self._gather(uniform, varying) if sliding is None else sliding
@@ -90,6 +98,7 @@ class Buffer:
             self._store_run(offset, value.lane(0))
             return
         uniform, varying, offsets = _over_lanes([offset])
+        uniform += offset.offset
         if offsets is None:
             self.address(uniform).scatter(value_of(self.pointer.k, varying), value)
             return
@@ -187,25 +196,25 @@ def store_all(arrays: Sequence[Buffer], at: Sequence[Index | int], values: Seque
 
 
 class _LaneOffsets(NamedTuple):
-    uniform: Index
+    uniform: Index  # less the constant
     varying: Index
     offsets: Offsets | None  # `varying` in each lane, if that is known while compiling
 
 
-@memoised
+@memoised_by_terms
 def _over_lanes(at: Sequence[Index]) -> _LaneOffsets:
     varying, uniform = at[0].partition(lambda atom: atom.lanes > 1)
-    return _LaneOffsets(uniform, varying, lane_numbers(varying))
+    return _LaneOffsets(uniform - uniform.offset, varying, lane_numbers(varying))
 
 
-@memoised
-def _by_loop(at: Sequence[Index]) -> list[Index]:
+@memoised_by_terms
+def _by_loop(at: Sequence[Index]) -> tuple[Index, ...]:
     """The terms that each loop adds, from the outermost in."""
     by_depth: dict[int, dict[Atom, int]] = {}
     for atom, factor in at[0].terms.items():
         depth = max([var.value.scope.depth for var in atom.variables if isinstance(var, EmittedVar)], default=0)
         by_depth.setdefault(depth, {})[atom] = factor
-    return [Index(by_depth[depth]) for depth in sorted(by_depth)]
+    return tuple([Index(by_depth[depth]) for depth in sorted(by_depth)])
 
 
 @lru_cache(maxsize=1024)

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from hlow.indexing.memo import memoised
+from hlow.indexing.memo import memoised, memoised_by_terms
+from hlow.ir.shapes import strides_of
 
 _HASH_BITS = (1 << 28) - 1
 
@@ -154,14 +155,21 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
-            if not other:
-                return self
-            return Index(self.terms, self.offset + other) if self.terms else _constant(self.offset + other)
+            return self._shifted(other) if other else self
         if not other.terms:
             return self + other.offset
         return _combination(((self, 1), (other, 1))) if self.terms else other + self.offset
 
     __radd__ = __add__
+
+    def _shifted(self, by: int) -> Index:
+        """It shares its terms with this one, and so what has been memoised of them."""
+        if not self.terms:
+            return _constant(self.offset + by)
+        new = object.__new__(Index)
+        new.offset, new.low, new.high, new.hash = self.offset + by, self.low + by, self.high + by, self.hash + by
+        new.terms, new.lanes, new.is_linear, new._variables = self.terms, self.lanes, self.is_linear, self._variables
+        return new
 
     def __sub__(self, other: Index | int) -> Index:
         return self + other * -1
@@ -181,6 +189,12 @@ class Index:
             return self
         if self.low // divisor == self.high // divisor:
             return _constant(self.low // divisor)
+        return _divided([self], Index._quotient, divisor)
+
+    def __mod__(self, divisor: int) -> Index:
+        return self if self.low >= 0 and self.high < divisor else _divided([self], Index._remainder, divisor)
+
+    def _quotient(self, divisor: int) -> Index:
         whole, rest = self._split(divisor)
         if rest.low // divisor == rest.high // divisor:
             return whole + rest.low // divisor
@@ -194,9 +208,7 @@ class Index:
                 return whole + inner // divisor % (period // divisor)
         return whole + Index({Quotient(rest, (divisor,), rest.low // divisor, rest.high // divisor): 1})
 
-    def __mod__(self, divisor: int) -> Index:
-        if self.low >= 0 and self.high < divisor:
-            return self
+    def _remainder(self, divisor: int) -> Index:
         rest = self._rest(divisor)
         if rest.low // divisor == rest.high // divisor:
             return rest - rest.low // divisor * divisor
@@ -223,6 +235,8 @@ class Index:
 
     def _rest(self, divisor: int) -> Index:
         rest = {atom: factor for atom, factor in self.terms.items() if factor % divisor}
+        if len(rest) == len(self.terms):
+            return self + (self.offset % divisor - self.offset)
         return Index(rest, self.offset % divisor) if rest else _constant(self.offset % divisor)
 
     def factored(self, divisor: int) -> tuple[int, Index, Index] | None:
@@ -292,13 +306,21 @@ class Index:
         return _recombined(self.evaluate(lambda var: replacements.get(var) or var.index))
 
 
+_NO_TERMS: dict[Atom, int] = {}
+
+
 @functools.lru_cache(maxsize=4096, typed=True)
 def _constant(value: int) -> Index:
-    return Index({}, value)
+    return Index(_NO_TERMS, value)
 
 
 ZERO = _constant(0)
 MultiIndex = tuple[Index, ...]  # an index for each axis of an array
+
+
+@memoised
+def _divided(at: Sequence[Index], division: Callable[[Index, int], Index], divisor: int) -> Index:
+    return division(at[0], divisor)
 
 
 def _combination(parts: Iterable[tuple[Index, int]]) -> Index:
@@ -344,16 +366,20 @@ def _with_its_quotient(terms: dict[Atom, int]) -> Remainder | None:
 
 def linearize(at: Sequence[Index], dims: Sequence[int]) -> Index:
     """How many elements into a row-major array an index is."""
-    return at[0] if len(at) == 1 else _linearized(at, tuple(dims))
+    if len(at) == 1:
+        return at[0]
+    offset = 0
+    for index, size in zip(at, dims, strict=True):
+        offset = offset * size + index.offset
+    return _linearized_terms(at, tuple(dims)) + offset
 
 
-@memoised
-def _linearized(at: Sequence[Index], dims: Sequence[int]) -> Index:
-    parts, stride = [], 1
-    for index, size in zip(reversed(at), reversed(dims), strict=True):
-        parts.append((index, stride))
-        stride *= size
-    return _recombined(_combination(reversed(parts)))
+@memoised_by_terms
+def _linearized_terms(at: Sequence[Index], dims: Sequence[int]) -> Index:
+    terms: dict[Atom, int] = {}
+    for index, stride in zip(at, strides_of(dims)):
+        _add_to(terms, index, stride)
+    return _recombined(Index(terms)) if terms else ZERO
 
 
 def delinearize(offset: Index, dims: Sequence[int]) -> MultiIndex:

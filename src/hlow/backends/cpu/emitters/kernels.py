@@ -7,6 +7,7 @@ of a phase. `arguments` is an array of addresses: the imports, the shared scratc
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Container, Sequence
 from functools import cache, partial
 
@@ -138,6 +139,8 @@ class KernelEmitter:
                 offsets[value] = local_bytes
                 local_bytes += aligned(tile * row_bytes[value])
 
+        emitter = weakref.proxy(self)  # or a cycle would keep the whole program for Python's collector to go through
+
         def emit(frame: Frame) -> None:
             k = frame.k
             with k.loop(frame.begin, frame.end, tile) as top:
@@ -153,7 +156,7 @@ class KernelEmitter:
                     arrays = [value_of(x) for x in stage.operands] + [value for value in made if value.node is stage]
                     # A stage has no shared scratch, and calls no library.
                     arguments = pack_arguments(k, [frame.shared, frame.shared, *map(address, arrays)])
-                    (function,) = self.functions(stage, rows)
+                    (function,) = emitter.functions(stage, rows)
                     call(k, function.symbol, arguments, top, k.min(top + tile, frame.end), frame.local.at(local_bytes))
 
         phase = Phase(emit, rows, sum(phase.unit_cost for phase in phases), tile, own_share=0, stages=phases)
