@@ -72,7 +72,7 @@ class Fenced:
 
         with (
             mock.patch.object(emitter._ControlFlowEmitter, "home", from_table),
-            mock.patch.object(tuning, "STACK_SLICE_BYTES", 0),
+            mock.patch.multiple(tuning, STACK_SLICE_BYTES=0, TABLE_LEAST_LAUNCHES=1 << 30),
         ):
             compilation = compilation_of(program, donated, **options)
             code, objects = pipeline.machine_code(compilation, host_target(compilation.options.cpu))

@@ -270,3 +270,9 @@ def test_the_check_agrees_with_llvm_s_on_each_feature():
     checks = {name: checker(name) for name in features._FLAGS}
     found = [bool(ctypes.CFUNCTYPE(ctypes.c_int64)(address)()) for address in addresses_of(*checks.values())]
     assert found == [host_features()[name] for name in checks]
+
+
+def test_a_table_of_launches_is_exported(tmp_path, monkeypatch):
+    monkeypatch.setattr("hlow.backends.cpu.tuning.TABLE_LEAST_LAUNCHES", 1)
+    hlow.export(hlow.lower(network, BATCH), tmp_path)
+    np.testing.assert_allclose(floats(built(tmp_path)(BATCH)).reshape(512, 10), network(BATCH), atol=1e-5)

@@ -46,6 +46,8 @@ GENERIC_SHORT_ROW = 8  # elements; a scalar kernel would rather go along a longe
 # Inlining and outlining of thunks (emitters/program.py, emitters/thunks.py)
 SMALL_KERNEL_COST = 250  # at most, of a kernel that is inlined into a loop, and of a trip that does not poll for Ctrl-C
 MOST_INLINED_KERNELS = 150  # in one function
+TABLE_LEAST_LAUNCHES = 24  # in a row, that repay compiling the loop that walks a table of them
+TABLE_LEAST_COST = 5000  # of their mean. Measured: each takes 6 nanoseconds longer than it does as code
 MOST_FUNCTION_WEIGHT = 2000  # thunks and their slices, in one function; LLVM's time is quadratic in its length
 STACK_SLICE_BYTES = 512  # at most, of a slice that a loop keeps on the stack
 MOST_STACK_SLICES = 256  # in one loop

@@ -1,7 +1,7 @@
 """The whole plan as the function `run` (see `runtime.abi`), with control flow. In XLA: WhileThunk, ConditionalThunk.
 
-`run` is only a list of calls, so LLVM spends no effort on it. Each outermost loop that is not cold is outlined, with
-its tiny kernels inlined and its small slices on the stack, from where LLVM promotes them to registers (SROA).
+`run` is only a list of calls, or a table of them, so LLVM spends no effort on it. Each outermost loop that is not cold
+is outlined, with its tiny kernels inlined and its small slices on the stack, which LLVM promotes to registers (SROA).
 LLVM's time grows faster than a function does, so a very long sequence, loop or switch is outlined in parts.
 """
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
 from operator import methodcaller
 from typing import NamedTuple
 
@@ -19,9 +20,9 @@ from hlow.backends.cpu.emitters.overlap import overlapped
 from hlow.backends.cpu.emitters.parallel_loops import ParallelLoop, trips_of_task
 from hlow.backends.cpu.emitters.thunks import ThunkEmitter
 from hlow.backends.cpu.emitters.tiers import cold_functions
-from hlow.backends.cpu.runtime.abi import CpuProgram
+from hlow.backends.cpu.runtime.abi import BlasUse, CpuProgram
 from hlow.buffers.alignment import ALIGNMENT
-from hlow.buffers.thunks import Call, For, Plan, Slice, Space, Switch, Thunk, While, slices_of, walk, written_by
+from hlow.buffers.thunks import Call, For, Launch, Plan, Slice, Space, Switch, Thunk, While, slices_of, walk, written_by
 from hlow.ir import Computation, DType
 from hlow.llvm.builder import COLD
 from hlow.llvm.pointers import Pointer
@@ -83,7 +84,34 @@ class _ControlFlowEmitter(ThunkEmitter):
         if self.shared.probe or self.private:  # a probe times one thunk at a time, and a task has one thread
             return sum(map(self.thunk, thunks))
         steps = overlapped(thunks, self.kernels, is_awake=self.k.scope.depth > 0)
-        return sum(self.together(step) if isinstance(step, list) else self.thunk(step) for step in steps)
+        cost = 0.0
+        for is_plain, group in groupby(steps, self.is_plain):
+            run = list(group)
+            launches = [x for step in run for x in _launches_in(step)] if is_plain else []
+            work = sum(phase.cost for x in launches for phase in self.kernels.strategy(x.node).phases)
+            if len(launches) >= tuning.TABLE_LEAST_LAUNCHES and work >= len(launches) * tuning.TABLE_LEAST_COST:
+                self.as_table(run)
+                cost += work + sum(self.cost_of_loops(x.node) for x in launches)
+            else:
+                cost += sum(self.together(step) if isinstance(step, list) else self.thunk(step) for step in run)
+        return cost
+
+    def is_plain(self, step: Thunk | list[Launch]) -> bool:
+        """Whether a table can do it. A hot loop stays code, for the sake of its registers."""
+        if self.is_loop or not isinstance(step, Launch | list):
+            return False
+        return isinstance(step, list) or self.kernels.strategy(step.node).blas is BlasUse.NONE
+
+    def as_table(self, steps: Sequence[Thunk | list[Launch]]) -> None:
+        from hlow.backends.cpu.emitters.launch_tables import LaunchTable  # a small program does without it
+
+        table = LaunchTable(self.kernels, is_awake=self.k.scope.depth > 0)
+        for step in steps:
+            if isinstance(step, Launch):
+                table.add(step)
+            else:
+                table.add_group(_launches_in(step))
+        table.emit(self.k, self.parameters)
 
     def thunk(self, thunk: Thunk) -> float:
         match thunk:
@@ -176,6 +204,10 @@ class _ControlFlowEmitter(ThunkEmitter):
         for each in filter(_written([loop]).__contains__, lasting):
             self.place(each).copy_from(self.on_stack[each], each.nbytes)
         return cost
+
+
+def _launches_in(step: Thunk | list[Launch]) -> list[Launch]:
+    return step if isinstance(step, list) else [step] if isinstance(step, Launch) else []
 
 
 def _uses(thunks: Sequence[Thunk]) -> Counter[Slice]:

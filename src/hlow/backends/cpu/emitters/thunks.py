@@ -12,6 +12,7 @@ from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.copies import copy_function
 from hlow.backends.cpu.emitters.kernels import KernelEmitter, PhaseFunction, call, pack_arguments
 from hlow.backends.cpu.emitters.strategy import Phase
+from hlow.backends.cpu.emitters.tasks import GROUP_HEADER, TASK_HEADER, group_task_function, task_function
 from hlow.backends.cpu.runtime.abi import BlasUse, RunStatus, Slot
 from hlow.buffers.thunks import Call, Copy, Fill, Launch, Slice, Space, Thunk, slices_of, walk
 from hlow.codegen.random_state import draw
@@ -21,9 +22,6 @@ from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 from hlow.passes.sharding.primitives import COLLECTIVE, NUMBER, target_of
-
-_TASK_HEADER = 3  # words ahead of a parallel kernel's arguments: the function, the grain and the count of units
-_GROUP_HEADER = 2  # more, for each kernel of a group
 
 
 class ThunkEmitter:
@@ -37,7 +35,7 @@ class ThunkEmitter:
         self.tables = {Space.INPUT: inputs, Space.OUTPUT: outputs, Space.CONSTANT: constants}
         self.local, self.imports = self.context.load_pointer(Slot.LOCAL), self.context.load_pointer(Slot.IMPORTS)
         widest = max((len(slices_of(thunk)) for thunk in walk(thunks)), default=0)
-        self.block = Pointer.stack(k, 8 * (widest + _TASK_HEADER + 1), 8)  # the arguments of one call at a time
+        self.block = Pointer.stack(k, 8 * (widest + TASK_HEADER + 1), 8)  # the arguments of one call at a time
         self.on_stack: dict[Slice, Pointer] = {}
         self.private: Mapping[Slice, int] = {}  # in a task of a parallel loop, offsets from its local memory
         self.inlining_budget = 0  # kernels
@@ -68,7 +66,7 @@ class ThunkEmitter:
                 strategy = self.kernels.strategy(node)
                 is_inlined = self._inlines(strategy.phases, self.kernels.fusion(node) in self.kernels.tight)
                 with self.using_blas(strategy.blas):
-                    return self._launch(*self._kernel_of(thunk, is_inlined), is_inlined) + self._cost_of_loops(node)
+                    return self._launch(*self._kernel_of(thunk, is_inlined), is_inlined) + self.cost_of_loops(node)
             case Copy(source, destination) if source.nbytes <= tuning.SERIAL_COPY_BYTES:
                 self.address(destination).copy_from(self.address(source), source.nbytes)
                 return source.nbytes / 16
@@ -85,19 +83,19 @@ class ThunkEmitter:
     def together(self, launches: Sequence[Launch]) -> float:
         """Emit kernels of one phase each as one job. Each one's block follows its count of tasks, and its length."""
         k, members = self.k, [self._kernel_of(launch) for launch in launches]
-        lengths = [_GROUP_HEADER + _TASK_HEADER + len(pointers) for _, pointers in members]
+        lengths = [GROUP_HEADER + TASK_HEADER + len(pointers) for _, pointers in members]
         block = start = Pointer.stack(k, 8 * sum(lengths), 8)
         total, cost = 0, 0.0
         for ((function,), pointers), length in zip(members, lengths):
-            tasks = self._describe(block.at(_GROUP_HEADER, DType.S64), function)
+            tasks = self._describe(block.at(GROUP_HEADER, DType.S64), function)
             for i, word in enumerate((tasks, length)):
                 block.at(i, DType.S64).store(k.constant(word, DType.S64))
-            pack_arguments(k, pointers, block.at(_GROUP_HEADER + _TASK_HEADER, DType.S64))
+            pack_arguments(k, pointers, block.at(GROUP_HEADER + TASK_HEADER, DType.S64))
             block, total, cost = block.at(length, DType.S64), total + tasks, cost + function.phase.cost
-        self._parallel_for(k.unit.outline("group_task", _group_task), start, total)
-        return cost + sum(self._cost_of_loops(launch.node) for launch in launches)
+        self._parallel_for(group_task_function(k.unit), start, total)
+        return cost + sum(self.cost_of_loops(launch.node) for launch in launches)
 
-    def _cost_of_loops(self, node: Node) -> float:
+    def cost_of_loops(self, node: Node) -> float:
         """Nothing bounds the trips of a loop in a reducer, a comparator or a combiner."""
         return float("inf") if Op.LOOP in self.kernels.fusion(node).ops else 0
 
@@ -118,11 +116,11 @@ class ThunkEmitter:
         self, functions: Sequence[PhaseFunction], pointers: Sequence[Pointer], is_inlined: bool = False
     ) -> float:
         k = self.k
-        arguments = pack_arguments(k, pointers, None if is_inlined else self.block.at(_TASK_HEADER, DType.S64))
+        arguments = pack_arguments(k, pointers, None if is_inlined else self.block.at(TASK_HEADER, DType.S64))
         for function in functions:
             phase = function.phase
             if not self.private and phase.is_worth_a_fork(is_awake=k.scope.depth > 0):
-                self._parallel_for(k.unit.outline("task", _task), self.block, self._describe(self.block, function))
+                self._parallel_for(task_function(k.unit), self.block, self._describe(self.block, function))
             else:
                 begin, end = k.constant(0, DType.S64), k.constant(phase.units, DType.S64)
                 attribute = "alwaysinline" if is_inlined else "noinline"
@@ -187,24 +185,3 @@ def overwritten_by(launch: Launch) -> frozenset[int]:
 def _add_atomically(word: Pointer, step: Value) -> Value:
     """Several threads may be calling one executable."""
     return word.k.here(step.dtype, 1, f"atomicrmw add {word}, {step} monotonic")
-
-
-def _task(k: Kernel) -> None:
-    """The function that the thread pool calls: it turns a task's number into a range of units."""
-    block, number, local = Pointer.parameter(k, readonly=True), k.parameter(DType.S64), Pointer.parameter(k)
-    grain, units = (block.at(i, DType.S64).load(DType.S64) for i in (1, 2))
-    begin, arguments = number * grain, block.at(_TASK_HEADER, DType.S64)
-    call(k, block.load_pointer().name, arguments, begin, k.min(begin + grain, units), local)
-
-
-def _group_task(k: Kernel) -> None:
-    """It finds the kernel that a task's number falls in."""
-    start, number, local = Pointer.parameter(k, readonly=True), k.parameter(DType.S64), Pointer.parameter(k)
-    offset, own = k.variable(k.constant(0, DType.S64)), k.variable(number)
-    with k.repeat() as leave_if:
-        tasks, length = (start.at(offset.get() + i, DType.S64).load(DType.S64) for i in (0, 1))
-        leave_if(own.get() < tasks)
-        own.set(own.get() - tasks)
-        offset.set(offset.get() + length)
-    block = start.at(offset.get() + _GROUP_HEADER, DType.S64)
-    k.do(f"call void {k.unit.outline('task', _task)}({block}, {own.get()}, {local})")
