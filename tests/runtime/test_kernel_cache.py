@@ -130,8 +130,8 @@ def test_a_symbol_stands_for_one_text(monkeypatch):
         (lambda y: y @ y, [X], {}),
         (lambda y: y @ y, [X], {"dot_tile_rows": 3}),
         (lambda y: y @ y, [X], {"dot_strategy": "blas"}),
-        (lambda y, z: (lax.linalg.lu(z)[0], y @ y), [X, square], {"dot_strategy": "blas"}),
-        (lambda y, z: (y @ y, lax.linalg.lu(z)[0]), [X, square], {"dot_strategy": "blas"}),
+        (lambda y, z: (lax.linalg.qr(z)[1], y @ y), [X, square], {"dot_strategy": "blas"}),
+        (lambda y, z: (y @ y, lax.linalg.qr(z)[1]), [X, square], {"dot_strategy": "blas"}),
     ]
     monkeypatch.setattr(compile_queue.CompileQueue, "start_full_batches", lambda _: None)
     texts, count = {}, 0

@@ -43,7 +43,7 @@ def eigenvalues(*dims, **options):
 
 @pytest.mark.parametrize(
     "dims, threads, wanted",
-    [((9, 16, 16), 3, [8]), ((4, 80, 80), 3, [8, 1, 8]), ((448, 448), 3, [8, 3, 8]), ((448, 448), 9, [8])],
+    [((16, 16), 3, [8]), ((4, 100, 100), 3, [8, 1, 8]), ((448, 448), 3, [8, 3, 8]), ((448, 448), 9, [8])],
 )
 def test_a_matrix_gets_the_threads_that_its_size_is_worth(counts, dims, threads, wanted):
     eigenvalues(*dims, threads=threads)

@@ -5,6 +5,8 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
+from support.fences import Fenced
+from support.guarded import run_both_ways
 from support.lowering import traced
 from support.matrices import assert_close, dominant, normal, positive_definite, run_traced
 
@@ -62,7 +64,25 @@ def test_lu_pivots_as_lapack_does(dtype, dims):
     check(lambda x: library_calls.call("lu", x), normal(dtype, *dims))
 
 
-@pytest.mark.parametrize("dims", [(3, 3), (6, 6), (5, 4, 4)])
+@pytest.mark.parametrize(("dtype", "n"), [(np.float32, 203), (np.float64, 200)])
+def test_threads_share_a_large_lu_and_change_no_bit(dtype, n):
+    def lu(x):
+        return library_calls.call("lu", x)
+
+    a = normal(dtype, n, n)
+    program = Fenced(traced(lambda x: build.tuple_of(lu(x)), a), threads=3)
+    factors, pivots, info = results = run_both_ways(program, [a])
+    np.testing.assert_equal(list(results), list(run_traced(lu, a, threads=1)))
+    for i, pivot in enumerate(pivots - 1):
+        a[[i, pivot]] = a[[pivot, i]]
+    lower = np.tril(factors, -1) + np.eye(n)
+    assert (info, abs(lower).max()) == (0, 1)
+    assert_close([a], [lower @ np.triu(factors)])
+    a[:, 70] = np.nan
+    assert run_both_ways(program, [a])[1].max() <= n
+
+
+@pytest.mark.parametrize("dims", [(3, 3), (6, 6), (5, 4, 4), (2, 41, 41)])
 def test_lu_goes_on_past_a_zero_pivot(dims):
     a = normal(np.float64, *dims)
     a[..., 1] = 0

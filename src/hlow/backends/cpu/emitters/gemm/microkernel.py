@@ -57,7 +57,7 @@ class Sums(NamedTuple):
     """A row-major block, with room for whole vectors."""
 
     start: Pointer
-    stride: int
+    stride: Index | int
     terms: Index  # how many each sum has so far
 
 

@@ -24,7 +24,15 @@ def strategy(job: Job, hero: Node) -> Strategy:
     from hlow.backends.cpu.emitters.library_calls import lapack, small, triangular
 
     own = small.strategy(hero, call, job.target) or triangular.strategy(hero, call, job.target)
+    if not own and call.name == "lu" and _suits_blocks(call):
+        from hlow.backends.cpu.emitters.library_calls import lu
+
+        return lu.strategy(hero, call, job.target)
     return own or lapack.strategy(hero, call)
+
+
+def _suits_blocks(call: LibraryCall) -> bool:
+    return not call.dtype.is_complex and call.sizes["m"] == call.sizes["n"] <= tuning.LU_LARGEST
 
 
 def _is_orthogonal_batch(call: LibraryCall) -> bool:
