@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -47,15 +48,31 @@ class Options:
     @classmethod
     def resolve(cls, **given: Any) -> Options:
         """Options from keywords, else from the environment, else the defaults."""
-        kinds = {option.name: type(option.default) for option in fields(cls)}
-        if unknown := sorted(given.keys() - kinds.keys()):
-            raise ArgumentError(f"there is no option {unknown[0]}; the options are {', '.join(kinds)}")
-        chosen = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in given.items() if v is not None}
-        for name, kind in kinds.items():
-            variable = f"HLOW_{name.upper()}"
-            if name not in chosen and (text := os.environ.get(variable)):
-                chosen[name] = _read(variable, text, kind)
-        return cls(**chosen)
+        texts = tuple(map(os.environ.get, _VARIABLES))
+        return _resolved(given, texts) if given else _from_environment(texts)
+
+    @functools.cached_property
+    def key(self) -> str:
+        return repr(self)
+
+
+_KINDS = {option.name: type(option.default) for option in fields(Options)}
+_VARIABLES = [f"HLOW_{name.upper()}" for name in _KINDS]
+
+
+def _resolved(given: dict[str, Any], texts: tuple[str | None, ...]) -> Options:
+    if unknown := sorted(given.keys() - _KINDS.keys()):
+        raise ArgumentError(f"there is no option {unknown[0]}; the options are {', '.join(_KINDS)}")
+    chosen = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in given.items() if v is not None}
+    for (name, kind), variable, text in zip(_KINDS.items(), _VARIABLES, texts):
+        if name not in chosen and text:
+            chosen[name] = _read(variable, text, kind)
+    return Options(**chosen)
+
+
+@functools.lru_cache(1)
+def _from_environment(texts: tuple[str | None, ...]) -> Options:
+    return _resolved({}, texts)
 
 
 def cache_in_environment() -> bool:

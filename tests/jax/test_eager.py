@@ -135,3 +135,10 @@ def test_a_serialised_program_is_specialised():
         *serialize_executable.serialize(compiled(jnp.transpose, X)), backend="hlow"
     )
     assert np.array_equal(loaded(X), X.T) and not native_of(loaded).calls_left
+
+
+def test_only_jaxs_own_functions_get_threefry_as_one_call():
+    key, normal = jax.random.key(3), jax.tree_util.Partial(jax.random.normal, shape=(5,))
+    own, users = jax.jit(normal).lower(key), jax.jit(lambda key: normal(key)).lower(key)
+    assert "threefry2x32_ffi" in own.as_text() and "threefry2x32_ffi" not in users.as_text()
+    assert own.compile()(key).tolist() == users.compile()(key).tolist()

@@ -113,7 +113,8 @@ def test_a_hit_calls_the_target_that_is_registered_now(compiles):
     assert len(compiles) == 1
 
 
-def test_jax_functions_are_cached(compiles):
+def test_jax_functions_are_cached(compiles, monkeypatch):
+    monkeypatch.setenv("HLOW_GENERIC_KERNELS", "off")
     for factor in 2, 3, 2:
         assert np.asarray(hlow.jit(lambda x, k=factor: x * k, device="cpu")(X)).tolist() == (X * factor).tolist()
     assert len(compiles) == 2

@@ -43,9 +43,8 @@ class CacheSlot:
         if not found:
             return None
         lowered, header = self._lowered, found.header
-        calls = requests.from_json(
-            header["requests"], lowered.source(), _replacing(_CALLBACKS, lowered.callback_target)
-        )
+        rename = _replacing(_CALLBACKS, lowered.callback_target)
+        calls = requests.from_json(header["requests"], lowered.source(), rename) if any(header["requests"]) else []
         made_for, envelope = header["envelope"]
         envelope = bytes.fromhex(envelope) if made_for == self._device_ids else b""
         return Hit(interfaces.from_json(header["interface"]), images.from_entry(found, calls), envelope)

@@ -58,7 +58,7 @@ def _traits(lowered: Lowered, device_ids: Sequence[int]) -> set[object]:
 
 
 def _written(lowered: Lowered, lists_arguments: bool) -> bytes:
-    results = [{1: _sizes(x), 2: _type(x), 4: "device", 6: _sizes(x)} for x in lowered.results]
+    results = [{1: (sizes := _sizes(x)), 2: _type(x), 4: "device", 6: sizes} for x in lowered.results]
     arguments = [{4: _sizes(x), 5: _type(x)} for x in lowered.arguments if lists_arguments]
     return delimited({1: 3, 2: "pjrt_ifrt", 5: results, 6: arguments, 7: lowered.interface.name, 9: ""}) + MARK.encode()
 

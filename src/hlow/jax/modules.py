@@ -75,10 +75,12 @@ class Lowered:
         self.arguments = _elements(TupleShape(self.interface.entry.parameter_shapes))
         self.results = _elements(self.interface.entry.result_shape)
         argument_notes, result_notes = _notes_of(main, "arg_attrs"), _notes_of(main, "res_attrs")
-        self.donated = _donated(argument_notes, self.arguments, self.results)
         self.argument_memories = _memories_of(argument_notes, self.arguments)
         self.result_memories = _memories_of(result_notes, self.results)
         self.has_plain_signature = all(each.keys() <= _PLAIN_NOTES for each in (*argument_notes, *result_notes))
+        self.donated = (
+            frozenset() if self.has_plain_signature else _donated(argument_notes, self.arguments, self.results)
+        )
 
     @cached
     def module(self) -> Module:
@@ -196,8 +198,6 @@ def _notes_of(main: Any, name: str) -> list[Notes]:
 
 def _donated(described: Sequence[Notes], arguments: Sequence[Shape], results: Sequence[Shape]) -> frozenset[int]:
     """Those that JAX has paired with a result; and, as on XLA, those that it offers and that fit another result."""
-    if not described:
-        return frozenset()
     paired = {i: each["tf.aliasing_output"].value for i, each in enumerate(described) if "tf.aliasing_output" in each}
     donated, taken = set(paired), set(paired.values())
     room = Counter(shape.nbytes for i, shape in enumerate(results) if i not in taken)

@@ -20,6 +20,7 @@ from hlow.jax.modules import Callback, Lowered, PartitionCall, stub_module
 from hlow.jax.pjrt.c_api import MARK, make_api
 from hlow.jax.pjrt.devices import new_devices, spread_over
 from hlow.jax.pjrt.executables import LoadedExecutable
+from hlow.jax.watching import COMPILED_BY_AUTHORS
 from hlow.options import Options
 from hlow.runtime.cache import keys
 from hlow.runtime.collectives.joining import JobDevice
@@ -124,7 +125,8 @@ class Platform:
             partitions=len(ids),
             partition_call=self.partition_call,
         )
-        return LoadedExecutable(lowered, [self._devices[number] for number in ids], options, saved_code)
+        devices = [self._devices[number] for number in ids]
+        return LoadedExecutable(lowered, devices, options, saved_code, is_hot=mlir in COMPILED_BY_AUTHORS)
 
 
 def _options_among(chosen: Mapping[str, Any]) -> Options:

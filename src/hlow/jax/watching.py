@@ -66,7 +66,7 @@ class Watcher:
 
 WATCHERS: list[Watcher] = []
 LOWERINGS: weakref.WeakKeyDictionary[Any, Lowering] = weakref.WeakKeyDictionary()  # by each module's own MLIR context
-COMPILED_BY_AUTHORS: weakref.WeakSet[Any] = weakref.WeakSet()  # the contexts of functions that are not JAX's own ops
+COMPILED_BY_AUTHORS: weakref.WeakSet[Any] = weakref.WeakSet()  # the modules of functions that are not JAX's own
 _programs: dict[int, weakref.ref[Program]] = {}  # unlike a WeakSet, it can be copied while another thread adds to it
 
 
@@ -100,7 +100,7 @@ class Program:
     ) -> None:
         self.lowered, self.devices, self._code = lowered, devices, code
         self.name = lowered.interface.name
-        self.build = Build(lowered.input, options, Host(devices[0]), donated)
+        self._options, self._donated = options, donated
         self.compile_seconds = time.perf_counter() - lowered.read_at
         self.lowering = LOWERINGS.pop(lowered.mlir.context, Lowering())
         self._runners = dict(code) if isinstance(code, dict) else {}
@@ -112,6 +112,10 @@ class Program:
             watcher.program_count += 1
             watcher.add(self)
         self.follow_watchers()
+
+    @cached
+    def build(self) -> Build:
+        return Build(self.lowered.input, self._options, Host(self.devices[0]), self._donated)
 
     @cached
     def inputs(self) -> list[Shape]:

@@ -16,9 +16,10 @@ _ROOT = Path("/")
 
 def usable_threads(root: Path = _ROOT) -> int:
     """The processors that this thread may run on, or fewer if a container's quota or the other ranks here say so."""
-    count = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else count
-    share = min([max(count, allowed), *processor_quotas(root)]) // ranks_on_this_machine()
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    ranks = ranks_on_this_machine()
+    count = max(os.cpu_count() or 1, allowed) if ranks > 1 else allowed  # which is slow to ask
+    share = min([count, *processor_quotas(root)]) // ranks
     return min(allowed, max(share, 1))
 
 

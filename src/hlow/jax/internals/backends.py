@@ -16,7 +16,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import compilation_cache, compiler, distributed, dtypes, source_info_util, xla_bridge
+from jax._src import compilation_cache, compiler, config, distributed, dtypes, source_info_util, xla_bridge
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.lax import lax, linalg
@@ -34,7 +34,7 @@ from hlow.jax.internals import (
     stands_in_for,
     wrap,
 )
-from hlow.jax.internals.lowering_notes import lower_with_notes
+from hlow.jax.internals.lowering_notes import is_jaxs_own, lower_with_notes
 from hlow.jax.platforms import Platform, local_devices
 from hlow.jax.profiler import make_profiler_api
 from hlow.runtime.collectives.joining import JobDevice, devices_of_job
@@ -209,7 +209,9 @@ def _lower_module(original: Any, *args: Any, **kwargs: Any) -> Any:
     platforms, backend, parameters = tuple(kwargs["platforms"]), kwargs["backend"], kwargs["lowering_parameters"]
     is_to_run_here = backend in _platforms and platforms == (backend._raw_platform,) and not parameters.for_export
     if is_to_run_here or (len(platforms) == 1 and platforms[0].startswith(NAME)):
-        rules = (*(parameters.override_lowering_rules or ()), *_own_rules())
+        is_eager_op = is_to_run_here and not parameters.override_lowering_rules and is_jaxs_own(args[1])
+        is_alone = getattr(kwargs["axis_context"], "num_devices", None) == 1
+        rules = (*(parameters.override_lowering_rules or ()), *_own_rules(is_private=is_eager_op and is_alone))
         if (_platforms[backend].device if is_to_run_here else device_behind(NAME)) == "cpu":
             rules += ((lax.ragged_dot_general_p, _lower_ragged_dot),)
         with_rules = dataclasses.replace(parameters, override_lowering_rules=rules)
@@ -218,11 +220,17 @@ def _lower_module(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _own_rules() -> Iterator[tuple[Any, Any]]:
+def _own_rules(*, is_private: bool) -> Iterator[tuple[Any, Any]]:
+    """A private module is one that no user reads, and that is not partitioned."""
     for primitive, entry in list(mlir._platform_specific_lowerings[NAME].items()):
         yield primitive, entry.rule
     for primitive in list(mlir._platform_specific_lowerings["cpu"]):
-        if primitive.name in _GENERAL_RULES and primitive in mlir._lowerings:
+        if primitive.name == "threefry2x32" and is_private:
+            yield (
+                primitive,
+                functools.partial(_lower_threefry, mlir._platform_specific_lowerings["cuda"][primitive].rule),
+            )
+        elif primitive.name in _GENERAL_RULES and primitive in mlir._lowerings:
             yield primitive, mlir._lowerings[primitive].rule
     yield _PIVOTS, mlir._platform_specific_lowerings["cuda"][_PIVOTS].rule
     if pallas := getattr(sys.modules.get("jax._src.pallas.pallas_call"), "pallas_call_p", None):
@@ -234,6 +242,12 @@ def _lower_ragged_dot(context: Any, *args: Any, **params: Any) -> Any:
     if getattr(context.module_context.axis_context, "num_devices", 1) > 1:
         return mlir._lowerings[lax.ragged_dot_general_p].rule(context, *args, **params)
     return lax._ragged_dot_general_lower(context, *args, **params, platform="cpu")
+
+
+def _lower_threefry(cuda_rule: Any, *args: Any) -> Any:
+    """As one custom call. JAX takes longer to write out its rounds than hlow takes to compile a random initialiser."""
+    with config.threefry_gpu_kernel_lowering(True):
+        return cuda_rule(*args)
 
 
 def _lower_pallas(rule: Any, *args: Any, interpret: Any, **params: Any) -> Any:

@@ -27,9 +27,8 @@ def lower_with_notes(lower: Any, name: str, jaxpr: Any, *, jax_parameters: Any, 
         result = lower(name, jaxpr, **settings)
     finally:
         _is_for_hlow.reset(token)
-    info = getattr(jaxpr, "jaxpr", jaxpr).debug_info
-    if not (info.func_filename or "").startswith(_JAX):
-        COMPILED_BY_AUTHORS.add(result.module.context)
+    if not is_jaxs_own(jaxpr):
+        COMPILED_BY_AUTHORS.add(result.module)
     if WATCHERS:
         for_xla = None
         if any(watcher.needs_xla for watcher in WATCHERS):
@@ -37,10 +36,20 @@ def lower_with_notes(lower: Any, name: str, jaxpr: Any, *, jax_parameters: Any, 
                 for_xla = lower(name, jaxpr, **settings | {"lowering_parameters": jax_parameters})
             except Exception as error:  # a library's rule may raise anything
                 for_xla = error
+        info = _debug_info(jaxpr)
         is_users = info.func_filename and not _INSTALLED.search(info.func_filename)
         defined_at = f"{info.func_filename}:{info.func_lineno}" if is_users else ""
         LOWERINGS[result.module.context] = Lowering(defined_at, settings.get("arg_names") or (), for_xla)
     return result
+
+
+def is_jaxs_own(jaxpr: Any) -> bool:
+    """Whether it is one of JAX's ops or functions, which a user calls eagerly."""
+    return bool((_debug_info(jaxpr).func_filename or "").startswith(_JAX))
+
+
+def _debug_info(jaxpr: Any) -> Any:
+    return getattr(jaxpr, "jaxpr", jaxpr).debug_info
 
 
 def _users_file(original: Any, code: CodeType) -> Any:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from hlow.ir import Shape
 from hlow.ir.dtypes import DType
 from hlow.ir.sharding import WHOLE, Partitioning, Sharding
-from hlow.jax.pjrt.protobuf import encoded
 from hlow.llvm.runtime_functions import c_string, immortal
 from hlow.llvm.structs import Field, Struct, Words
 from hlow.runtime.collectives.joining import JobDevice
@@ -94,11 +93,6 @@ def spread_over(devices: Sequence[PjrtDevice]) -> Spread | None:
 
     members = [Member(device.in_job.rank, device.number) for device in devices]
     return Spread(world(), members, [device.in_job.gpu for device in devices])
-
-
-def device_assignment(devices: Sequence[PjrtDevice]) -> bytes:
-    """A serialised DeviceAssignmentProto: one replica, with a partition on each device."""
-    return encoded({1: 1, 2: len(devices), 3: [{1: device.number} for device in devices]})
 
 
 def partitioned_signature(arguments: Sequence[Shape], results: Sequence[Shape], partitioning: Partitioning) -> bytes:

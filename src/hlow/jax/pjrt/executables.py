@@ -8,7 +8,7 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import jax
@@ -30,15 +30,15 @@ from hlow.jax.pjrt.devices import (
     MEMORY_KINDS,
     MEMORY_NAMES,
     PjrtDevice,
-    device_assignment,
     partitioned_signature,
     spread_over,
 )
 from hlow.jax.pjrt.execution import NOWHERE, Leaf, PjrtExecutable
+from hlow.jax.pjrt.protobuf import encoded
 from hlow.jax.pjrt.storage import Storage, decref, from_python, incref, make_storage, own
 from hlow.jax.pjrt.work_queue import ROOM
-from hlow.jax.watching import COMPILED_BY_AUTHORS, WATCHERS, Program
-from hlow.llvm.runtime_functions import WORD, address_in, addresses_of
+from hlow.jax.watching import WATCHERS, Program
+from hlow.llvm.runtime_functions import WORD, address_in, addresses_of, immortal
 from hlow.llvm.structs import Words, words_at
 from hlow.options import Options
 from hlow.runtime.cache import keys
@@ -51,23 +51,27 @@ if TYPE_CHECKING:
     from hlow.backends.code import Code
     from hlow.runtime.collectives.replicas import Replicas
 
+_TYPE_NUMBERS = {dtype: ELEMENT_TYPES.index(dtype) for dtype in ELEMENT_TYPES}
+_host_of = cache(Host)  # JAX's programs have no feeds, and keep their other state with their code
+
 
 class LoadedExecutable:
     """jaxlib may ask about its `native` side at once, and run it after `compile`."""
 
     def __init__(
-        self, lowered: Lowered, devices: Sequence[PjrtDevice], options: Options, saved_code: bytes = b""
+        self, lowered: Lowered, devices: Sequence[PjrtDevice], options: Options, saved_code: bytes, *, is_hot: bool
     ) -> None:
-        """It is looked up in the cache, and parsed if it is not there."""
+        """It is looked up in the cache, and parsed if it is not there. See `generic_program` for `is_hot`."""
         self.device_ids = [device.number for device in devices]
         self._devices = [device.name for device in devices if device.is_addressable]
         if WATCHERS:  # a tool reports on the code that lasts
             options = replace(options, generic_kernels=False)
-        self.lowered, self._options = lowered, options
+        self.lowered, self._options, self._is_hot = lowered, options, is_hot
         self._slot = CacheSlot(lowered, options, self.device_ids, len(self._devices) < len(devices))
         hit = self._slot.lookup(saved_code) if set(self._devices) == {"cpu"} else None
         lowered.read(hit.interface if hit else None)
-        self._is_cached, self._may_be_generic = hit is not None, len(devices) == 1 and not saved_code
+        self._is_cached = hit is not None
+        self._may_be_generic = options.generic_kernels and len(devices) == 1 and not saved_code
         self._image: Image | None = hit.image if hit else None
         self.envelope = hit.envelope if hit else b""
         self._spread = spread_over(devices)
@@ -88,7 +92,7 @@ class LoadedExecutable:
             image = self._image or self._new_image(build)
             program, donations = build.linked(image), image.donations
             self._choose_launch(image.program)
-            self._image = image._replace(program=replace(image.program, text=""))
+            self._image = image._replace(program=replace(image.program, text="")) if image.program.text else image
             native.fill(settings=program.settings.address, scratch_bytes=program.settings.scratch_bytes)
             native.own_run = program.settings.run
             native.calls_left = image.program.generic_calls and image.program.generic_calls + 1
@@ -111,10 +115,8 @@ class LoadedExecutable:
 
     def _new_image(self, build: Build) -> Image:
         """One that its slot cannot keep may yet be in the cache by its partitioned form."""
-        if self._may_be_generic and self._options.generic_kernels:
-            is_hot = self.lowered.mlir.context in COMPILED_BY_AUTHORS
-            if image := BACKEND.generic_image(build.compilation, is_hot=is_hot):
-                return image
+        if self._may_be_generic and (image := BACKEND.generic_image(build.compilation, is_hot=self._is_hot)):
+            return image
         return BACKEND.image(build.compilation) if self._slot.can_keep else build.cpu_image()
 
     def keep(self, envelope: bytes) -> None:
@@ -213,7 +215,7 @@ class LoadedExecutable:
         interception.call(ProgramSettings(self.native.settings), addresses.address, outputs)
 
     def _build(self) -> Build:
-        return Build(self.lowered.input, self._options, Host(self._devices[0]), self._donated, self._replicas())
+        return Build(self.lowered.input, self._options, _host_of(self._devices[0]), self._donated, self._replicas())
 
     def _code(self) -> Code | None:
         """The pipeline is run again, since what it leaves is too large to keep."""
@@ -240,11 +242,16 @@ class LoadedExecutable:
         memory = self._kept([0] * (len(shapes) * Leaf.nbytes // WORD))
         places = {number: place for place, number in enumerate(_arrays_among(shapes))}
         for number, shape in enumerate(shapes):
-            leaf = Leaf.nth(memory, number)
-            leaf.fill(type=ELEMENT_TYPES.index(shape.dtype), size=min(shape.nbytes, LARGEST + 1), rank=shape.rank)
-            leaf.fill(dims=self._kept(shape.dims), place=places.get(number, NOWHERE))
-            leaf.memory = MEMORY_KINDS.index(memories[number])
-            leaf.fill(is_donated=number in donated, donor=donors.get(number, NOWHERE))
+            Leaf.nth(memory, number).fill(
+                type=_TYPE_NUMBERS[shape.dtype],
+                size=min(shape.nbytes, LARGEST + 1),
+                rank=shape.rank,
+                dims=self._kept(shape.dims),
+                place=places.get(number, NOWHERE),
+                memory=MEMORY_KINDS.index(memories[number]),
+                is_donated=number in donated,
+                donor=donors.get(number, NOWHERE),
+            )
         return memory
 
     def _describe(self, devices: Sequence[PjrtDevice]) -> None:
@@ -255,7 +262,7 @@ class LoadedExecutable:
         native.fill(devices=self._kept([*own.values()]), device_count=len(own), partition_count=len(devices))
         # Each is two 32-bit numbers: the replica, and then the partition.
         native.logical_ids = self._kept([partition << 32 for partition in own])
-        native.assignment, native.assignment_length = self._kept_bytes(device_assignment(devices))
+        native.assignment, native.assignment_length = _assignment_of(tuple(self.device_ids))
         if len(devices) > 1:
             signature = partitioned_signature(arguments, results, module.partitioning)
             native.signature, native.signature_length = self._kept_bytes(signature)
@@ -285,6 +292,13 @@ class _References(list[Storage]):
         for address in filter(None, (each.address for each in storage)):
             from_python(incref)(address)
             weakref.finalize(self, from_python(decref), address).atexit = False
+
+
+@cache
+def _assignment_of(device_ids: tuple[int, ...]) -> tuple[int, int]:
+    """The address and length of a serialised DeviceAssignmentProto: one replica, with a partition on each device."""
+    data = encoded({1: 1, 2: len(device_ids), 3: [{1: number} for number in device_ids]})
+    return ctypes.addressof(immortal(ctypes.create_string_buffer(data))), len(data)
 
 
 def _are_collectives(requests: Sequence[Computation]) -> bool:

@@ -24,8 +24,9 @@ _NOT_IN_JSON = ("text", "constants", "requests")
 def key_for(program: object, options: Options) -> str:
     """`program` says all else that the code depends on."""
     target = host_target(options.cpu)
-    check_runs_here(target)  # machines may share a cache
-    return fingerprint.key_of("image", program, target.key, options)
+    if options.cpu:
+        check_runs_here(target)  # machines may share a cache
+    return fingerprint.key_of("image", program, target.key, options.key)
 
 
 def fits(image: Image) -> bool:

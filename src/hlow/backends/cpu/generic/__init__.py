@@ -12,6 +12,7 @@ from hlow.backends.compilation import Compilation
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.generic.planner import has_steps, plan
 from hlow.backends.cpu.generic.steps import Steps
+from hlow.backends.cpu.generic.views import STRIDED
 from hlow.backends.cpu.runtime.abi import CpuProgram
 from hlow.ir import Computation, Op, Shape
 from hlow.ir.rewrite import Rules
@@ -23,9 +24,10 @@ from hlow.passes.simplify import simplify
 
 _PASSES = [
     Pass("expand", lambda x: expand(x, Rules())),
-    Pass("simplify", simplify),
+    Pass("simplify", lambda x: x if _is_lone_op(x) else simplify(x)),
     Pass("fma-contraction", contract_to_fma),
 ]
+_FREE = STRIDED | {Op.PARAMETER, Op.CONSTANT, Op.RESHAPE}
 _REWRITTEN = frozenset({Op.SCATTER, Op.GET_TUPLE_ELEMENT, Op.POWER})  # those passes may leave only what has steps
 
 
@@ -80,6 +82,12 @@ def _ops_if_small(entry: Computation) -> int | None:
                 ops, elements = ops + 1, elements + shape.size
     is_small = elements * tuning.GENERIC_LEAST_ELEMENT_COST < _allowance(ops)
     return ops if is_small and constant_bytes <= tuning.GENERIC_MOST_CONSTANT_BYTES else None
+
+
+def _is_lone_op(entry: Computation) -> bool:
+    """Whether it is views and at most one elementwise op. No rewrite can then bring about an FMA, or save much."""
+    others = [x for x in entry.nodes if x.op is not Op.TUPLE and (x.op not in _FREE or not x.shape.size)]
+    return len(others) < 2 and all(x.op.elementwise and x.shape.size for x in others)
 
 
 def _is_arg_reduction(op: Op, operands: int) -> bool:
