@@ -116,6 +116,14 @@ def test_a_scatter_of_one_window_is_an_update_that_may_be_dropped(index):
     check_on_cpu(hlow.lower(f, *arguments), arguments)
 
 
+@pytest.mark.parametrize("index", [-9, 0, 3, 5])
+def test_a_gather_of_one_window_is_a_slice(index):
+    arguments = np.arange(60, dtype=np.float32).reshape(3, 5, 4), np.int32(index)
+    f = jax.vmap(lambda x, i: lax.dynamic_slice(x, (i, i - 2), (2, 3)) + x.at[i, :3].get(mode="clip"), (0, None))
+    assert Op.GATHER not in ops_after(f, *arguments)
+    check_on_cpu(hlow.lower(f, *arguments), arguments)
+
+
 @pytest.mark.parametrize("f", [jnp.argmax, jnp.argmin])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_argmax_takes_the_first_tie_or_nan(f, axis):

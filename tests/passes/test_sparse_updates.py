@@ -146,6 +146,10 @@ SPARSE = {
     "reset": looped(lambda b, i: jnp.where(i == 7, 0, shift(b, i))),
     "one-hot": mapped(looped(lambda b, i: jnp.where((jnp.arange(ROWS) != i)[:, None], b, b[i - 1] * 2))),
     "a slice that is written back": looped(sometimes(layer_by_layer)),
+    "a vmapped slice that is written back": mapped(looped(layer_by_layer)),
+    "a slice that all members write back": lambda b, ids: jax.vmap(looped(layer_by_layer), (0, None))(
+        jnp.stack([b, -b]), ids
+    ),
     "a read through a column": looped(lambda b, i: b.at[i].set(b[:, 0][i - 1])),
     "zeros times a rate": descends([0.5, -2.0, 0.0]),
     "zeros times an infinite rate": descends([0.5, np.inf, -1.0]),

@@ -98,3 +98,17 @@ def scatter_one_window(node: Node) -> Node | None:
     return build.tuple_unless_one(
         [make(Op.DYNAMIC_UPDATE_SLICE, x, build.select(inside, a, b), *starts) for x, a, b in zip(arrays, new, old)]
     )
+
+
+@rules.on(Op.GATHER)
+def gather_one_window(node: Node) -> Node | None:
+    """Under `vmap`, `x[i]` gathers one window. As a slice, it is seen to be the one that `x.at[i]` updates."""
+    (x, indices), attrs = node.operands, node.attrs
+    indexed, sizes, along = attrs["start_index_map"], attrs["slice_sizes"], attrs["index_vector_dim"]
+    if not indexed or indices.shape.size != len(indexed) or not node.shape.size:
+        return None
+    starts = [build.constant(0, indices.dtype)] * len(sizes)
+    for i, d in enumerate(indexed):
+        if sizes[d] < x.dims[d]:
+            starts[d] = build.reshape(build.slice_along(indices, along, i, i + 1) if len(indexed) > 1 else indices, ())
+    return build.reshape(make(Op.DYNAMIC_SLICE, x, *starts, dynamic_slice_sizes=sizes), node.dims)
