@@ -1,8 +1,11 @@
+from __future__ import annotations
+
 import dataclasses
+import typing
 
 import pytest
 
-from hlow.ir.records import dataclass
+from hlow.ir.records import NamedTuple, dataclass
 
 
 def classes(decorator):
@@ -38,3 +41,19 @@ def test_it_makes_what_the_standard_decorator_does(decorator):
     assert len({thing(x=1), thing(x=1)}) == 2
     with pytest.raises(TypeError):
         thing(1)
+
+
+@pytest.mark.parametrize("base", [NamedTuple, typing.NamedTuple], ids=["ours", "standard"])
+def test_a_named_tuple_is_as_the_standard_one(base):
+    class Pair(base):
+        """Its own."""
+
+        x: int
+        y: int = 2
+
+        @property
+        def total(self):
+            return self.x + self.y
+
+    assert Pair(1) == (1, 2) and Pair(1)._replace(y=5).total == 6 and repr(Pair(1)) == "Pair(x=1, y=2)"
+    assert (Pair.__doc__, Pair.__module__, Pair.__match_args__) == ("Its own.", __name__, ("x", "y"))

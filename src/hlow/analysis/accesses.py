@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import field
 from functools import lru_cache
-from typing import NamedTuple
 
 from hlow.analysis.matmuls import Dot
 from hlow.indexing import maps
@@ -15,7 +14,7 @@ from hlow.indexing.algebra import Index, MultiIndex, Var, linearize
 from hlow.indexing.memo import memoised_by_terms
 from hlow.ir import Computation, Dims, Node, Op
 from hlow.ir.cached import cached
-from hlow.ir.records import dataclass
+from hlow.ir.records import NamedTuple, dataclass
 
 
 def fresh_index(dims: Iterable[int]) -> MultiIndex:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from hlow.ir import Computation, Node, Op, Shape, TupleShape
+from hlow.ir.records import NamedTuple
 from hlow.ir.subgraphs import VIEWS
 
 _NOT_STEPS = frozenset({Op.PARAMETER, Op.CONSTANT, Op.TUPLE, *VIEWS})

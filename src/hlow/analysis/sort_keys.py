@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from hlow.analysis.reducers import is_elementwise
 from hlow.ir import Computation, Node, Op, build
+from hlow.ir.records import NamedTuple
 
 _LEFT, _RIGHT = frozenset({0}), frozenset({1})
 

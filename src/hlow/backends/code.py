@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from hlow.buffers.thunks import Plan, Thunk
 from hlow.ir import Computation
+from hlow.ir.records import NamedTuple
 from hlow.llvm.target import Target
 
 

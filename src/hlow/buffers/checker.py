@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from typing import NamedTuple
 
 from hlow.analysis.aliasing import AliasAnalysis
 from hlow.analysis.arrays import HloValue, stored_value
 from hlow.buffers.thunks import Call, Copy, Fill, For, Launch, Plan, Slice, Space, Switch, Thunk, While
 from hlow.ir import Node, Op
+from hlow.ir.records import NamedTuple
 
 
 class OverlapError(AssertionError):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container
-from typing import NamedTuple
 
 from hlow.analysis.aliasing import AliasAnalysis
 from hlow.analysis.arrays import HloValue
@@ -17,6 +16,7 @@ from hlow.analysis.splats import splat_value
 from hlow.buffers.live_ranges import LiveRanges
 from hlow.buffers.thunks import Copy, Fill, Slice, Thunk
 from hlow.ir import Node, Op
+from hlow.ir.records import NamedTuple
 
 
 class UpdatePlan(NamedTuple):

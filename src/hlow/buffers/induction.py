@@ -8,12 +8,12 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from hlow.analysis.arrays import HloValue, steps_of, stored_value
 from hlow.analysis.heroes import hero_of
 from hlow.ir import Computation, DType, Node, Op
 from hlow.ir.cached import cached
+from hlow.ir.records import NamedTuple
 
 _LARGEST = 1 << 61  # so that a stride fits in 64 bits
 _ORDERS = {"LT": operator.lt, "LE": operator.le, "GT": operator.gt, "GE": operator.ge}

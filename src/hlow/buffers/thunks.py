@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from hlow.ir import DType, Node, Origin, Shape
-from hlow.ir.records import dataclass
+from hlow.ir.records import NamedTuple, dataclass
 
 
 class Space(Enum):

@@ -10,14 +10,13 @@ from collections.abc import Sequence
 from dataclasses import field
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
 
 from hlow.codegen.indices import EmittedVar, lane_numbers, value_of
 from hlow.indexing import Index, linearize
 from hlow.indexing.algebra import Atom, Clamp
 from hlow.indexing.memo import memoised_by_terms
 from hlow.ir import Shape
-from hlow.ir.records import dataclass
+from hlow.ir.records import NamedTuple, dataclass
 from hlow.llvm import shuffles
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value

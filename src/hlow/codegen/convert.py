@@ -6,11 +6,11 @@ A narrow float is held as its bits and computed on as f32. Overflow and NaN go w
 from __future__ import annotations
 
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
 from hlow.ir.dtypes import BF16, F16, F32, F64, PRED, S32, U16, U32, DType
+from hlow.ir.records import NamedTuple
 from hlow.llvm.values import Value, type_text
 
 _E8M0 = DType.F8E8M0FNU  # a bare exponent: no sign, no zero and no subnormals

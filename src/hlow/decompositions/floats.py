@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from hlow.errors import ShapeError
 from hlow.ir import Node, Op
 from hlow.ir.build import convert, reinterpret, select
 from hlow.ir.dtypes import DType
+from hlow.ir.records import NamedTuple
 
 
 def _unary(op: Op) -> Callable[[Node], Node]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from hlow.errors import ShapeError, Span, UnsupportedError
 from hlow.frontends import shardings
@@ -13,6 +12,7 @@ from hlow.frontends.lexer import DIGITS, QUOTED
 from hlow.frontends.patterns import regex
 from hlow.ir import Dims, Node, Shape
 from hlow.ir.limits import checked_shape
+from hlow.ir.records import NamedTuple
 from hlow.ir.sharding import (
     FULL_TO_SHARD,
     MAX_DEVICES,

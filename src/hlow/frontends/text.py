@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hlow.errors import ArgumentError, ParseError, Source, Span
+from hlow.errors import ArgumentError, ParseError, Source
 from hlow.frontends.lexer import BLANK, Lexer
 from hlow.frontends.literals import StandIns
 from hlow.frontends.mlir.parser import parse_tree
@@ -27,19 +27,16 @@ def parse(
     platform: int = 0,
     resources: Mapping[str, Any] | None = None,
     partitions: int = 1,
-    made_at: Callable[[Span], list[str]] | None = None,
 ) -> Module:
     """The module in HLO or StableHLO text. `path` is what errors call the text.
 
     Given a `seed`, constants that were elided get random values. `platform` picks among those of a JAX export.
     `resources` holds the raw bytes of any `dense_resource<name>` that the text does not. `partitions` is how many
-    devices it is meant for, if it does not say. `made_at` names, for an error, the lines of code that generated a part
-    of the text.
+    devices it is meant for, if it does not say.
     """
     if not isinstance(text, str):
         raise ArgumentError(f"expected a program's text, not {type(text).__name__}; hlow.load reads a file")
     source, start = find_program(text, path)
-    source = Source(path, source.text, made_at)
     stand_ins = StandIns(seed)
     if not _MLIR.match(source.text, start):
         from hlow.frontends.hlo.parser import parse_hlo  # JAX's programs never need it
@@ -47,6 +44,19 @@ def parse(
         if (lexer := Lexer(source, start)).finished:
             raise lexer.expected("an HLO or StableHLO program")
         return parse_hlo(source, start, stand_ins)
+    return parse_mlir(source, start, stand_ins, platform=platform, resources=resources, partitions=partitions)
+
+
+def parse_mlir(
+    source: Source,
+    start: int = 0,
+    stand_ins: StandIns | None = None,
+    *,
+    platform: int = 0,
+    resources: Mapping[str, Any] | None = None,
+    partitions: int = 1,
+) -> Module:
+    """As `parse`, for text that is known to be StableHLO from `start` on."""
     tree = parse_tree(source, start, stand_ins, resources)
     tree.partitions = partitions
     names = public_functions(tree)

@@ -8,11 +8,11 @@ hoisted, and no emitter needs a masked load.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from hlow.indexing.algebra import ZERO, Index, MultiIndex, delinearize, linearize
 from hlow.indexing.memo import memoised
 from hlow.ir import Dims, Node, Op
+from hlow.ir.records import NamedTuple
 from hlow.ir.shapes import other_axes
 
 # The value of an integer array's element, clamped to lie from 0 to a limit, as an index.

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from hlow.decompositions import casts, collectives, custom_calls, layouts, random
 from hlow.errors import UnsupportedError
-from hlow.interpreter import batch_norm, dots, elementwise, movement, reductions, sorting
+from hlow.interpreter import elementwise, movement
 from hlow.interpreter.values import Value, tuple_unless_one
 from hlow.ir import Computation, DType, Node, Op, build
 from hlow.ir.host_calls import CallSite, HostServices, laid_out, request_for
+from hlow.ir.records import NamedTuple
 from hlow.ir.trees import Array, flatten, map_leaves, unflatten
 from hlow.system import cancellation
 
@@ -40,16 +40,6 @@ _FUNCTIONS: dict[Op, Function] = {
     Op.CONCATENATE: lambda *parts, dimensions: np.concatenate(parts, dimensions[0]),
     Op.DYNAMIC_SLICE: movement.dynamic_slice,
     Op.DYNAMIC_UPDATE_SLICE: movement.dynamic_update_slice,
-    Op.SCATTER: reductions.scatter,
-    Op.REDUCE: reductions.reduce,
-    Op.REDUCE_WINDOW: reductions.reduce_window,
-    Op.SELECT_AND_SCATTER: reductions.select_and_scatter,
-    Op.CUMULATIVE: reductions.cumulative,
-    Op.SORT: sorting.sort,
-    Op.TOPK: sorting.top_k,
-    Op.BATCH_NORM_INFERENCE: batch_norm.inference,
-    Op.BATCH_NORM_TRAINING: batch_norm.training,
-    Op.BATCH_NORM_GRAD: batch_norm.grad,
 }
 
 # These take the result's shape too.
@@ -58,21 +48,6 @@ _SHAPED_FUNCTIONS: dict[Op, Function] = {
     Op.BROADCAST: movement.broadcast,
     Op.RESHAPE: lambda x, result, inferred_dimension: x.reshape(result.dims),
     Op.GATHER: movement.gather,
-    Op.DOT: dots.dot,
-    Op.RAGGED_DOT: dots.ragged_dot,
-    Op.CONVOLUTION: dots.convolution,
-    Op.FFT: dots.fft,
-}
-
-
-# Ops whose meaning is a graph of other ops. A custom call has one only if it is a library's.
-_DECOMPOSITIONS: dict[Op, Callable[[Node], Node | None]] = {
-    Op.BITCAST: lambda node: layouts.bitcast(node, node.operands[0]),
-    Op.STOCHASTIC_CONVERT: casts.stochastic_convert,
-    Op.RNG: random.rng,
-    Op.RNG_BIT_GENERATOR: random.rng_bit_generator,
-    Op.CUSTOM_CALL: custom_calls.decompose,
-    **dict.fromkeys(collectives.COLLECTIVES, collectives.alone),
 }
 
 
@@ -133,15 +108,16 @@ class _Evaluator:
     def function_of(self, node: Node) -> Function:
         """The function from an instruction's operands to its value."""
         op, attrs = node.op, node.attrs
-        if op in _DECOMPOSITIONS and (function := self.decomposed(node)):
-            return function
-        if op.elementwise:
+        if _is_plain_elementwise(op):
             return elementwise.function_of(node)
-        if op in _FUNCTIONS:
-            callees = {name: _Lanewise(self, attrs[name]) for name in op.callee_attrs}
-            return partial(_FUNCTIONS[op], **{**attrs, **callees})
-        if op in _SHAPED_FUNCTIONS:
-            return partial(_SHAPED_FUNCTIONS[op], result=node.type, **attrs)
+        if function := self.from_tables(node, _FUNCTIONS, _SHAPED_FUNCTIONS):
+            return function
+        from hlow.interpreter.costly_ops import DECOMPOSITIONS, FUNCTIONS, SHAPED_FUNCTIONS
+
+        if op in DECOMPOSITIONS and (function := self.decomposed(node, DECOMPOSITIONS[op])):
+            return function
+        if function := self.from_tables(node, FUNCTIONS, SHAPED_FUNCTIONS):
+            return function
         match op:
             case Op.CALL | Op.FUSION:
                 return partial(self.run, *node.callees)
@@ -164,9 +140,15 @@ class _Evaluator:
                 return lambda *operands: evaluate_linalg(node, operands)
         raise UnsupportedError(f"{op} has a meaning only once dynamic shapes are removed", node.span)
 
-    def decomposed(self, node: Node) -> Function | None:
+    def from_tables(self, node: Node, plain: dict[Op, Function], shaped: dict[Op, Function]) -> Function | None:
+        if node.op in plain:
+            callees = {name: _Lanewise(self, node.attrs[name]) for name in node.op.callee_attrs}
+            return partial(plain[node.op], **{**node.attrs, **callees})
+        return partial(shaped[node.op], result=node.type, **node.attrs) if node.op in shaped else None
+
+    def decomposed(self, node: Node, decomposition: Callable[[Node], Node | None]) -> Function | None:
         parameters = build.parameters_like(node.operands)
-        root = _DECOMPOSITIONS[node.op](node.with_operands(parameters))
+        root = decomposition(node.with_operands(parameters))
         return None if root is None else partial(self.run, Computation(node.op.text, parameters, root))
 
     def while_loop(self, state: Value, *, condition: Computation, body: Computation) -> Value:
@@ -234,10 +216,14 @@ class _Lanewise:
         return outputs
 
 
+def _is_plain_elementwise(op: Op) -> bool:
+    return op.elementwise and op is not Op.STOCHASTIC_CONVERT  # which has a decomposition
+
+
 def _is_elementwise(computation: Computation) -> bool:
     plumbing = (Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.COPY, Op.CALL, Op.FUSION)
     return all(
-        (node.op in plumbing or (node.op.elementwise and node.op not in _DECOMPOSITIONS))
+        (node.op in plumbing or _is_plain_elementwise(node.op))
         and not any(shape.rank for shape in node.type.leaves())
         and all(map(_is_elementwise, node.callees))
         for node in computation.nodes

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
-from hlow.ir.records import dataclass
+from hlow.ir.records import NamedTuple, dataclass
 from hlow.ir.shapes import Dims
 
 

@@ -7,13 +7,14 @@ A pass builds new nodes and leaves the old graph as it was.
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from hlow.errors import ShapeError, Span, counted
 from hlow.ir.attributes import REQUIRED
 from hlow.ir.cached import cached
 from hlow.ir.dtypes import DType
 from hlow.ir.ops import Op
+from hlow.ir.records import NamedTuple
 from hlow.ir.shapes import AnyShape, Shape
 
 _LARGEST_COMPARED_LITERAL = 1 << 16  # bytes; larger constants are equal only to themselves

@@ -9,12 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from hlow.errors import ShapeError, UnsupportedError
 from hlow.ir import Dims, DType, Node, Op, Shape, TupleShape, build, make
 from hlow.ir.dtypes import C64, C128, F32, F64, S32
-from hlow.ir.records import dataclass
+from hlow.ir.records import NamedTuple, dataclass
 from hlow.ir.slices import take
 
 

@@ -1,19 +1,37 @@
-"""Dataclasses that are quick to define, for the many that a process's first compile imports.
+"""Dataclasses and named tuples that are quick to define, for the many that a process's first compile imports.
 
-The standard decorator compiles source text for up to six methods, which takes longer than the rest of a module's
-import. This one has it write only `__init__`. It leaves `frozen` for the type checker to enforce, so instances are
-quicker to make too.
+The standard ones compile source text, for up to six methods or for each field's type, which takes longer than the rest
+of a module's import. These compile only the constructor. `frozen` is left for the type checker to enforce, so instances
+are quicker to make too.
 """
 
 from __future__ import annotations
 
 import dataclasses
+from collections import namedtuple
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
-from typing import Any, TypeVar, dataclass_transform, overload
+from typing import TYPE_CHECKING, Any, TypeVar, dataclass_transform, overload
 
 T = TypeVar("T")
+
+
+class _NamedTupleType(type):
+    def __new__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> Any:
+        if not bases:
+            return super().__new__(cls, name, bases, body)
+        fields = body["__annotations__"]
+        made = namedtuple(name, fields, defaults=[body[each] for each in fields if each in body])  # type: ignore[misc]
+        for key in body.keys() - fields:
+            setattr(made, key, body[key])
+        return made
+
+
+if TYPE_CHECKING:
+    from typing import NamedTuple as NamedTuple
+else:
+    NamedTuple = _NamedTupleType("NamedTuple", (), {})
 
 
 @overload

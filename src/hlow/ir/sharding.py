@@ -6,9 +6,9 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
 
 from hlow.errors import UnsupportedError
+from hlow.ir.records import NamedTuple
 
 MAX_DEVICES = 1 << 20
 

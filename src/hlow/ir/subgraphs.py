@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping
-from typing import NamedTuple
 
 from hlow.ir import build
 from hlow.ir.graph import Computation, Node, Origin
 from hlow.ir.ops import Op
+from hlow.ir.records import NamedTuple
 from hlow.ir.rewrite import Rebuilder
 
 VIEWS = (Op.RESHAPE, Op.GET_TUPLE_ELEMENT)  # which only rename an array

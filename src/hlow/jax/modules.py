@@ -110,13 +110,13 @@ class Lowered:
         return LazySource(SOURCE_NAME, lambda: printing.to_parse(with_locations)[0], printing.made_at)
 
     def parse(self, *, with_locations: bool) -> Module:
-        from hlow.frontends import parse  # a cache hit does without it
+        from hlow.frontends.text import parse_mlir  # a cache hit does without it
 
         text, resources = self._printing.to_parse(with_locations)
         for layout in _LAYOUT_CONSTRAINT.findall(text):
             _check_layout(f"{{{layout.replace(' ', '')}}}", layout.count(",") + 1)
-        made_at = self._printing.made_at
-        module = parse(text, SOURCE_NAME, resources=resources, partitions=self._partitions, made_at=made_at)
+        source = Source(SOURCE_NAME, text, self._printing.made_at)
+        module = parse_mlir(source, resources=resources, partitions=self._partitions)
         if not self._partition_call or self._partitions == 1 or not _ASKS_THE_PARTITIONER.search(text):
             return for_devices(module, self._partitions)
         self.is_partitioned_by_python = True

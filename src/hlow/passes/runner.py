@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
 
 from hlow.ir import Computation, DType, Op
+from hlow.ir.records import NamedTuple
 from hlow.options import Options
 from hlow.passes.dumps import Dump
 from hlow.system.progress import stage

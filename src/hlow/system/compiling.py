@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,13 +29,15 @@ def compiling() -> Iterator[None]:
     """Forks wait, and so does Python's cycle collector: one full collection can cost more than the compile."""
     with holding_off_forks():
         pauses_collector = gc.isenabled()  # if not, it is the user's or another thread's to start again
-        start = time.thread_time()
+        start, modules = time.thread_time(), len(sys.modules)
         try:
             if pauses_collector:
                 gc.disable()
             yield
             if time.thread_time() - start > _LONG:
                 memory.release()
+            elif len(sys.modules) > modules:
+                _skip_young_collections()
         except MemoryError:
             raise DeviceError("out of memory while compiling") from None
         finally:
@@ -42,3 +45,10 @@ def compiling() -> Iterator[None]:
                 table.clear()
             if pauses_collector:
                 gc.enable()
+
+
+def _skip_young_collections() -> None:
+    """What imports have made will last, and is most of what is new. Move it to the oldest generation, unexamined."""
+    if not gc.get_freeze_count():
+        gc.freeze()
+        gc.unfreeze()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from hlow.frontends.lexer import DIGITS, QUOTED
 from hlow.frontends.mlir.attributes import unescaped
 from hlow.frontends.patterns import regex
+from hlow.ir.records import NamedTuple
 
 _PART = regex(rf"({QUOTED})(?::({DIGITS}))?|(#[\w.$-]+)")
 

@@ -139,7 +139,7 @@ class OperationParser(AttributeParser):
     def region(self, arguments: list[Argument] | None = None) -> Region:
         self.descend()
         self.expect("{")
-        if self.match(_BLOCK):
+        if self.at("^") and self.match(_BLOCK):
             arguments = self.sequence("()", self.argument) if self.at("(") else arguments
             self.expect(":")
         operations, text = [], self.text

@@ -29,19 +29,24 @@ def parse_tree(
 
 class _MlirParser(OperationParser):
     def tree(self) -> Tree:
-        tree, end = Tree(self.source), end_of_code(self.text, self.pos)
+        tree, start = Tree(self.source), self.pos
+        self._item(tree)
+        end = self.pos if self.finished else end_of_code(self.text, start)
         while self.pos < end:
-            if alias := self.match(_LOCATION_ALIAS):
-                tree.locations[alias[1]] = alias[2]
-            elif definition := self.match(_DEFINITION):
-                if LOC.match(self.text, self.pos):
-                    tree.locations[definition[1]] = self.location()
-                else:
-                    self._define(definition[1])
-            elif not self.match(_TRAILER):
-                self._collect(self.operation(), tree)
+            self._item(tree)
         tree.has_unknown_sizes = self.has_unknown_sizes
         return tree
+
+    def _item(self, tree: Tree) -> None:
+        if self.at("#") and (alias := self.match(_LOCATION_ALIAS)):
+            tree.locations[alias[1]] = alias[2]
+        elif self.at(("#", "!")) and (definition := self.match(_DEFINITION)):
+            if LOC.match(self.text, self.pos):
+                tree.locations[definition[1]] = self.location()
+            else:
+                self._define(definition[1])
+        elif not self.finished and not (self.at("{-#") and self.match(_TRAILER)):
+            self._collect(self.operation(), tree)
 
     def _define(self, name: str) -> None:
         # Attributes made of one another could grow past every limit, so a definition sees only the types.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from hlow.errors import Source, Span, UnsupportedError
 from hlow.ir import AnyShape, Shape
 from hlow.ir.cached import cached
-from hlow.ir.records import dataclass
+from hlow.ir.records import NamedTuple, dataclass
 
 _LONGEST_LIST = 1 << 20
 

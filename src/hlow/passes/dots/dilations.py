@@ -10,7 +10,6 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from typing import NamedTuple
 
 from hlow.analysis.matmuls import Convolution
 from hlow.decompositions.floats import is_finite
@@ -18,6 +17,7 @@ from hlow.indexing.rounding import ceil_div
 from hlow.ir import Node, Op, build, make
 from hlow.ir.attributes import WindowAxis
 from hlow.ir.dtypes import F32, S32, S64
+from hlow.ir.records import NamedTuple
 from hlow.ir.shapes import other_axes
 from hlow.ir.slices import take_many
 

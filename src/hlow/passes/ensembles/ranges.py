@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from hlow.analysis.splats import splat_value
 from hlow.analysis.votes import terms_of
 from hlow.ir import Computation, Node, Op
+from hlow.ir.records import NamedTuple
 
 
 class Interval(NamedTuple):

@@ -14,13 +14,12 @@ After:
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from hlow.analysis.reducers import sole_op
 from hlow.analysis.splats import splat_value
 from hlow.analysis.votes import going_on, votes_in
 from hlow.ir import Computation, DType, Node, Op, build, make
 from hlow.ir.graph import post_order
+from hlow.ir.records import NamedTuple
 from hlow.passes.ensembles.prover import Prover, anything_like, implied, inlined
 
 _CHEAP = (Op.PARAMETER, Op.CONSTANT, Op.BROADCAST, Op.RESHAPE)

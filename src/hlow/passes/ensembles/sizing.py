@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 from hlow.analysis.cost_model import FREE, UNKNOWN_TRIPS, size_of
 from hlow.analysis.heroes import MATMULS
@@ -11,6 +10,7 @@ from hlow.analysis.matmuls import MatMul
 from hlow.indexing import maps
 from hlow.indexing.rounding import ceil_div, power_above, round_up
 from hlow.ir import Node, Op
+from hlow.ir.records import NamedTuple
 from hlow.passes.ensembles.distribution import Distribution
 from hlow.passes.ensembles.members import CONTROL, Members, NotAnEnsembleError, Scope, Site
 from hlow.passes.ensembles.ties import Axis

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 from hlow.analysis.factors import factors_of
 from hlow.analysis.reducers import sole_op
 from hlow.analysis.splats import splat_value
 from hlow.ir import Dims, Node, Op, library_calls
+from hlow.ir.records import NamedTuple
 
 RESULT = -1  # in place of an operand's number
 

@@ -19,7 +19,6 @@ from collections.abc import Iterable
 from dataclasses import field
 from functools import reduce
 from itertools import islice
-from typing import NamedTuple
 
 from hlow.analysis import dot_fusion, heroes
 from hlow.analysis.accesses import Reader, fresh_index, loop_index
@@ -30,7 +29,7 @@ from hlow.analysis.updates import is_large, overwritten_by, readers_first, unres
 from hlow.indexing import Index, MultiIndex, linearize, maps
 from hlow.ir import Computation, Dims, Node, Op
 from hlow.ir.fusions import FusionKind
-from hlow.ir.records import dataclass
+from hlow.ir.records import NamedTuple, dataclass
 
 _MOST_CODE = 1500  # in one kernel, by its ops' costs. LLVM's time is quadratic in a function's length
 _MOST_DEPTH = 48  # of ops that are not elementwise: the elemental emitter recurses on those

@@ -13,7 +13,6 @@ from __future__ import annotations
 import math
 from dataclasses import field
 from functools import cache
-from typing import NamedTuple
 
 from hlow.analysis import dot_fusion
 from hlow.analysis.accesses import Access, loop_index, results_at, trace
@@ -22,7 +21,7 @@ from hlow.analysis.heroes import hero_of, long_reduction_of
 from hlow.indexing import Index, linearize, maps
 from hlow.ir import Computation, Node, Op
 from hlow.ir.fusions import FusionKind, fusion_of
-from hlow.ir.records import dataclass
+from hlow.ir.records import NamedTuple, dataclass
 from hlow.ir.subgraphs import replace_uses
 from hlow.passes.fusion.assemble import nested, redirected
 from hlow.passes.fusion.instruction_fusion import FusionPolicy

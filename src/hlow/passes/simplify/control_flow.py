@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import NamedTuple
 
 from hlow.analysis.splats import splat_value
 from hlow.indexing.rounding import ceil_div
 from hlow.ir import AnyShape, Computation, DType, Node, Op, build, make
 from hlow.ir.graph import post_order
+from hlow.ir.records import NamedTuple
 from hlow.ir.rewrite import Rewriter, map_callees
 from hlow.passes.simplify.licm import hoistable
 

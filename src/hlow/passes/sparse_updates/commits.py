@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from hlow.analysis.updates import is_large
 from hlow.decompositions.floats import is_negative_zero
 from hlow.ir import DType, Node, Op, Shape, build, make
+from hlow.ir.records import NamedTuple
 from hlow.passes.sparse_updates.backgrounds import Constant, Leaf, View, as_array, conditions, folded, laid_out, leaves
 from hlow.passes.sparse_updates.memory import GAINED, Scratch
 from hlow.passes.sparse_updates.negative_zeros import NegativeZeros, has_negative_zero

@@ -6,10 +6,10 @@ Only one version can be there at a time. When an older one is wanted again, the 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from hlow.analysis.updates import unreshaped
 from hlow.ir import Node, Shape, build
+from hlow.ir.records import NamedTuple
 from hlow.passes.sparse_updates.backgrounds import Constant
 from hlow.passes.sparse_updates.regions import Region
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
 
 from hlow.analysis.updates import is_large, readers_first, unreshaped
 from hlow.ir import Computation, Node, Op, build
+from hlow.ir.records import NamedTuple
 from hlow.ir.rewrite import Rebuilder
 from hlow.passes.sparse_updates.backgrounds import arrays_of
 from hlow.passes.sparse_updates.commits import UPDATES, Commits

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
 
 from hlow.analysis.matmuls import Dot
 from hlow.backends.cpu.emitters.gemm.driver import gemm_strategy
@@ -18,6 +17,7 @@ from hlow.buffers.alignment import aligned
 from hlow.indexing import ZERO, Index
 from hlow.ir import Node
 from hlow.ir.dtypes import F32, S32, U8
+from hlow.ir.records import NamedTuple
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 

@@ -12,7 +12,6 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
 from operator import methodcaller
-from typing import NamedTuple
 
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.kernels import KernelEmitter
@@ -24,6 +23,7 @@ from hlow.backends.cpu.runtime.abi import BlasUse, CpuProgram
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.buffers.thunks import Call, For, Launch, Plan, Slice, Space, Switch, Thunk, While, slices_of, walk, written_by
 from hlow.ir import Computation, DType
+from hlow.ir.records import NamedTuple
 from hlow.llvm.builder import COLD
 from hlow.llvm.pointers import Pointer
 from hlow.passes.sharding.primitives import collective_in

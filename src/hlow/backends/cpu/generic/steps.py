@@ -10,7 +10,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from hlow.backends.cpu.generic.views import Block, Loop, View, loops_over
 from hlow.backends.cpu.runtime.steps import ARRAYS, COPY, DATA, FIRST_INPUT, SCRATCH, kernel_name
 from hlow.buffers.alignment import aligned
 from hlow.ir import Dims, DType, Op
+from hlow.ir.records import NamedTuple
 from hlow.ir.trees import Array
 from hlow.llvm.target import Target
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from hlow.ir import Dims, Node, Op
+from hlow.ir.records import NamedTuple
 from hlow.ir.shapes import strides_of
 
 STRIDED = frozenset({Op.BROADCAST, Op.TRANSPOSE, Op.REVERSE, Op.SLICE})

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 from hlow.backends.cpu.emitters.gemm.tiles import Tile
 from hlow.buffers.alignment import ALIGNMENT
@@ -16,6 +15,7 @@ from hlow.codegen.indices import value_of
 from hlow.indexing import Index
 from hlow.ir import DType
 from hlow.ir.dtypes import S16, S32, S64
+from hlow.ir.records import NamedTuple
 from hlow.llvm import shuffles
 from hlow.llvm.builder import Kernel, Variable, kernel_of
 from hlow.llvm.pointers import Pointer

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from hlow.codegen.indices import as_index, holds, lane_indices, value_of
 from hlow.indexing import ZERO, Index
 from hlow.indexing.maps import Bound
 from hlow.indexing.rounding import ceil_div
 from hlow.ir import DType
+from hlow.ir.records import NamedTuple
 from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from hlow.analysis.matmuls import MatMul
 from hlow.backends.cpu import tuning
 from hlow.indexing.rounding import ceil_div
+from hlow.ir.records import NamedTuple
 from hlow.llvm.target import Target
 from hlow.options import Options
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import NamedTuple
 
 from hlow.codegen.indices import Lane, between, counting, lane_indices, lanes_of, value_of
 from hlow.codegen.reductions import Reducer
 from hlow.indexing import ZERO, Index, MultiIndex, maps
 from hlow.indexing.rounding import round_up
 from hlow.ir import Dims
-from hlow.ir.records import dataclass
+from hlow.ir.records import NamedTuple, dataclass
 from hlow.llvm import shuffles
 from hlow.llvm.builder import Kernel, Variables
 from hlow.llvm.pointers import Pointer

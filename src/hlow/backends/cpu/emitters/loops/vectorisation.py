@@ -6,7 +6,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from hlow.analysis.accesses import Accesses, repeats
 from hlow.backends.cpu import tuning
@@ -16,6 +15,7 @@ from hlow.backends.cpu.emitters.strategy import Job
 from hlow.indexing import Index, MultiIndex, Var
 from hlow.indexing.rounding import ceil_div, round_up
 from hlow.ir import Dims
+from hlow.ir.records import NamedTuple
 
 _CACHE_LINE = 64
 
