@@ -108,7 +108,7 @@ def lower(traced: Any) -> tuple[Any, Sequence[Any]]:
     """The MLIR module of a traced function, with a parameter for each argument, used or not; and its callbacks."""
     prepare_jax()
     traced._params = {**traced._params, "keep_unused": True}
-    # XLA must be able to run this module too.
+    # XLA must be able to run this module too, though its CPU cannot if there is a ragged dot.
     portable: Any = ((_PIVOTS, mlir._lowerings[_PIVOTS].rule),)
     parameters = mlir.LoweringParameters(override_lowering_rules=portable)
     lowered = traced.lower(lowering_platforms=(NAME,), _private_parameters=parameters)

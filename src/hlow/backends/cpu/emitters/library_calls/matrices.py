@@ -118,7 +118,7 @@ class Matrix:
         pointer = self.pointer
         for count, stride in (column, self.across), (row, self.down):
             pointer = pointer if isinstance(count, int) and not count else pointer.at(count * stride)
-        return replace(self, pointer=pointer)
+        return Matrix(pointer, self.dtype, self.lanes, self.down, self.across)
 
     def transposed(self) -> Matrix:
         return replace(self, down=self.across, across=self.down)
@@ -130,7 +130,7 @@ class Matrix:
         """A real matrix for each part."""
         real = self.dtype.real
         starts = range(0, self.dtype.itemsize * self.lanes, real.itemsize * self.lanes)
-        return [replace(self, pointer=self.pointer.at(start), dtype=real) for start in starts]
+        return [Matrix(self.pointer.at(start), real, self.lanes, self.down, self.across) for start in starts]
 
     def number(self, real: Value | float) -> Number:
         k, dtype = self.pointer.k, self.dtype.real
