@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from hlow.backends.backend import Compiled, Runner
 from hlow.errors import ArgumentError
 from hlow.ir import Module, Partitioning, Shape
 from hlow.ir.cached import cached
+from hlow.ir.records import dataclass
 from hlow.options import Options
 from hlow.runtime.cache import interfaces, keys
 from hlow.runtime.devices import backend_of

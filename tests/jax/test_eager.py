@@ -41,7 +41,7 @@ def test_a_new_shape_needs_no_llvm_and_no_stub(monkeypatch):
 
     for n in 2, 40:
         ops(on_hlow(X[:n, :n]))
-    monkeypatch.setattr(linker, "binding", None)
+    monkeypatch.setattr(linker, "native", None)
     monkeypatch.setattr(BACKEND, "image", None)
     monkeypatch.setattr(platforms, "stub_module", None)
     x = X[:23, :37]

@@ -20,7 +20,7 @@ from hlow.llvm.structs import Words
 def test_an_untried_llvmlite_is_refused(monkeypatch, version):
     monkeypatch.setattr(llvmlite, "__version__", version)
     with pytest.raises(hlow.UnsupportedError, match=f"needs llvmlite .* found {version}"):
-        binding.binding.__wrapped__()
+        binding._library.__wrapped__()
 
 
 def test_pip_installs_only_the_releases_that_were_tried():

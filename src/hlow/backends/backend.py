@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from hlow.ir.records import dataclass
 from hlow.ir.trees import Array
 
 if TYPE_CHECKING:  # a cache hit does without the compiler, which is slow to import

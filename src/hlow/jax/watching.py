@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,6 +21,7 @@ from hlow.backends.cpu.runtime.loader import LoadedProgram, array_at
 from hlow.driver import Build, Input
 from hlow.ir import Shape
 from hlow.ir.cached import cached
+from hlow.ir.records import dataclass
 from hlow.llvm.structs import words_at
 from hlow.options import Options
 from hlow.runtime.host import Host

@@ -2,27 +2,65 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from hlow.errors import UnsupportedError
+from hlow.system import memory
 
 RELEASES = ("0.48", "0.49", "0.50")  # those that were tried, as in pyproject.toml; 0.47's LLVM rejects hlow's text
+TEXT_PLACE = ctypes.POINTER(ctypes.c_char_p)
 
 
 @functools.cache
 def binding() -> Any:
     """`llvmlite.binding`."""
+    _library()
+    import llvmlite.binding
+
+    return llvmlite.binding
+
+
+@functools.cache
+def native(name: str, returns: Any = None, *takes: Any) -> Any:
+    """One of llvmlite's C functions. It keeps the GIL, so it needs no lock, and no fork can come in the middle of it.
+
+    These are enough to load code from the cache. To import `llvmlite.binding` would be a quarter of such a start.
+    """
+    return ctypes.PYFUNCTYPE(returns, *takes)((f"LLVMPY_{name}", _library()))
+
+
+def text_from(name: str) -> str:
+    """What a function gives through its only argument. Empty if it gives nothing."""
+    text = ctypes.c_char_p()
+    native(name, None, TEXT_PLACE)(text)
+    return taken(text)
+
+
+def taken(text: ctypes.c_char_p) -> str:
+    """The contents of a string that llvmlite made, which is freed."""
+    contents = (text.value or b"").decode(errors="replace")
+    native("DisposeString", None, ctypes.c_char_p)(text)
+    return contents
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
     import llvmlite
+    from llvmlite.utils import get_library_name
 
     if ".".join(llvmlite.__version__.split(".")[:2]) not in RELEASES:
         found = f"hlow needs llvmlite {RELEASES[0]} to {RELEASES[-1]}, and found {llvmlite.__version__}"
         raise UnsupportedError(f'{found}; run `pip install "llvmlite=={RELEASES[-1]}.*"`')
-    import llvmlite.binding
-
-    return llvmlite.binding
+    library = ctypes.CDLL(os.path.join(os.path.dirname(llvmlite.__file__), "binding", get_library_name()))
+    # Loading LLVM has touched pages all over its 150 MB, few of which any compile needs.
+    memory.page_out_when_idle(ctypes.cast(library.LLVMPY_ContextCreate, ctypes.c_void_p).value or 0)
+    memory.release()
+    return library
 
 
 @contextmanager

@@ -14,7 +14,6 @@ from hlow.llvm.binding import binding
 from hlow.llvm.builder import COLD
 from hlow.llvm.processors import host_features, host_target
 from hlow.llvm.target import Target
-from hlow.system import memory
 from hlow.system.forks import hold_while_forking
 
 _INTRINSIC = re.compile(r"@llvm\.([\w.]+)")
@@ -141,9 +140,6 @@ def initialise_llvm() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    # Loading LLVM has touched pages all over its 150 MB, few of which any compile needs.
-    memory.page_out_when_idle(ctypes.cast(_long("ContextCreate"), ctypes.c_void_p).value or 0)
-    memory.release()
     # A fork waits for any other thread to leave LLVM, or the child could never compile.
     hold_while_forking(llvm.ffi.lib._lock)
 

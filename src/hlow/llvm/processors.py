@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hlow.errors import ArgumentError
-from hlow.llvm.binding import binding
+from hlow.llvm.binding import text_from
 from hlow.llvm.target import Target, describe_cpu
 from hlow.system.resources import usable_threads
 
@@ -39,8 +39,7 @@ _ARM = {
 @functools.cache
 def host_target(cpu: str = "") -> Target:
     """This machine; or, given LLVM's name for a processor of the same architecture, that one."""
-    llvm = binding()
-    triple, own_name = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    triple, own_name = text_from("GetProcessTriple"), text_from("GetHostCPUName")
     if cpu in ("", own_name):
         features = frozenset(name for name, is_present in host_features().items() if is_present)
         return describe_cpu(triple, own_name, features, cores=usable_threads(), **_cache_sizes())
@@ -70,10 +69,8 @@ def named_target(cpu: str = "", triple: str = "", others: Iterable[str] = ()) ->
 @functools.cache
 def host_features() -> dict[str, bool]:
     """For each feature that LLVM can test for, whether this machine has it."""
-    try:
-        return dict(binding().get_host_cpu_features())
-    except RuntimeError:  # not every system can tell; the processor's name then speaks for it
-        return {}
+    # Not every system can tell; the processor's name then speaks for it.
+    return {each[1:]: each[0] == "+" for each in text_from("GetHostCPUFeatures").split(",") if each}
 
 
 def _cache_sizes() -> dict[str, int]:

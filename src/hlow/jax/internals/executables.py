@@ -9,7 +9,6 @@ import functools
 import io
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 from hlow.errors import ArgumentError, UnsupportedError
+from hlow.ir.records import dataclass
 from hlow.jax.modules import Lowered
 from hlow.jax.pjrt.executables import LoadedExecutable
 from hlow.system import store

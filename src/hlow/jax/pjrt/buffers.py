@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from hlow.backends.cpu.runtime.loader import array_at
 from hlow.ir import Shape
 from hlow.ir.dtypes import BY_TEXT, S32, U8
+from hlow.ir.records import dataclass
 from hlow.ir.trees import Array
 from hlow.jax.pjrt.errors import DELETED, OUT_OF_MEMORY, UNIMPLEMENTED, Args, ask_python
 from hlow.jax.pjrt.storage import Storage, decref, incref, new_storage, object_at, own

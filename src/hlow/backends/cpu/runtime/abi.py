@@ -8,13 +8,13 @@ address: all that it needs is in the context, an array of 8-byte slots that belo
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
 from hlow.ir import Computation
+from hlow.ir.records import dataclass
 
 
 class Slot(IntEnum):
