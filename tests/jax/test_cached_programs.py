@@ -102,7 +102,7 @@ def test_a_module_without_its_callbacks_does_not_get_another_programs(parses, mo
     compiled = lowered.compile()
     executable = compiled.runtime_executable()
     devices, options = xla_client.DeviceList(tuple(executable.local_devices())), compiler.get_compile_options(1, 1)
-    with pytest.raises(hlow.UnsupportedError, match='custom call "xla_ffi_python_cpu_callback" has'):
+    with pytest.raises(hlow.UnsupportedError, match="has no target"):
         compiler.backend_compile_and_load(executable.client, lowered.compiler_ir(), devices, options, ())
     assert compiled(X).tolist() == (-X).tolist()
 

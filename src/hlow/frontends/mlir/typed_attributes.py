@@ -19,7 +19,9 @@ from hlow.ir.dtypes import F64, S64
 def typed_attributes(text: str) -> dict[str, Any] | None:
     """An MLIR dictionary, in which numbers and dense arrays are NumPy's; None if the text is not one."""
     try:
-        return _TypedParser(Source("backend_config", text)).dictionary()
+        parser = _TypedParser(Source("backend_config", text))
+        parser.stop_sharing()  # other parsers read the same text without its types
+        return parser.dictionary()
     except (ParseError, OverflowError):
         return None
 
