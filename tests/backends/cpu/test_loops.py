@@ -10,6 +10,7 @@ from support.pipeline import check_on_cpu, cpu_code, normalised
 from support.targets import for_each_target
 
 import hlow
+from hlow.llvm.processors import named_target
 
 
 def lowered(f, *dims, dtype="float32"):
@@ -93,6 +94,17 @@ def test_short_rows_are_reduced_in_the_order_of_memory():
     module = lowered(lambda q, keys: jnp.einsum("bhd,kbhd->bhk", q, keys), (2, 3, 40), (7, 2, 3, 40))
     assert re.findall(r"\.next, (\d+)", cpu_code(module).text)[-2:] == ["6", "7"]  # the outermost ends last
     check_on_cpu(module)
+
+
+def test_a_small_column_reduction_has_tasks_for_many_threads_and_the_same_bits():
+    rng = np.random.default_rng(0)
+    arguments = rng.standard_normal((12, 128), np.float32), rng.standard_normal((128, 12, 64), np.float32)
+    module = hlow.lower(lambda p, values: jnp.einsum("hk,khd->hd", p, values), *arguments)
+    few, many = (hlow.compile(module, threads=n)(*arguments)[0] for n in (2, 32))
+    np.testing.assert_allclose(many, np.einsum("hk,khd->hd", *arguments), atol=1e-4)
+    np.testing.assert_array_equal(few, many)
+    code = cpu_code(module, target=named_target("x86-64-v3"), threads=32)
+    assert [code.kernels.strategy(x.node).phases[0].tasks(32) for x in code.emitted()] == [24]
 
 
 REDUCTIONS = [

@@ -109,7 +109,8 @@ class Phase:
     def grain(self, threads: int) -> int:
         """The grain size: units to a task. Tasks come in whole rounds of the threads, while they are worth a fork."""
         rounds = ceil_div(math.ceil(self.cost / tuning.TASK_COST), threads)
-        tasks = max(2, min(rounds * threads, int(self.cost / tuning.LEAST_TASK_COST)))
+        most = int(2 * self.cost / tuning.LEAST_TASK_COST)  # a task that is worth a thread is worth halving
+        tasks = max(2, min(rounds * threads, most))
         grain = round_up(max(1, ceil_div(self.units, tasks)), self.multiple)
         # Rounding may have left the last round part empty.
         return min(grain, grain - self.multiple or grain, key=lambda n: n * ceil_div(ceil_div(self.units, n), threads))

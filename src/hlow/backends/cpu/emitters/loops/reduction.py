@@ -106,12 +106,24 @@ class Reduction:
         has_few_units = 4 * whole.units < tasks * whole.multiple
         self.nest = self.nest.among(self.job.threads)  # only now, since `whole` decides the order of the sum
         if self.job.rows or not (in_passes or has_few_units or chain > LONGEST_CHAIN):
+            if whole.is_shared:
+                self.narrow_for_idle_threads()
             return Strategy(name, [self.nest.phase(self.emit_whole, self.cost)])
         count = max(tasks, min(long_chunks, int(cost / tuning.LEAST_TASK_COST)), ceil_div(chain, LONGEST_CHAIN))
         length = round_up(ceil_div(trips[axis], count), tuning.REDUCE_STREAMS if in_passes else 1)
         chunks = _Chunks(self, axis, length, tuning.REDUCE_STREAMS if in_passes else length)
         first = Phase(chunks.emit_partials, chunks.count * chunks.strips, cost / (chunks.count * chunks.strips))
         return Strategy(name, [first, self.nest.phase(chunks.emit_combination, chunks.count / 8)], chunks.nbytes)
+
+    def narrow_for_idle_threads(self) -> None:
+        """Give each unit of a column reduction half as many results, if most threads would have none."""
+        nest, last = self.nest, len(self.sizes) - 1
+        width = nest.widths.get(last, 0)
+        if not width or width % (4 * self.lanes) or self.sizes[last] % width or nest.rows or nest.cuts:
+            return
+        if 2 * math.prod(self.sizes) // width <= self.job.threads:
+            self.sizes = (*self.sizes[:last], 2 * self.sizes[last] // width, width // 2)
+            self.nest = Nest(self.sizes, {last + 1: width // 2}, keeps_step=nest.keeps_step).among(self.job.threads)
 
     def reducer(self, frame: Frame) -> Reducer:
         truths = DType.integer(8 * self.job.target.vector_bytes // self.lanes, signed=False)
