@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 
+from hlow.ir.records import dataclass
 from hlow.llvm.machine_code import emit_object
 from hlow.llvm.splitting import Function, balanced, cost_of, entities_of, inlined_in, submodule, survey
 from hlow.llvm.target import Target

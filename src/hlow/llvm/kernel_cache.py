@@ -6,9 +6,10 @@ A *scope* says all that its functions' code depends on but their symbols.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
+from hlow.ir.records import dataclass
 from hlow.system import fingerprint, store
 
 MOST_BYTES = 1 << 23  # in a process

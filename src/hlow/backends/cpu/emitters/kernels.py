@@ -45,8 +45,8 @@ class KernelEmitter:
         self.imports: dict[str, int] = {}
         self.strategies: dict[tuple[Computation, int, bool], Strategy] = {}
         self.first: dict[Computation, Computation] = {}  # of equal fusions; strategies refer to its nodes
-        self._known: dict[tuple[Node, int], tuple[Computation, Strategy]] = {}  # comparing fusions is slow
-        self._digest_of, self._spelled_options = cache(digest_of), repr(options)
+        self._known: dict[tuple[Node, int], tuple[Job, Strategy]] = {}  # comparing fusions is slow
+        self._digest_of = cache(digest_of)
         self.names: dict[tuple[Phase, frozenset[int]], str] = {}  # by what it overwrites, too
         self.cold: Container[object] = ()
         self.forks = False  # whether any kernel has been shared among threads
@@ -55,18 +55,18 @@ class KernelEmitter:
         """How a fusion runs, alone or as a stage of a pipeline of so many rows."""
         return (self._known.get((node, rows)) or self._choose(node, rows))[1]
 
-    def fusion(self, node: Node, rows: int = 0) -> Computation:
-        """The one that stands for all that equal this node's."""
+    def job(self, node: Node, rows: int = 0) -> Job:
+        """Its fusion stands for all that equal this node's."""
         return (self._known.get((node, rows)) or self._choose(node, rows))[0]
 
-    def _choose(self, node: Node, rows: int) -> tuple[Computation, Strategy]:
+    def _choose(self, node: Node, rows: int) -> tuple[Job, Strategy]:
         fusion = self.first.setdefault(node.attrs["calls"], node.attrs["calls"])
+        job = Job(fusion, self.unit.target, self.options, rows or node.attrs["rows"], fusion in self.tight)
         is_pipeline = node.attrs["kind"] is FusionKind.ROW_PIPELINE
-        key = fusion, rows or node.attrs["rows"], is_pipeline
+        key = fusion, job.rows, is_pipeline
         if key not in self.strategies:
-            job = Job(fusion, self.unit.target, self.options, key[1], fusion in self.tight)
             self.strategies[key] = self._pipeline(job) if is_pipeline else strategy_for(job)
-        self._known[node, rows] = fusion, self.strategies[key]
+        self._known[node, rows] = job, self.strategies[key]
         return self._known[node, rows]
 
     def functions(
@@ -78,7 +78,7 @@ class KernelEmitter:
             name = self.names.get((phase, overwritten))
             name = name or unit.name_for("kernel", partial(self._key, node, rows, number, overwritten))
             if not (unit.has_text if is_inlined else unit.has_code)(f"@{name}"):
-                name = self._emit(name, self.fusion(node, rows), phase, overwritten, whole=not rows)
+                name = self._emit(name, self.job(node, rows).fusion, phase, overwritten, whole=not rows)
             if not is_inlined:
                 unit.place(f"@{name}")
             self.names[phase, overwritten] = name
@@ -87,13 +87,11 @@ class KernelEmitter:
 
     def _key(self, node: Node, rows: int, number: int, overwritten: frozenset[int]) -> object:
         """All that a phase's text depends on, but for the target and the tuning: its `Job`, and what `_emit` reads."""
-        fusion, phase = self.fusion(node, rows), self.strategy(node, rows).phases[number]
+        job, phase = self.job(node, rows), self.strategy(node, rows).phases[number]
         is_pipeline = node.attrs["kind"] is FusionKind.ROW_PIPELINE
-        stages = [stage.attrs["calls"] for stage in steps_of(fusion)] if is_pipeline else []
-        tight = [each in self.tight for each in (fusion, *stages)]
-        cold = [each in self.cold for each in (phase, *phase.stages)]
-        job = self._digest_of(fusion), self._spelled_options, rows, node.attrs["rows"], is_pipeline, tight
-        return job, number, sorted(overwritten), cold
+        stages = [self._key(stage, job.rows, 0, frozenset()) for stage in steps_of(job.fusion)] if is_pipeline else []
+        described = vars(job) | {"fusion": self._digest_of(job.fusion), "target": None}
+        return described, stages, number, not rows, sorted(overwritten), phase in self.cold
 
     def _emit(self, name: str, fusion: Computation, phase: Phase, overwritten: frozenset[int], *, whole: bool) -> str:
         """Write a function, and give its name. That changes if it has imports, whose slots are this program's."""

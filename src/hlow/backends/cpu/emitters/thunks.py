@@ -64,7 +64,7 @@ class ThunkEmitter:
         match thunk:
             case Launch(node):
                 strategy = self.kernels.strategy(node)
-                is_inlined = self._inlines(strategy.phases, self.kernels.fusion(node) in self.kernels.tight)
+                is_inlined = self._inlines(strategy.phases, self.kernels.job(node).is_tight)
                 with self.using_blas(strategy.blas):
                     return self._launch(*self._kernel_of(thunk, is_inlined), is_inlined) + self.cost_of_loops(node)
             case Copy(source, destination) if source.nbytes <= tuning.SERIAL_COPY_BYTES:
@@ -97,7 +97,7 @@ class ThunkEmitter:
 
     def cost_of_loops(self, node: Node) -> float:
         """Nothing bounds the trips of a loop in a reducer, a comparator or a combiner."""
-        return float("inf") if Op.LOOP in self.kernels.fusion(node).ops else 0
+        return float("inf") if Op.LOOP in self.kernels.job(node).fusion.ops else 0
 
     def _inlines(self, phases: Sequence[Phase], is_tight: bool) -> bool:
         """Decide whether to inline a kernel, and charge the budget if so."""
