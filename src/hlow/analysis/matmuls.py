@@ -72,7 +72,7 @@ class DotOperand:
         self.free = other_axes(len(node.dims), batch, contracting)
 
     def sizes(self, axes: Dims) -> Dims:
-        return tuple(self.node.dims[d] for d in axes)
+        return tuple([self.node.dims[d] for d in axes])
 
     @property
     def is_contracting_last(self) -> bool:

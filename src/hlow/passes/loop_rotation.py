@@ -20,7 +20,8 @@ def rotate_loops(computation: Computation, *, wide_flags: bool) -> Computation:
     After:
         flags = p(x); while any(flags): x = select(flags, f(x), x); flags = p(x)
     """
-    if CONTROL_FLOW.isdisjoint([node.op for node in computation.nodes]):
+    conditions = [x.attrs["condition"] for each in computation.call_graph() for x in each.callers if x.op is Op.LOOP]
+    if not any(next(votes_in(condition.root), None) for condition in conditions):
         return computation
     return rebuild(computation, lambda _, x: _rotated(x, wide_flags) if x.op is Op.LOOP else x, into=CONTROL_FLOW)
 

@@ -30,6 +30,7 @@ _LINE = regex(rf"(?:({_NAME}) = )?+([a-z].{{1,700}}+)\n\s*+(?=%|return |stablehl
 _OPERAND = regex(rf"({_NAME}(?:#[1-9][0-9]*+)?+)(?:#0)?+")
 # The two commonest ways to give an op's types, as MLIR prints them: one for all, or a signature with one result.
 _PLAIN_TYPES = token(rf": (?:\(({TENSOR}(?:, {TENSOR})*+)\) -> )?+({TENSOR})(?!{BLANK}[,-])")
+_PLAIN_ARGUMENT = regex(rf"({_NAME}): ({TENSOR})(?=[,)])")
 _VALUE = token(f"({_USE})")
 _BLOCK = token(r"\^[\w.$-]+")
 _FLAT = rf'{QUOTED}|[^()"]++'
@@ -126,6 +127,11 @@ class OperationParser(AttributeParser):
         return self.take(_VALUE, "a value, such as %0")[1].removesuffix("#0")
 
     def argument(self, attrs: list[dict[str, Any]] | None = None) -> Argument:
+        if (plain := _PLAIN_ARGUMENT.match(self.text, self.pos)) and (tensor := plain_tensor(plain[2])):
+            self.pos = plain.end()
+            if attrs is not None:
+                attrs.append({})
+            return Argument(plain[1], tensor)
         name = self.value()
         self.expect(":")
         shape = self.type() if attrs is None else self.annotated_type(attrs)

@@ -192,10 +192,11 @@ def function_for(site: Site, name: str, operands: Sequence[Node]) -> Computation
     importer = site.importer
     declared = [argument.type for argument in importer.body_of(name, site.span).arguments]
     types = [x.type for x in operands]
-    if len(declared) != len(types) or not all(ours.admits(theirs) for ours, theirs in zip(declared, types)):
-        raise ShapeError(f"@{name} takes {declared}, not {types}")
-    types = [ours if ours == theirs else theirs for ours, theirs in zip(declared, types)]
-    return importer.function(name, types, [importer.size_constant(x) for x in operands], site.span)
+    if declared != types:
+        if len(declared) != len(types) or not all(ours.admits(theirs) for ours, theirs in zip(declared, types)):
+            raise ShapeError(f"@{name} takes {declared}, not {types}")
+        declared = [ours if ours == theirs else theirs for ours, theirs in zip(declared, types)]
+    return importer.function(name, declared, [importer.size_constant(x) for x in operands], site.span)
 
 
 def call(site: Site, name: str) -> Node | list[Node]:

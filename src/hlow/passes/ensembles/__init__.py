@@ -173,7 +173,7 @@ def _calls_host(node: Node) -> bool:
     def may_repeat(call: Node) -> bool:
         return node.op is Op.SWITCH and all(x.op is not Op.PARAMETER for x in post_order([call]))
 
-    inside = (x for callee in node.callees for x in callee.nodes)
+    inside = (x for callee in node.callees for x in callee.callers)
     return node.has_effects or any(not may_repeat(x) if x.op is Op.HOST_CALL else _calls_host(x) for x in inside)
 
 

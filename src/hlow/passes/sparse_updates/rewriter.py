@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from hlow.analysis.updates import is_large, readers_first, unreshaped
-from hlow.ir import Computation, Node, Op, build
+from hlow.ir import Computation, Node, Op, Shape, build
 from hlow.ir.records import NamedTuple
 from hlow.ir.rewrite import Rebuilder
 from hlow.passes.sparse_updates.backgrounds import arrays_of
@@ -69,8 +69,12 @@ class Rewriter(Commits):
                 self.only_read.add(node)
         self.written_back = self._written_back()
         self.uses_left.update(setting.kept)
+        small = {x for x in old.nodes if isinstance(x.type, Shape) and not is_large(x)}
         for node in readers_first(old):
-            self._step(node)
+            if node in small and small.issuperset(node.operands):  # as most are, and they have no part in a patch
+                self.new[node], self.bases[node] = node.with_operands_from(self.new), set()
+            else:
+                self._step(node)
         self.uses_left.subtract(setting.kept)
         self.lazy_results = [self.new[x] for x in old.results]
 
