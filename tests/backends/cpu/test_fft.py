@@ -36,7 +36,8 @@ def case(kind, dims, rank, real=np.float32):
         ((2, 36 * 131), 1, np.float32),  # on the large factor alone
         ((6000,), 1, np.float32),  # the four-step algorithm
         ((525,), 1, np.float64),  # on half of an odd number of reals
-        ((3, 131), 1, np.float64),  # Bluestein, for half of the results
+        ((9, 131, 137), 2, np.float64),  # Bluestein in the kernel
+        ((401,), 1, np.float64),  # and where that would leave lanes empty
         ((2, 12, 18), 2, np.float32),
         ((4, 5, 6), 3, np.float64),
         ((17, 18, 45), 3, np.float64),  # in slabs and then strips, with columns left over

@@ -195,6 +195,7 @@ FFT_LARGEST_RADIX = 127  # a stage's work grows with its radix; past this, Blues
 FFT_LARGEST_UNROLLED_RADIX = 7  # a larger one's butterfly is a loop
 FFT_SHORTEST_SPLIT = 512  # elements; a shorter transform is done whole, even if no others fill the lanes beside it
 FFT_MOST_SCRATCH_BYTES = 1 << 20  # a thread's; with more, the four-step algorithm, which stays in cache, is quicker
+FFT_ODD_REAL_ALLOWANCE = 4  # times that, for odd real lengths: they touch half, and their four steps take more passes
 FFT_STRIP_BYTES = 256  # of each part of each row, that a transform down columns takes at once
 FFT_ENOUGH_UNITS = 16  # for the threads, from which a unit may be a strip or a slab
 FFT_SKEW_LINES = 5  # cache lines between the two buffers. Hardware: sizes that are powers of two share cache sets

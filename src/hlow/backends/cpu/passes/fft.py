@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from hlow.backends.cpu import tuning
+from hlow.backends.cpu.emitters.library_calls import fft_tables as tables
 from hlow.decompositions.planar import Planar, untangled
 from hlow.errors import UnsupportedError
 from hlow.indexing.rounding import prime_factors
@@ -40,23 +41,6 @@ def expand_fft(target: Target, node: Node) -> Node:
         z = Planar(make(Op.REAL, x), make(Op.IMAG, x))
         z = transforms.over(z, axes[:-1] if kind == "IRFFT" else axes, "FFT" if kind == "FFT" else "IFFT")
     return transforms.inverse_real(z, lengths[-1]) if kind == "IRFFT" else make(Op.COMPLEX, z.real, z.imag)
-
-
-def _roots(exponents: np.ndarray[Any, Any], n: int) -> np.ndarray[Any, Any]:
-    """Twiddle factors: powers of exp(-2 pi i / n). Quarter turns are taken out first, so that those are exact."""
-    quarters = (8 * exponents + n) // (2 * n)
-    roots: np.ndarray[Any, Any] = np.exp(-0.5j * np.pi / n * (4 * exponents - quarters * n))
-    roots *= np.array([1, -1j, -1, 1j])[quarters % 4]
-    return roots
-
-
-def _convolution_size(inputs: int, outputs: int) -> int:
-    return min(odd << ((inputs + outputs - 2) // odd).bit_length() for odd in (1, 3, 5))
-
-
-def _rough_part(n: int) -> int:
-    """The product of the factors that are too large for a radix."""
-    return math.prod(p for p in prime_factors(n) if p > tuning.FFT_LARGEST_RADIX)
 
 
 def _rows_of_square(n: int) -> int:
@@ -109,7 +93,11 @@ class _Transforms:
         """The same for a real array's last axes."""
         *others, n = lengths = x.dims[axes.start :]
         rows, half = x.shape.size // n, n // 2 + 1
-        if others and self.is_direct_real(n, rows) and all(self.is_direct(m, rows * half // m) for m in others):
+        if (
+            others
+            and self.is_direct(n, rows, is_real=True)
+            and all(self.is_direct(m, rows * half // m) for m in others)
+        ):
             dims = math.prod(x.dims[: axes.start]), *others, half, 1
             return _reshaped(Planar(*self.kernel("RFFT", lengths, dims, x)), (*x.dims[:-1], half))
         return self.over(self.real(x), axes[:-1], "FFT")
@@ -126,24 +114,23 @@ class _Transforms:
             return z
         if self.is_direct(n, outer * inner):
             return Planar(*self.kernel(kind, (n,), dims, z.real, z.imag))
-        rough = _rough_part(n)
+        rough = tables.rough_part(n)
         if rough == 1:
             return self.four_step(z, kind, _rows_of_square(n))
-        # With the small factors taken out, Bluestein's two transforms may each be one pass in place of three.
-        is_split = not self.is_direct(_convolution_size(n, n), outer * inner)
-        if is_split and self.is_direct(_convolution_size(rough, rough), outer * inner * n // rough):
+        # With the small factors taken out, the kernel may have room for Bluestein's algorithm.
+        if self.is_direct(rough, outer * inner * n // rough):
             return self.four_step(z, kind, n // rough)
         return self.bluestein(z, kind, n)
 
-    def is_direct(self, n: int, count: int) -> bool:
-        longest = self.longest if 2 * count > self.lanes else tuning.FFT_SHORTEST_SPLIT - 1
-        return 1 < n <= longest and prime_factors(n)[-1] <= tuning.FFT_LARGEST_RADIX
-
-    def is_direct_real(self, n: int, count: int) -> bool:
-        return self.is_direct(n if n % 2 else n // 2, count)
+    def is_direct(self, n: int, count: int, *, is_real: bool = False) -> bool:
+        """Whether the kernel takes so many transforms of this length whole."""
+        line = tables.Line(n, is_real=is_real)
+        longest = self.longest * (tuning.FFT_ODD_REAL_ALLOWANCE if line.is_odd_real and not line.is_convolution else 1)
+        return 1 < line.size <= (longest if 2 * count > self.lanes else tuning.FFT_SHORTEST_SPLIT - 1)
 
     def kernel(self, kind: str, lengths: Dims, dims: Dims, *parts: Node) -> list[Node]:
-        table = build.constant(np.concatenate([_roots(np.arange(n), n) for n in lengths]).view(np.float64), self.dtype)
+        values = np.concatenate([line.table() for line in tables.lines_of(kind, lengths)])
+        table = build.constant(values.view(np.float64), self.dtype)
         shape = TupleShape((Shape(self.dtype, dims),) * (1 if kind == "IRFFT" else 2))
         attrs: dict[str, Any] = {"fft_type": kind, "fft_length": lengths, "batch": dims[0], "stride": dims[-1]}
         return build.elements(make(Op.LIBRARY_CALL, *parts, table, shape=shape, name=SHORT_FFT, **attrs))
@@ -157,21 +144,19 @@ class _Transforms:
         """See each sequence as a matrix: transform its columns, multiply by twiddles, transpose, and do so again."""
         outer, n, inner = z.real.dims
         dims = outer, rows, n // rows, inner
-        roots = _roots(np.outer(np.arange(rows), np.arange(n // rows)), n)
+        roots = tables.roots(np.outer(np.arange(rows), np.arange(n // rows)), n)
         z = self.along(_reshaped(z, dims), 1, kind) * self.table(roots if kind == "FFT" else roots.conj(), dims)
         z = z.map(lambda part: build.transpose(part, (0, 2, 1, 3)))
         return _reshaped(self.along(z, 1, kind), (outer, n, inner))
 
     def bluestein(self, z: Planar[Node], kind: str, count: int) -> Planar[Node]:
-        """The first `count` results. Between two products with a chirp, they are a convolution of any longer size."""
+        """The first `count` results, where the convolution is too long for the kernel."""
         outer, n, inner = dims = z.real.dims
-        size = _convolution_size(n, count)
-        chirp = _roots(np.arange(n) ** 2 % (2 * n), 2 * n)
-        chirp, scale = (chirp, 1) if kind == "FFT" else (chirp.conj(), 1 / n)
-        response = np.fft.fft(np.concatenate([chirp[:count], np.zeros(size - n - count + 1), chirp[:0:-1]]).conj())
+        size = tables.convolution_size(n, count)
+        chirp, scale = (tables.chirp(n), 1) if kind == "FFT" else (tables.chirp(n).conj(), 1 / n)
         z = z * self.table(chirp, dims)
         z = self.complex(z.map(lambda part: build.pad(part, 0, [(0, 0), (0, size - n), (0, 0)])))
-        z = self.complex(z * self.table(response * scale, (outer, size, inner)), "IFFT")
+        z = self.complex(z * self.table(tables.response(chirp, count) * scale, (outer, size, inner)), "IFFT")
         return _sliced(z, 0, count) * self.table(chirp[:count], (outer, count, inner))
 
     def real(self, x: Node) -> Planar[Node]:
@@ -179,28 +164,28 @@ class _Transforms:
         *batch, n = x.dims
         outer, half = math.prod(batch), n // 2
         x, dims = build.reshape(x, (outer, n, 1)), (outer, half + 1, 1)
-        if self.is_direct_real(n, outer):
+        if self.is_direct(n, outer, is_real=True):
             z = Planar(*self.kernel("RFFT", (n,), dims, x))
         elif n % 2:
             z = self.long_odd_real(x)
         else:
             z = self.complex(Planar(*[build.slice_along(x, 1, start, n, 2) for start in (0, 1)]))
             z = _joined(z, _sliced(z, 0, 1))
-            roots = self.table(_roots(np.arange(half + 1), n), dims)
+            roots = self.table(tables.roots(np.arange(half + 1), n), dims)
             z = untangled(z, _reversed(z), roots).map(lambda part: part * 0.5)
         return _reshaped(z, (*batch, half + 1))
 
     def long_odd_real(self, x: Node) -> Planar[Node]:
         """The four-step algorithm, on just those rows of the matrix that are not other rows' conjugates."""
         outer, n, _ = x.dims
-        rough = _rough_part(n)
+        rough = tables.rough_part(n)
         rows = _rows_of_square(n) if rough == 1 else n // rough
         if rows == 1:
             z = Planar(x, x.filled(0))
             return self.bluestein(z, "FFT", n // 2 + 1) if rough > 1 else _sliced(self.complex(z), 0, n // 2 + 1)
         columns, kept = n // rows, rows // 2 + 1
         z = self.real(build.transpose(build.reshape(x, (outer, rows, columns)), (0, 2, 1)))
-        z = self.complex(z * self.table(_roots(np.outer(np.arange(columns), np.arange(kept)), n), z.real.dims))
+        z = self.complex(z * self.table(tables.roots(np.outer(np.arange(columns), np.arange(kept)), n), z.real.dims))
         mirror = z.map(lambda part: make(Op.REVERSE, build.slice_along(part, 2, 1, kept), dimensions=(1, 2)))
         whole = Planar(*[build.concatenate(parts, 2) for parts in zip(z, mirror.conjugate())])
         return _sliced(_reshaped(whole, (outer, n, 1)), 0, n // 2 + 1)
@@ -210,14 +195,14 @@ class _Transforms:
         batch, half = z.real.dims[:-1], n // 2
         outer = math.prod(batch)
         z = _reshaped(z, (outer, half + 1, 1))
-        if self.is_direct_real(n, outer):
+        if self.is_direct(n, outer, is_real=True):
             return build.reshape(self.kernel("IRFFT", (n,), (outer, n, 1), z.real, z.imag)[0], (*batch, n))
         at = build.iota(z.real.dims, 1)
         z = Planar(z.real, build.select(at.eq(0) | (at * 2).eq(n), 0, z.imag))  # these are their own conjugates
         if n % 2:
             x = _hartley(self.long_odd_real(_hartley(z) * (1 / n)))
         else:
-            roots = self.table(-_roots(np.arange(half), n).conj(), (outer, half, 1))
+            roots = self.table(-tables.roots(np.arange(half), n).conj(), (outer, half, 1))
             z = untangled(_sliced(z, 0, half), _reversed(_sliced(z, 1, half + 1)), roots)
             pairs = self.complex(z.map(lambda part: part * 0.5), "IFFT")
             x = build.concatenate([pairs.real, pairs.imag], 2)

@@ -18,8 +18,10 @@ from hlow.backends.cpu.emitters.library_calls.fft_stages import (
     Numbers,
     call_real_stage,
     call_stage,
+    complex_multiply,
     radices_of,
 )
+from hlow.backends.cpu.emitters.library_calls.fft_tables import lines_of
 from hlow.backends.cpu.emitters.library_calls.lanes import Int, Vectors
 from hlow.backends.cpu.emitters.strategy import Frame, Phase, Strategy
 from hlow.buffers.alignment import ALIGNMENT, aligned
@@ -70,19 +72,18 @@ class _Transform:
         kind, lengths = hero.attrs["fft_type"], hero.attrs["fft_length"]
         self.is_in_place = axis < len(lengths) - 1
         self.kind = "FFT" if kind == "RFFT" and self.is_in_place else kind
-        self.length, self.first_root = lengths[axis], sum(lengths[:axis])
+        *earlier, self.line = lines_of(kind, lengths)[: axis + 1]
+        self.length, self.n, size = self.line.length, self.line.n, self.line.size
+        self.first_root = sum(line.table_length for line in earlier)
         dims = (*lengths[:-1], lengths[-1] // 2 + 1) if kind == "RFFT" else lengths
         self.outer = hero.attrs["batch"] * math.prod(dims[:axis]) // slabs
         self.inner = hero.attrs["stride"] * math.prod(dims[axis + 1 :])
-        self.is_odd_real = self.kind.endswith("RFFT") and self.length % 2 == 1
-        is_paired = self.kind.endswith("RFFT") and not self.is_odd_real  # neighbours then make one complex number
-        self.n = self.length // 2 if is_paired else self.length
-        self.radices = radices_of(self.n)
+        self.radices = radices_of(size)
         self.width = min(self.inner, target.lanes(self.dtype))
         if self.inner == 1:
             self.width = lanes.lanes_for(self.outer, self.dtype, target)
         vector_bytes = self.width * self.dtype.itemsize
-        self.copy_bytes = aligned(2 * (self.n + 1) * vector_bytes) + tuning.FFT_SKEW_LINES * ALIGNMENT
+        self.copy_bytes = aligned(2 * (size + 1) * vector_bytes) + tuning.FFT_SKEW_LINES * ALIGNMENT
         # A unit of columns is a strip of several groups, so that it takes whole cache lines from each row.
         whole = self.inner // self.width
         wanted = tuning.FFT_STRIP_BYTES // vector_bytes
@@ -90,7 +91,8 @@ class _Transform:
         self.groups = max(1, min(wanted, most, whole))
         self.strips = ceil_div(whole, self.groups)
         self.units = ceil_div(self.outer, self.width) if self.inner == 1 else self.outer * self.strips
-        self.unit_cost = self.groups * (2 if self.is_odd_real else 4) * self.n * (math.log2(self.n) + 2)
+        transforms = 2 if self.line.is_convolution else 0.5 if self.line.is_odd_real else 1
+        self.unit_cost = self.groups * transforms * 4 * size * (math.log2(size) + 2)
         self.local_bytes = (self.groups + 1 + (self.inner > self.width * whole > 0)) * self.copy_bytes
 
     def emit(self, frame: Frame) -> None:
@@ -113,7 +115,8 @@ class _Transform:
             self.copy_rows(results, unit, self.transform(k, buffer(0), buffer(1), roots), inwards=False)
             return
         # After an odd number of stages, each group ends where the one before it began.
-        moves, count = len(self.radices) % 2, self.groups_in(k, unit % self.strips)
+        moves = 0 if self.line.is_convolution else len(self.radices) % 2
+        count = self.groups_in(k, unit % self.strips)
         for outside, inside, i in self.columns(sources, unit, count, lambda group: buffer(group + 1)):
             inside[i] = _read(outside, i, self.width)
         for group in lanes.loop(k, 0, count):
@@ -158,11 +161,14 @@ class _Transform:
 
     def transform(self, k: Kernel, x: Numbers, y: Numbers, roots: Numbers) -> Numbers:
         """Of one group in `x`. Returns whichever buffer it ends in."""
-        if self.is_odd_real:
+        if self.line.is_odd_real:
             return self.odd_real(k, x, y, roots) if self.kind == "RFFT" else self.inverse_odd_real(k, x, y, roots)
         if self.kind == "IRFFT":
             self.tangle(k, x, roots)
-        x, _ = self.stages(k, self.radices, x, y, roots, 1)
+        if self.line.is_convolution:
+            self.bluestein(k, lambda j, chirp: complex_multiply(k, x[j], chirp), x, y, roots)
+        else:
+            x, _ = self.stages(k, self.radices, x, y, roots, 1)
         if self.kind == "RFFT":
             self.untangle(k, x, roots)
         elif self.kind == "IFFT":
@@ -173,14 +179,33 @@ class _Transform:
         self, k: Kernel, radices: Sequence[int], x: Numbers, y: Numbers, roots: Numbers, done: int
     ) -> tuple[Numbers, Numbers]:
         """Finish `done` interleaved transforms. Returns the buffer with the result, and the other."""
-        rest = math.prod(radices)
+        rest, order = math.prod(radices), self.line.size if self.line.is_convolution else self.length
         for radix in radices:
-            call_stage(k, radix, x, y, roots, rest // radix, done, self.length // rest)
+            call_stage(k, radix, x, y, roots, rest // radix, done, order // rest)
             x, y, rest, done = y, x, rest // radix, done * radix
         return x, y
 
+    def bluestein(
+        self, k: Kernel, chirped: Callable[[Int, Complex], Complex], x: Numbers, y: Numbers, table: Numbers
+    ) -> None:
+        """`chirped` gives an input times the chirp. The convolution's inverse transform is one between conjugations."""
+        size, chirp = self.line.size, table.after(self.length)
+        response, roots = chirp.after(self.n), chirp.after(self.n + size)
+        for j in lanes.loop(k, 0, self.n):
+            x[j] = chirped(j, chirp[j])
+        x.after(self.n).real.pointer.zero(2 * (size - self.n) * self.width * self.dtype.itemsize)
+        spectrum, spare = self.stages(k, self.radices, x, y, roots, 1)
+        for j in lanes.loop(k, 0, size):
+            spectrum[j] = complex_multiply(k, spectrum[j], response[j]).conjugate()
+        self.stages(k, self.radices, spectrum, spare, roots, 1)  # as many stages again lead back to `x`
+        for j in lanes.loop(k, 0, self.line.outputs):
+            x[j] = complex_multiply(k, x[j].conjugate(), chirp[j])
+
     def odd_real(self, k: Kernel, x: Numbers, y: Numbers, roots: Numbers) -> Numbers:
         """The first stage splits it into `radix` transforms, of which almost half are the others' conjugates."""
+        if self.line.is_convolution:
+            self.bluestein(k, lambda j, chirp: chirp.map(x.parts[j].__mul__), y, x, roots)
+            return y
         *radices, radix = self.radices
         kept, rest = radix // 2 + 1, self.n // radix
         call_real_stage(k, radix, x.parts, y, roots, rest)

@@ -86,7 +86,7 @@ def _stage(k: Kernel, radix: int, dtype: DType, width: int, is_last: bool) -> No
             found = y.after(j * radix * done).after(which).every(done)
             for i, z in _butterfly(k, radix, given, roots.every(step * rest)):
                 is_plain = is_last or (isinstance(i, int) and i == 0)
-                found[i] = z if is_plain else _complex_multiply(k, z, roots[j * step * i])
+                found[i] = z if is_plain else complex_multiply(k, z, roots[j * step * i])
 
 
 def call_real_stage(k: Kernel, radix: int, x: Vectors, y: Numbers, roots: Numbers, rest: int) -> None:
@@ -100,13 +100,13 @@ def call_real_stage(k: Kernel, radix: int, x: Vectors, y: Numbers, roots: Number
         with k.loop(0, rest) as j:
             found = y.after(j * (radix // 2 + 1))
             for i, (z,) in _half_butterfly(k, radix, [x.after(j).every(rest)], roots.every(rest)):
-                found[i] = z if isinstance(i, int) and i == 0 else _complex_multiply(k, z, roots[j * i])
+                found[i] = z if isinstance(i, int) and i == 0 else complex_multiply(k, z, roots[j * i])
 
     symbol = k.unit.outline(f"fft.{dtype}x{width}.radix{radix}.real", emit)
     k.do(k.call_text("void", symbol, x.pointer, y.real.pointer, roots.real.pointer, k.constant(rest, S64)))
 
 
-def _complex_multiply(k: Kernel, z: Complex, w: Complex) -> Complex:
+def complex_multiply(k: Kernel, z: Complex, w: Complex) -> Complex:
     return Planar(k.multiply_add(-z.imag, w.imag, z.real * w.real), k.multiply_add(z.real, w.imag, z.imag * w.real))
 
 
