@@ -30,7 +30,7 @@ MOST_COLD_VALUES = 20_000
 COMPILE_COST = 3e7  # of specialising a program of one op. Measured: some 10 milliseconds
 COMPILE_COST_PER_OP = 7e5  # of each further op. Measured on JAX's random initialisers
 GENERIC_LOST_SHARE = 0.25  # of that cost, which a program's calls may lose before it is specialised
-GENERIC_VISIBLE_LOSS = 6000  # some 2 microseconds, beside the 10 that JAX takes to dispatch an eager op
+GENERIC_VISIBLE_LOSS = 4500  # some 1.5 microseconds, beside the 10 that JAX takes to dispatch an eager op
 GENERIC_FEW_CALLS = 8  # at most, before a program whose loss is visible is specialised
 GENERIC_HOT_LOSS = 150  # at most, for a function that its author compiled, and that may be timed after one call
 GENERIC_LEAST_LOSS = 1 / 16  # as a share of a call's cost: a kernel that knows its sizes always gains a little
@@ -38,9 +38,11 @@ GENERIC_MOST_NODES = 1000
 GENERIC_MOST_CONSTANT_BYTES = 1 << 16
 GENERIC_MOST_SCRATCH_BYTES = 1 << 24
 GENERIC_LEAST_ELEMENT_COST = 1 / 8  # of any step
-GENERIC_ROW_COST = 20  # of calling a kernel
+GENERIC_ROW_COST = 24  # of calling a kernel
 GENERIC_REDUCTION_COST = 6  # of an element, whose total goes through memory
-GENERIC_CHEAP_OP = 2  # the most that an op costs, for its kernel to do two registers at a time
+GENERIC_CHEAP_OP = 2  # the most that an op costs, for its kernel to do several registers at a time
+GENERIC_REGISTERS = 4  # that it then does
+GENERIC_TRIP_COST = 4  # of a vector kernel's loop, which is not optimised
 GENERIC_SHORT_ROW = 8  # elements; a scalar kernel would rather go along a longer axis
 
 # Inlining and outlining of thunks (emitters/program.py, emitters/thunks.py)

@@ -23,7 +23,7 @@ from hlow.ir.records import NamedTuple
 from hlow.ir.trees import Array
 from hlow.llvm.target import Target
 
-_MOST_LANES = 16
+_MOST_LANES = 32
 _OVERREAD = _MOST_LANES * 8  # bytes beyond a short array that a kernel may read
 
 
@@ -36,12 +36,14 @@ class GenericKernel(NamedTuple):
 
 @functools.cache
 def vector_kernel(op: Op | None, dtypes: tuple[DType, ...], attrs: tuple[Any, ...], target: Target) -> GenericKernel:
-    """For an elementwise op, or a copy. A cheap one does two registers at a time, to halve what its loop costs."""
+    """For an elementwise op, or a copy. A cheap one does several registers at a time, which share its loop's cost."""
     register = min(target.vector_bytes // max(dtype.itemsize for dtype in dtypes), _MOST_LANES)
     cost = op.row.cost if op else 0
-    lanes = min(2 * register, _MOST_LANES) if cost <= tuning.GENERIC_CHEAP_OP else register
+    lanes = min(tuning.GENERIC_REGISTERS * register, _MOST_LANES) if cost <= tuning.GENERIC_CHEAP_OP else register
     name = kernel_name(op.text if op else COPY, lanes, dtypes, dict(zip(op.row.attrs, attrs)) if op else None)
-    return GenericKernel(name, lanes, (cost + len(dtypes)) / register, cost / register)
+    return GenericKernel(
+        name, lanes, (cost + len(dtypes)) / register + tuning.GENERIC_TRIP_COST / lanes, cost / register
+    )
 
 
 @functools.cache

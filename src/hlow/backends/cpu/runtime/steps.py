@@ -53,8 +53,17 @@ def kernel_name(op: str, lanes: int, dtypes: Sequence[DType], attrs: object = No
 
 
 def load(kernels: Sequence[str]) -> list[int]:
-    """The address of a generic program's `run`, and then of each of its kernels."""
-    return addresses_of(_run_steps, *map(_kernel, kernels), optimise=True)
+    """The address of a generic program's `run`, and then of each of its kernels.
+
+    A vector kernel does enough on each trip to be left unoptimised, which compiles it in a third of the time.
+    """
+    addresses_of(_run_steps, *[_kernel(name) for name in kernels if _is_scalar(name)], optimise=True)
+    return addresses_of(_run_steps, *map(_kernel, kernels))
+
+
+@functools.cache
+def _is_scalar(name: str) -> bool:
+    return bool(json.loads(name)[1] == 1)
 
 
 def _run_steps(k: RuntimeFunction, context: Value, inputs: Value, outputs: Value, scratch: Value) -> Word:
