@@ -46,6 +46,11 @@ class Pointer:
     def table(k: Kernel, data: bytes) -> Pointer:
         return Pointer(k.root, k.unit.table(data), readonly=True)
 
+    @staticmethod
+    def select(which: Value, x: Pointer, y: Pointer) -> Pointer:
+        address = x.k.pure(S64, 1, f"select {which}, {x}, {y}", which, x, y)
+        return Pointer(address.scope, address.name, space=x.space)
+
     def at(self, offset: Value | int, dtype: DType = U8) -> Pointer:
         """This address plus a number of elements."""
         if isinstance(offset, int) and offset == 0:

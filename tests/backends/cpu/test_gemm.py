@@ -9,7 +9,11 @@ from support.products import einsum, operands_for, random_convolution, shapes_fo
 from support.targets import for_each_target
 
 import hlow
+from hlow.analysis.matmuls import Dot
 from hlow.backends.cpu import backend
+from hlow.backends.cpu.emitters.gemm.lookahead import Runs
+from hlow.backends.cpu.emitters.gemm.microkernel import Word
+from hlow.backends.cpu.emitters.gemm.operands import Operand
 from hlow.interpreter import evaluate
 from hlow.ir import DType, Module, Op, Shape, build, make
 from hlow.ir.attributes import ConvAxes, WindowAxis
@@ -81,6 +85,42 @@ def test_few_columns(types, k, n):
 @pytest.mark.parametrize("m", [2, 9])
 def test_few_rows_against_a_large_matrix(spec, m):
     check_dot(spec, m=m, k=601, n=1003)
+
+
+@pytest.mark.parametrize(
+    ("spec", "types", "m", "k", "n"),
+    [
+        ("mk,kn", (F32, F32), 11, 700, 1000),  # read in place
+        ("mk,kn", (BF16, F32), 29, 2100, 601),  # split along K
+        ("bmk,bnk", (F64, F64), 29, 530, 131),
+        ("mk,kn", (S8, S32), 50, 1101, 2003),
+    ],
+    ids=str,
+)
+def test_a_large_operand_of_few_rows_is_prefetched(spec, types, m, k, n):
+    shapes = shapes_for(spec, types[0], b=3, m=m, k=k, n=n)
+    entry = build.trace("main", shapes, lambda x, y: einsum(spec, x, y, types[1]))
+    assert ".prefetching" in cpu_code(Module("dot", entry)).text
+    check_dot(spec, types, {"threads": 3}, b=3, m=m, k=k, n=n)
+
+
+@pytest.mark.parametrize(
+    ("spec", "runs"),
+    [("mk,kn", Runs(20, 32 * 4, 64 * 4)), ("mk,nk", Runs(32, 20 * 4, 50 * 4)), ("mk,pkl", Runs(2, 20 * 64, 50 * 64))],
+)
+def test_where_a_block_lies(spec, runs):
+    dot = Dot(
+        einsum(spec, *(build.parameter(i, x) for i, x in enumerate(shapes_for(spec, F32, m=9, k=50, n=64, p=4, l=16))))
+    )
+    assert Operand(dot, Word(F32), is_left=False).runs(32, 20, 16) == runs
+
+
+@pytest.mark.parametrize("n", [96, 112, 101])
+def test_a_long_epilogue_takes_several_vectors_at_once(n):
+    def layer(x, y):
+        return einsum("mk,kn", x, y).apply(Op.REMAINDER, 7)
+
+    check(shapes_for("mk,kn", F32, m=200, k=9, n=n), layer, threads=5)
 
 
 @pytest.mark.parametrize("spec", [",", "k,k", "m,n", "k,kn", "bk,bkn", "bmk,bk", "bmk,bkn"])

@@ -142,8 +142,16 @@ GEMM_COPY_COST = 3  # of a vector, leaving out the wait for memory
 GEMM_CALL_COST = 40  # of calling the microkernel
 GROUPED_LEAST_ROWS = 96  # in a block of a ragged dot's large group; each block packs the group's matrix again
 
+# GEMM: prefetching the next block of the right operand (emitters/gemm/lookahead.py). Measured on weights in memory.
+GEMM_LOOKAHEAD_MOST_ROWS = 400  # it gains 40% with 16 rows, 5% with 200 and nothing with 500
+GEMM_LOOKAHEAD_IN_PLACE_ROWS = 12  # with more, packing a block that is in the cache repays itself
+GEMM_LOOKAHEAD_L2_SHARE = 0.25  # for a block, since the next must fit too
+GEMM_BURST_LINES = 4  # cache lines
+GEMM_LEAST_BURST_INTERVAL = 8  # steps
+
 # GEMM: operands that are swapped, or packed ahead (passes/dots.py)
 SWAP_MOST_ROWS = 16  # of a wide dot that swaps its operands, so as not to transpose the right one
+PREPACK_LEAST_SCORES = 256  # keys. Measured: packing attention's values gains 10% with 1,500, and nothing with 128
 PREPACK_MOST_PADDED_ROWS = 64  # of a dot whose last micro-panel is padded: cropping keeps the epilogue from fusing
 
 # Direct convolution (emitters/convolution.py, passes/convolution_layouts.py)

@@ -80,6 +80,9 @@ class _RaggedDot(Dot):
 
 
 class _GroupedBlocking(Blocking):
+    def _looks_ahead(self) -> bool:
+        return False  # which block comes next depends on the groups' sizes
+
     def _split_depth(self) -> int:
         return round_up(self.matmul.depth, self.kc)
 

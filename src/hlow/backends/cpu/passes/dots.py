@@ -76,9 +76,10 @@ class _DotLowering:
         lhs, rhs = dot.lhs, dot.rhs
         if is_lhs_invariant and not lhs.is_contracting_last:
             lhs = _with_contracting_last(lhs)
-        if (is_rhs_invariant or _makes_scores(dot)) and 2 * dot.columns > self.target.lanes(dot.accumulator):
+        is_attention = _makes_scores(dot) or _takes_scores(dot)
+        if (is_rhs_invariant or is_attention) and 2 * dot.columns > self.target.lanes(dot.accumulator):
             width = choose_tile(dot, self.target, self.options).columns
-            may_pad = is_rhs_invariant and dot.rows <= tuning.PREPACK_MOST_PADDED_ROWS
+            may_pad = (is_rhs_invariant and dot.rows <= tuning.PREPACK_MOST_PADDED_ROWS) or _makes_scores(dot)
             rhs = _in_panels(rhs, width) if may_pad or dot.columns % width == 0 else _with_columns_last(rhs)
         return _cropped(dot_of(lhs, rhs, dot.node), dot)
 
@@ -99,6 +100,12 @@ def _makes_scores(dot: Dot) -> bool:
     """Whether the result dwarfs the operands, as attention's scores do, and needs a transpose to be made by rows."""
     is_large = min(dot.rows, dot.columns) >= 3 * dot.depth and has_short_side(dot)
     return is_large and dot.lhs.is_contracting_last and dot.rhs.is_contracting_last
+
+
+def _takes_scores(dot: Dot) -> bool:
+    """Whether the left operand dwarfs the other and the result. Its rows come a few at a time, in a row pipeline."""
+    is_large = min(dot.rows, dot.depth) >= max(3 * dot.columns, tuning.PREPACK_LEAST_SCORES)
+    return is_large and dot.batches > 1 and has_short_side(dot) and dot.lhs.is_contracting_last
 
 
 def _with_contracting_last(operand: DotOperand) -> DotOperand:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from hlow.analysis.matmuls import MatMul
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.gemm.microkernel import Word
@@ -27,10 +29,12 @@ class Blocking:
         self.word = _choose_word(job, matmul)
         self.lanes = job.target.lanes(self.word.dtype)
         self.left, self.right = (Operand(matmul, self.word, is_left=is_left) for is_left in (True, False))
+        self.epilogue_cost = sum(node.op.row.cost for node in job.fusion.nodes if node is not matmul.node)
         self.is_narrow = self._is_narrow()
         self.tile = (narrow_tile if self.is_narrow else choose_tile)(matmul, job.target, job.options)
         self.group = self.tile.rows * tuning.GEMM_TILES_TO_A_GROUP
         self.packs_left = self._packs_left()
+        self.looks_ahead = self._looks_ahead()
         self.panel_strides = self._strides_in_place()
 
         most = job.options.dot_tile_depth or self._most_kc() * self.word.elements
@@ -40,6 +44,7 @@ class Blocking:
         self.splits = ceil_div(matmul.depth, self.split_depth)
         self.sums_in_place = self._sums_in_place()
         self.mc, self.nc = self._choose_mc_nc()
+        self.epilogue_lanes = self._epilogue_lanes()
         self.row_blocks = ceil_div(matmul.rows, self.mc)
         self.column_blocks = ceil_div(matmul.columns, self.nc)
 
@@ -60,12 +65,19 @@ class Blocking:
         """How much of that cost is outside the microkernel: packing, the epilogue and the calls."""
         left = rows * (tuning.GEMM_COPY_COST + self.left.cost) if self.packs_left else 0
         right = 0 if self.panel_strides else columns * (tuning.GEMM_COPY_COST + self.right.cost)
-        epilogue = sum(node.op.row.cost for node in self.job.fusion.nodes if node is not self.matmul.node)
-        finishing = 0 if self.sums_in_place else rows * columns * (tuning.GEMM_COPY_COST + epilogue)
+        finishing = 0 if self.sums_in_place else rows * columns * (tuning.GEMM_COPY_COST + self.epilogue_cost)
         steps = min(self.split_depth, self.matmul.depth) / self.word.elements
         calls = ceil_div(rows, self.group) * steps / self.kc_words
         own = ((left + right) * steps + finishing) / self.lanes + tuning.GEMM_CALL_COST * calls
         return own / self.cost(rows, columns)
+
+    def _epilogue_lanes(self) -> int:
+        """A math function is one long chain of dependent instructions, so several must be in flight at once."""
+        matmul, body = self.matmul, tuning.LOOP_MIDDLING_BODY
+        if self.epilogue_cost < body.start or matmul.node.shape.size < tuning.LOOP_MANY_ELEMENTS:
+            return self.lanes
+        wanted = self.lanes * (4 if self.epilogue_cost in body else 2)
+        return max(math.gcd(wanted, matmul.columns, self.nc if self.nc < matmul.columns else 0), self.lanes)
 
     def _is_narrow(self) -> bool:
         """Whether columns are too few to fill a vector, and vectors can run along K instead."""
@@ -85,6 +97,16 @@ class Blocking:
         is_reread = self.matmul.columns > tuning.GEMM_FEW_COLUMNS
         return is_scattered and is_reread and self.job.options.dot_strategy != "small"
 
+    def _looks_ahead(self) -> bool:
+        """Whether the right operand is likely to come from memory, and is used too little to hide that."""
+        matmul, stored = self.matmul, self.right.stored
+        if self.job.rows or self.is_narrow or stored is None:
+            return False
+        if not self.tile.rows < matmul.rows <= tuning.GEMM_LOOKAHEAD_MOST_ROWS:
+            return False  # one tile's rows take the operand in the order of memory, as fast as it can come
+        nbytes = matmul.batches * matmul.depth * matmul.columns * stored.dtype.itemsize
+        return nbytes > self.job.target.l2_bytes // 2 and self.right.runs(1, 1, self.tile.columns) is not None
+
     def _strides_in_place(self) -> tuple[int, int] | None:
         """The right operand's strides, if it is not to be packed."""
         strides, forced = self.right.panel_strides(self.tile.columns), self.job.options.dot_strategy
@@ -94,7 +116,8 @@ class Blocking:
         if columns % self.lanes and (columns < self.lanes or self.right.stride(self.right.line) != 1):
             return None  # a ragged last vector takes the columns before it too
         is_dense = abs(strides[0]) <= tuning.GEMM_FAR_STRIDE and strides[0] % self.lanes == 0
-        is_seldom_read = self.matmul.usual_rows <= tuning.GEMM_FEW_ROWS
+        few = tuning.GEMM_LOOKAHEAD_IN_PLACE_ROWS if self.looks_ahead else tuning.GEMM_FEW_ROWS
+        is_seldom_read = self.matmul.usual_rows <= few
         return strides if is_dense or is_seldom_read or self.job.rows or forced == "small" else None
 
     def _most_kc(self) -> int:
@@ -128,7 +151,8 @@ class Blocking:
     def _largest_block(self) -> tuple[int, int]:
         """The most rows and columns that the caches allow."""
         matmul, tile, itemsize = self.matmul, self.tile, self.word.dtype.itemsize
-        in_cache = int(self.job.target.l2_bytes * tuning.GEMM_L2_SHARE) // (self.kc_words * itemsize)
+        share = tuning.GEMM_LOOKAHEAD_L2_SHARE if self.looks_ahead else tuning.GEMM_L2_SHARE
+        in_cache = int(self.job.target.l2_bytes * share) // (self.kc_words * itemsize)
         widest = even_block(matmul.columns, in_cache, tile.columns)
         waiting = tuning.GEMM_MOST_SUM_BYTES // (widest * itemsize) if self.revisits else matmul.rows + tile.rows
         return even_block(matmul.rows, waiting, tile.rows), widest

@@ -10,6 +10,7 @@ from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.gemm import microkernel
 from hlow.backends.cpu.emitters.gemm.blocking import Blocking
 from hlow.backends.cpu.emitters.gemm.epilogue import store_line, store_sums
+from hlow.backends.cpu.emitters.gemm.lookahead import Lookahead
 from hlow.backends.cpu.emitters.gemm.packing import Packer, Workspace
 from hlow.backends.cpu.emitters.gemm.spans import IndexSpan, blocks, each, is_positive, shifted, vectors
 from hlow.backends.cpu.emitters.gemm.tiles import Tile
@@ -18,10 +19,11 @@ from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.codegen.arrays import Buffer
 from hlow.codegen.indices import as_index
 from hlow.indexing import ZERO, Index, delinearize, linearize
-from hlow.indexing.rounding import round_up
+from hlow.indexing.rounding import ceil_div, round_up
 from hlow.ir import Shape
 from hlow.llvm.builder import Kernel
 from hlow.llvm.pointers import Pointer
+from hlow.llvm.values import Value
 
 
 def gemm_strategy(job: Job, matmul: MatMul) -> Strategy:
@@ -48,9 +50,11 @@ class Gemm:
         self.partial_sums = Shape(self.dtype, (blocking.splits, matmul.batches, matmul.rows, matmul.columns))
 
     def emit_units(self, frame: Frame) -> None:
-        b = self.blocking
-        for batch, split, across, down in units(frame, *self.grid):
-            self.emit_block(frame, batch, split, self.rows.block(down, b.mc), self.columns.block(across, b.nc))
+        b, count = self.blocking, math.prod(self.grid)
+        for (unit,) in units(frame, count):
+            batch, split, across, down = delinearize(unit, self.grid)
+            rows, columns = self.rows.block(down, b.mc), self.columns.block(across, b.nc)
+            self.emit_block(frame, batch, split, rows, columns, following=unit + 1 if b.looks_ahead else None)
 
     def emit_rows(self, frame: Frame) -> None:
         """As a stage of a pipeline, whose rows may come from several batches."""
@@ -84,14 +88,23 @@ class Gemm:
         rows: IndexSpan,
         columns: IndexSpan,
         steps: IndexSpan | None = None,
+        following: Index | None = None,
     ) -> None:
-        """At most MC x NC of the result, summed over one split of K, or else over `steps`."""
+        """At most MC x NC of the result, summed over one split of K, or else over `steps`.
+
+        Given the number of the `following` unit, it prefetches each next block of the right operand.
+        """
         k, b = frame.k, self.blocking
         whole = steps or self.depth.block(split, b.split_depth)
         with blocks(k, whole, b.kc) as depth:
             packer = Packer(frame, b, self.space, batch, depth)
             done = depth.start - whole.start
             panels = packer.panels(columns)
+            is_last_block = is_positive(k, done + b.kc + 1 - whole.size)
+            lookahead = None
+            if following is not None:
+                own = b.right.address(frame, batch, columns.start, depth.start + b.kc) if b.revisits else None
+                lookahead = self._aimed(frame, own, is_last_block, following)
             with blocks(k, rows, b.group) as group:
                 if b.sums_in_place:
                     corner = linearize(self.matmul.result(batch, group.start, columns.start), self.matmul.node.dims)
@@ -100,12 +113,25 @@ class Gemm:
                     stride = self.space.sum_stride
                     row = group.start - rows.start if b.revisits else ZERO
                     start = shifted(frame.local.at(self.space.sums), row * stride, self.dtype)
-                self._multiply(k, packer.rows(group), panels, microkernel.Sums(start, stride, done), columns)
+                self._multiply(k, packer.rows(group), panels, microkernel.Sums(start, stride, done), columns, lookahead)
                 if not b.sums_in_place:
-                    is_last_block = is_positive(k, done + b.kc + 1 - whole.size)
                     with k.when(is_last_block), each(k, group.size) as i:
                         line = shifted(start, i * stride, self.dtype)
                         self._finish(frame, line, split, batch, group.start + i, columns)
+
+    def _aimed(self, frame: Frame, own: Pointer | None, is_last_block: Value, following: Index) -> Lookahead:
+        """At the unit's `own` next block; or after its last, at the first of the following unit."""
+        k, b, count = frame.k, self.blocking, math.prod(self.grid)
+        batch, split, across, _ = delinearize(following.clamp(0, count - 1), self.grid)
+        start = b.right.address(frame, batch, across * b.nc, split * b.split_depth)
+        is_wanted = is_positive(k, count - following)
+        if own is not None:
+            start, is_wanted = Pointer.select(is_last_block, start, own), is_wanted | ~is_last_block
+        runs, tiles = b.right.runs(b.nc, b.kc, b.tile.columns), ceil_div(b.mc, b.tile.rows) * (b.nc // b.tile.columns)
+        assert runs
+        lookahead = Lookahead(frame.local.at(self.space.lookahead))
+        lookahead.aim(start, runs, is_wanted, tiles * b.kc_words)
+        return lookahead
 
     def _multiply(
         self,
@@ -114,6 +140,7 @@ class Gemm:
         panels: microkernel.MicroPanels,
         sums: microkernel.Sums,
         columns: IndexSpan,
+        lookahead: Lookahead | None,
     ) -> None:
         b, tile, whole = self.blocking, self.blocking.tile, panels.number
         if b.is_narrow:
@@ -124,10 +151,10 @@ class Gemm:
             tail = tile.columns if many >= tuning.GEMM_MANY_PANELS else round_up(tail, b.lanes)
         every = (columns.size + tile.columns - 1) // tile.columns
         if tail == tile.columns:
-            microkernel.multiply(k, b.word, tile, rows, panels._replace(number=every), sums)
+            microkernel.multiply(k, b.word, tile, rows, panels._replace(number=every), sums, lookahead)
             return
         if many:
-            microkernel.multiply(k, b.word, tile, rows, panels, sums)
+            microkernel.multiply(k, b.word, tile, rows, panels, sums, lookahead)
         if tail:
             start = shifted(panels.start, whole * panels.panel_stride, self.dtype)
             panels = panels._replace(start=start, number=every - whole)
@@ -137,7 +164,15 @@ class Gemm:
     def _finish(self, frame: Frame, sums: Pointer, split: Index, batch: Index, row: Index, columns: IndexSpan) -> None:
         matmul, partial_sums = self.matmul, Buffer(frame.shared, self.partial_sums)
         if self.blocking.splits == 1:
-            store_line(frame, matmul.node, sums, columns, matmul.columns, partial(matmul.result, batch, row))
+            store_line(
+                frame,
+                matmul.node,
+                sums,
+                columns,
+                matmul.columns,
+                partial(matmul.result, batch, row),
+                self.blocking.epilogue_lanes,
+            )
             return
         for along, index, lanes in vectors(frame.k, columns, self.blocking.lanes, matmul.columns):
             partial_sums[split, batch, row, index] = shifted(sums, along, self.dtype).load(self.dtype, lanes)

@@ -19,9 +19,15 @@ def store_sums(frame: Frame, node: Node, at: MultiIndex, sums: Value) -> None:
 
 
 def store_line(
-    frame: Frame, node: Node, sums: Pointer, span: IndexSpan, total: int, at: Callable[[Index], MultiIndex]
+    frame: Frame,
+    node: Node,
+    sums: Pointer,
+    span: IndexSpan,
+    total: int,
+    at: Callable[[Index], MultiIndex],
+    width: int = 0,
 ) -> None:
     """Finish a span of a line of `total` elements. Its sums are in memory, so that the epilogue is emitted once."""
     dtype = accumulator_of(node)
-    for along, index, lanes in vectors(frame.k, span, frame.k.target.lanes(dtype), total):
+    for along, index, lanes in vectors(frame.k, span, width or frame.k.target.lanes(dtype), total):
         store_sums(frame, node, at(index), shifted(sums, along, dtype).load(dtype, lanes))

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from hlow.backends.cpu.emitters.gemm.lookahead import Lookahead
 from hlow.backends.cpu.emitters.gemm.tiles import Tile
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.codegen.indices import value_of
@@ -61,10 +62,13 @@ class Sums(NamedTuple):
     terms: Index  # how many each sum has so far
 
 
-def multiply(k: Kernel, word: Word, tile: Tile, rows: Rows, panels: MicroPanels, sums: Sums) -> None:
+def multiply(
+    k: Kernel, word: Word, tile: Tile, rows: Rows, panels: MicroPanels, sums: Sums, lookahead: Lookahead | None = None
+) -> None:
     """Add the product of each row and each micro-panel to the sums. Offsets and strides are in words."""
-    name = f"microkernel.{word.element}.{tile.rows}x{tile.columns}"
-    _call(k, name, partial(_multiply, word, tile), *rows, *panels, *sums)
+    name = f"microkernel.{word.element}.{tile.rows}x{tile.columns}{'.prefetching' if lookahead else ''}"
+    cursors = [lookahead.cursor] if lookahead else []
+    _call(k, name, partial(_multiply, word, tile), *rows, *panels, *sums, *cursors)
 
 
 def multiply_narrow(k: Kernel, dtype: DType, tile: Tile, rows: Rows, columns: MicroPanels, sums: Sums) -> None:
@@ -87,7 +91,7 @@ def _multiply(
     word: Word, tile: Tile, k: Kernel,
     left: Pointer, row_offsets: Pointer, height: Value, step_offsets: Pointer, steps: Value, next_tile: Value,
     right: Pointer, step_stride: Value, panel_stride: Value, panels: Value,
-    sums: Pointer, sum_stride: Value, terms: Value,
+    sums: Pointer, sum_stride: Value, terms: Value, cursor: Pointer | None = None,
 ) -> None:  # fmt: skip
     dtype, lanes = word.dtype, k.target.lanes(word.dtype)
     columns = range(0, tile.columns, lanes)
@@ -98,10 +102,12 @@ def _multiply(
         corner = sums.at(panel * tile.columns, dtype)
         addresses = [corner.at(i * sum_stride, dtype).at(j, dtype) for i in numbers for j in columns]
         # While this tile is summed, prefetch its part of the sums, and one more cache line of each of the next rows.
-        for wanted in addresses + [row.at(next_tile, dtype).at(panel * ALIGNMENT) for row in rows]:
-            wanted.prefetch()
+        # With a lookahead the rows are few, and both are in the cache.
+        if cursor is None:
+            for wanted in addresses + [row.at(next_tile, dtype).at(panel * ALIGNMENT) for row in rows]:
+                wanted.prefetch()
         accumulators = [k.variable(k.constant(0, dtype, lanes)) for _ in addresses]
-        with k.loop(0, steps) as step:
+        with Lookahead(cursor).steps(steps) if cursor else k.loop(0, steps) as step:
             offset = step_offsets.at(step, S64).load(S64)
             line = right.at(panel * panel_stride, dtype).at(step * step_stride, dtype)
             ys = [line.at(min(j, tile.columns - lanes), dtype).load(dtype, lanes) for j in columns]

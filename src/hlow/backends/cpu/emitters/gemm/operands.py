@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from hlow.analysis.matmuls import MatMul
+from hlow.backends.cpu.emitters.gemm.lookahead import Runs
 from hlow.backends.cpu.emitters.gemm.microkernel import Word
 from hlow.backends.cpu.emitters.gemm.spans import IndexSpan, blocks, is_positive, shifted
 from hlow.backends.cpu.emitters.strategy import Frame
 from hlow.codegen.convert import convert
 from hlow.codegen.indices import lane_indices
 from hlow.indexing import Index, MultiIndex, Var, linearize, maps
-from hlow.indexing.rounding import power_below
+from hlow.indexing.rounding import ceil_div, power_below
 from hlow.ir import Node, Op
 from hlow.ir.dtypes import S32, U16
 from hlow.ir.graph import post_order
@@ -35,10 +36,12 @@ class Operand:
         apart = [(x.shape.size, _distance(at, self.line), _distance(at, self.step)) for x, at in reads]
         _, self.line_distance, self.step_distance = max(apart, default=(0, 0, 1))
         self.cost = sum(x.op.row.cost for x in post_order([self.node]))  # of its producers, for each element
-        source = self.node
-        while source.op in maps.MOVES and source.op is not Op.GATHER:
-            source = source.operands[0]
-        self.is_view = source.op is Op.PARAMETER
+        source, is_converted = self.node, False
+        while source.op is Op.CONVERT or (source.op in maps.MOVES and source.op is not Op.GATHER):
+            source, is_converted = source.operands[0], is_converted or source.op is Op.CONVERT
+        self.stored = source if source.op is Op.PARAMETER else None  # the array that it is, but for its type and order
+        self.is_view = self.stored is not None and not is_converted
+        self.stored_offset = reads[0][1] if self.stored else None
         # Within the array that it is a view of, if the microkernel can take its words from there.
         self.offset = reads[0][1] if self.is_view and source.dtype is word.dtype and word.elements == 1 else None
 
@@ -76,6 +79,22 @@ class Operand:
             return None
         return step_stride, panel_stride
 
+    def runs(self, lines: int, steps: int, width: int) -> Runs | None:
+        """How a block of this size lies in the `stored` array, if that is simple. `width` is a micro-panel's."""
+        if self.stored is None or self.stored_offset is None:
+            return None
+        panel, lane = Var(0, (self.lines - 1) // width), Var(0, min(width, self.lines) - 1)
+        offset = self.stored_offset.substitute({self.line: panel.index * width + lane.index})
+        step, across, along = (offset.stride(var) for var in (self.step, panel, lane))
+        itemsize, panels = self.stored.dtype.itemsize, ceil_div(lines, width)
+        if step is None or across is None or along is None:
+            return None
+        if along == 1 and across == width:
+            return Runs(steps, lines * itemsize, step * itemsize)
+        if along == 1 and step == width:
+            return Runs(panels, steps * width * itemsize, across * itemsize)
+        return Runs(lines, steps * itemsize, along * itemsize) if step == 1 and across == along * width else None
+
     def offset_along(self, var: Var, index: Index) -> Index:
         """The part of a separable operand's offset that comes from its line, or from its step."""
         assert self.offset is not None
@@ -83,10 +102,10 @@ class Operand:
         return Index.of(part.evaluate({var: index}))
 
     def address(self, frame: Frame, batch: Index, line: Index, step: Index) -> Pointer:
-        """Where an element of a view is."""
+        """Where an element is in the `stored` array."""
         node, at = self.node, self.index(batch, line, step)
         while node.op is not Op.PARAMETER:
-            node, at = node.operands[0], maps.moved(node, at, frame.element.lookup)
+            node, at = node.operands[0], at if node.op is Op.CONVERT else maps.moved(node, at, frame.element.lookup)
         buffer = frame.inputs[int(node.attrs["number"])]
         return buffer.address(buffer.offset_of(at))
 

@@ -9,6 +9,7 @@ import numpy as np
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.emitters.gemm import microkernel
 from hlow.backends.cpu.emitters.gemm.blocking import Blocking
+from hlow.backends.cpu.emitters.gemm.lookahead import Lookahead
 from hlow.backends.cpu.emitters.gemm.spans import IndexSpan, each, shifted, vectors
 from hlow.backends.cpu.emitters.strategy import Frame
 from hlow.buffers.alignment import ALIGNMENT, aligned
@@ -36,6 +37,7 @@ class Workspace:
         self.panel_stride = b.kc_words * b.tile.columns + pad
         self.sum_stride = round_up(b.nc, b.lanes) + pad
         self.step_offsets = self._take(S64.itemsize * b.kc_words)
+        self.lookahead = self._take(Lookahead.nbytes) if b.looks_ahead else 0
         self.row_offsets = self._take(S64.itemsize * b.group)
         packs_right = b.panel_strides is None
         line_bytes = self.line_stride * itemsize
