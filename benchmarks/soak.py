@@ -3,7 +3,8 @@
     python benchmarks/soak.py [--calls 1000000] [--compiles 10000] [--match REGEX]
 
 Each trial has a process of its own. Its first fifth is a warm-up, in which caches of bounded size fill. Over the rest,
-resident memory may grow by no more than an allocator's jitter, and what llvmlite leaks. Linux only.
+resident memory may grow by no more than an allocator's jitter, what llvmlite leaks, and the kernel cache's bound.
+Linux only.
 """
 
 import argparse
