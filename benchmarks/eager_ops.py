@@ -1,9 +1,9 @@
-"""What an eager op costs on a new shape, with every cache on disk off; and what its calls then cost.
+"""What an eager op takes to compile for a new shape, with every cache on disk off.
 
 python benchmarks/eager_ops.py [SHAPES]
 
-A compile is JAX's `backend_compile_duration`: the median over SHAPES new shapes, after one that compiles the op's
-generic kernels. A call is the best of the first eight on the last shape. Each column has its own process.
+Each figure is JAX's `backend_compile_duration`: the median over SHAPES new shapes, after a first, which compiles the
+op's generic kernels. Each column has a process of its own.
 """
 
 import json
@@ -11,7 +11,6 @@ import os
 import statistics
 import subprocess
 import sys
-import time
 
 COLUMNS = {
     "XLA": {"JAX_PLATFORMS": "cpu"},
@@ -47,12 +46,7 @@ def measure(shapes):
             compiles.clear()
             op(x, row)
             times.append(sum(compiles))
-        calls = []
-        for _ in range(7):
-            start = time.perf_counter()
-            op(x, row).block_until_ready()
-            calls.append(time.perf_counter() - start)
-        figures[name] = statistics.median(times[1:]) * 1e3, min(calls) * 1e6
+        figures[name] = statistics.median(times[1:]) * 1e3
     return figures
 
 
@@ -61,11 +55,10 @@ def main(shapes="15"):
     environments = [os.environ | {"HLOW_CACHE": "off"} | each for each in COLUMNS.values()]
     columns = [json.loads(subprocess.check_output(command, env=each)) for each in environments]
     heading = "".join(f"{name:>12}" for name in COLUMNS)
-    print(f"{'compile, ms':16}{heading}{'XLA / hlow':>12}{'call, us':>12}{heading}")
+    print(f"{'ms':16}{heading}{'XLA / hlow':>12}")
     for name in columns[0]:
-        compiles, calls = zip(*(column[name] for column in columns))
-        cells = [*compiles, compiles[0] / compiles[-1]]
-        print(f"{name:16}" + "".join(f"{x:12.2f}" for x in cells) + " " * 12 + "".join(f"{x:12.1f}" for x in calls))
+        times = [column[name] for column in columns]
+        print(f"{name:16}" + "".join(f"{x:12.1f}" for x in (*times, times[0] / times[-1])))
 
 
 if __name__ == "__main__":

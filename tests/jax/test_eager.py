@@ -1,6 +1,7 @@
 """Eager ops start on generic kernels, and move to code of their own."""
 
 import gc
+import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from jax.experimental import serialize_executable
 from support.gates import Gated, native_of, on_hlow
+from support.processes import run_script
 
 import hlow.frontends
 from hlow.backends.cpu import tuning
@@ -24,7 +26,8 @@ X = np.arange(120 * 130, dtype=np.float32).reshape(120, 130)
 
 
 @pytest.fixture(autouse=True)
-def _on_hlow():
+def _on_hlow(monkeypatch):
+    monkeypatch.setattr(tuning, "GENERIC_VISIBLE_SHARE", 0)  # so any loss shows, however slow this machine is
     with jax.default_device(jax.devices("hlow")[0]):
         yield
 
@@ -91,6 +94,15 @@ def test_a_program_is_specialised_within_a_few_calls_from_any_threads():
     assert loaded() is None
 
 
+def test_a_loss_that_does_not_show_is_borne_until_it_would_pay_for_a_share_of_the_compile(monkeypatch):
+    monkeypatch.setattr(tuning, "GENERIC_VISIBLE_SHARE", math.inf)
+    transpose, x, calls = compiled(jnp.transpose, X), on_hlow(X), 0
+    while not native_of(transpose).successor and calls < 10_000:
+        transpose(x)
+        calls += 1
+    assert 100 < calls < 1000
+
+
 def test_queued_calls_outlast_the_change():
     gate, diff = Gated(lambda x: x * 2), compiled(jnp.diff, on_hlow(range(4)))
     native_of(diff).calls_left = 3
@@ -128,6 +140,20 @@ def test_the_cache_keeps_the_steps_and_then_the_specialised_code(tmp_path, monke
     monkeypatch.setattr(hlow.frontends, "parse", None)
     later = compiled(jnp.transpose, X)
     assert np.array_equal(later(X), X.T) and not native_of(later).calls_left
+
+
+def test_the_cache_finds_a_kernel_in_any_company(tmp_path):
+    script = """
+        import numpy as np, jax, jax.numpy as jnp
+        from hlow.llvm import runtime_functions
+        x = jax.device_put(np.ones(99, np.float32), jax.devices("hlow")[0])
+        if {is_second}:
+            runtime_functions._compile = None
+        print(float(np.asarray(x * x if {is_second} else jnp.hypot(x, x))[0]))
+    """
+    settings = {"HLOW_CACHE": "on", "HLOW_CACHE_DIR": str(tmp_path)}
+    first, second = (float(run_script(script.format(is_second=each), **settings)) for each in (False, True))
+    assert (first, second) == (pytest.approx(2**0.5), 1)
 
 
 def test_a_serialised_program_is_specialised():

@@ -169,15 +169,30 @@ def define(unit: RuntimeUnit, function: Function, kind: type[RuntimeFunction] = 
     return defined[function]
 
 
-def addresses_of(*functions: Function, optimise: bool = False) -> list[int]:
-    """Where these functions are. Those that are new are compiled together, which is quicker than one by one."""
+def addresses_of(*functions: Function, optimise: bool = False, apart: bool = False) -> list[int]:
+    """Where these functions are. Those that are new are compiled together, which is quicker than one by one.
+
+    With `apart`, the cache finds each by itself: another process may want it in other company.
+    """
     # Two threads may both compile a function. That does no harm, since they keep no state of their own.
     if new := [function for function in dict.fromkeys(functions) if not _loaded(function)]:
-        names = list(map(function_name, new))
-        key = fingerprint.key_of("runtime", names, optimise, host_target().key) if all(names) and store.is_on() else ""
-        if not (key and (found := store.read(key)) and _link(found)):
-            _compile(new, optimise, key)
+        missed = {}
+        for group in [(function,) for function in new] if apart else [tuple(new)]:
+            if not all(map(_loaded, group)):
+                key = _key_for(group, optimise)
+                if not (key and (found := store.read(key)) and _link(found)):
+                    missed[group] = key
+        if missed:
+            _compile(
+                [function for group in missed for function in group], optimise, list(filter(None, missed.values()))
+            )
     return list(map(_loaded, functions))
+
+
+def _key_for(functions: tuple[Function, ...], optimise: bool) -> str:
+    """Empty if they are not to be cached."""
+    names = list(map(function_name, functions))
+    return fingerprint.key_of("runtime", names, optimise, host_target().key) if all(names) and store.is_on() else ""
 
 
 def address_of(function: Function) -> int:
@@ -190,7 +205,7 @@ def _loaded(function: Function) -> int:
     return symbols.ADDRESSES.get(name, 0) if name else _NAMELESS.get(function, 0)
 
 
-def _compile(functions: list[Function], optimise: bool, key: str) -> None:
+def _compile(functions: list[Function], optimise: bool, keys: list[str]) -> None:
     unit = RuntimeUnit(host_target())
     for function in functions:
         define(unit, function)
@@ -201,7 +216,7 @@ def _compile(functions: list[Function], optimise: bool, key: str) -> None:
     library = _link(entry)
     assert library
     _NAMELESS.update({f: library.address(symbol) for f, symbol in unit.defined.items() if not exports[symbol]})
-    if key and not unit.holds_address:
+    for key in () if unit.holds_address else keys:
         store.write(key, entry)
 
 

@@ -5,7 +5,6 @@ import pytest
 from support.generic_programs import check_generic, small_program
 from support.pipeline import compilation_of, module_of
 
-from hlow.backends.cpu import tuning
 from hlow.backends.cpu.backend import BACKEND
 
 
@@ -69,5 +68,5 @@ def test_so_is_a_program_with_a_donation_or_an_option_that_generic_kernels_lack(
 
 def test_the_more_a_call_loses_the_sooner_it_is_specialised():
     tiny, transpose = unary("negate(x)", "f32[8]"), unary("transpose(x), dimensions={1,0}", "f32[200,200]")
-    assert generic(tiny).generic_calls > 10_000 and generic(transpose).generic_calls == tuning.GENERIC_FEW_CALLS
+    assert generic(tiny).generic_calls > 10_000 and generic(transpose).generic_calls < 200
     assert generic(tiny, is_hot=True) and not generic(transpose, is_hot=True)

@@ -36,6 +36,7 @@ from hlow.jax.pjrt.devices import (
 from hlow.jax.pjrt.execution import NOWHERE, Leaf, PjrtExecutable
 from hlow.jax.pjrt.protobuf import encoded
 from hlow.jax.pjrt.storage import Storage, decref, from_python, incref, make_storage, own
+from hlow.jax.pjrt.tiering import Reviews
 from hlow.jax.pjrt.work_queue import ROOM
 from hlow.jax.watching import WATCHERS, Program
 from hlow.llvm.runtime_functions import WORD, address_in, addresses_of, immortal
@@ -95,7 +96,9 @@ class LoadedExecutable:
             self._image = image._replace(program=replace(image.program, text="")) if image.program.text else image
             native.fill(settings=program.settings.address, scratch_bytes=program.settings.scratch_bytes)
             native.own_run = program.settings.run
-            native.calls_left = image.program.generic_calls and image.program.generic_calls + 1
+            if image.program.generic_calls:
+                self._reviews = Reviews(image.program)
+                native.fill(calls_left=self._reviews.calls_to_next() + 1, loss=image.program.generic_loss)
             self._watchable = Program(lowered, self._devices, donated, options, program)
         else:
             self._runners = _runners(lowered.module, self._devices, donated, options, self._replicas())
@@ -124,6 +127,12 @@ class LoadedExecutable:
         self.envelope = envelope
         if self._image and not self._is_cached and self._slot.can_keep:
             self._slot.keep(self._image, envelope)
+
+    def review(self) -> None:
+        if self._reviews.is_due():
+            self.specialise()
+        else:
+            self.native.calls_left = self._reviews.calls_to_next()
 
     def specialise(self) -> Image | None:
         """Give a generic program code of its own, which also takes its place in the cache.

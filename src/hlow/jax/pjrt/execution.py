@@ -26,6 +26,7 @@ from hlow.jax.pjrt.errors import (
     take_exception,
 )
 from hlow.jax.pjrt.storage import Storage, decref, incref, new_storage, object_at
+from hlow.jax.pjrt.tiering import LOSSES
 from hlow.jax.pjrt.work_queue import READY, Job, is_busy, is_pending, submit, wait_for, wait_for_room
 from hlow.llvm.runtime_functions import WORD, Function, RuntimeFunction, Word
 from hlow.llvm.structs import Bytes, Field, Struct
@@ -50,7 +51,8 @@ class PjrtExecutable(Struct):
 
     settings = Field()  # for `invoke`; or 0, if Python runs it
     own_run = Field()  # what the settings' `run` is, unless a tool is watching it from Python
-    calls_left = Field()  # of a generic program: the last of these specialises it
+    calls_left = Field()  # of a generic program: the last of these asks whether to specialise it
+    loss = Field()  # of each
     successor = Field()  # the handle of the specialised executable, which from then on runs in its place
     launch = Field()  # and `has_threads`, of `device_threads`, if those may run it. They are compiled only when needed
     has_threads = Field()
@@ -112,11 +114,13 @@ def execute(k: RuntimeFunction, address: Value) -> Value:
     call = ExecuteArgs(address)
     handle = call.handle
     native = executable_of(handle)
-    with k.when(native.calls_left > 0), k.when(k.atomic_rmw("sub", native.field_address("calls_left"), 1).eq(1)):
-        error = ask_python(k, _specialise, handle)
-        with k.when(error.ne(0)):
-            native.calls_left = 1
-            k.return_if(error.ne(INTERRUPTED), error)  # that is raised as soon as Python has control again
+    with k.when(native.calls_left > 0):
+        LOSSES.seen_by(k).total += native.loss
+        with k.when(k.atomic_rmw("sub", native.field_address("calls_left"), 1).eq(1)):
+            error = ask_python(k, _review, handle)
+            with k.when(error.ne(0)):
+                native.calls_left = 1
+                k.return_if(error.ne(INTERRUPTED), error)  # that is raised as soon as Python has control again
     successor = k.load(native.field_address("successor"), atomic=True)
     call.handle = k.choose(successor.ne(0), successor, handle)
     error = k.call(_execute, address)
@@ -372,8 +376,8 @@ def _result_place(native: PjrtExecutable, held: Value, number: Word) -> Value:
     return place
 
 
-def _specialise(handle: int) -> None:
-    object_at(Storage(handle).owned).specialise()
+def _review(handle: int) -> None:
+    object_at(Storage(handle).owned).review()
 
 
 def _run_in_python(handle: int, held: int) -> None:

@@ -61,7 +61,8 @@ def generic_program(compilation: Compilation, target: Target, *, is_hot: bool) -
         cost=steps.cost,
         has_loops=False,
         generic_kernels=tuple(steps.kernels),
-        generic_calls=min(calls, tuning.GENERIC_FEW_CALLS) if loss > tuning.GENERIC_VISIBLE_LOSS else calls,
+        generic_calls=calls,
+        generic_loss=int(loss),
     )
 
 

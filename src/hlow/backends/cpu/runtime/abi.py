@@ -70,6 +70,7 @@ class CpuProgram:
     cost: float = math.inf  # roughly its instructions; infinite if it may not end, as a loop or a request may not
     has_loops: bool = True
     entry: str = "run"  # its name
-    # A generic program has no text: `steps` runs it, on these kernels. It should be specialised after so many calls.
+    # A generic program has no text: `steps` runs it, on these kernels. It is specialised after at most so many calls.
     generic_kernels: tuple[str, ...] = ()
     generic_calls: int = 0
+    generic_loss: int = 0  # what each of them costs, beyond a call of specialised code

@@ -57,8 +57,8 @@ def load(kernels: Sequence[str]) -> list[int]:
 
     A vector kernel does enough on each trip to be left unoptimised, which compiles it in a third of the time.
     """
-    addresses_of(_run_steps, *[_kernel(name) for name in kernels if _is_scalar(name)], optimise=True)
-    return addresses_of(_run_steps, *map(_kernel, kernels))
+    addresses_of(_run_steps, *[_kernel(name) for name in kernels if _is_scalar(name)], optimise=True, apart=True)
+    return addresses_of(_run_steps, *map(_kernel, kernels), apart=True)
 
 
 @functools.cache
