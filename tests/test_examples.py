@@ -24,15 +24,26 @@ def outputs(example, *arguments):
         yield run_script(script, JAX_PLATFORMS=platform, COVERAGE_PROCESS_CONFIG="")
 
 
-def test_gpt2_gives_xlas_tokens():
+def download(example, function, model):
     hub = pytest.importorskip("huggingface_hub")
     try:
-        runpy.run_path(str(EXAMPLES / "gpt2.py"))["download"]("distilbert/distilgpt2")
+        runpy.run_path(str(EXAMPLES / example))[function](model)
     except (hub.errors.LocalEntryNotFoundError, hub.errors.HfHubHTTPError) as error:
-        pytest.skip(f"distilbert/distilgpt2 cannot be downloaded: {error}")
+        pytest.skip(f"{model} cannot be downloaded: {error}")
+
+
+def test_gpt2_gives_xlas_tokens():
+    download("gpt2.py", "download", "distilbert/distilgpt2")
     ours, theirs = outputs("gpt2.py", "One, two, three, four, five,", "--tokens=24", "--temperature=0.3")
     assert ours == theirs
     assert "five, six, seven" in ours
+
+
+def test_smollm_gives_xlas_tokens():
+    download("smollm.py", "folder_of", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    ours, theirs = outputs("smollm.py", "What is the capital of France?", "--tokens=8", "--weights=int8")
+    assert ours == theirs
+    assert "Paris" in ours
 
 
 @pytest.mark.parametrize(

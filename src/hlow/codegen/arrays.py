@@ -23,6 +23,7 @@ from hlow.llvm.values import Value
 
 Offsets = tuple[int, ...]  # of the lanes
 Runs = Sequence[tuple[int, int]]  # of neighbouring elements: each one's start and count
+_CACHE_LINE = 64
 _SHORT_ROW = 32  # elements
 _LONG_SLIDE = 8  # vectors, of which two may lie across a clamp's ends
 
@@ -183,6 +184,19 @@ class Buffer:
             for number in (offset.offset, *offset.terms.values()):
                 bits |= number * self.shape.dtype.itemsize
         return bits & -bits  # the lowest that is set
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stream(Buffer):
+    """An array that is read once, in the order of memory. A vector load prefetches what lies `distance` further on."""
+
+    distance: int  # in bytes
+
+    def _load_run(self, offset: Index, count: int) -> Value:
+        if count > 1:
+            for line in range(0, count * self.shape.dtype.itemsize, _CACHE_LINE):
+                self.address(offset).at(self.distance + line).prefetch()
+        return super()._load_run(offset, count)
 
 
 def load_all(arrays: Sequence[Buffer], *at: Index | int) -> list[Value]:

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from support.pipeline import cpu_code
+from support.pipeline import cpu_code, fusions
 from support.products import einsum, operands_for, random_convolution, shapes_for
 from support.targets import for_each_target
 
@@ -113,6 +113,26 @@ def test_where_a_block_lies(spec, runs):
         einsum(spec, *(build.parameter(i, x) for i, x in enumerate(shapes_for(spec, F32, m=9, k=50, n=64, p=4, l=16))))
     )
     assert Operand(dot, Word(F32), is_left=False).runs(32, 20, 16) == runs
+
+
+@pytest.mark.parametrize(("dtype", "is_prefetched"), [(S8, True), (BF16, True), (F32, False)], ids=str)
+def test_narrow_weights_are_prefetched_as_they_stream_past_a_vector(dtype, is_prefetched):
+    def layer(weights, x):
+        return einsum("nk,k", build.convert(weights, F32), x)
+
+    shapes = [Shape(dtype, (301, 233)), Shape(F32, (233,))]
+    assert ("llvm.prefetch" in cpu_code(build.trace("main", shapes, layer)).text) == is_prefetched
+    check(shapes, layer)
+
+
+@pytest.mark.parametrize(("rows", "kernels"), [(8, 1), (100, 2)])
+def test_a_vector_that_many_rows_read_is_transposed_once(rows, kernels):
+    def layer(weights, x):
+        return einsum("nk,k", weights, build.reshape(build.transpose(x, [1, 0]), [120]))
+
+    shapes = [Shape(F32, (rows, 120)), Shape(F32, (40, 3))]
+    assert len(fusions(cpu_code(build.trace("main", shapes, layer)).fused)) == kernels
+    check(shapes, layer)
 
 
 @pytest.mark.parametrize("n", [96, 112, 101])

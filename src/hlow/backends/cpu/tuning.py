@@ -114,6 +114,8 @@ REDUCE_MOST_CHUNKS = 1024  # for the largest machines
 REDUCE_LEAST_STRIP_BYTES = 512  # of each row, for a thread that takes a part of a chunk's results
 REDUCE_STREAMS = 4  # rows that a wide column reduction reads at once. Measured: 8 lost a fifth of memory's speed
 REDUCE_WIDE_ROW_BYTES = 1024  # from which a row is wide
+REDUCE_LEAST_STREAM_BYTES = 1 << 16  # of an array that is prefetched. A layer's weights are seldom in the cache
+REDUCE_PREFETCH_DISTANCE = 2048  # bytes, over an element's. Measured: int8 gains 13% and bf16 3%, but f32 loses
 REDUCE_HORIZONTAL_COST = 8  # of reducing a vector's lanes to one
 REDUCE_COSTLY_EPILOGUE = 16  # ops, past which the epilogue may be worth doing on a vector of results
 

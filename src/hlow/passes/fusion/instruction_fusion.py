@@ -24,22 +24,22 @@ from hlow.analysis import dot_fusion, heroes
 from hlow.analysis.accesses import Reader, fresh_index, loop_index
 from hlow.analysis.arrays import value_of
 from hlow.analysis.cost_model import FREE, FUSIBLE, CostModel, allows_pieces, size_of
-from hlow.analysis.matmuls import minor_axis
 from hlow.analysis.updates import is_large, overwritten_by, readers_first, unreshaped
 from hlow.indexing import Index, MultiIndex, linearize, maps
 from hlow.ir import Computation, Dims, Node, Op
 from hlow.ir.fusions import FusionKind
 from hlow.ir.records import NamedTuple, dataclass
+from hlow.passes.fusion.uses import TRUNK, Use
 
 _MOST_CODE = 1500  # in one kernel, by its ops' costs. LLVM's time is quadratic in a function's length
 _MOST_DEPTH = 48  # of ops that are not elementwise: the elemental emitter recurses on those
 _MOST_INDEX_OPERATIONS = 64  # each reshape and transpose in turn can double them
 _MOST_RESULTS = 12
+_MANY_READS = 64  # of each element
 _TINY = 64  # elements; such kernels are merged just to have fewer
 # Along a matmul's columns these would need gathers, and its emitter does not split its loops for them.
 _NOT_IN_EPILOGUE = maps.CHOICES | maps.REDUCTIONS | {Op.TRANSPOSE, Op.GATHER, Op.REVERSE}
 _SLICES = (Op.SLICE, Op.DYNAMIC_SLICE)
-_TRUNK = object()  # the arm that is outside every choice
 
 _NEEDED = "it must be in memory anyway: as a result, or for control flow, a call or another kernel"
 _TOO_MUCH_CODE = "one kernel would have too much code"
@@ -88,22 +88,7 @@ class Group:
         return self.kind is not FusionKind.CUSTOM and len(self.roots) < _MOST_RESULTS
 
 
-class Use(NamedTuple):
-    evaluations: float
-    depth: int
-    arms: frozenset[object] = frozenset([_TRUNK])  # of the choices that want it, which cannot share its code
-    through: Op | None = None  # the nearest op on the way to it that changes the index
-    is_gathered: bool = False  # an element at a time, so that each load behind it is a gather too
-
-
 Uses = dict[tuple[Group, MultiIndex], Use]
-
-
-def _joined(one: Use, other: Use) -> Use:
-    evaluations, depth = max(one.evaluations, other.evaluations), max(one.depth, other.depth)
-    return Use(
-        evaluations, depth, one.arms | other.arms, one.through or other.through, one.is_gathered or other.is_gathered
-    )
 
 
 def group(computation: Computation, policy: FusionPolicy) -> list[Group]:
@@ -127,13 +112,20 @@ def _dims_of(node: Node) -> Dims:
 
 def _as_result(node: Node, host: Group, uses: Uses) -> tuple[MultiIndex, Use]:
     """Where and how a kernel wants a value that it stores, and may use too."""
-    use = reduce(_joined, (use for (kernel, _), use in uses.items() if kernel is host), Use(0, 0))
+    use = reduce(Use.joined, (use for (kernel, _), use in uses.items() if kernel is host), Use(0, 0))
     return maps.reshaped(host.at, host.dims, _dims_of(node)), use._replace(evaluations=size_of(node))
 
 
 def _is_tangled(at: MultiIndex) -> bool:
     operations = (operation for index in at if not index.is_linear for operation in index.operations())
     return any(islice(operations, _MOST_INDEX_OPERATIONS, None))
+
+
+def _is_reread(node: Node, uses: Uses) -> bool:
+    """Whether it is a transpose that parts neighbours in memory, such as of the vector that a matrix multiplies."""
+    if node.op is not Op.TRANSPOSE or node.shape.size <= _TINY or dot_fusion.is_view(node):
+        return False
+    return any(use.evaluations >= _MANY_READS * node.shape.size for use in uses.values())
 
 
 def _is_updated_by(kernel: Group, node: Node) -> bool:
@@ -206,7 +198,7 @@ class _Grouper:
         if not node.op.elementwise and any(_is_tangled(at) for _, at in uses):
             return "its indices would take too much arithmetic"
         if node.op in FREE:
-            return None
+            return "it would be rearranged each of the many times that it is read" if _is_reread(node, uses) else None
         evaluations = [use.evaluations for use in uses.values()]
         kernels = len({kernel for kernel, _ in uses})
         readers = f"{kernels} kernels read it" if kernels > 1 else "its elements are read many times"
@@ -261,7 +253,7 @@ class _Grouper:
         """The kernel's `pieces` and `common_cost`, once it computes this element."""
         parts = len(self.reader.reads(node, at)) if node.op is Op.CONCATENATE else 1
         cost = node.op.row.cost
-        is_common = cost and _TRUNK in use.arms and any(index.terms for index in at)
+        is_common = cost and TRUNK in use.arms and any(index.terms for index in at)
         return max(kernel.pieces, parts), kernel.common_cost + (cost if is_common else 0)
 
     def endangers_update(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> bool:
@@ -341,13 +333,8 @@ class _Grouper:
             kernel.is_plain &= node.op not in _NOT_IN_EPILOGUE
             kernel.has_long_reduction |= heroes.is_long_reduction(node)
             reads = self.reader.reads(node, at)
-            through = use.through if node.op is Op.RESHAPE else node.op
             for read in reads:
-                branches = node.op in maps.CHOICES and len(reads) > 1 and not read.is_fixed
-                arms = frozenset([object() for _ in use.arms]) if branches else use.arms
-                is_gathered = use.is_gathered or _gathers_elements(node, read.operand)
-                inner = Use(_evaluations(node, read, use), use.depth + 1, arms, through, is_gathered)
-                self.add_use(read.operand, kernel, read.at, inner)
+                self.add_use(read.operand, kernel, read.at, use.passed_on(node, read, is_one_of_several=len(reads) > 1))
 
     def include_hero(self, node: Node, kernel: Group, at: MultiIndex) -> None:
         kernel.hero = node
@@ -370,24 +357,4 @@ class _Grouper:
     def add_use(self, node: Node, kernel: Group, at: MultiIndex, use: Use) -> None:
         uses = self.uses[node]
         if (earlier := uses.setdefault((kernel, at), use)) is not use:
-            uses[kernel, at] = _joined(earlier, use)
-
-
-def _gathers_elements(node: Node, operand: Node) -> bool:
-    if node.op is not Op.GATHER or operand is not node.operands[0]:
-        return False
-    minor = minor_axis(operand.dims)
-    return minor in node.attrs["start_index_map"] and bool(node.attrs["slice_sizes"][minor] == 1)
-
-
-def _evaluations(node: Node, read: maps.Choice, use: Use) -> float:
-    """How many times an operand's element is computed, if the node's is computed so many times."""
-    operand = read.operand
-    if read.is_fixed:
-        return 1  # it is hoisted out of every loop
-    if node.op in maps.REDUCTIONS:
-        return use.evaluations * math.prod(maps.reduced_sizes(node))
-    is_part = node.op in maps.CHOICES and operand.shape.size < node.shape.size
-    if is_part or (node.op is Op.GATHER and operand is node.operands[1]):
-        return use.evaluations * operand.shape.size / node.shape.size
-    return use.evaluations
+            uses[kernel, at] = earlier.joined(use)

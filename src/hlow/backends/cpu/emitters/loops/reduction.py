@@ -20,7 +20,7 @@ from hlow.backends.cpu.emitters.loops.nest import Nest, with_whole_rows
 from hlow.backends.cpu.emitters.loops.vectorisation import even_width, has_shuffles, vectorisations
 from hlow.backends.cpu.emitters.strategy import Frame, Job, Phase, Strategy
 from hlow.buffers.alignment import aligned
-from hlow.codegen.arrays import Buffer, load_all, store_all
+from hlow.codegen.arrays import Buffer, Stream, load_all, store_all
 from hlow.codegen.indices import as_index, counting, lanes_of
 from hlow.codegen.reductions import LONGEST_CHAIN, Reducer
 from hlow.indexing import Index, MultiIndex, linearize, maps
@@ -43,6 +43,7 @@ class Reduction:
             self.dims, lambda at, sizes: self.survey(at, sizes, fresh_reduction_index(inner), inner).indices()
         )
         self.sizes = with_whole_rows(kept, job.rows)
+        self.streams: set[Node] = set()
         self.cost, self.nest, self.reduced_loops, self.is_wide = self.vectorise(inner)
 
     def survey(self, at: MultiIndex, sizes: Dims, inner: MultiIndex, inner_sizes: Dims) -> Accesses:
@@ -66,6 +67,7 @@ class Reduction:
         if self.commutes and (cost := min(along)) < column_cost:
             axis = along.index(cost)
             row_loops = ReducedLoops(self.reduced, sizes, axis, min(widest, power_below(sizes[axis])), lanes)
+            self.streams = _streams(found, linearize((*at, *inner), self.sizes + sizes))
             # A costly epilogue is worth doing on a vector of results.
             last, epilogue = len(self.sizes) - 1, found.size - body
             in_vectors = next((x.nest for x in kept if last in x.nest.widths), None)
@@ -126,6 +128,9 @@ class Reduction:
             self.nest = Nest(self.sizes, {last + 1: width // 2}, keeps_step=nest.keeps_step).among(self.job.threads)
 
     def reducer(self, frame: Frame) -> Reducer:
+        for x in self.streams:
+            pointer, distance = frame.inputs[x.attrs["number"]].pointer, tuning.REDUCE_PREFETCH_DISTANCE
+            frame.element.sources[x] = Stream(pointer, x.shape, distance=distance // x.dtype.itemsize)
         truths = DType.integer(8 * self.job.target.vector_bytes // self.lanes, signed=False)
         return Reducer(frame.element, self.node, keyed=self.job.target.is_x86, truths=truths)
 
@@ -146,6 +151,20 @@ class Reduction:
     def may_repeat(self, frame: Frame) -> bool:
         """Not between cuts: a piece's last partial results would land on the next piece's first."""
         return not frame.reads_outputs and not self.nest.cuts
+
+
+def _streams(found: Accesses, in_order: Index) -> set[Node]:
+    """The large arrays of narrow elements that a row reduction reads from end to end.
+
+    Widening those takes so many instructions that the processor cannot run ahead of the memory by itself.
+    """
+    return {
+        x
+        for x, offset in found.loads
+        if x.dtype.itemsize < 4
+        and x.shape.nbytes >= tuning.REDUCE_LEAST_STREAM_BYTES
+        and in_order.variables.isdisjoint((offset - in_order).variables)
+    }
 
 
 class _Chunks:
