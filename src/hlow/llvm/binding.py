@@ -6,11 +6,12 @@ import ctypes
 import functools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from hlow.errors import UnsupportedError
 from hlow.system import memory
+from hlow.system.background import in_background
 
 RELEASES = ("0.48", "0.49", "0.50")  # those that were tried, as in pyproject.toml; 0.47's LLVM rejects hlow's text
 TEXT_PLACE = ctypes.POINTER(ctypes.c_char_p)
@@ -51,16 +52,27 @@ def taken(text: ctypes.c_char_p) -> str:
 @functools.cache
 def _library() -> ctypes.CDLL:
     import llvmlite
-    from llvmlite.utils import get_library_name
 
     if ".".join(llvmlite.__version__.split(".")[:2]) not in RELEASES:
         found = f"hlow needs llvmlite {RELEASES[0]} to {RELEASES[-1]}, and found {llvmlite.__version__}"
         raise UnsupportedError(f'{found}; run `pip install "llvmlite=={RELEASES[-1]}.*"`')
-    library = ctypes.CDLL(os.path.join(os.path.dirname(llvmlite.__file__), "binding", get_library_name()))
+    library = ctypes.CDLL(_library_path())
     # Loading LLVM has touched pages all over its 150 MB, few of which any compile needs.
     memory.page_out_when_idle(ctypes.cast(library.LLVMPY_ContextCreate, ctypes.c_void_p).value or 0)
     memory.release()
     return library
+
+
+def _library_path() -> str:
+    import llvmlite.utils
+
+    return os.path.join(os.path.dirname(llvmlite.__file__), "binding", llvmlite.utils.get_library_name())
+
+
+def preloading() -> AbstractContextManager[object]:
+    """Load LLVM on another thread while the block runs. Unlike Python's own `dlopen`, this lets go of the GIL."""
+    load = functools.partial(ctypes.CDLL(None).dlopen, os.fsencode(_library_path()), os.RTLD_NOW | os.RTLD_LOCAL)
+    return in_background(load, goes_first=True)
 
 
 @contextmanager

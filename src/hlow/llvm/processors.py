@@ -73,6 +73,7 @@ def host_features() -> dict[str, bool]:
     return {each[1:]: each[0] == "+" for each in text_from("GetHostCPUFeatures").split(",") if each}
 
 
+@functools.cache
 def _cache_sizes() -> dict[str, int]:
     """The data caches that the system reports. The others keep the Target's defaults."""
     sizes = {}

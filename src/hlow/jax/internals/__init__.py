@@ -105,10 +105,12 @@ def _init_backend(original: Any, platform: str) -> Any:
 
 def _start(platform: str = NAME) -> Any:
     check_support()
+    from hlow.llvm.binding import preloading
     from hlow.system.compiling import compiling
 
     with compiling():  # a full collection of JAX's objects would take as long as all of this
-        from hlow.jax.internals import backends
+        with preloading():
+            from hlow.jax.internals import backends
 
         return backends.client_for(backends.device_behind(platform))
 
