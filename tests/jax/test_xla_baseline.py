@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import hlow
-from hlow.jax.xla_baseline import seconds_on_xla
+from hlow.jax.xla_baseline import for_xla, seconds_on_xla
 
-pytest.importorskip("jax")
+jax = pytest.importorskip("jax")
 
 CALL = 'y = f32[2] custom-call(f32[2] parameter(0)), custom_call_target="unknown_to_xla"'
 
@@ -23,3 +23,26 @@ def test_a_race_needs_jax(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)
     with pytest.raises(hlow.UnsupportedError, match=r"needs JAX: pip install"):
         seconds_on_xla(hlow.parse(CALL), [])
+
+
+@pytest.mark.parametrize(
+    "shapes, axes",
+    [
+        ([(9, 4), (3, 4, 2), (3,)], ((([1], [1]), ([], [])), [0], [0])),
+        ([(2, 3, 9, 4), (2, 3, 4, 5), (2, 3, 3)], ((([3], [2]), ([0], [0])), [2], [1])),
+        ([(9, 4), (2, 9), (3,)], ((([0], [1]), ([], [])), [0], [])),
+        ([(4, 2, 9), (9, 5, 2), (2, 3)], ((([2], [0]), ([1], [2])), [2], [])),
+        ([(9, 2, 4), (9, 4, 5), (3,)], ((([2], [1]), ([0], [0])), [0], [])),
+    ],
+)
+def test_xla_gets_a_ragged_dot_as_a_dense_one(shapes, axes):
+    def dot(*arrays):
+        return jax.lax.ragged_dot_general(*arrays, jax.lax.RaggedDotDimensionNumbers(*axes))
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.integers(1, 4, shape).astype(dtype) for shape, dtype in zip(shapes, ["f4", "f4", "i4"])]
+    module = hlow.lower(dot, *arrays)
+    assert " ragged-dot(" in str(module)
+    dense, ragged = (hlow.compile(each, device="interpreter")(*arrays) for each in (for_xla(module), module))
+    np.testing.assert_array_equal(dense, ragged)
+    assert seconds_on_xla(module, arrays) > 0
