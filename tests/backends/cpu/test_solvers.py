@@ -150,3 +150,15 @@ def test_empty_matrices(dims, device):
     a = np.zeros(dims, np.float32)
     results = run_traced(lambda x: [make(Op.CHOLESKY, x), make(Op.TRIANGULAR_SOLVE, x, x)], a, device=device)
     assert [x.shape for x in results] == [dims, dims]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_an_infinite_pivot_divides_to_zero(dtype):
+    a = dominant(dtype, 5, 3, 3)
+    a[1, 0, 0] = np.inf
+    want = a[1].copy()
+    want[1:, 0] = 0
+    want[2, 1] /= want[1, 1]
+    want[2, 2] -= want[2, 1] * want[1, 2]
+    factors, *_ = run_traced(lambda x: build.tuple_of(library_calls.call("lu", x)), a)
+    assert_close([factors[1]], [want])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -44,7 +45,8 @@ class Number:
             return self.map(lambda part: part / other.real)
         scale = 1 / unit_of(other.magnitude())  # so that its square is in range
         scaled = other * scale
-        return self * scale * scaled.conjugate().map(lambda part: part / scaled.square())
+        square = scaled.square()
+        return self * scale * scaled.conjugate().map(lambda part: part / square).where(~square.eq(math.inf), 0)
 
     def plus_product(self, x: Number, y: Number) -> Number:
         k = self.real.kernel
