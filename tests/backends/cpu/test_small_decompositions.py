@@ -145,3 +145,12 @@ def test_values_alone(function, values):
     assert not any("vectors" in node.attrs.get("options", ()) for node in entry.nodes)
     program = compiled(lambda x: [function(x)[values]], a)
     assert_close(program(a), [compiled(function, a, device="interpreter")(a)[values]])
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("real_eig", np.float32), ("complex_eig", np.complex64)])
+def test_eigenvalues_keep_their_order_when_no_vector_is_read(name, dtype):
+    def eig(a):
+        return linalg.on_finite(name, a, left=False, right=True)
+
+    a = normal(dtype, 200, 200)
+    assert_close(compiled(lambda x: eig(x)[:1], a)(a), compiled(eig, a)(a)[:1])

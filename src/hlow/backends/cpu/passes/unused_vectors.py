@@ -5,15 +5,9 @@ from __future__ import annotations
 from hlow.ir import Computation, Node, Op, TupleShape, make
 from hlow.ir.rewrite import CONTROL_FLOW, map_callees, rebuild
 
-# For each library call, the options that only fill in some results, and those results' numbers.
-_FILLED_BY = {
-    "eigh": {"vectors": {0}},
-    "svd": {"vectors": {1, 2}},
-    "real_eig": {"left": {2}, "right": {3}},
-    "complex_eig": {"left": {1}, "right": {2}},
-    "real_schur": {"vectors": {1}},
-    "complex_schur": {"vectors": {1}},
-}
+# The results that hold each library call's vectors. A general eig keeps its own: without them LAPACK finds the values
+# in another order, which would not pair with the vectors that another program takes from the same matrix.
+_VECTORS = {"eigh": {0}, "svd": {1, 2}, "real_schur": {1}, "complex_schur": {1}}
 
 
 def drop_unused_vectors(computation: Computation) -> Computation:
@@ -28,20 +22,17 @@ def drop_unused_vectors(computation: Computation) -> Computation:
     """
 
     def change(old: Node, node: Node) -> Node:
-        if old.op is Op.LIBRARY_CALL and old.attrs["name"] in _FILLED_BY:
-            users = computation.users[old]
-            if old is not computation.root and all(user.op is Op.GET_TUPLE_ELEMENT for user in users):
-                return _with_only(node, {user.attrs["index"] for user in users})
+        if old.op is Op.LIBRARY_CALL and old.attrs["name"] in _VECTORS and "vectors" in old.attrs["options"]:
+            users, vectors = computation.users[old], _VECTORS[old.attrs["name"]]
+            is_read = any(user.op is not Op.GET_TUPLE_ELEMENT or user.attrs["index"] in vectors for user in users)
+            return node if is_read or old is computation.root else _without_vectors(node)
         return map_callees(node, drop_unused_vectors) if old.op in CONTROL_FLOW else node
 
     return rebuild(computation, change)
 
 
-def _with_only(call: Node, used: set[int]) -> Node:
-    needless = {option for option, results in _FILLED_BY[call.attrs["name"]].items() if used.isdisjoint(results)}
-    if needless.isdisjoint(call.attrs["options"]):
-        return call
-    attrs = {**call.attrs, "options": [option for option in call.attrs["options"] if option not in needless]}
+def _without_vectors(call: Node) -> Node:
+    attrs = {**call.attrs, "options": [option for option in call.attrs["options"] if option != "vectors"]}
     shapes = list(call.type.leaves())
     if attrs["name"] == "svd":
         attrs.update(p=1, q=1)
