@@ -40,6 +40,8 @@ def install() -> None:
 
 def _find_handler(name: str, is_typed: bool) -> Any:
     """The latest target of this name: a capsule, or a dictionary of them by stage. None if there is none."""
+    if name.endswith("_python_cpu_callback"):  # jaxlib's own, which only XLA's executables can serve
+        return None
     with xla._custom_callback_lock:  # it is held while they move from one list to the other
         targets = [*_targets, *_as_handed_over(xla._custom_callback.get(_HOST, ()))]
         types = [*early_types, *_types, *xla._custom_type_id.get(_HOST, ())]
