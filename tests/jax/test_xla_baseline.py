@@ -19,6 +19,11 @@ def test_what_cannot_be_raced_is_refused(text, message):
         seconds_on_xla(hlow.parse(text), [np.zeros(2, np.float32)])
 
 
+def test_a_solve_with_no_transpose_is_raced():
+    module = hlow.parse("x = f32[2,2] triangular-solve(f32[2,2] parameter(0), f32[2,2] parameter(1)), lower=true")
+    assert seconds_on_xla(module, [np.eye(2, dtype=np.float32)] * 2) > 0
+
+
 def test_a_race_needs_jax(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)
     with pytest.raises(hlow.UnsupportedError, match=r"needs JAX: pip install"):

@@ -64,6 +64,7 @@ class Attr:
     kind: Kind
     default: Any = REQUIRED
     choices: tuple[str, ...] = ()
+    is_always_printed: bool = False  # since XLA would not read its absence as the default
 
 
 class Range(NamedTuple):

@@ -102,7 +102,7 @@ _SOLVE = {
     "left_side": FLAG,
     "lower": FLAG,
     "unit_diagonal": FLAG,
-    "transpose_a": Attr(Kind.WORD, "NO_TRANSPOSE", ("NO_TRANSPOSE", "TRANSPOSE", "ADJOINT")),
+    "transpose_a": Attr(Kind.WORD, "NO_TRANSPOSE", ("NO_TRANSPOSE", "TRANSPOSE", "ADJOINT"), is_always_printed=True),
 }
 _CUSTOM_CALL = {
     "custom_call_target": Attr(Kind.STRING),

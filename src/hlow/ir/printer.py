@@ -115,7 +115,7 @@ class _Printer:
                 yield f"{name}={_braced(self.callees[id(callee)] for callee in value)}"
             elif attr.kind is Kind.BATCH and value:
                 yield f'frontend_attributes={{{name}="{value}"}}'
-            elif attr.kind is not Kind.INLINE and value != attr.default:
+            elif attr.kind is not Kind.INLINE and (value != attr.default or attr.is_always_printed):
                 yield f"{name}={_WRITERS[attr.kind](value)}"
         if node.op is Op.OUTFEED:
             yield f"outfeed_shape={node.operands[0].type}"
