@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import numpy as np
@@ -22,6 +23,13 @@ def test_what_cannot_be_raced_is_refused(text, message):
 def test_a_solve_with_no_transpose_is_raced():
     module = hlow.parse("x = f32[2,2] triangular-solve(f32[2,2] parameter(0), f32[2,2] parameter(1)), lower=true")
     assert seconds_on_xla(module, [np.eye(2, dtype=np.float32)] * 2) > 0
+
+
+def test_lapack_is_raced_in_a_process_that_has_lowered_nothing(tmp_path):
+    file = tmp_path / "qr.hlo"
+    file.write_text(str(hlow.lower(jax.numpy.linalg.qr, np.eye(3, dtype=np.float32))))
+    command = [sys.executable, "-m", "hlow", "profile", file, "--against", "xla"]
+    assert "XLA: " in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def test_a_race_needs_jax(monkeypatch):

@@ -12,6 +12,7 @@ import numpy as np
 from jax._src import compiler, core
 from jax._src.interpreters import mlir
 from jaxlib import xla_client
+from jaxlib.cpu import _lapack
 from jaxlib.mlir import ir
 
 from hlow.ir import DType, Shape
@@ -38,6 +39,7 @@ class XlaProgram:
     ) -> None:
         self._arguments, self._results = arguments, results
         module = ir.Module.parse(module, mlir.make_ir_context()) if isinstance(module, str) else module
+        _lapack.initialize()  # JAX does so only as it lowers a call, and without it XLA calls null pointers
         client = xla_cpu_client()
         self._device = client.local_devices()[0]
         devices, options = xla_client.DeviceList((self._device,)), compiler.get_compile_options(1, 1)
