@@ -106,6 +106,17 @@ def test_the_collector_is_left_as_it_was_found():
     assert gc.isenabled()
 
 
+def test_the_collector_starts_again_after_ctrl_c_in_the_cleaning_up(monkeypatch):
+    class Interrupted(dict):
+        def clear(self):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("hlow.system.compiling._tables", [Interrupted()])
+    with pytest.raises(KeyboardInterrupt), compiling():
+        pass
+    assert gc.isenabled()
+
+
 def test_a_child_runs_compiles_and_is_interrupted():
     script = '''
         run = hlow.compile(adding(1), threads=3)

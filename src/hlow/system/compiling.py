@@ -41,10 +41,12 @@ def compiling() -> Iterator[None]:
         except MemoryError:
             raise DeviceError("out of memory while compiling") from None
         finally:
-            for table in _tables:
-                table.clear()
-            if pauses_collector:
-                gc.enable()
+            try:
+                for table in _tables:
+                    table.clear()
+            finally:  # that takes long enough for Ctrl-C to land in it
+                if pauses_collector:
+                    gc.enable()
 
 
 def _skip_young_collections() -> None:
