@@ -33,7 +33,8 @@ def test_a_seed_always_gives_one_program():
 
 
 def test_every_option_that_changes_the_code_is_tried():
-    assert {option.name for option in dataclasses.fields(Options)} - {"cache", "dump"} == differ.OPTIONS.keys()
+    others = {"cache", "dump", "generic_kernels"}  # the last is JAX's alone, and `support.generic_programs` tries it
+    assert {option.name for option in dataclasses.fields(Options)} - others == differ.OPTIONS.keys()
 
 
 def stepped(x, steps):

@@ -10,7 +10,7 @@ from jaxlib import xla_client
 from support.processes import run_script
 
 import hlow
-import hlow.frontends
+import hlow.frontends.text
 from hlow.jax import platforms
 from hlow.jax.envelopes import Envelopes
 from hlow.system import fingerprint, store
@@ -26,8 +26,10 @@ def parses(tmp_path, monkeypatch):
     monkeypatch.setattr(fingerprint, "compiler_digest", lambda: "this code")
     # Far from where their numbers gain a digit, which is a miss.
     monkeypatch.setattr("hlow.jax.modules._numbers", iter(range(100_000, 200_000)))
-    seen, parse = [], hlow.frontends.parse
-    monkeypatch.setattr(hlow.frontends, "parse", lambda *args, **kwargs: seen.append(args) or parse(*args, **kwargs))
+    seen, parse = [], hlow.frontends.text.parse_mlir
+    monkeypatch.setattr(
+        hlow.frontends.text, "parse_mlir", lambda *args, **kwargs: seen.append(args) or parse(*args, **kwargs)
+    )
     return seen
 
 

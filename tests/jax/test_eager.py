@@ -13,7 +13,7 @@ from jax.experimental import serialize_executable
 from support.gates import Gated, native_of, on_hlow
 from support.processes import run_script
 
-import hlow.frontends
+import hlow.frontends.text
 from hlow.backends.cpu import tuning
 from hlow.backends.cpu.backend import BACKEND
 from hlow.errors import UnsupportedError
@@ -133,11 +133,11 @@ def test_the_cache_keeps_the_steps_and_then_the_specialised_code(tmp_path, monke
     monkeypatch.setattr(fingerprint, "compiler_digest", lambda: "this code")
     compiled(jnp.transpose, X)
     with monkeypatch.context() as patch:
-        patch.setattr(hlow.frontends, "parse", None)
+        patch.setattr(hlow.frontends.text, "parse_mlir", None)
         hit = compiled(jnp.transpose, X)
         assert np.array_equal(hit(X), X.T) and native_of(hit).calls_left
     assert all(np.array_equal(hit(X), X.T) for _ in range(tuning.GENERIC_FEW_CALLS))
-    monkeypatch.setattr(hlow.frontends, "parse", None)
+    monkeypatch.setattr(hlow.frontends.text, "parse_mlir", None)
     later = compiled(jnp.transpose, X)
     assert np.array_equal(later(X), X.T) and not native_of(later).calls_left
 

@@ -27,6 +27,7 @@ from support.workers import Isolated, outcome
 import hlow
 from hlow.ir import Module
 from hlow.llvm.builder import Unit
+from hlow.llvm.incremental import IncrementalUnit
 from hlow.options import DOT_STRATEGIES
 
 # The values that an option takes, in the share of programs that set it.
@@ -89,9 +90,14 @@ def size_of(entry):
 
 
 def compiled(module, device, **options):
-    """The executable, and the lines of LLVM text that it was made from."""
+    """The executable, and the lines of LLVM text that were written for it."""
     texts, text_of = [], Unit.text
-    with mock.patch.object(Unit, "text", lambda *given: texts.append(text_of(*given)) or texts[-1]):
+
+    def recorded(unit):
+        texts.append(text_of(unit))
+        return texts[-1]
+
+    with mock.patch.object(Unit, "text", recorded), mock.patch.object(IncrementalUnit, "text", recorded):
         run = hlow.compile(module, device, cache=False, **options)
     return run, max((text.count("\n") for text in texts), default=0)
 
