@@ -11,6 +11,7 @@ from dataclasses import field
 from functools import lru_cache
 from itertools import pairwise
 
+from hlow.buffers.alignment import ALIGNMENT
 from hlow.codegen.indices import EmittedVar, lane_numbers, value_of
 from hlow.indexing import Index, linearize
 from hlow.indexing.algebra import Atom, Clamp
@@ -22,8 +23,7 @@ from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 
 Offsets = tuple[int, ...]  # of the lanes
-Runs = Sequence[tuple[int, int]]  # of neighbouring elements: each one's start and count
-_CACHE_LINE = 64
+LaneRuns = Sequence[tuple[int, int]]  # of neighbouring elements: each one's start and count
 _SHORT_ROW = 32  # elements
 _LONG_SLIDE = 8  # vectors, of which two may lie across a clamp's ends
 
@@ -148,7 +148,7 @@ class Buffer:
             return None
         return pitch, (uniform.offset + offsets[0]) % pitch
 
-    def _whole_groups(self, uniform: Index, offsets: Offsets, most: int) -> Runs:
+    def _whole_groups(self, uniform: Index, offsets: Offsets, most: int) -> LaneRuns:
         """A run that is whole registers, and serves the groups' other elements too."""
         pitch, place = self._column(uniform, offsets) or (0, 0)
         return [(offsets[0] - place, pitch * len(offsets))] if 0 < pitch <= most else []
@@ -194,7 +194,7 @@ class Stream(Buffer):
 
     def _load_run(self, offset: Index, count: int) -> Value:
         if count > 1:
-            for line in range(0, count * self.shape.dtype.itemsize, _CACHE_LINE):
+            for line in range(0, count * self.shape.dtype.itemsize, ALIGNMENT):
                 self.address(offset).at(self.distance + line).prefetch()
         return super()._load_run(offset, count)
 
@@ -238,7 +238,7 @@ def _pitch(offsets: Offsets) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _runs(offsets: Offsets, gap: int) -> Runs:
+def _runs(offsets: Offsets, gap: int) -> LaneRuns:
     """Cover the offsets, breaking where neighbours are more than `gap` apart."""
     runs: list[tuple[int, int]] = []
     for place in sorted(set(offsets)):

@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import NamedTuple
 
 from hlow.backends.cpu import tuning
 from hlow.buffers.alignment import ALIGNMENT
 from hlow.indexing.rounding import ceil_div
 from hlow.ir.dtypes import S64
+from hlow.ir.records import NamedTuple
 from hlow.llvm.pointers import Pointer
 from hlow.llvm.values import Value
 

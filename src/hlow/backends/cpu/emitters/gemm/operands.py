@@ -11,7 +11,7 @@ from hlow.backends.cpu.emitters.gemm.spans import IndexSpan, blocks, is_positive
 from hlow.backends.cpu.emitters.strategy import Frame
 from hlow.codegen.convert import convert
 from hlow.codegen.indices import lane_indices
-from hlow.indexing import Index, MultiIndex, Var, linearize, maps
+from hlow.indexing import ZERO, Index, MultiIndex, Var, linearize, maps
 from hlow.indexing.rounding import ceil_div, power_below
 from hlow.ir import Node, Op
 from hlow.ir.dtypes import S32, U16
@@ -41,9 +41,11 @@ class Operand:
             source, is_converted = source.operands[0], is_converted or source.op is Op.CONVERT
         self.stored = source if source.op is Op.PARAMETER else None  # the array that it is, but for its type and order
         self.is_view = self.stored is not None and not is_converted
-        self.stored_offset = reads[0][1] if self.stored else None
+        self._stored_offset = reads[0][1] if self.stored else ZERO
         # Within the array that it is a view of, if the microkernel can take its words from there.
-        self.offset = reads[0][1] if self.is_view and source.dtype is word.dtype and word.elements == 1 else None
+        self.offset = (
+            self._stored_offset if self.is_view and source.dtype is word.dtype and word.elements == 1 else None
+        )
 
     @property
     def runs_across_lines(self) -> bool:
@@ -72,20 +74,16 @@ class Operand:
         """The strides of steps and of micro-panels, if each step of `width` lines is a vector in memory."""
         if self.offset is None:
             return None
-        panel, lane = Var(0, (self.lines - 1) // width), Var(0, min(width, self.lines) - 1)
-        offset = self.offset.substitute({self.line: panel.index * width + lane.index})
-        step_stride, panel_stride = offset.stride(self.step), offset.stride(panel)
-        if step_stride is None or panel_stride is None or (offset.stride(lane) != 1 and self.lines > 1):
+        step_stride, panel_stride, lane_stride = self._strides_in_panels(width)
+        if step_stride is None or panel_stride is None or (lane_stride != 1 and self.lines > 1):
             return None
         return step_stride, panel_stride
 
     def runs(self, lines: int, steps: int, width: int) -> Runs | None:
         """How a block of this size lies in the `stored` array, if that is simple. `width` is a micro-panel's."""
-        if self.stored is None or self.stored_offset is None:
+        if self.stored is None:
             return None
-        panel, lane = Var(0, (self.lines - 1) // width), Var(0, min(width, self.lines) - 1)
-        offset = self.stored_offset.substitute({self.line: panel.index * width + lane.index})
-        step, across, along = (offset.stride(var) for var in (self.step, panel, lane))
+        step, across, along = self._strides_in_panels(width)
         itemsize, panels = self.stored.dtype.itemsize, ceil_div(lines, width)
         if step is None or across is None or along is None:
             return None
@@ -94,6 +92,12 @@ class Operand:
         if along == 1 and step == width:
             return Runs(panels, steps * width * itemsize, across * itemsize)
         return Runs(lines, steps * itemsize, along * itemsize) if step == 1 and across == along * width else None
+
+    def _strides_in_panels(self, width: int) -> list[int | None]:
+        """In the `stored` array, those of a step, of a micro-panel, and of a line within one. None if it varies."""
+        panel, lane = Var(0, (self.lines - 1) // width), Var(0, min(width, self.lines) - 1)
+        offset = self._stored_offset.substitute({self.line: panel.index * width + lane.index})
+        return [offset.stride(var) for var in (self.step, panel, lane)]
 
     def offset_along(self, var: Var, index: Index) -> Index:
         """The part of a separable operand's offset that comes from its line, or from its step."""
